@@ -1,0 +1,70 @@
+"""Every use of pytest's private API. tests/framework/test_private_api.py fails if one moves."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
+from _pytest.skipping import xfailed_key
+
+
+def base_temp(config: pytest.Config) -> Path:
+    factory: pytest.TempPathFactory = config._tmp_path_factory  # type: ignore[attr-defined]
+    return factory.getbasetemp()
+
+
+def move_base_temp(config: pytest.Config, folder: Path) -> None:
+    """Have `tmp_path` made under a folder, which is itself made at first use."""
+    factory = config._tmp_path_factory  # type: ignore[attr-defined]
+    factory._given_basetemp, factory._basetemp = folder, None
+
+
+def tear_down_for(session: pytest.Session, next_item: pytest.Item | None) -> None:
+    """Finish the fixtures that `next_item` does not share."""
+    session._setupstate.teardown_exact(next_item)
+
+
+def renew_request(item: pytest.Item) -> None:
+    """Free the item's fixture values, and make it ready to run again."""
+    item._initrequest()  # type: ignore[attr-defined]
+
+
+def evaluated_xfail(item: pytest.Item) -> Any:
+    """The xfail mark whose condition holds, with `reason` and `raises`, or None."""
+    return item.stash.get(xfailed_key, None)
+
+
+def forget_xfail(item: pytest.Item) -> None:
+    """Keep pytest from judging a report that has been judged already."""
+    item.stash[xfailed_key] = None
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        reporter._tw._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+
+
+def log_formatter(config: pytest.Config) -> tuple[logging.Formatter, int | None] | None:
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    return (plugin.formatter, plugin.log_level) if plugin else None
+
+
+def join_tracebacks(parts: Sequence[Any], path: str, lineno: int, summary: str) -> Any:
+    """One failure representation out of texts and pytest's own representations."""
+    crash = ReprFileLocation(path, lineno, summary)
+    chain: list[Any] = []
+    for part in parts:
+        if hasattr(part, "reprtraceback"):
+            chain += getattr(part, "chain", [(part.reprtraceback, part.reprcrash, None)])
+        else:
+            chain.append((ReprTracebackNative([f"\n{part}\n"]), None, None))
+    chain[-1] = (chain[-1][0], crash, chain[-1][2])
+    return ExceptionChainRepr(chain)
+
+
+def skip_at_item(reason: str) -> NoReturn:
+    """Skip, with the test's own location in the summary, as a skip mark does."""
+    raise pytest.skip.Exception(reason, _use_item_location=True)

@@ -1,0 +1,24 @@
+"""Gates: marks that skip a test which this machine cannot run.
+
+A gate only records its question. `admission` answers it when the test's turn comes.
+"""
+
+import pytest
+
+DESCRIPTIONS = {
+    "requires_gloo": "skip unless torch has gloo",
+    "requires_nccl": "skip unless torch has NCCL and there is a GPU",
+    "requires_nccl_version": "skip unless NCCL is at least the given version, such as (2, 18)",
+    "requires_backend": "skip unless the given backend can run here",
+    "skip_if_win32": "skip on Windows",
+    "skip_if_rocm": "skip on a ROCm build of torch",
+    "skip_if_lt_x_gpu": "skip with fewer than the given number of GPUs",
+}
+
+requires_gloo = pytest.mark.requires_gloo
+requires_nccl = pytest.mark.requires_nccl
+requires_nccl_version = pytest.mark.requires_nccl_version
+requires_backend = pytest.mark.requires_backend
+skip_if_win32 = pytest.mark.skip_if_win32
+skip_if_rocm = pytest.mark.skip_if_rocm
+skip_if_lt_x_gpu = pytest.mark.skip_if_lt_x_gpu

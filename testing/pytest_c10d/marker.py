@@ -1,0 +1,175 @@
+"""The `ranks` marker: from what a test declares to the one case that each item runs."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import pytest
+
+from . import registry
+from .backend import Backend, is_environment, is_world_size
+from .errors import Misuse
+from .options import SETTINGS, Isolation, Settings, is_seconds
+from .testcase import MultiProcessTestCase
+
+DESCRIPTION = (
+    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=): "
+    "run the test on each of these numbers of torch.distributed ranks"
+)
+CASE_PARAMETER = "_c10d_case"
+_DEFAULT_SIZES = (2,)
+_KEYWORDS = ("backend", "timeout", "init", "isolation", "env")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test on one backend at one world size."""
+
+    backend: Backend
+    size: int
+    timeout: float | None = None
+    init: bool = True
+    isolation: Isolation | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name}-{self.size}"
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+def is_ranked(item: pytest.Item) -> bool:
+    return is_testcase(item) or item.get_closest_marker("ranks") is not None
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    marks = list(metafunc.definition.iter_markers("ranks"))
+    if not marks:
+        return
+    try:
+        cases = _cases(marks, _class_defaults(metafunc.cls), metafunc.config.stash[SETTINGS])
+    except Misuse:
+        # `case_of` says it again for this test alone, so that the rest of the file still runs.
+        return
+    metafunc.fixturenames.append(CASE_PARAMETER)
+    metafunc.parametrize(CASE_PARAMETER, cases, ids=[case.label for case in cases])
+
+
+def case_of(item: pytest.Item) -> Case:
+    """The item's case, with marks that came after parametrization taken into account."""
+    if not isinstance(item, pytest.Function):
+        raise Misuse("the ranks marker works on test functions only")
+    defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)
+    own = list(item.own_markers)
+    # A mark on a parameter comes after the function's own, yet it is the closer of the two.
+    on_parameter = list(item.callspec.marks) if hasattr(item, "callspec") else []
+    marks = [*on_parameter, *own, *(item.parent.iter_markers() if item.parent else ())]
+    cases = _cases([m for m in marks if m.name == "ranks"], defaults, item.config.stash[SETTINGS])
+    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    if isinstance(chosen, Case):
+        cases = [case for case in cases if (case.backend, case.size) == _key(chosen)]
+        if not cases:
+            raise Misuse("sizes and backends belong on the function, not on one of its parameters")
+    if len(cases) > 1:
+        raise Misuse(
+            "this test cannot be parametrized, so it takes one size and one backend; "
+            f"it has {', '.join(case.label for case in cases)}"
+        )
+    return cases[0]
+
+
+def backend_of(item: pytest.Function) -> Backend | None:
+    """The backend of a well-formed ranked test."""
+    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    try:
+        return (chosen or case_of(item)).backend if is_ranked(item) else None
+    except Misuse:
+        return None
+
+
+def _key(case: Case) -> tuple[Backend, int]:
+    return case.backend, case.size
+
+
+def is_testcase(item: pytest.Item) -> bool:
+    cls = getattr(item, "cls", None)
+    return isinstance(cls, type) and issubclass(cls, MultiProcessTestCase)
+
+
+def _class_defaults(cls: type | None) -> dict[str, Any]:
+    backend = getattr(cls, "backend", None)
+    return {"backend": backend} if isinstance(backend, (Backend, str)) else {}
+
+
+def _testcase_defaults(item: pytest.Function) -> dict[str, Any]:
+    try:
+        size, backend = item.instance.world_size, item.instance.backend
+    except Exception as error:
+        raise Misuse(f"reading world_size and backend raised {error!r}") from None
+    if backend is not None:
+        return {"sizes": (size,), "backend": backend}
+    if any("backend" in mark.kwargs for mark in item.iter_markers("ranks")):
+        return {"sizes": (size,)}
+    return {"sizes": (size,), "backend": item.config.stash[SETTINGS].backends[0], "init": False}
+
+
+def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Settings) -> list[Case]:
+    """Combine marks, given closest first: the closest value wins, and environments add up."""
+    values = dict(defaults)
+    env: dict[str, str] = {}
+    for mark in reversed(marks):
+        _check_keywords(mark.kwargs)
+        values |= {name: value for name, value in mark.kwargs.items() if value is not None}
+        env |= values.pop("env", {})
+        if mark.args:
+            values["sizes"] = mark.args
+    sizes = values.pop("sizes", _DEFAULT_SIZES)
+    _check_sizes(sizes, settings.max_ranks)
+    cases = [
+        Case(backend, size, **values)
+        for backend in _backends(values.pop("backend", None), settings)
+        for size in dict.fromkeys(sizes)
+    ]
+    return [dataclasses.replace(case, env={**case.backend.env, **env}) for case in cases]
+
+
+def _backends(named: object, settings: Settings) -> Iterable[Backend]:
+    if named is None:
+        return dict.fromkeys(registry.resolve(text, settings.setup) for text in settings.backends)
+    several = named if isinstance(named, (list, tuple)) else [named]
+    if not several or not all(isinstance(one, (Backend, str)) for one in several):
+        raise Misuse(f"backend is {named!r}; give a name, a Backend, or a list of them")
+    return dict.fromkeys(_described(one, settings) for one in several)
+
+
+def _described(backend: Backend | str, settings: Settings) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    chosen_by_option = backend.lower() in map(str.lower, settings.backends)
+    return registry.resolve(backend, settings.setup if chosen_by_option else None)
+
+
+def _check_sizes(sizes: Iterable[Any], limit: int) -> None:
+    for size in sizes:
+        if not is_world_size(size):
+            raise Misuse(f"a world size must be a whole number from 1 to {limit}; got {size!r}")
+        if size > limit:
+            raise Misuse(f"{size} ranks are over the limit of {limit}; --c10d-max-ranks raises it")
+
+
+def _check_keywords(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in _KEYWORDS:
+            raise Misuse(f"ranks() has no keyword {name!r}; choose from {', '.join(_KEYWORDS)}")
+    timeout, isolation, env = given.get("timeout"), given.get("isolation"), given.get("env")
+    if timeout is not None and not is_seconds(timeout):
+        raise Misuse(f"timeout is {timeout!r}; give a number of seconds above 0")
+    if isolation is not None and isolation not in get_args(Isolation):
+        raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
+    if env is not None and not is_environment(env):
+        raise Misuse(f"env is {env!r}; give a mapping of text to text")
+    if not isinstance(given.get("init", True), bool):
+        raise Misuse(f"init is {given['init']!r}; choose from True, False")

@@ -1,0 +1,97 @@
+"""From the name that a user typed to a `Backend`."""
+
+import dataclasses
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib import metadata
+
+from .backend import Backend
+from .builtin import GLOO, NCCL
+from .errors import Misuse
+
+ENTRY_POINT_GROUP = "pytest_c10d.backends"
+
+_BUILT_IN = {
+    "gloo": GLOO,
+    "nccl": NCCL,
+    "mpi": Backend("mpi"),
+    "ucc": Backend("ucc"),
+    "xccl": Backend("xccl", device="xpu"),
+}
+TORCH_BACKENDS = frozenset(_BUILT_IN)
+_DEVICE_TYPES = {"cpu", "cuda", "hpu", "mps", "mtia", "npu", "xla", "xpu"}
+
+
+@functools.cache
+def resolve(text: str, setup: str | None = None) -> Backend:
+    """Describe a name, a string like "cpu:gloo,cuda:nccl", or "module:ATTRIBUTE".
+
+    A name that nobody describes gets a bare description. Whether torch knows it is decided
+    later, by `check_known`, since a test module may still register it.
+    """
+    backend = _describe(text.strip())
+    if setup is None:
+        return backend
+    return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
+
+
+def check_known(backend: Backend) -> None:
+    """Refuse a backend that nothing has registered and nothing will."""
+    if backend.setup or backend.init:
+        return
+    known = TORCH_BACKENDS | registered_with_torch()
+    for name in backend.torch_backends:
+        if name not in known:
+            choices = ", ".join(sorted(known | set(offered())))
+            raise Misuse(
+                f"unknown backend {name!r}; choose from {choices}, "
+                "or give it a setup hook that registers it"
+            )
+
+
+def registered_with_torch() -> frozenset[str]:
+    # Nothing can have registered a backend without importing torch.
+    table = getattr(sys.modules.get("torch.distributed"), "Backend", None)
+    return frozenset(getattr(table, "backend_list", ())) - {"undefined"}
+
+
+@functools.cache
+def offered() -> dict[str, metadata.EntryPoint]:
+    """The descriptions that installed packages offer, by name."""
+    return {entry.name.lower(): entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _describe(text: str) -> Backend:
+    name = text.lower()
+    if not name:
+        raise Misuse("a backend's name cannot be empty")
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if name in offered():
+        return _load(offered()[name].value)
+    if ":" not in name:
+        return Backend(name)
+    devices = [part.partition(":")[0].strip() for part in name.split(",")]
+    if devices[0] not in _DEVICE_TYPES:
+        return _load(text)
+    return Backend(name, device=next((device for device in devices if device != "cpu"), "cpu"))
+
+
+def _load(reference: str) -> Backend:
+    try:
+        found = pkgutil.resolve_name(reference)
+    except Exception as error:
+        raise Misuse(f"cannot load {reference!r}: {type(error).__name__}: {error}") from None
+    if not isinstance(found, Backend):
+        raise Misuse(f"{reference!r} holds a {type(found).__name__}, not a pytest_c10d.Backend")
+    return found
+
+
+def _run_setup(reference: str, described: Callable[[], object] | None) -> None:
+    found = pkgutil.resolve_name(reference if ":" in reference else f"{reference}:")
+    if ":" in reference:
+        found()
+    if described:
+        described()

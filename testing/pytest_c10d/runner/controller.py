@@ -1,0 +1,176 @@
+"""The hooks by which a pytest run hands its ranked tests to ranks."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .. import _pytest_private, admission, expectations, gates, marker, registry
+from ..backend import Backend
+from ..errors import Misuse, StartError
+from ..options import SETTINGS
+from . import advice
+from .fleet import Fleet
+from .ranked_test import RankedTest, retire
+from .site import SiteMaker
+
+_RANKED = pytest.StashKey[RankedTest]()
+_LOOKS_RANKED = re.compile(rb"mark\.ranks|MultiProcessTestCase|pytest_c10d\.common")
+
+
+class Controller:
+    _fleet: Fleet
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._collected: list[pytest.Function] = []
+        self._may_warm_up = not (config.option.collectonly or config.getoption("setupplan", False))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        self._fleet = Fleet(self._settings, SiteMaker(self._config).make)
+        self._config.add_cleanup(self._fleet.close)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if self._may_warm_up and isinstance(collector, pytest.Module):
+            with contextlib.suppress(OSError):
+                if _LOOKS_RANKED.search(collector.path.read_bytes()):
+                    self._may_warm_up = False
+                    self._fleet.warm_up()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        """Sees every parameter of a test, even when the command line picks one by its id."""
+        made = yield
+        several = made if isinstance(made, list) else [made]
+        self._collected += [item for item in several if isinstance(item, pytest.Function)]
+        return made
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if isinstance(item, pytest.Function) and marker.is_testcase(item):
+            # unittest's ids cannot hold parameters, but -k can still match them.
+            with contextlib.suppress(Misuse):
+                item.extra_keyword_matches.add(marker.case_of(item).label)
+            self._collected.append(item)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not any(map(marker.is_ranked, session.items)):
+            self._fleet.close()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if not (session.testsfailed or hasattr(self._config, "workerinput")):
+            try:
+                self._check_names()
+                admission.check_requirements(self._settings)
+                expectations.check_all_match(self._tests)
+            except (Misuse, StartError) as error:
+                raise pytest.UsageError(str(error)) from None
+        return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """pytest-timeout's limit becomes the deadline, whose report has the ranks' stacks."""
+        if ranked := self._take_over(item):
+            ranked.outer_timeout = settings.timeout
+            return True
+        return None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_early(self, item: pytest.Item) -> Generator[None]:
+        if self._take_over(item) and self._wants_debugger:
+            self._fleet.notes.append(advice.NO_DEBUGGER)
+        return (yield)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """After pytest's own skip marks, and before the item is set up."""
+        __tracebackhide__ = True
+        ranked = item.stash.get(_RANKED, None)
+        if not ranked and not any(mark.name in gates.DESCRIPTIONS for mark in item.iter_markers()):
+            return
+        try:
+            self._admit(item)
+        except (Misuse, StartError) as error:
+            if ranked:
+                ranked.refuse(str(error))
+            _pytest_private.forget_xfail(item)
+            raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        __tracebackhide__ = True
+        if ranked := item.stash.get(_RANKED, None):
+            ranked.next_item = nextitem
+        yield
+        if nextitem is None:
+            retire(item, self._fleet, self._fleet.pools())
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """The innermost wrapper, so that other plugins see the merged report."""
+        report = yield
+        ranked = item.stash.get(_RANKED, None)
+        if ranked and ranked.amend(report) and self._wants_debugger:
+            # pdb would open in the runner's frames, where there is nothing to see.
+            call.excinfo = None
+        if self._fleet.notes:
+            report.c10d_notes, self._fleet.notes = self._fleet.notes, []  # type: ignore[attr-defined]
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self._fleet.close()
+
+    @property
+    def _wants_debugger(self) -> bool:
+        return bool(
+            self._config.getoption("usepdb", False) or self._config.getoption("trace", False)
+        )
+
+    def _take_over(self, item: pytest.Item) -> RankedTest | None:
+        if _RANKED in item.stash:
+            return item.stash[_RANKED]
+        if not marker.is_ranked(item) or self._config.getoption("setupplan", False):
+            return None
+        item.stash[_RANKED] = ranked = RankedTest(item, self._fleet)  # type: ignore[arg-type]
+        # Replacing the whole protocol would skip the teardown of the modules around the item.
+        vars(item).update(setup=ranked.setup, runtest=ranked.runtest, teardown=ranked.teardown)
+        return ranked
+
+    def _admit(self, item: pytest.Item) -> None:
+        __tracebackhide__ = True
+        case = marker.case_of(item) if marker.is_ranked(item) else None
+        if hasattr(self._config, "workerinput") and (problem := self._stale_known_failures):
+            raise Misuse(problem)
+        for obstacle in admission.obstacles(item, case):
+            if name := admission.requirement_broken_by(obstacle, self._settings):
+                raise Misuse(f"--c10d-require {name}: {obstacle.reason}")
+            _pytest_private.skip_at_item(obstacle.reason)
+
+    def _check_names(self) -> None:
+        for name in self._settings.backends:
+            backend = registry.resolve(name, self._settings.setup)
+            # xdist's controller collects nothing, so has not seen what test modules register.
+            if not self._config.pluginmanager.has_plugin("dsession"):
+                registry.check_known(backend)
+
+    @property
+    def _tests(self) -> list[tuple[pytest.Function, Backend | None]]:
+        return [(item, marker.backend_of(item)) for item in self._collected]
+
+    @functools.cached_property
+    def _stale_known_failures(self) -> str | None:
+        """An xdist worker cannot end the run with a usage error, so its tests carry it."""
+        try:
+            expectations.check_all_match(self._tests)
+        except Misuse as error:
+            return str(error)
+        return None

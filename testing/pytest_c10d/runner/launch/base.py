@@ -1,0 +1,69 @@
+"""What every launcher offers."""
+
+import contextlib
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from ..files import RankFiles
+from ..records import Exited, Job, Leave, Report, Step
+
+
+class RankProcess(Protocol):
+    """A process that can be a rank. It first reports the phase "start"."""
+
+    files: RankFiles
+    started: bool
+
+    def send(self, command: Job | Step | Leave) -> None:
+        """Never fails: a dead process shows in `receive`."""
+
+    def receive(self) -> Report | Exited | None:
+        """The next event, without waiting. Once the process has ended, always its exit."""
+
+    def waitables(self) -> Sequence[Any]:
+        """What to pass to `multiprocessing.connection.wait` to wake at the next event."""
+
+    def kill(self) -> None:
+        """Begin to end the process and all that it started."""
+
+    def close(self) -> None:
+        """Kill it, wait until it is gone, and free what was held for it."""
+
+
+class Launcher(Protocol):
+    def start(self, count: int) -> list[RankProcess]:
+        """Begin to start processes, without waiting for them."""
+
+    def learn(self, modules: Sequence[str]) -> None:
+        """Hear of modules that a rank had to import."""
+
+    def close(self) -> None: ...
+
+
+class Channel:
+    """One end of a pipe, which goes quiet instead of raising when the other end is gone."""
+
+    def __init__(self, connection: "Connection[Any, Any]") -> None:
+        self.connection = connection
+
+    @property
+    def is_open(self) -> bool:
+        return not self.connection.closed
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            return self.connection.recv() if self.is_open and self.connection.poll() else None
+        except (EOFError, OSError):
+            self.close()
+            return None
+
+    def waitables(self) -> list[Any]:
+        return [self.connection] if self.is_open else []
+
+    def close(self) -> None:
+        self.connection.close()

@@ -1,0 +1,48 @@
+"""Each rank is a new interpreter."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..records import Exited, Job, Leave, Report, Step
+from .base import RankProcess
+from .worker import Site, Worker
+
+
+class SpawnLauncher:
+    def __init__(self, site: Site, env: Mapping[str, str]) -> None:
+        self._site = site
+        self._env = env
+
+    def start(self, count: int) -> list[RankProcess]:
+        return [SpawnedRank(Worker(self._site, "rank", self._env)) for _ in range(count)]
+
+    def learn(self, modules: Sequence[str]) -> None:
+        """A spawned rank imports for itself."""
+
+    def close(self) -> None:
+        """Nothing is held besides the ranks."""
+
+
+class SpawnedRank:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.files = worker.files
+        self.started = False
+
+    def send(self, command: Job | Step | Leave) -> None:
+        self._worker.channel.send(command)
+
+    def receive(self) -> Report | Exited | None:
+        # The status is read first: a report sent just before the exit must not be missed.
+        status = self._worker.status()
+        report: Report | None = self._worker.channel.receive()
+        return report or (None if status is None else Exited(status))
+
+    def waitables(self) -> Sequence[Any]:
+        return self._worker.channel.waitables()
+
+    def kill(self) -> None:
+        self._worker.kill()
+
+    def close(self) -> None:
+        self._worker.close()

@@ -1,0 +1,113 @@
+"""The plugin that turns a pytest run into a template or a rank, once it has collected."""
+
+import os
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import pytest
+
+from ... import _pytest_private
+from ..files import RankFiles
+from ..identity import WORKER_PLUGIN, key_of
+from ..records import Invocation
+from . import template, warmup
+from .service import Catalogue, Service
+
+# Options that would make a worker repeat, undo or wait for what the controller does.
+_RESET: dict[str, Any] = {
+    "basetemp": None,
+    "cacheclear": False,
+    "capture": "no",
+    "collectonly": False,
+    "debug": None,
+    "dist": "no",
+    "distload": False,
+    "failedfirst": False,
+    "htmlpath": None,
+    "json_report": False,
+    "lf": False,
+    "log_file": os.devnull,
+    "looponfail": False,
+    "maxfail": 0,
+    "newfirst": False,
+    "numprocesses": 0,
+    "pastebin": None,
+    # It would give every rank the same random numbers.
+    "randomly_reset_seed": False,
+    "report_log": None,
+    "reruns": 0,
+    "stepwise": False,
+    "stepwise_reset": False,
+    "stepwise_skip": False,
+    "trace": False,
+    "tx": [],
+    "usepdb": False,
+    "xmlpath": None,
+}
+
+
+class WorkerPlugin:
+    __name__ = WORKER_PLUGIN
+
+    def __init__(
+        self, role: str, connection: "Connection[Any, Any]", run: Invocation, files: RankFiles
+    ) -> None:
+        self._role = role
+        self._connection = connection
+        self._invocation = run
+        self._files = files
+        self._catalogue = Catalogue()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        # pytest-cov starts here, and would erase what other ranks have measured.
+        early_config.known_args_namespace.cov_append = True
+        early_config.known_args_namespace.capture = "no"
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        for name, value in {**_RESET, **self._invocation.options}.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        if getattr(config.option, "hypothesis_seed", "") is None:
+            # A fixed seed also turns the example database off.
+            config.option.hypothesis_seed = str(self._invocation.seed)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        _pytest_private.silence_terminal(session.config)
+        _pytest_private.move_base_temp(session.config, self._files.stem)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        if self._role == "rank":
+            # Spawned ranks each collect for themselves, and must draw the same parameters.
+            warmup.import_torch()
+            warmup.seed(self._invocation.seed)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._catalogue.items[key_of(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._catalogue.problems[report.nodeid] = str(report.longrepr)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        """The controller keeps the time."""
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if self._invocation.xdist_input is not None:
+            # Set this late so that only fixtures such as worker_id see it.
+            session.config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
+        service = Service(session, self._catalogue)
+        connection, files = self._connection, self._files
+        if self._role == "template":
+            connection, files = template.serve(connection)
+        service.serve(connection, files)

@@ -1,0 +1,96 @@
+"""The parent of a worker on POSIX. It outlasts the controller just long enough to clean up."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import select
+import signal
+import sys
+from typing import NoReturn
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LIFELINE = 0
+
+
+def fork_worker(channel: int) -> None:
+    """Return in a new child. This process stays behind to watch it, and ends as it did."""
+    controller = os.getppid()
+    if sys.platform == "linux":
+        # Orphans come to us instead of init, so that not even a daemon gets away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    worker = os.fork()
+    if worker == 0:
+        os.setpgid(0, 0)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), _LIFELINE)
+        return
+    os.close(channel)
+    try:
+        status = _watch(worker, controller)
+    finally:
+        kill_group(worker)
+        _kill_descendants()
+    _end_like(status)
+
+
+def wake_on_child_exit() -> tuple[int, int]:
+    """A pipe whose first end becomes readable when a child ends."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    return readable, writable
+
+
+def kill_group(leader: int) -> None:
+    # A group's id is not reused while it has members, so this reaches only our own.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def kill_tree(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _watch(worker: int, controller: int) -> int:
+    wakeup, _ = wake_on_child_exit()
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda number, frame: kill_tree(worker))
+    watched = [wakeup, _LIFELINE]
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == worker:
+            return os.waitstatus_to_exitcode(status)
+        if pid:
+            continue
+        ready = select.select(watched, [], [], 0.5)[0]
+        if wakeup in ready:
+            os.read(wakeup, 4096)
+        if _LIFELINE in ready or os.getppid() != controller:
+            watched = [wakeup]
+            kill_tree(worker)
+
+
+def _kill_descendants() -> None:
+    while children := psutil.Process().children():
+        for child in children:
+            kill_tree(child.pid)
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)
+
+
+def _end_like(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status & 0xFF)

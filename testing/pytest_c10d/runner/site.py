@@ -1,0 +1,89 @@
+"""The arguments, environment and folders with which this run's workers start."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from .. import _pytest_private
+from ..options import SETTINGS
+from .launch.worker import Site
+from .records import Invocation
+
+_DEFAULT_ENV = {
+    # One thread each: ranks share the cores, and a process with threads cannot be forked.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Lets `torch.cuda.is_available()` answer without initialising CUDA.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+# A Unix socket's path holds 104 bytes on macOS, and multiprocessing adds 32 to the temp folder.
+_LONGEST_TEMP_PATH = 70
+
+
+def seed_of(config: pytest.Config) -> int:
+    chosen = config.stash[SETTINGS].seed
+    if chosen is not None:
+        return chosen
+    shuffled = getattr(config.option, "randomly_seed", None)
+    return shuffled if isinstance(shuffled, int) else 0
+
+
+class SiteMaker:
+    """Notes the process's state before any test can change it; makes folders only when asked."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._env = dict(os.environ)
+        self._sys_path = tuple(os.path.abspath(entry) for entry in sys.path)
+
+    def make(self) -> Site:
+        config = self._config
+        folder = Path(tempfile.mkdtemp(prefix="c10d-", dir=_pytest_private.base_temp(config)))
+        return Site(
+            self._invocation(),
+            config.invocation_params.dir,
+            self._environment(folder),
+            folder,
+            config.stash[SETTINGS].start_timeout,
+        )
+
+    def _invocation(self) -> Invocation:
+        config = self._config
+        shuffled = getattr(config.option, "randomly_seed", None)
+        xdist = getattr(config, "workerinput", None)
+        return Invocation(
+            args=tuple(map(str, config.invocation_params.args)),
+            sys_path=self._sys_path,
+            plugins=tuple(p for p in config.invocation_params.plugins or () if isinstance(p, str)),
+            seed=seed_of(config),
+            options={"randomly_seed": shuffled} if isinstance(shuffled, int) else {},
+            xdist_input=xdist and {k: v for k, v in xdist.items() if isinstance(v, (str, int))},
+        )
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        env = dict(_DEFAULT_ENV)
+        if sys.platform in _LOOPBACK:
+            env |= dict.fromkeys(_INTERFACE_VARIABLES, _LOOPBACK[sys.platform])
+        env |= self._env
+        if not env.get("PYTHONHASHSEED", "").isdecimal():
+            # Or each process would order a set of parameters differently under the same ids.
+            env["PYTHONHASHSEED"] = str(seed_of(self._config) % 2**32)
+        env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+        return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
+
+    def _temp_folder(self, folder: Path) -> str:
+        """A killed rank cannot remove its temporary files, so they go where we can."""
+        inside = folder / "tmp"
+        if sys.platform == "win32" or len(os.fsencode(inside)) <= _LONGEST_TEMP_PATH:
+            inside.mkdir()
+            return str(inside)
+        outside = tempfile.mkdtemp(prefix="c10d-")
+        self._config.add_cleanup(lambda: shutil.rmtree(outside, ignore_errors=True))
+        return outside
