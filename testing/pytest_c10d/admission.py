@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from . import machine, registry
+from . import capabilities, machine, registry
 from .backend import Backend
 from .builtin import GLOO, NCCL
 from .errors import Misuse
@@ -35,6 +35,13 @@ def obstacles(item: pytest.Item, case: Case | None) -> Iterator[Obstacle]:
         yield Obstacle(f"unsupported: {case.backend} does not run at world size {case.size}")
     if obstacle := backend_obstacle(case.backend, case.size):
         yield obstacle
+    for mark in item.iter_markers("c10d_needs"):
+        try:
+            lacking = capabilities.lacking(case.backend.unsupported, mark.args)
+        except ValueError as error:
+            raise Misuse(str(error)) from None
+        if lacking:
+            yield Obstacle(f"unsupported: {case.backend} has no {lacking}")
 
 
 def backend_obstacle(backend: Backend, size: int = 1) -> Obstacle | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from . import capabilities
 from .known_failure import KnownFailure
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Backend:
     """Runs before the default group is destroyed."""
     world_sizes: Sequence[int] | None = None
     """The only world sizes that the backend can run. Tests of other sizes are skipped."""
+    unsupported: Collection[str] = ()
+    """Capabilities that it lacks. "gather+complex64" rules out only that combination."""
     known_failures: Sequence[KnownFailure] = ()
 
     def __post_init__(self) -> None:
@@ -73,6 +76,7 @@ class Backend:
                 "a list of whole numbers from 1 up",
             )
             object.__setattr__(self, "world_sizes", tuple(self.world_sizes))
+        object.__setattr__(self, "unsupported", capabilities.normalise(self.unsupported))
         object.__setattr__(self, "env", MappingProxyType(dict(self.env)))
         object.__setattr__(self, "known_failures", tuple(self.known_failures))
 
@@ -80,6 +84,10 @@ class Backend:
         if not holds:
             got = getattr(self, attribute)
             raise ValueError(f"Backend({self.name!r}): {attribute} must be {wanted}; got {got!r}")
+
+    def supports(self, *names: object) -> bool:
+        """Whether it can do all these at once: an operation, a dtype, a reduce op, features."""
+        return capabilities.lacking(self.unsupported, names) is None
 
     @property
     def backend_string(self) -> str:

@@ -13,6 +13,7 @@ DESCRIPTIONS = {
     "skip_if_win32": "skip on Windows",
     "skip_if_rocm": "skip on a ROCm build of torch",
     "skip_if_lt_x_gpu": "skip with fewer than the given number of GPUs",
+    "c10d_needs": "skip a ranked test whose backend lacks these capabilities",
 }
 
 requires_gloo = pytest.mark.requires_gloo

@@ -14,12 +14,12 @@ from .options import SETTINGS, Isolation, Settings, is_seconds
 from .testcase import MultiProcessTestCase
 
 DESCRIPTION = (
-    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=): "
+    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=): "
     "run the test on each of these numbers of torch.distributed ranks"
 )
 CASE_PARAMETER = "_c10d_case"
 _DEFAULT_SIZES = (2,)
-_KEYWORDS = ("backend", "timeout", "init", "isolation", "env")
+_KEYWORDS = ("backend", "timeout", "init", "isolation", "env", "diagnose")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Case:
     init: bool = True
     isolation: Isolation | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    diagnose: bool | None = None
 
     @property
     def label(self) -> str:
@@ -171,5 +172,6 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
         raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
     if env is not None and not is_environment(env):
         raise Misuse(f"env is {env!r}; give a mapping of text to text")
-    if not isinstance(given.get("init", True), bool):
-        raise Misuse(f"init is {given['init']!r}; choose from True, False")
+    for name in ("init", "diagnose"):
+        if not isinstance(given.get(name, True), bool):
+            raise Misuse(f"{name} is {given[name]!r}; choose from True, False")

@@ -36,7 +36,6 @@ _RESET: dict[str, Any] = {
     # It would give every rank the same random numbers.
     "randomly_reset_seed": False,
     "report_log": None,
-    "reruns": 0,
     "stepwise": False,
     "stepwise_reset": False,
     "stepwise_skip": False,
@@ -71,6 +70,10 @@ class WorkerPlugin:
         for name, value in {**_RESET, **self._invocation.options}.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
+        if reruns := config.pluginmanager.get_plugin("rerunfailures"):
+            # Reruns are the controller's business, and its server thread would rule out fork.
+            config.pluginmanager.unregister(reruns)
+            config.addinivalue_line("markers", "flaky: rerun by the controller")
         if getattr(config.option, "hypothesis_seed", "") is None:
             # A fixed seed also turns the example database off.
             config.option.hypothesis_seed = str(self._invocation.seed)

@@ -1,0 +1,5 @@
+"""Known failures of gloo."""
+
+from ...known_failure import KnownFailure
+
+DEFECTS: tuple[KnownFailure, ...] = ()

@@ -1,0 +1,5 @@
+"""NCCL, and RCCL on ROCm, which torch calls by the same name."""
+
+from ..backend import Backend
+
+NCCL = Backend("nccl", device="cuda")

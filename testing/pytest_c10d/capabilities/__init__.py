@@ -1,0 +1,35 @@
+"""The names of everything that a backend may declare unsupported."""
+
+import difflib
+from collections.abc import Iterable
+
+from . import comm, timeouts, training
+
+FEATURES = {**comm.FEATURES, **training.FEATURES, **timeouts.FEATURES}
+NAMES = (*comm.OPERATIONS, *comm.DTYPES, *comm.REDUCE_OPS, *FEATURES)
+
+
+def normalise(declared: Iterable[object]) -> frozenset[str]:
+    """Check the names in a declaration, and give each combination one spelling."""
+    if isinstance(declared, str):
+        declared = [declared]
+    return frozenset("+".join(sorted(_names(str(entry).split("+")))) for entry in declared)
+
+
+def lacking(unsupported: Iterable[str], wanted: Iterable[object]) -> str | None:
+    """The declaration that rules out using all the `wanted` names together, if one does."""
+    names = _names(wanted)
+    return min((entry for entry in unsupported if set(entry.split("+")) <= names), default=None)
+
+
+def _names(given: Iterable[object]) -> set[str]:
+    # The last part, so that torch.int16 and ReduceOp.AVG can stand for their names.
+    names = {str(one).strip().rpartition(".")[2] for one in given}
+    for name in sorted(names - set(NAMES)):
+        lowered = {known.lower(): known for known in NAMES}
+        close = difflib.get_close_matches(name.lower(), lowered, n=1)
+        hint = (
+            f"did you mean {lowered[close[0]]!r}?" if close else f"choose from {', '.join(NAMES)}"
+        )
+        raise ValueError(f"unknown capability {name!r}; {hint}")
+    return names

@@ -1,0 +1,34 @@
+"""Capabilities that concern collectives, point-to-point calls and groups."""
+
+OPERATIONS = (
+    "all_gather",
+    "all_gather_coalesced",
+    "all_gather_single",
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "gather",
+    "monitored_barrier",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "scatter",
+    "send",
+)
+DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("int8", "uint8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "bool"),
+    *("float8_e4m3fn", "float8_e5m2"),
+)
+REDUCE_OPS = ("SUM", "PRODUCT", "MIN", "MAX", "AVG", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+FEATURES = {
+    "functional": "functional collectives, which reach the backend from C++",
+    "futures": "Work.get_future",
+    "sparse": "sparse COO tensors",
+    "subgroups": "new_group",
+}

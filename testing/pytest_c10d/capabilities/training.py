@@ -1,0 +1,6 @@
+"""Capabilities that concern DistributedDataParallel and device meshes."""
+
+FEATURES = {
+    "ddp": "DistributedDataParallel",
+    "device_mesh": "DeviceMesh and DTensor",
+}
