@@ -1,0 +1,137 @@
+"""Runs the suites in scenarios/ under a real pytest, in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+SCENARIOS = Path(__file__).parent / "scenarios"
+RUN_SECONDS = 1500 if sys.platform == "win32" else 600
+STARTS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
+
+
+@dataclass
+class Result:
+    outcome: str = "passed"
+    when: str = "call"
+    text: str = ""
+    reason: str = ""
+    sections: str = ""
+    seconds: dict = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    results: dict
+
+    def __getitem__(self, name):
+        """The result of the one test with this name, with or without its parameters."""
+        found = [r for test, r in self.results.items() if name in (test, test.partition("[")[0])]
+        assert len(found) == 1, f"{name} is not once among {list(self.results)}\n{self.output}"
+        return found[0]
+
+    def outcomes(self):
+        return {name: result.outcome for name, result in self.results.items()}
+
+    def assert_all_passed(self, count=None):
+        assert set(self.outcomes().values()) == {"passed"}, self.output
+        assert count in (None, len(self.results)), self.output
+        assert self.status == 0, self.output
+
+
+class Project:
+    def __init__(self, folder, temp):
+        self.folder = folder
+        self.temp = temp
+        self.write("pytest.ini", "[pytest]\n")
+        shutil.copy(SCENARIOS / "recorder.py", temp)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def add(self, *scenarios):
+        for scenario in scenarios:
+            shutil.copy(SCENARIOS / f"{scenario}.py", self.folder / f"test_{scenario}.py")
+        return self
+
+    def environment(self, extra=None):
+        inherited = ("PYTEST_", "COV_CORE", "COVERAGE_", "EXPECTTEST_")
+        env = {name: text for name, text in os.environ.items() if not name.startswith(inherited)}
+        path = os.pathsep.join(filter(None, [str(self.temp), env.get("PYTHONPATH")]))
+        temp = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(self.temp))
+        record = str(self.temp / "reports.jsonl")
+        ours = {"PYTHONPATH": path, "RECORD": record, "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
+        return env | temp | ours | (extra or {})
+
+    def start(self, *args, env=None, runner=("-m", "pytest"), shuffle=False):
+        (self.temp / "reports.jsonl").write_text("")
+        plugins = ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
+        return subprocess.Popen(
+            [sys.executable, *runner, *plugins, *args],
+            cwd=self.folder,
+            env=self.environment(env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def finish(self, process):
+        with process:
+            try:
+                output = process.communicate(timeout=RUN_SECONDS)[0]
+            finally:
+                process.kill()
+        return Run(process.returncode, output, self._results())
+
+    def run(self, *args, **options):
+        return self.finish(self.start(*args, **options))
+
+    def _results(self):
+        results = {}
+        for line in (self.temp / "reports.jsonl").read_text().splitlines():
+            report = json.loads(line)
+            if report["when"] == "setup":
+                results[report["name"]] = Result()
+            result = results[report["name"]]
+            result.seconds[report["when"]] = report["seconds"]
+            result.sections = report["sections"]
+            if report["outcome"] != "passed" and (
+                result.outcome == "passed" or report["outcome"] == "failed"
+            ):
+                result.outcome, result.when = report["outcome"], report["when"]
+                result.text, result.reason = result.text + report["text"], report["reason"]
+        return results
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    def make(name="project"):
+        root = tmp_path_factory.mktemp("run")
+        (root / name).mkdir()
+        (root / "temp").mkdir()
+        return Project(root / name, root / "temp")
+
+    return make
+
+
+@pytest.fixture
+def project(new_project):
+    return new_project()
+
+
+@pytest.fixture(scope="module", params=STARTS)
+def start(request):
+    return f"--c10d-start={request.param}"

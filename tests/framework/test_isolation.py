@@ -1,0 +1,226 @@
+"""What is new for each test, and how ranks are started."""
+
+import json
+import sys
+
+import pytest
+
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked only on Linux")
+
+DIARY = """
+    import json, os, pytest, torch.distributed as dist
+
+    groups = []
+
+    def note(*entry):
+        with open("diary", "a") as file:
+            file.write(json.dumps(entry) + "\\n")
+
+    @pytest.fixture(scope="module")
+    def shared():
+        yield
+        note("torn down", os.getpid())
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.parametrize("step", range(4))
+    def test_step(world, shared, step):
+        if dist.group.WORLD not in groups:
+            groups.append(dist.group.WORLD)
+        if world.rank == 0:
+            note("ran", os.getpid(), len(groups))
+        assert step != 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("isolation", "processes", "groups"),
+    [
+        pytest.param("process", [0, 1, 2, 3], [1, 1, 1, 1], marks=needs_fork),
+        ("group", [0, 0, 0, 1], [1, 2, 3, 1]),
+        ("none", [0, 0, 0, 1], [1, 1, 1, 1]),
+    ],
+)
+def test_isolation_levels(project, isolation, processes, groups):
+    project.write("test_it.py", DIARY)
+    project.write("test_later.py", "def test_plain(): pass")
+    run = project.run(f"--c10d-isolation={isolation}")
+    assert list(run.outcomes().values()) == ["passed", "passed", "failed", "passed", "passed"]
+    diary = [json.loads(line) for line in (project.folder / "diary").read_text().splitlines()]
+    ran = [entry[1:] for entry in diary if entry[0] == "ran"]
+    pids = list(dict.fromkeys(pid for pid, _ in ran))
+    assert [pids.index(pid) for pid, _ in ran] == processes
+    assert [count for _, count in ran] == groups
+    assert sum(entry[0] == "torn down" for entry in diary) == 2 * len(pids)
+
+
+def test_a_kept_ranks_last_teardown_can_fail_the_run(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+
+        @pytest.fixture(scope="session")
+        def spoilt():
+            yield
+            raise OSError("at the very end")
+
+        @pytest.mark.ranks(2, isolation="group")
+        def test_ranked(spoilt): pass
+
+        def test_plain(): pass
+        """,
+    )
+    run = project.run()
+    assert run.status == 1
+    assert "at the very end" in run["test_plain"].text
+
+
+def test_a_crash_while_destroying_the_group_reaches_its_own_test(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest
+        from pytest_c10d import Backend
+
+        FRAGILE = Backend("fragile", backend="gloo", teardown=lambda w: w.rank and os._exit(7))
+
+        @pytest.mark.ranks(2, backend=FRAGILE)
+        def test_guilty(): pass
+
+        @pytest.mark.ranks(2)
+        def test_innocent(): pass
+        """,
+    )
+    run = project.run()
+    assert "rank 1 exited with code 7 while destroying its groups" in run["test_guilty"].text
+    assert run["test_innocent"].outcome == "passed"
+    assert run.status == 1
+
+
+@needs_fork
+def test_threads_at_import_make_ranks_spawn(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch
+
+        torch.set_num_threads(2)
+        BIG = torch.ones(2000, 2000).exp().sum()
+
+        @pytest.mark.ranks(2)
+        def test_it():
+            assert torch.ones(2000, 2000).exp().sum() == BIG
+        """,
+    )
+    run = project.run()
+    run.assert_all_passed(1)
+    assert "started by spawn, since fork is unsafe: collecting the tests left" in run.output
+
+
+@needs_fork
+def test_the_template_learns_imports_and_gives_early_variables_a_template(project):
+    project.write(
+        "test_it.py",
+        """
+        import sys, pytest, torch
+
+        BIG = torch.ones(2000, 2000).exp().sum()
+        pytestmark = pytest.mark.ranks(1)
+
+        def test_first():
+            assert "torch.distributed.algorithms.model_averaging" not in sys.modules
+            import torch.distributed.algorithms.model_averaging, tabnanny
+
+        def test_second():
+            assert "torch.distributed.algorithms.model_averaging" in sys.modules
+            assert "tabnanny" not in sys.modules
+
+        @pytest.mark.ranks(env={"PYTHONINTMAXSTRDIGITS": "5000"})
+        def test_variable_read_at_start():
+            assert sys.get_int_max_str_digits() == 5000
+        """,
+    )
+    run = project.run()
+    run.assert_all_passed(3)
+    assert "spawn" not in run.output
+
+
+def test_starting_does_not_count_against_the_deadline(project, start):
+    project.write(
+        "test_it.py",
+        """
+        import time, pytest
+
+        time.sleep(3)
+
+        @pytest.mark.ranks(2, timeout=2)
+        def test_it(): pass
+        """,
+    )
+    project.run(start).assert_all_passed(1)
+
+
+@needs_fork
+def test_a_lost_template_fails_one_test_and_is_restarted(project):
+    project.write(
+        "conftest.py",
+        """
+        import os
+
+        def pytest_collection(session):
+            if session.config.pluginmanager.has_plugin("c10d-worker") and not os.path.exists("died"):
+                open("died", "w").close()
+                print("dying words")
+                os._exit(9)
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import os, signal, time, pytest
+
+        pytestmark = pytest.mark.ranks(2)
+
+        def test_first(): pass
+        def test_second(): pass
+
+        def test_kills_it(world):
+            if world.rank == 0:
+                os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(600)
+
+        def test_last(): pass
+        """,
+    )
+    run = project.run()
+    assert list(run.outcomes().values()) == ["failed", "passed", "failed", "passed"], run.output
+    assert "exited with code 9" in run["test_first"].text
+    assert "dying words" in run["test_first"].text
+    assert "template that ranks are forked from was killed by SIGKILL" in run["test_kills_it"].text
+
+
+def test_what_ranks_cannot_collect_is_an_error(project):
+    project.write(
+        "test_broken.py",
+        """
+        import pytest, sys
+
+        assert sys.argv[0] != "pytest", "not in a rank"
+
+        @pytest.mark.ranks(1)
+        def test_uncollectable(): pass
+        """,
+    )
+    project.write(
+        "test_ids.py",
+        """
+        import os, pytest
+
+        @pytest.mark.ranks(1)
+        @pytest.mark.parametrize("pid", [os.getpid()])
+        def test_unstable(pid): pass
+        """,
+    )
+    run = project.run()
+    assert "not in a rank" in run["test_uncollectable"].text
+    assert "must collect the same test ids" in run["test_unstable"].text
