@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,8 @@ class Backend:
     """Runs before the default group is destroyed."""
     world_sizes: Sequence[int] | None = None
     """The only world sizes that the backend can run. Tests of other sizes are skipped."""
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    """By dtype, the relative error its arithmetic may add to rounding: {"float32": 1e-3}."""
     unsupported: Collection[str] = ()
     """Capabilities that it lacks. "gather+complex64" rules out only that combination."""
     known_failures: Sequence[KnownFailure] = ()
@@ -61,6 +63,12 @@ class Backend:
             "device",
             "a device type such as 'cpu' or 'cuda'",
         )
+        self._check(
+            self.backend is None or (isinstance(self.backend, str) and all(self.torch_backends)),
+            "backend",
+            "text such as 'gloo' or 'cpu:gloo,cuda:nccl'",
+        )
+        self._check(isinstance(self.unsupported, Iterable), "unsupported", "a list of names")
         self._check(is_environment(self.env), "env", "a mapping of text to text")
         self._check(
             isinstance(self.known_failures, (list, tuple))
@@ -76,6 +84,9 @@ class Backend:
                 "a list of whole numbers from 1 up",
             )
             object.__setattr__(self, "world_sizes", tuple(self.world_sizes))
+        self._check(_are_tolerances(self.tolerances), "tolerances", "like {'float32': 1e-3}")
+        tolerances = {capabilities.dtype(name): error for name, error in self.tolerances.items()}
+        object.__setattr__(self, "tolerances", MappingProxyType(tolerances))
         object.__setattr__(self, "unsupported", capabilities.normalise(self.unsupported))
         object.__setattr__(self, "env", MappingProxyType(dict(self.env)))
         object.__setattr__(self, "known_failures", tuple(self.known_failures))
@@ -88,6 +99,10 @@ class Backend:
     def supports(self, *names: object) -> bool:
         """Whether it can do all these at once: an operation, a dtype, a reduce op, features."""
         return capabilities.lacking(self.unsupported, names) is None
+
+    def tolerance(self, dtype: object) -> float:
+        """The relative error that it declares for a dtype, or 0."""
+        return self.tolerances.get(capabilities.dtype(dtype), 0.0)
 
     @property
     def backend_string(self) -> str:
@@ -113,4 +128,10 @@ def is_world_size(value: object) -> bool:
 def is_environment(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and isinstance(text, str) for name, text in value.items()
+    )
+
+
+def _are_tolerances(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(error, (int, float)) and 0 <= error < 1 for error in value.values()
     )

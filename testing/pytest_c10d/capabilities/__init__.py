@@ -1,7 +1,7 @@
 """The names of everything that a backend may declare unsupported."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from . import comm, timeouts, training
 
@@ -22,14 +22,22 @@ def lacking(unsupported: Iterable[str], wanted: Iterable[object]) -> str | None:
     return min((entry for entry in unsupported if set(entry.split("+")) <= names), default=None)
 
 
-def _names(given: Iterable[object]) -> set[str]:
+def dtype(given: object) -> str:
+    """The checked name of a dtype."""
+    return _names([given], comm.DTYPES, "dtype").pop()
+
+
+def _names(
+    given: Iterable[object], choices: Sequence[str] = NAMES, kind: str = "capability"
+) -> set[str]:
     # The last part, so that torch.int16 and ReduceOp.AVG can stand for their names.
     names = {str(one).strip().rpartition(".")[2] for one in given}
-    for name in sorted(names - set(NAMES)):
-        lowered = {known.lower(): known for known in NAMES}
+    names = {comm.SYNONYMS.get(name, name) for name in names}
+    for name in sorted(names.difference(choices)):
+        lowered = {known.lower(): known for known in choices}
         close = difflib.get_close_matches(name.lower(), lowered, n=1)
         hint = (
-            f"did you mean {lowered[close[0]]!r}?" if close else f"choose from {', '.join(NAMES)}"
+            f"did you mean {lowered[close[0]]!r}?" if close else f"choose from {', '.join(choices)}"
         )
-        raise ValueError(f"unknown capability {name!r}; {hint}")
+        raise ValueError(f"unknown {kind} {name!r}; {hint}")
     return names

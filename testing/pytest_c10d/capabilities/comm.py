@@ -27,8 +27,21 @@ DTYPES = (
 )
 REDUCE_OPS = ("SUM", "PRODUCT", "MIN", "MAX", "AVG", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 FEATURES = {
+    "any_source": "recv without naming the sender",
+    "float16_avg_range": "AVG of float16 stays finite where the sum would not",
     "functional": "functional collectives, which reach the backend from C++",
     "futures": "Work.get_future",
+    "min_max_keep_nan": "MIN and MAX give NaN if any rank holds NaN",
+    "objects": "the collectives and transfers of Python objects",
+    "reduce_keeps_inputs": "reduce leaves the tensors of the other ranks as they were",
     "sparse": "sparse COO tensors",
     "subgroups": "new_group",
+    "tags": "a receive takes only a message that was sent with its tag",
+    "uneven": "pieces of different lengths in one call",
+}
+SYNONYMS = {
+    "all_gather_into_tensor": "all_gather_single",
+    "reduce_scatter_tensor": "reduce_scatter_single",
+    "isend": "send",
+    "irecv": "recv",
 }

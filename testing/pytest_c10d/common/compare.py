@@ -1,0 +1,79 @@
+"""Compare a tensor with what it should hold, and say exactly where it does not."""
+
+import torch
+import torch.distributed as dist
+
+
+def assert_values(
+    got: torch.Tensor,
+    wanted: torch.Tensor,
+    operation: str,
+    *,
+    rank: int | None = None,
+    rtol: float = 0.0,
+    atol: float | torch.Tensor = 0.0,
+) -> None:
+    """Fail with the operation, dtype, shape, rank, first wrong index, got and wanted.
+
+    With no tolerance the dtypes and the bits must match, except that any NaN equals any other.
+    With one, `wanted` may be more precise than `got`, and `atol` may differ by element.
+    `rank` defaults to this process's rank in the default group.
+    """
+    __tracebackhide__ = True
+    exact = not isinstance(atol, torch.Tensor) and not (rtol or atol)
+    got, wanted = _plain(got), _plain(wanted)
+    if got.shape != wanted.shape or (exact and got.dtype != wanted.dtype):
+        problem = f"wanted {dtype_name(wanted.dtype)}, shape {tuple(wanted.shape)}"
+        raise AssertionError(f"{_subject(got, operation, rank)}: {problem}")
+    if exact and torch.equal(as_bytes(got), as_bytes(wanted)):
+        return
+    right = _same(got, wanted) if exact else _close(got, wanted, rtol, atol)
+    if right.all():
+        return
+    wrong = (~right).nonzero()
+    index = tuple(wrong[0].tolist())
+    raise AssertionError(
+        f"{_subject(got, operation, rank)}: first wrong index {list(index)}: "
+        f"got {got[index].item()!r}, wanted {wanted[index].item()!r} "
+        f"({len(wrong)} of {got.numel()} elements are wrong)"
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements' bytes in a flat tensor. Every dtype can be copied and compared this way."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def _subject(got: torch.Tensor, operation: str, rank: int | None) -> str:
+    if rank is None and dist.is_initialized():
+        rank = dist.get_rank()
+    where = "" if rank is None else f" on rank {rank}"
+    return f"{operation}{where}: {dtype_name(got.dtype)}, shape {tuple(got.shape)}"
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _same(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    same = (as_bytes(got) == as_bytes(wanted)).view(*got.shape, got.element_size()).all(-1)
+    return same | (_wide(got).isnan() & _wide(wanted).isnan())
+
+
+def _close(
+    got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float | torch.Tensor
+) -> torch.Tensor:
+    got, wanted = _wide(got), _wide(wanted)
+    allowed = atol + rtol * wanted.abs() if rtol else atol
+    error = (got - wanted).abs()
+    close = (error <= allowed) & (error < torch.inf)
+    return close if close.all() else close | (got == wanted) | (got.isnan() & wanted.isnan())
