@@ -1,0 +1,86 @@
+"""What a Python class needs, apart from the operations, to serve as a process group."""
+
+import atexit
+import functools
+from collections.abc import Hashable, Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .lanes import Lanes
+from .transport import Transport
+from .work import Job, ReferenceWork
+
+_SECONDS_FOR_ABANDONED_WORK = 5
+
+
+class GroupBase(dist.ProcessGroup):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self.timeout = timeout
+        self.transport = Transport(store, rank, size)
+        self._lanes = Lanes()
+        self._names = {"backend": type(self).__name__, "group": "", "description": ""}
+        self._is_open = True
+        # A thread that is still inside torch when Python exits takes the process down.
+        atexit.register(self.shutdown)
+
+    @classmethod
+    def register(cls, name: str) -> None:
+        """Make `init_process_group(name)` use this class."""
+
+        def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GroupBase:
+            group = cls(store, rank, size, timeout)
+            group._names["backend"] = name
+            return group
+
+        dist.Backend.register_backend(name, create, devices=["cpu"])
+
+    def submit(
+        self, job: Job, outputs: Sequence[Tensor], lane: Hashable = "collectives"
+    ) -> ReferenceWork:
+        """Run the job in the background, after the earlier jobs of its lane."""
+        if not self._is_open:
+            raise dist.DistBackendError("the group has been destroyed")
+        work = ReferenceWork(outputs)
+        self._lanes.add(lane, functools.partial(work.run, job))
+        return work
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+
+    def shutdown(self) -> None:
+        """Finish what was started, as long as the peers keep up, then let go of everything."""
+        self._close(_SECONDS_FOR_ABANDONED_WORK)
+
+    def abort(self) -> None:
+        """Fail whatever waits for a peer, then let go of everything."""
+        self._close(0)
+
+    def _close(self, patience: float) -> None:
+        self.transport.hurry(patience)
+        if self._is_open:
+            self._is_open = False
+            self._lanes.join()
+            self.transport.leave()
+            atexit.unregister(self.shutdown)
+
+    # Functional collectives and DeviceMesh find a group by its name. torch keeps the name in the
+    # group's inner backend, which would also serve any call that this class forgot. Keeping the
+    # names here does without one. C++ calls these methods, hence their spelling.
+
+    def getBackendName(self) -> str:
+        return self._names["backend"]
+
+    def getGroupName(self) -> str:
+        return self._names["group"]
+
+    def setGroupName(self, name: str) -> None:
+        self._names["group"] = name
+
+    def getGroupDesc(self) -> str:
+        return self._names["description"]
+
+    def setGroupDesc(self, description: str) -> None:
+        self._names["description"] = description
