@@ -1,0 +1,103 @@
+"""Calls that may block, watched from outside so that a hang becomes an assertion."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import pytest
+
+from pytest_c10d import World
+
+T = TypeVar("T")
+
+PATIENCE = 3.0
+"""How many seconds overdue a call may be."""
+_TICK = 0.01
+# Timers round, and Windows' clock moves in steps of 16 ms.
+_EARLIEST = 0.8
+
+
+def eventually(holds: Callable[[float], bool], seconds: float) -> bool:
+    """Poll `holds`, which may block for the time that it is given.
+
+    This counts ticks and not the clock, so a machine that starves its processes gets longer.
+    """
+    return any(holds(_TICK) for _ in range(round(seconds / _TICK) + 1))
+
+
+def meet(world: World, place: str) -> None:
+    """A barrier that uses neither the backend nor the store under test."""
+    world.store.set(f"meet/{place}/{world.rank}", "")
+    world.store.wait([f"meet/{place}/{rank}" for rank in range(world.size)])
+
+
+def check_not_early(what: str, ending: str, took: float, timeout: float) -> None:
+    __tracebackhide__ = True
+    if took < timeout * _EARLIEST:
+        pytest.fail(f"{what} gave up after {took:.2f} s, but its timeout is {timeout} s: {ending}")
+
+
+class Call(Generic[T]):
+    """Starts `function` on a thread of its own."""
+
+    _value: T
+
+    def __init__(self, what: str, function: Callable[[], T]) -> None:
+        self._what = what
+        self._error: BaseException | None = None
+        self._ended = threading.Event()
+        self._started_at = self._ended_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, args=(function,), name=what, daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        try:
+            self._value = function()
+        except BaseException as error:
+            self._error = error
+        self._ended_at = time.monotonic()
+        self._ended.set()
+
+    def ends_within(self, seconds: float) -> bool:
+        if not eventually(self._ended.wait, seconds):
+            return False
+        self._thread.join()
+        return True
+
+    def check_blocked(self, why: str) -> None:
+        """It has not ended, and does not in the next moment."""
+        __tracebackhide__ = True
+        if self.ends_within(5 * _TICK):
+            pytest.fail(f"{self._what} returned {self.result()!r:.80} although {why}")
+
+    def result(self, seconds: float = PATIENCE) -> T:
+        """What it returns, now that nothing should be holding it up."""
+        __tracebackhide__ = True
+        if not self.ends_within(seconds):
+            pytest.fail(f"{self._what} should have returned, but is blocked after {seconds} s")
+        if self._error:
+            raise self._error
+        return self._value
+
+    def error(self, timeout: float = 0) -> Exception:
+        """What it raises, at the latest when `timeout` is over."""
+        __tracebackhide__ = True
+        left = max(0.0, self._started_at + timeout - time.monotonic())
+        if not self.ends_within(left + PATIENCE):
+            waited = time.monotonic() - self._started_at
+            due = f"its timeout is {timeout} s" if timeout else "it should have raised"
+            pytest.fail(f"{self._what} is still blocked after {waited:.1f} s, but {due}")
+        if self._error is None:
+            pytest.fail(f"{self._what} should have raised, but returned {self._value!r:.80}")
+        if not isinstance(self._error, Exception):
+            raise self._error
+        return self._error
+
+    def times_out(self, timeout: float, *, since: float | None = None) -> Exception:
+        """What it raises when `timeout` is over, and no sooner."""
+        __tracebackhide__ = True
+        error = self.error(timeout)
+        took = self._ended_at - (self._started_at if since is None else since)
+        check_not_early(self._what, repr(error), took, timeout)
+        return error

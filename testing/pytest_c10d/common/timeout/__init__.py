@@ -1,0 +1,126 @@
+"""Timeouts, and peers that are late, absent or dead."""
+
+import re
+import time
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import Backend, World, skip_if_win32
+
+from .. import loopback
+from ..blocking import Call, meet
+from . import scenarios
+from .stall import check_stall
+
+needs = pytest.mark.c10d_needs
+_TCP = skip_if_win32(loopback.NOT_ON_WINDOWS)
+# A failed init_process_group leaves torch's count of groups one ahead of the absent rank's.
+_FRESH_PROCESSES = pytest.mark.ranks(isolation="process")
+
+
+@pytest.mark.ranks(2, init=False, diagnose=False, timeout=90)
+class AbstractTimeoutTest:
+    """A call that cannot finish must fail: not early, not much late, and never with a result."""
+
+    backend: Backend | str | None = None
+
+    @pytest.mark.ranks(1)
+    @pytest.mark.parametrize("scheme", ["file", pytest.param("tcp", marks=_TCP)])
+    def test_default_store_timeout(self, world: World, scheme: str) -> None:
+        """The timeout of init_process_group bounds a read from the store that it makes."""
+        backend, timeout = world.backend, 0.3
+        if backend.init:
+            pytest.skip(f"unsupported: {backend} is not made by init_process_group")
+        url = (world.shared_dir / "rendezvous").as_uri()
+        if scheme == "tcp":
+            # init_process_group joins this server, where its own would listen on every interface.
+            server = loopback.serve(multi_tenant=True)
+            url = f"tcp://{loopback.HOST}:{server.port}"
+        dist.init_process_group(
+            backend.backend_string,
+            init_method=url,
+            rank=0,
+            world_size=1,
+            timeout=timedelta(seconds=timeout),
+            pg_options=backend.options() if backend.options else None,
+        )
+        store = dist.distributed_c10d._get_default_store()
+        Call("get of a missing key", partial(store.get, "missing")).times_out(timeout)
+
+    @pytest.mark.ranks(3)
+    @needs("group_timeout", "all_reduce")
+    def test_default_group_timeout(self, world: World) -> None:
+        """The timeout of init_process_group ends a call on every rank that waits."""
+        check_stall(world, scenarios.default_group, absent=0)
+
+    @needs("group_timeout", "subgroups", "all_reduce")
+    def test_subgroup_timeout(self, world: World) -> None:
+        """The timeout of new_group ends every kind of call, however long the world's is."""
+        check_stall(world, scenarios.subgroup_for_each_call, absent=1)
+
+    @needs("group_timeout", "subgroups", "all_reduce")
+    def test_timeout_is_per_group_and_per_call(self, world: World) -> None:
+        """A short timeout does not reach other groups, and does not run between calls."""
+        timeout = scenarios.measured_timeout(world)
+        short = scenarios.short_subgroup(world, timeout, "all_reduce")
+        for group, delay in ((None, timeout * 1.25), (short, timeout / 8)):
+            meet(world, f"late by {delay}")
+            if world.rank == 1:
+                time.sleep(delay)
+            tensor = torch.tensor([world.rank + 3.0], device=world.device)
+            dist.all_reduce(tensor, group=group)
+            assert tensor.tolist() == [7.0]
+
+    @pytest.mark.parametrize(
+        "call",
+        [
+            pytest.param(name, marks=needs("wait_timeout", name))
+            for name in ("all_gather", "all_reduce", "barrier", "broadcast", "recv")
+        ],
+    )
+    def test_wait_timeout(self, world: World, call: str) -> None:
+        """Work.wait(timeout) returns if the peer comes, and gives up if it does not."""
+        check_stall(world, partial(scenarios.wait_with_timeout, call), absent=1)
+
+    @needs("call_timeout", "all_reduce")
+    def test_call_timeout(self, world: World) -> None:
+        """A timeout in a call's options takes the place of the group's."""
+        check_stall(world, scenarios.timeout_in_options, absent=1)
+
+    @pytest.mark.ranks(3)
+    @needs("group_timeout", "all_reduce")
+    def test_dead_peer(self, world: World) -> None:
+        """When a peer is killed, a call that waits for it fails by the timeout at the latest."""
+        check_stall(world, scenarios.default_group, absent=1, dies=True)
+
+    @_FRESH_PROCESSES
+    @needs("group_timeout", "all_reduce")
+    def test_rank_0_never_arrives(self, world: World) -> None:
+        """Making the group, or else its first call, fails when the timeout is over."""
+        check_stall(world, scenarios.first_call, absent=0)
+
+    @_TCP
+    @_FRESH_PROCESSES
+    @needs("group_timeout", "all_reduce")
+    def test_rank_0_dies_with_the_store(self, world: World) -> None:
+        """Losing the store's server while connecting is an error, by the timeout at the latest."""
+        check_stall(world, scenarios.first_call_with_store_on_rank_0, absent=0, dies=True)
+
+    @pytest.mark.ranks(3)
+    @needs("monitored_barrier", "all_reduce")
+    def test_monitored_barrier_names_the_absent_rank(self, world: World) -> None:
+        """It passes when all arrive. Otherwise it fails on the others, and rank 0 says who."""
+        timeout = scenarios.measured_timeout(world)
+        dist.monitored_barrier(timeout=timedelta(seconds=30))
+        since = time.monotonic()
+        meet(world, "ready")
+        if world.rank != 2:
+            barrier = partial(dist.monitored_barrier, timeout=timedelta(seconds=timeout))
+            error = Call("monitored_barrier", barrier).times_out(timeout, since=since)
+            if world.rank == 0:
+                assert re.search(r"(?i)\branks?\W+2\b", str(error)), "the error must name rank 2"
+        meet(world, "over")

@@ -1,0 +1,58 @@
+"""Calls that rank 0 cannot finish without the last rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import World
+
+NAMES = (
+    *("all_gather", "all_reduce", "all_to_all_single", "barrier", "broadcast"),
+    *("gather", "recv", "reduce", "reduce_scatter", "scatter"),
+)
+
+
+def start(name: str, world: World, group: Any = None, *, async_op: bool = False) -> Any:
+    """Make this rank's part of the call. Gives its Work, if it is async."""
+    last = world.size - 1
+    one = torch.ones(world.size, device=world.device)
+    each = [torch.ones_like(one) for _ in range(world.size)]
+    how: dict[str, Any] = {"group": group, "async_op": async_op}
+
+    def transfer() -> Any:
+        if world.rank == last:
+            return (dist.isend if async_op else dist.send)(one, 0, group)
+        return (dist.irecv if async_op else dist.recv)(one, last, group)
+
+    calls: dict[str, Callable[[], Any]] = {
+        "all_gather": lambda: dist.all_gather(each, one, **how),
+        "all_reduce": lambda: dist.all_reduce(one, **how),
+        "all_to_all_single": lambda: dist.all_to_all_single(each[0], one, **how),
+        "barrier": lambda: dist.barrier(**how),
+        "broadcast": lambda: dist.broadcast(one, last, **how),
+        "gather": lambda: dist.gather(one, each if world.rank == 0 else None, 0, **how),
+        "recv": transfer,
+        "reduce": lambda: dist.reduce(one, 0, **how),
+        "reduce_scatter": lambda: dist.reduce_scatter(one, each, **how),
+        "scatter": lambda: dist.scatter(one, each if world.rank == last else None, last, **how),
+    }
+    return calls[name]()
+
+
+def complete(name: str, world: World, group: Any = None) -> None:
+    start(name, world, group)
+    synchronize(world)
+
+
+def synchronize(world: World) -> None:
+    """On an accelerator, a blocking call returns as soon as it is queued."""
+    if world.device.type != "cpu":
+        torch.get_device_module(world.device).synchronize(world.device)
+
+
+def select_device(world: World) -> None:
+    """A new thread or process starts on device 0."""
+    if world.device.type != "cpu":
+        torch.get_device_module(world.device).set_device(world.device)

@@ -1,0 +1,115 @@
+"""The groups and calls with which each kind of timeout is provoked."""
+
+import time
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import World
+
+from .. import loopback
+from ..blocking import meet
+from . import calls
+from .stall import Stall
+
+CALL_TIMEOUT = 0.2
+_LEAST_GROUP_TIMEOUT = 0.8
+_HEADROOM = 5
+
+
+def measured_timeout(world: World) -> float:
+    """Make the default group, and agree on a short timeout in which another can be made.
+
+    A group's timeout also bounds connecting, which takes longer on a GPU or a loaded machine.
+    """
+    meet(world, "measuring")
+    started = time.monotonic()
+    world.init_group()
+    calls.complete("all_reduce", world)
+    world.store.set(f"took/{world.rank}", str(time.monotonic() - started))
+    slowest = max(float(world.store.get(f"took/{rank}")) for rank in range(world.size))
+    return round(max(_LEAST_GROUP_TIMEOUT, _HEADROOM * slowest), 2)
+
+
+def short_subgroup(world: World, timeout: float, name: str) -> object:
+    """A group of all ranks that has made this call once, so that it is connected."""
+    meet(world, name)
+    group = world.new_group(timeout=timedelta(seconds=timeout))
+    calls.complete(name, world, group)
+    return group
+
+
+def default_group(world: World) -> Stall:
+    timeout = measured_timeout(world)
+    meet(world, "measured")
+    world.destroy_group()
+    meet(world, "destroyed")
+    store = dist.PrefixStore("short", world.store)
+    world.init_group(store=store, timeout=timedelta(seconds=timeout))
+    all_reduce = partial(calls.complete, "all_reduce", world)
+    all_reduce()
+    return Stall(timeout, {"all_reduce": all_reduce})
+
+
+def subgroup_for_each_call(world: World) -> Stall:
+    """A group each, because a timeout may ruin the group."""
+    timeout = measured_timeout(world)
+    stalled = {
+        name: partial(calls.complete, name, world, short_subgroup(world, timeout, name))
+        for name in calls.NAMES
+        if world.backend.supports(name)
+    }
+    return Stall(timeout, stalled)
+
+
+def wait_with_timeout(name: str, world: World) -> Stall:
+    def wait(seconds: float) -> None:
+        work = calls.start(name, world, async_op=True)
+        if work.wait(timedelta(seconds=seconds)) is False:
+            raise TimeoutError("wait returned False")
+
+    world.init_group()
+    wait(60)
+    stalled = {f"Work.wait of {name}": partial(wait, CALL_TIMEOUT)}
+    return Stall(CALL_TIMEOUT, stalled, catch_up=partial(wait, CALL_TIMEOUT))
+
+
+def timeout_in_options(world: World) -> Stall:
+    def all_reduce() -> None:
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=CALL_TIMEOUT)
+        assert dist.group.WORLD is not None
+        dist.group.WORLD.allreduce([torch.ones(3, device=world.device)], options).wait()
+        calls.synchronize(world)
+
+    world.init_group()
+    calls.complete("all_reduce", world)
+    return Stall(CALL_TIMEOUT, {"ProcessGroup.allreduce": all_reduce})
+
+
+def first_call(world: World) -> Stall:
+    return _joining(world, dist.FileStore(str(world.shared_dir / "rendezvous"), -1))
+
+
+def first_call_with_store_on_rank_0(world: World) -> Stall:
+    if world.rank == 0:
+        store = loopback.serve()
+        world.store.set("port", str(store.port))
+    else:
+        store = dist.TCPStore(loopback.HOST, int(world.store.get("port")))
+    return _joining(world, store)
+
+
+def _joining(world: World, store: dist.Store) -> Stall:
+    """A backend may connect in init_process_group, or not until its first call."""
+    timeout = timedelta(seconds=_LEAST_GROUP_TIMEOUT)
+    # As init_process_group does to a store that it makes itself.
+    store.set_timeout(timeout)
+
+    def join() -> None:
+        world.init_group(store=store, timeout=timeout)
+        calls.complete("all_reduce", world)
+
+    return Stall(_LEAST_GROUP_TIMEOUT, {"making the group and using it": join})

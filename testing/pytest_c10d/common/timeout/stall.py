@@ -1,0 +1,105 @@
+"""Keeps one rank away from calls that need it, and checks how they end on the others."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import pytest
+
+from pytest_c10d import World
+
+from ..blocking import PATIENCE, Call, check_not_early, meet
+from . import calls
+from .stand_in import StandIn, stand_in
+
+_TIME_TO_BLOCK = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Stall:
+    timeout: float
+    calls: Mapping[str, Callable[[], object]]
+    """What the ranks that are present call, all at once, by description."""
+    catch_up: Callable[[], object] | None = None
+    """What the absent rank calls afterwards, so that no work is left pending."""
+
+
+Scenario = Callable[[World], Stall]
+"""Runs on every rank, and makes the groups. It must be picklable."""
+
+
+def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = False) -> None:
+    """Every call must raise when the timeout is over, and no sooner unless the peer `dies`.
+
+    Where a watchdog ends the process instead, a child takes each rank's place, and its death
+    counts as the error.
+    """
+    __tracebackhide__ = True
+    is_absent = world.rank == absent
+    if world.backend.supports("timeout_errors") and not (is_absent and dies):
+        stall = scenario(world)
+        since = _start_together(world)
+        if not is_absent:
+            _check_calls(world, stall, None if dies else since)
+        meet(world, "given up")
+        if is_absent and stall.catch_up:
+            # Whether a group survives a timeout is up to the backend.
+            _call(world, "a late call", stall.catch_up).ends_within(PATIENCE)
+        meet(world, "over")
+        return
+    with stand_in(world, functools.partial(_take_part, scenario)) as child:
+        timeout = child.receive()
+        since = _start_together(world)
+        if not is_absent:
+            _check_child(child, timeout, None if dies else since)
+        elif dies:
+            time.sleep(_TIME_TO_BLOCK)
+            child.process.kill()
+        meet(world, "given up")
+        meet(world, "over")
+
+
+def _start_together(world: World) -> float:
+    """A moment before any rank's call: one rank's timeout may end another's call as well."""
+    since = time.monotonic()
+    meet(world, "ready")
+    return since
+
+
+def _call(world: World, what: str, function: Callable[[], object]) -> Call[object]:
+    def on_device() -> object:
+        calls.select_device(world)
+        return function()
+
+    return Call(what, on_device)
+
+
+def _check_calls(world: World, stall: Stall, since: float | None) -> None:
+    __tracebackhide__ = True
+    for call in [_call(world, *named) for named in stall.calls.items()]:
+        if since is None:
+            call.error(stall.timeout)
+        else:
+            call.times_out(stall.timeout, since=since)
+
+
+def _take_part(scenario: Scenario, world: World, pipe: "Connection[Any, Any]") -> None:
+    stall = scenario(world)
+    pipe.send(stall.timeout)
+    _check_calls(world, stall, pipe.recv())
+    pipe.send("raised")
+
+
+def _check_child(child: StandIn, timeout: float, since: float | None) -> None:
+    __tracebackhide__ = True
+    child.pipe.send(since)
+    try:
+        child.receive()
+    except EOFError as death:
+        if child.process.exitcode == 0:
+            pytest.fail("the watchdog ended the process with status 0, as if all were well")
+        if since is not None:
+            check_not_early("the watchdog", str(death), time.monotonic() - since, timeout)

@@ -1,0 +1,96 @@
+"""A child process that takes a rank's place in a group, so that it can die and the rank cannot."""
+
+import contextlib
+import dataclasses
+import io
+import multiprocessing
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from types import MappingProxyType
+from typing import Any
+
+import pytest
+
+from pytest_c10d import World
+
+from . import calls
+
+Part = Callable[[World, "Connection[Any, Any]"], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failed:
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    process: BaseProcess
+    pipe: "Connection[Any, Any]"
+
+    def receive(self) -> Any:
+        """Its next message. Raises EOFError if it has died."""
+        __tracebackhide__ = True
+        try:
+            message = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            raise EOFError(f"the process ended with status {self.process.exitcode}") from None
+        if isinstance(message, _Failed):
+            pytest.fail(message.text, pytrace=False)
+        return message
+
+
+@contextlib.contextmanager
+def stand_in(world: World, part: Part) -> Iterator[StandIn]:
+    """Run `part` in a child, and kill it afterwards. This rank must not have a group."""
+    # A copy has not opened the store yet.
+    role = (dataclasses.replace(world), part)
+    context: Any = multiprocessing.get_context("fork" if _can_fork(world) else "spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(
+        target=_play, args=(role if _can_fork(world) else _pickled(role), theirs), daemon=True
+    )
+    process.start()
+    theirs.close()
+    try:
+        yield StandIn(process, ours)
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def _can_fork(world: World) -> bool:
+    return sys.platform == "linux" and world.device.type == "cpu"
+
+
+def _pickled(role: tuple[World, Part]) -> bytes:
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream)
+    pickler.dispatch_table = {MappingProxyType: lambda mapping: (dict, (dict(mapping),))}
+    try:
+        pickler.dump(role)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        pytest.skip(f"needs a Backend whose hooks a new process can import: {error}")
+    return stream.getvalue()
+
+
+def _play(role: tuple[World, Part] | bytes, pipe: "Connection[Any, Any]") -> None:
+    try:
+        world, part = pickle.loads(role) if isinstance(role, bytes) else role
+        if isinstance(role, bytes) and world.backend.setup:
+            world.backend.setup()
+        calls.select_device(world)
+        part(world, pipe)
+    except pytest.fail.Exception as failure:
+        pipe.send(_Failed(str(failure)))
+    except Exception:
+        pipe.send(_Failed(f"this rank's child process raised:\n{traceback.format_exc()}"))
+    # Its rank decides when it ends: leaving sooner would tell the peers something.
+    with contextlib.suppress(EOFError):
+        pipe.recv()
