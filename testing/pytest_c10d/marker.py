@@ -1,7 +1,7 @@
 """The `ranks` marker: from what a test declares to the one case that each item runs."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -86,7 +86,9 @@ def backend_of(item: pytest.Function) -> Backend | None:
     """The backend of a well-formed ranked test."""
     chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
     try:
-        return (chosen or case_of(item)).backend if is_ranked(item) else None
+        if isinstance(chosen, Case):
+            return chosen.backend
+        return case_of(item).backend if is_ranked(item) else None
     except Misuse:
         return None
 
@@ -140,7 +142,7 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
 def _backends(named: object, settings: Settings) -> Iterable[Backend]:
     if named is None:
         return dict.fromkeys(registry.resolve(text, settings.setup) for text in settings.backends)
-    several = named if isinstance(named, (list, tuple)) else [named]
+    several: Sequence[Any] = named if isinstance(named, (list, tuple)) else [named]
     if not several or not all(isinstance(one, (Backend, str)) for one in several):
         raise Misuse(f"backend is {named!r}; give a name, a Backend, or a list of them")
     return dict.fromkeys(_described(one, settings) for one in several)

@@ -167,8 +167,8 @@ def test_a_lost_template_fails_one_test_and_is_restarted(project):
         """
         import os
 
-        def pytest_collection(session):
-            if session.config.pluginmanager.has_plugin("c10d-worker") and not os.path.exists("died"):
+        def pytest_configure(config):
+            if config.pluginmanager.has_plugin("c10d-worker") and not os.path.exists("died"):
                 open("died", "w").close()
                 print("dying words")
                 os._exit(9)

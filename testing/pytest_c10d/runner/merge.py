@@ -75,7 +75,7 @@ def kinds_of(cause: Cause) -> tuple[Kind, ...]:
 def merge(phase: PhaseResult) -> Verdict:
     heard = {result.rank for result in phase.ranks}
     results = [*phase.ranks, *(RankResult(rank) for rank in range(phase.size) if rank not in heard)]
-    outcomes = {_outcome(result) for result in results}
+    outcomes = {"late" if result.late else _outcome(result) for result in results}
     if phase.finding is None and outcomes == {"passed"}:
         unmet = [result.report.xpass for result in results if result.report]
         return Verdict("passed", xpass=max(filter(None, unmet), key=lambda x: x[1], default=None))
