@@ -34,13 +34,17 @@ def name_of(item: pytest.Function) -> Name:
 
 
 def entries_for(item: pytest.Function, backend: Backend | None) -> tuple[KnownFailure, ...]:
-    """The backend's known failures, then those in the class's `known_failures`."""
-    own = getattr(item.cls, "known_failures", ())
-    own = own if isinstance(own, (list, tuple)) else ()
-    return (
-        *(backend.known_failures if backend else ()),
-        *(entry for entry in own if isinstance(entry, KnownFailure)),
-    )
+    """The backend's known failures, then those of the class and each of its bases.
+
+    A class's `known_failures` add to its bases', where the suite records the defects of torch
+    itself, which every backend shares.
+    """
+    entries = list(backend.known_failures if backend else ())
+    for cls in item.cls.__mro__ if item.cls else ():
+        own = vars(cls).get("known_failures")
+        if isinstance(own, (list, tuple)):
+            entries += (entry for entry in own if isinstance(entry, KnownFailure))
+    return tuple(entries)
 
 
 def covering(item: pytest.Function, backend: Backend | None) -> list[KnownFailure]:
