@@ -4,7 +4,9 @@ import atexit
 import functools
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,6 +18,8 @@ _SECONDS_FOR_ABANDONED_WORK = 5
 
 
 class GroupBase(dist.ProcessGroup):
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self.timeout = timeout
@@ -65,6 +69,12 @@ class GroupBase(dist.ProcessGroup):
             self._lanes.join()
             self.transport.leave()
             atexit.unregister(self.shutdown)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch asks the inner backend about optional features. This group stands in for one."""
+        if device.type != "cpu":
+            raise RuntimeError(f"no backend for {device.type} tensors")
+        return self
 
     # Functional collectives and DeviceMesh find a group by its name. torch keeps the name in the
     # group's inner backend, which would also serve any call that this class forgot. Keeping the
