@@ -50,7 +50,9 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().cpu()
-    return tensor.to_dense() if tensor.is_sparse else tensor
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    # Any byte but 0 reads as True. Gloo leaves a 2 where it has added two.
+    return tensor.view(torch.uint8) != 0 if tensor.dtype == torch.bool else tensor
 
 
 def _subject(got: torch.Tensor, operation: str, rank: int | None) -> str:

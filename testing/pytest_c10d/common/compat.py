@@ -33,3 +33,9 @@ def ddp_buffer_sync(enabled: bool) -> dict[str, Any]:
 def can_keep_rank_order() -> bool:
     """Whether `new_group` takes `sort_ranks`."""
     return "sort_ranks" in inspect.signature(dist.new_group).parameters
+
+
+def premul_sum(factor: object) -> Any:
+    """The reduce op that multiplies each input by `factor` before adding."""
+    make: Any = dist.ReduceOp.PREMUL_SUM
+    return make(factor) if callable(make) else vars(dist)["_make_nccl_premul_sum"](factor)

@@ -1,0 +1,109 @@
+"""What holds for every operation: any length, any root, any order of arrival."""
+
+import itertools
+import zlib
+
+import pytest
+import torch
+
+from pytest_c10d import World
+
+from ..compare import as_bytes
+from .kit.call import COLLECTIVES, OPERATIONS, TRANSFERS
+from .kit.marks import each
+from .kit.party import Party
+
+# Around the sizes at which backends change algorithm, start a new chunk or overflow a counter.
+_LENGTHS = (1, 2, 3, 4, 5, 7, 12, 16, 33, 127, 128, 255, 256, 257, 1000, 1024, 1025, 4096, 4099)
+_LONGER = (16384, 32771, 65536, 65539)
+_WIDTHS = ("int64", "uint8", "float16")
+
+
+class CollectiveTests:
+    @pytest.mark.ranks(1, 2, 3, 4)
+    @each(COLLECTIVES)
+    def test_collective(self, world: World, operation: str) -> None:
+        """The result is right for every root and length, and inputs and neighbours are unharmed."""
+        _check_lengths(Party(world), operation)
+
+    @pytest.mark.ranks(2, 3)
+    @each(TRANSFERS)
+    def test_transfer(self, world: World, operation: str) -> None:
+        """Tensors of every length arrive unchanged between every pair of ranks."""
+        _check_lengths(Party(world), operation)
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_empty(self, world: World, operation: str) -> None:
+        """Tensors with no elements go through, and leave the next call undisturbed."""
+        party = Party(world)
+        for root, shape in enumerate([(0,), (0, 3), (2, 0)]):
+            party.check(party.call(operation, root=root))
+            party.check(party.call(operation, root=root, shape=shape, async_op=root == 1))
+        party.check(party.call(operation, seed=1))
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_large(self, world: World, operation: str) -> None:
+        """Several MiB arrive whole, be it a round number of chunks or not."""
+        party = Party(world)
+        party.check(party.call(operation, shape=(2**18,), root=2))
+        party.check(party.call(operation, shape=(2**20 + 7,), root=1, async_op=True))
+
+    @each(["all_reduce", "broadcast", "send"])
+    def test_larger_than_a_bucket(self, world: World, operation: str) -> None:
+        """A tensor larger than DistributedDataParallel's 25 MiB bucket arrives whole."""
+        party = Party(world)
+        party.check(party.call(operation, shape=(2**23 + 5,), root=1))
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_late_rank(self, world: World, operation: str) -> None:
+        """When a call or its wait returns, outputs are final and inputs free, whoever is late."""
+        party = Party(world)
+        for async_op, late in itertools.product((False, True), range(party.size)):
+            call = party.call(operation, root=1, async_op=async_op, seed=late)
+            party.check(call.but(shape=(20011,)) if async_op == (late == 1) else call, late=late)
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_zeros(self, world: World, operation: str) -> None:
+        """A rank whose input is all zeros takes part like any other."""
+        party = Party(world)
+        party.check(party.call(operation))
+        for rank in range(party.size):
+            party.check(party.call(operation, zeros_on=rank, root=1))
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_inference_mode(self, world: World, operation: str) -> None:
+        """Tensors made in inference mode can be used there."""
+        party = Party(world)
+        with torch.inference_mode():
+            party.check(party.call(operation, root=1))
+            party.check(party.call(operation, root=2, async_op=True))
+
+    @pytest.mark.ranks(3, 4)
+    @each(["all_reduce"])
+    def test_same_bits_on_every_rank(self, world: World, operation: str) -> None:
+        """torch documents that the result is bitwise identical in all processes."""
+        party = Party(world)
+        for length in (61, 40009):
+            call = party.call(operation, shape=(length,))
+            result = party.check(call).outputs[0].values()
+            digests = party.share(f"{zlib.crc32(as_bytes(result).numpy().tobytes()):08x}")
+            assert len(set(digests.values())) == 1, f"{call}: checksums by rank differ: {digests}"
+
+
+def _check_lengths(party: Party, operation: str) -> None:
+    __tracebackhide__ = True
+    usual, *others = party.dtypes(operation, _WIDTHS)
+    for root, async_op in itertools.product(party.roots(operation), (False, True)):
+        party.check(party.call(operation, root=root, async_op=async_op))
+    lengths = [*((length, usual) for length in _LENGTHS + _LONGER)]
+    lengths += itertools.product((1, 7, 4099), others)
+    for turn, (length, dtype) in enumerate(lengths):
+        root, async_op = turn % party.size, turn % 5 in (1, 3)
+        party.check(
+            party.call(operation, dtype=dtype, shape=(length,), root=root, async_op=async_op)
+        )

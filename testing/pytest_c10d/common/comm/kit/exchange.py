@@ -1,0 +1,149 @@
+"""One rank's side of a call: its buffers, what they must hold afterwards, and the call itself."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import World
+
+from ... import compat
+from ...guarded import Guarded, Layout, poison
+from ...seeded import PREMUL_FACTOR, Wanted
+from .call import Call, Table
+
+
+class Exchange:
+    """`plans` fills it in. Then `start`, `wait` and `check`."""
+
+    def __init__(self, call: Call, world: World, members: tuple[int, ...], group: Any) -> None:
+        self.call, self.members, self.group = call, members, group
+        self.rank, self.size = members.index(world.rank), len(members)
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.is_root = self.rank == call.root
+        self.outputs: list[Guarded] = []
+        self.works: list[Any] = []
+        self._world = world
+        self._buffers: list[tuple[Guarded, Wanted | None, str]] = []
+        self._steps: list[Callable[[Callable[[Any], Any]], Any]] = []
+
+    def table(self, pieces: int = 1) -> Table:
+        tolerance = self._world.backend.tolerance(self.call.dtype)
+        return Table(self.call, self.members, pieces, tolerance)
+
+    def input(self, values: torch.Tensor) -> Guarded:
+        """A buffer that must come back unchanged."""
+        return self._buffer(values, Wanted(values), self.call.inputs, "input (must not change)")
+
+    def scratch(self, values: torch.Tensor) -> Guarded:
+        """An input that the backend may overwrite."""
+        return self._buffer(values, None, self.call.inputs, "input")
+
+    def output(self, wanted: Wanted | torch.Tensor, start: torch.Tensor | None = None) -> Guarded:
+        """A buffer that must end up as `wanted`. It starts poisoned, unless it is an input too."""
+        wanted = wanted if isinstance(wanted, Wanted) else Wanted(wanted)
+        if start is None:
+            start = poison(wanted.values.to(getattr(torch, self.call.dtype)))
+        role = f"output {len(self.outputs)}"
+        self.outputs.append(self._buffer(start, wanted, self.call.outputs, role))
+        return self.outputs[-1]
+
+    def naming(self, keyword: str, rank: int) -> dict[str, int]:
+        """The argument that names a rank of the group, such as `src` or `group_src`."""
+        if self.call.by_group_rank:
+            return {f"group_{keyword}": rank}
+        return {keyword: self.members[rank]}
+
+    @property
+    def reduce_op(self) -> Any:
+        if self.call.reduce_op == "PREMUL_SUM":
+            return compat.premul_sum(PREMUL_FACTOR)
+        return getattr(dist.ReduceOp, self.call.reduce_op)
+
+    def collective(self, *buffers: object, **arguments: object) -> None:
+        function = compat.function(self.call.operation)
+        arguments |= {"group": self.group, "async_op": self.call.async_op}
+        self._steps.append(lambda tensors: function(*tensors(list(buffers)), **arguments))
+
+    def transfer(self, name: str, buffer: Guarded, peer: int) -> None:
+        function = getattr(dist, f"i{name}" if self.call.async_op else name)
+        arguments = {"group": self.group, **self.naming("dst" if name == "send" else "src", peer)}
+        self._steps.append(lambda tensors: function(tensors(buffer), **arguments))
+
+    def batch(self, transfers: list[tuple[Any, Guarded, int]]) -> None:
+        def step(tensors: Callable[[Any], Any]) -> Any:
+            ops = [
+                dist.P2POp(how, tensors(buffer), group=self.group, **self._peer(peer))
+                for how, buffer, peer in transfers
+            ]
+            return dist.batch_isend_irecv(ops)
+
+        self._steps.append(step)
+
+    def move_into(self, earlier: "Exchange") -> None:
+        """Use the very tensors of an earlier call of the same form."""
+        for (mine, _, _), (theirs, _, _) in zip(self._buffers, earlier._buffers, strict=True):
+            mine.move_into(theirs)
+
+    def start(self, repeat: int | None = None) -> None:
+        __tracebackhide__ = True
+
+        def tensors(argument: Any) -> Any:
+            if isinstance(argument, Guarded):
+                return argument.tensor if repeat is None else argument.tensor[repeat]
+            return [tensors(one) for one in argument] if isinstance(argument, list) else argument
+
+        for step in self._steps:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*_coalesced` will be deprecated")
+                result = step(tensors)
+            if self.call.async_op or isinstance(result, list):
+                self.works += result if isinstance(result, list) else [result]
+        if not self.call.async_op:
+            self.wait()
+
+    def wait(self) -> None:
+        __tracebackhide__ = True
+        works, self.works = self.works, []
+        for work in works:
+            assert work is not None, f"{self} on rank {self._world.rank} returned no handle"
+            work.wait()
+
+    def finish(self) -> None:
+        """Start and wait."""
+        __tracebackhide__ = True
+        self.start()
+        self.wait()
+
+    def check(self) -> None:
+        """Judge the buffers as they are at this instant, and recycle them."""
+        __tracebackhide__ = True
+        for buffer, _, _ in self._buffers:
+            buffer.take()
+        for buffer, wanted, role in self._buffers:
+            buffer.check(wanted, f"{self}, {role}", self._world.rank)
+
+    def check_guards(self) -> None:
+        __tracebackhide__ = True
+        for buffer, _, role in self._buffers:
+            buffer.check(None, f"{self}, {role}", self._world.rank)
+
+    def check_left_alone(self) -> None:
+        __tracebackhide__ = True
+        for buffer, _, role in self._buffers:
+            buffer.check_left_alone(f"{self}, {role}", self._world.rank)
+
+    def __str__(self) -> str:
+        return str(self.call) + ("" if self.group is None else f" in group {list(self.members)}")
+
+    def _peer(self, rank: int) -> dict[str, Any]:
+        return self.naming("peer", rank)
+
+    def _buffer(
+        self, values: torch.Tensor, wanted: Wanted | None, layout: Layout, role: str
+    ) -> Guarded:
+        salt = 11 * self._world.rank + len(self._buffers)
+        self._buffers.append((Guarded(values, self._world.device, layout, salt), wanted, role))
+        return self._buffers[-1][0]

@@ -1,0 +1,28 @@
+"""Marks that give a test one item for each operation."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+
+from .call import needs_of
+
+DEADLINE = 30
+
+
+def reusing_ranks(operation: str) -> list[pytest.MarkDecorator]:
+    """Ranks that served the last test will do, unless this one could leave a transfer behind."""
+    return [] if operation == "batch_isend_irecv" else [pytest.mark.ranks(isolation="none")]
+
+
+def needing(operation: str, *names: str) -> pytest.MarkDecorator:
+    return pytest.mark.c10d_needs(*needs_of(operation), *names)
+
+
+def each(operations: Iterable[str], *needs: str, reuse: bool = True) -> pytest.MarkDecorator:
+    """Parametrize `operation`, skipping those that the backend lacks."""
+    cases: list[Any] = [
+        pytest.param(name, marks=[needing(name, *needs), *(reusing_ranks(name) if reuse else ())])
+        for name in operations
+    ]
+    return pytest.mark.parametrize("operation", cases)

@@ -1,0 +1,122 @@
+"""Shapes, offsets and strides."""
+
+from collections.abc import Callable
+
+import pytest
+
+from pytest_c10d import World
+
+from .kit.call import COLLECTIVES, OPERATIONS, ROOTED, TRANSFERS
+from .kit.marks import each
+from .kit.party import Party
+
+_SINGLE = ("all_gather_single", "reduce_scatter_single")
+# Every rank has inputs and outputs apart, so that a refusal of either comes on all of them.
+_TWO_SIDED = tuple(
+    name for name in COLLECTIVES if name not in ROOTED and not name.startswith("all_reduce")
+)
+
+# How many rows a source has for a target.
+_Rows = Callable[[int, int], int]
+_BY_SOURCE: list[_Rows] = [lambda s, _: (5, 9, 2)[s], lambda s, _: (0, 4, 1)[s]]
+_BY_TARGET: list[_Rows] = [lambda _, t: (2, 9, 5)[t], lambda _, t: (4, 0, 8)[t]]
+_BY_BOTH: list[_Rows] = [
+    lambda s, t: 1 + 3 * s + t,
+    lambda s, t: (0, 1, 9, 4)[(s + 2 * t) % 4],
+    lambda s, t: 0 if s == t else 2 + s,
+    lambda s, t: 3 if 0 in (s, t) else 1 + s + 2 * t,
+    *_BY_SOURCE,
+    *_BY_TARGET,
+]
+_UNEVEN = {
+    "all_gather": _BY_SOURCE,
+    "reduce_scatter": _BY_TARGET,
+    "all_to_all": _BY_BOTH,
+    "all_to_all_single": _BY_BOTH,
+}
+
+
+class LayoutTests:
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_contiguous(self, world: World, operation: str) -> None:
+        """Any number of dimensions works, at any offset into a storage or filling it."""
+        party = Party(world)
+        shapes = [(5,), (3, 3), (1, 7), (6, 1), (2, 3, 5), (2, 1, 3, 1, 2), (67, 129)]
+        for turn, shape in enumerate(shapes):
+            call = party.call(operation, shape=shape, root=turn % party.size)
+            party.check(call.but(inputs="unaligned", outputs="whole"))
+            party.check(call.but(inputs="whole", outputs="unaligned", async_op=True))
+
+    @each(name for name in OPERATIONS if name not in _SINGLE)
+    def test_zero_dim(self, world: World, operation: str) -> None:
+        """A tensor with no dimensions works as one with a single element does."""
+        party = Party(world)
+        for root in party.roots(operation):
+            party.check(party.call(operation, shape=(), root=root))
+
+    @each(_SINGLE, reuse=False)
+    def test_zero_dim_piece(self, world: World, operation: str) -> None:
+        """A `_single` form whose piece has no dimensions gives the right answer or an error."""
+        party = Party(world)
+        party.check(party.call(operation))
+        party.right_or_refused(party.call(operation, shape=()))
+
+    @each(_SINGLE)
+    def test_stacked(self, world: World, operation: str) -> None:
+        """torch documents that the pieces may be stacked along a new first dimension."""
+        party = Party(world)
+        for shape in [(5,), (3, 4)]:
+            party.check(party.call(operation, shape=shape, stacked=True))
+
+    @each(OPERATIONS, reuse=False)
+    def test_strided(self, world: World, operation: str) -> None:
+        """A view with gaps gives the right answer or an error, and its gaps are not written."""
+        party = Party(world)
+        party.check(party.call(operation))
+        sides = [("gaps", "aligned"), ("aligned", "gaps")] if operation in _TWO_SIDED else []
+        # A refusal may leave half a batch posted, so a transfer gets one try.
+        shapes = [(7,)] if operation in TRANSFERS else [(7,), (5, 3)]
+        party.each_right_or_refused(
+            party.call(operation, shape=shape, root=1, inputs=inputs, outputs=outputs)
+            for inputs, outputs in [("gaps", "gaps"), *sides]
+            for shape in shapes
+        )
+
+    @each(OPERATIONS, reuse=False)
+    def test_transposed(self, world: World, operation: str) -> None:
+        """Tensors that are all column-major give the right answer or an error."""
+        party = Party(world)
+        party.check(party.call(operation))
+        call = party.call(operation, shape=(4, 6), root=1)
+        party.right_or_refused(call.but(inputs="transposed", outputs="transposed"))
+
+    @each(["all_reduce", "broadcast"], reuse=False)
+    def test_memory_order_differs_by_rank(self, world: World, operation: str) -> None:
+        """A backend that takes column-major tensors pairs them rightly with row-major ones."""
+        party = Party(world)
+        row_major = party.call(operation, shape=(4, 6))
+        party.check(row_major)
+        if party.right_or_refused(row_major.but(inputs="transposed", outputs="transposed")):
+            return
+        layout = "transposed" if party.rank else "aligned"
+        party.right_or_refused(row_major.but(inputs=layout, outputs=layout))
+
+    @each(["broadcast"])
+    def test_channels_last(self, world: World, operation: str) -> None:
+        """A channels-last tensor, such as a convolution's weight, keeps its values and order."""
+        party = Party(world)
+        for root in range(party.size):
+            call = party.call(operation, shape=(2, 3, 4, 5), root=root)
+            party.check(call.but(inputs="channels_last", outputs="channels_last"))
+
+    @pytest.mark.ranks(3)
+    @each(_UNEVEN)
+    def test_uneven(self, world: World, operation: str) -> None:
+        """Pieces may differ in length and be empty, or that is declared and refused."""
+        party, ranks = Party(world), range(world.size)
+        for turn, rows_for in enumerate(_UNEVEN[operation]):
+            rows = tuple(tuple(rows_for(source, target) for target in ranks) for source in ranks)
+            call = party.call(operation, shape=(9,), rows=rows, async_op=bool(turn % 2))
+            party.check_or_confirm_unsupported(call)
+            party.check(call.but(shape=(9, 5)))

@@ -1,0 +1,83 @@
+"""Many calls in a row, and many in flight."""
+
+import itertools
+import random
+
+import pytest
+
+from pytest_c10d import World
+
+from .kit.call import COLLECTIVES, OPERATIONS
+from .kit.marks import each
+from .kit.party import Party
+
+
+class SequenceTests:
+    @each(OPERATIONS)
+    def test_long_sequence(self, world: World, operation: str) -> None:
+        """Each of over a thousand calls gets its own result. The first index is the call's."""
+        party = Party(world)
+        party.check(party.call(operation))
+        for repeats, async_op in [(1030, True), (260, False)]:
+            call = party.call(operation, shape=(3,), root=int(async_op), async_op=async_op)
+            exchange = party.prepare(call.but(repeats=repeats))
+            for repeat in range(repeats):
+                exchange.start(repeat)
+            exchange.wait()
+            exchange.check()
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_waits_in_any_order(self, world: World, operation: str) -> None:
+        """Calls in flight are paired by the order of their start, not by size or order of waits."""
+        party = Party(world)
+        party.check(party.call(operation))
+        exchanges = [
+            party.prepare(party.call(operation, shape=(length,), async_op=True, root=1, seed=seed))
+            for seed, length in enumerate([70001, 5, 5, 1, 9001, 5, 70001])
+        ]
+        party.let_be_late(1)
+        for exchange in exchanges:
+            exchange.start()
+        for exchange in exchanges if party.rank == 2 else reversed(exchanges):
+            exchange.wait()
+            exchange.check()
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_reused_tensors(self, world: World, operation: str) -> None:
+        """A call reads and writes its tensors afresh, also if the last call had the same ones."""
+        party = Party(world)
+        previous = party.check(party.call(operation, root=1))
+        for seed in range(1, 4):
+            exchange = party.prepare(previous.call.but(seed=seed))
+            exchange.move_into(previous)
+            exchange.finish()
+            exchange.check()
+            previous = exchange
+
+    @pytest.mark.ranks(3, isolation="none")
+    def test_mixed_sequence(self, world: World) -> None:
+        """Different collectives in flight together, blocking ones among them, stay apart."""
+        party, shuffler = Party(world), random.Random(0)
+        calls = party.working(party.call(name) for name in COLLECTIVES)
+        if not calls:
+            party.end_unsupported("collective")
+        pairs = list(itertools.permutations(calls, 2))
+        shuffler.shuffle(pairs)
+        exchanges = [
+            party.prepare(
+                call.but(
+                    shape=(shuffler.choice([1, 6, 6, 301]),),
+                    root=shuffler.randrange(party.size),
+                    async_op=shuffler.random() < 0.8,
+                    seed=seed,
+                )
+            )
+            for seed, call in enumerate([*calls, *itertools.chain(*pairs[:60])])
+        ]
+        for exchange in exchanges:
+            exchange.start()
+        for exchange in exchanges:
+            exchange.wait()
+            exchange.check()

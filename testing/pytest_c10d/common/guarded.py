@@ -1,0 +1,105 @@
+"""Tensors inside memory that shows any write outside them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from .compare import as_bytes, assert_values
+from .seeded import Wanted
+
+Layout = Literal["aligned", "unaligned", "whole", "gaps", "transposed", "channels_last"]
+"""Where a tensor lies in its storage. The first three are contiguous; "whole" has no guards."""
+
+_GUARD = 64
+_RECYCLED = 0x3C
+
+
+def poison(wanted: torch.Tensor) -> torch.Tensor:
+    """A tensor that differs from `wanted` in every bit."""
+    if wanted.dtype == torch.bool:
+        return ~wanted
+    return (~as_bytes(wanted)).view(wanted.dtype).view(wanted.shape)
+
+
+class Guarded:
+    """`tensor` holds `values` and has guard elements before, after and in its gaps.
+
+    `salt` picks the guards' value. Give buffers different ones, or a copy from one buffer's
+    guards to another's would go unseen.
+    """
+
+    def __init__(
+        self, values: torch.Tensor, device: torch.device, layout: Layout = "aligned", salt: int = 0
+    ) -> None:
+        self._dtype, self._shape = values.dtype, values.shape
+        self._strides = _strides(values.shape, layout)
+        self._offset = {"whole": 0, "unaligned": _GUARD + 1}.get(layout, _GUARD)
+        length = values.numel() * (2 if layout == "gaps" else 1) + 2 * self._offset
+        self._guard = 0x41 + salt % 53
+        image = torch.full((length * values.element_size(),), self._guard, dtype=torch.uint8)
+        self._inside(image).copy_(values)
+        self._memory = image.to(device)
+        self._taken: torch.Tensor | None = None
+        self.tensor = self._inside(self._memory)
+
+    def move_into(self, other: "Guarded") -> None:
+        """Take over the memory and tensor of a buffer of the same form."""
+        self._memory, self.tensor = other._memory.copy_(self._memory), other.tensor
+
+    def take(self) -> None:
+        """Keep what the memory holds now for `check`, and put it to another use as a caller may."""
+        self._taken = self._memory.to("cpu", copy=True)
+        self._memory.fill_(_RECYCLED)
+
+    def values(self) -> torch.Tensor:
+        """What the tensor held at `take`, or holds now."""
+        return self._inside(self._image())
+
+    def check(self, wanted: Wanted | None, operation: str, rank: int) -> None:
+        """The tensor holds `wanted`, where that is given, and nothing around it has changed."""
+        __tracebackhide__ = True
+        if wanted is not None:
+            error = 0.0 if wanted.error is None else wanted.error
+            assert_values(self.values(), wanted.values, operation, rank=rank, atol=error)
+        if self.tensor.shape != self._shape:
+            raise AssertionError(
+                f"{operation} on rank {rank}: the tensor's shape changed from "
+                f"{tuple(self._shape)} to {tuple(self.tensor.shape)}"
+            )
+        width = self._dtype.itemsize
+        changed = self._image() != self._guard
+        strides = [stride * width for stride in self._strides]
+        changed.as_strided((*self._shape, width), (*strides, 1), self._offset * width).zero_()
+        if changed.any():
+            place = int(changed.nonzero()[0]) // width - self._offset
+            raise AssertionError(
+                f"{operation} on rank {rank}: wrote outside the tensor of shape "
+                f"{tuple(self._shape)} and strides {self._strides}, "
+                f"{place} elements from its start"
+            )
+
+    def check_left_alone(self, operation: str, rank: int) -> None:
+        """Nothing has written to the memory since `take`."""
+        __tracebackhide__ = True
+        if (self._memory != _RECYCLED).any():
+            raise AssertionError(f"{operation} on rank {rank}: written to after the call was over")
+
+    def _image(self) -> torch.Tensor:
+        return self._memory.cpu() if self._taken is None else self._taken
+
+    def _inside(self, memory: torch.Tensor) -> torch.Tensor:
+        return memory.view(self._dtype).as_strided(self._shape, self._strides, self._offset)
+
+
+def _strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
+    fastest_first = list(reversed(range(len(shape))))
+    if layout == "transposed":
+        fastest_first.reverse()
+    elif layout == "channels_last":
+        fastest_first = [1, 3, 2, 0]
+    strides, step = [0] * len(shape), 2 if layout == "gaps" else 1
+    for dimension in fastest_first:
+        strides[dimension] = step
+        step *= max(shape[dimension], 1)
+    return tuple(strides)

@@ -1,0 +1,123 @@
+"""Inputs that every rank can rebuild from a seed, and what reducing them must give."""
+
+import functools
+import math
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+PREMUL_FACTOR = 0.375
+
+_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "PRODUCT": operator.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": operator.and_,
+    "BOR": operator.or_,
+    "BXOR": operator.xor,
+}
+_SUMS = ("SUM", "AVG", "PREMUL_SUM")
+
+
+class Wanted(NamedTuple):
+    values: torch.Tensor
+    error: torch.Tensor | None = None
+    """How far rounding may move each element. None asks for the very bits."""
+
+
+def seeded(dtype: torch.dtype, shape: Sequence[int], seed: object) -> torch.Tensor:
+    """Values from the dtype's whole range, with its extremes mixed in. For moving, not adding."""
+    generator = _generator(seed)
+    if dtype == torch.bool:
+        return torch.rand(tuple(shape), generator=generator) < 0.5
+    if dtype.is_complex:
+        return torch.view_as_complex(seeded(dtype.to_real(), (*shape, 2), seed))
+    count = math.prod(shape)
+    raw = torch.randint(256, (count, dtype.itemsize), dtype=torch.uint8, generator=generator)
+    extremes = _extremes(dtype)
+    places = torch.randperm(count, generator=generator)[: min(count // 8, 4 * len(extremes))]
+    raw[places] = extremes.repeat(4, 1)[: len(places)]
+    return raw.view(-1).view(dtype).view(tuple(shape))
+
+
+def reducible(dtype: torch.dtype, reduce_op: str, shape: Sequence[int], seed: str) -> torch.Tensor:
+    """Values as wide as they can be without overflow when dimension 0 is reduced in any order."""
+    if dtype.is_complex:
+        return torch.view_as_complex(reducible(dtype.to_real(), reduce_op, (*shape, 2), seed))
+    if dtype.is_floating_point:
+        return _floats(dtype, reduce_op, tuple(shape), _generator(seed))
+    if dtype == torch.bool or reduce_op not in (*_SUMS, "PRODUCT"):
+        return seeded(dtype, shape, seed)
+    return _integers(dtype, reduce_op, tuple(shape), _generator(seed))
+
+
+def reduced(inputs: torch.Tensor, reduce_op: str, tolerance: float = 0.0) -> Wanted:
+    """The reduction over dimension 0. `tolerance` is relative error on top of rounding."""
+    dtype, count = inputs.dtype, len(inputs)
+    combine = _COMBINE.get(reduce_op, operator.add)
+    if dtype == torch.bool:
+        return Wanted(functools.reduce(combine, inputs))
+    if not (dtype.is_floating_point or dtype.is_complex):
+        # With the top bit flipped, int64 puts uint64 values in their right order.
+        flip = -(2**63) if dtype == torch.uint64 and reduce_op in ("MIN", "MAX") else 0
+        return Wanted((functools.reduce(combine, inputs.long() ^ flip) ^ flip).to(dtype))
+    wide = inputs.to(torch.complex128 if dtype.is_complex else torch.float64)
+    result = functools.reduce(combine, wide)
+    if reduce_op in ("MIN", "MAX"):
+        return Wanted(result, tolerance * result.abs()) if tolerance else Wanted(result.to(dtype))
+    factor = {"AVG": 1 / count, "PREMUL_SUM": PREMUL_FACTOR}.get(reduce_op, 1.0)
+    magnitude = result.abs() if reduce_op == "PRODUCT" else wide.abs().sum(0) * factor
+    # Each step rounds by half an epsilon. The other half covers this computation's own rounding.
+    steps = count - 1 if reduce_op in ("SUM", "PRODUCT") else count + 1
+    return Wanted(result * factor, magnitude * (steps * torch.finfo(dtype).eps + tolerance))
+
+
+def _generator(seed: object) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(str(seed).encode()))
+
+
+@functools.cache
+def _extremes(dtype: torch.dtype) -> torch.Tensor:
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        values = [0.0, -0.0, math.inf, -math.inf, math.nan, limits.max, limits.tiny / 2]
+    else:
+        values = [0, 1, torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    return torch.tensor(values, dtype=dtype).view(torch.uint8).view(len(values), -1)
+
+
+def _floats(
+    dtype: torch.dtype, reduce_op: str, shape: tuple[int, ...], generator: torch.Generator
+) -> torch.Tensor:
+    limits, count = torch.finfo(dtype), shape[0]
+    # The margin keeps partial results finite and normal. Complex moduli need squares to fit too.
+    reach = min(int(min(math.log2(limits.max), -math.log2(limits.tiny))), 500) - 2
+    reach = reach // count - 1 if reduce_op == "PRODUCT" else reach - count.bit_length()
+    reach = max(reach, 0)
+    # The ranks share each position's exponent, so that no rank's value drowns another's.
+    exponents = torch.randint(-reach, reach + 1, shape[1:], generator=generator)
+    exponents *= torch.rand(shape[1:], generator=generator) < 0.5
+    signed = torch.rand(shape, dtype=torch.float64, generator=generator) * 2 - 1
+    return ((signed + signed.sign()) * torch.exp2(exponents.double())).to(dtype)
+
+
+def _integers(
+    dtype: torch.dtype, reduce_op: str, shape: tuple[int, ...], generator: torch.Generator
+) -> torch.Tensor:
+    count, is_product = shape[0], reduce_op == "PRODUCT"
+    largest = min(torch.iinfo(dtype).max, 2**63 - 2)
+
+    def up_to(limit: int) -> torch.Tensor:
+        size = torch.randint(limit + 1, shape, generator=generator)
+        sign = torch.randint(2, shape, generator=generator) * 2 - 1
+        return size * sign if dtype.is_signed else size
+
+    shared = up_to(int((largest * 0.99) ** (1 / count)) if is_product else largest // count)
+    # At one position in four, one rank has the whole range and the others change nothing.
+    owner = torch.randint(4 * count, shape[1:], generator=generator)
+    ranks = torch.arange(count).view(-1, *[1] * len(shape[1:]))
+    alone = torch.where(owner == ranks, up_to(largest), int(is_product))
+    return torch.where(owner < count, alone, shared).to(dtype)
