@@ -1,6 +1,13 @@
 """The conformance suite: abstract bases that any backend or store can inherit."""
 
 from .comm import AbstractCommTest
+from .ddp import AbstractDistributedDataParallelTest
+from .mesh import AbstractDeviceMeshTest
 from .timeout import AbstractTimeoutTest
 
-__all__ = ["AbstractCommTest", "AbstractTimeoutTest"]
+__all__ = [
+    "AbstractCommTest",
+    "AbstractDeviceMeshTest",
+    "AbstractDistributedDataParallelTest",
+    "AbstractTimeoutTest",
+]

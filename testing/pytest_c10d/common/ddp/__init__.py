@@ -1,0 +1,42 @@
+"""DistributedDataParallel, held against training in one process."""
+
+from collections.abc import Sequence
+
+import pytest
+
+from pytest_c10d import Backend, KnownFailure
+
+from .accelerators import AcceleratorTests
+from .checkpointing import CheckpointingTests
+from .gradients import GradientTests
+from .graphs import GraphTests
+from .hooks import HookTests
+from .join import JoinTests
+from .powersgd import PowerSGDTests
+from .state import StateTests
+
+
+@pytest.mark.ranks(2, timeout=30)
+@pytest.mark.c10d_needs("ddp", "futures", "all_reduce", "SUM", "float32")
+@pytest.mark.c10d_needs("all_gather")
+@pytest.mark.c10d_needs("broadcast")
+class AbstractDistributedDataParallelTest(
+    GradientTests,
+    GraphTests,
+    CheckpointingTests,
+    StateTests,
+    JoinTests,
+    HookTests,
+    PowerSGDTests,
+    AcceleratorTests,
+):
+    """Subclass it as `Test...`, and set `backend`."""
+
+    backend: Backend | str | None = None
+    known_failures: Sequence[KnownFailure] = (
+        KnownFailure(
+            "AbstractDistributedDataParallelTest::test_ddp_batched_powersgd_hook",
+            "torch's batched_powerSGD_hook gives one matrix to a helper that asserts a batch",
+            torch=("2.10", "2.13", "2.16"),
+        ),
+    )

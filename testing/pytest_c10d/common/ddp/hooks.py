@@ -1,0 +1,131 @@
+"""Communication hooks, which take the place of DDP's own all-reduce."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.futures import Future
+
+from pytest_c10d import World
+
+from .. import training
+from .gradients import embedding, look_up
+from .trainer import TINY_BUCKETS, Trainer, skip_on_cpu
+
+
+def _average(size: int, bucket: dist.GradBucket) -> Future[Tensor]:
+    summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    mean: Future[Tensor] = summed.then(lambda done: done.value()[0] / size)
+    return mean
+
+
+def _train_with(world: World, hook: Any, precision: torch.dtype) -> None:
+    """`hook` is a function, or names one of the hooks that are written in C++."""
+    __tracebackhide__ = True
+    for as_view in (False, True):
+        trainer = Trainer(world, gradient_as_bucket_view=as_view, bucket_cap_mb=TINY_BUCKETS)
+        trainer.precision = precision
+        if callable(hook):
+            trainer.ddp.register_comm_hook(None, hook)
+        else:
+            trainer.ddp._register_builtin_comm_hook(hook)
+        trainer.train()
+
+
+class HookTests:
+    def test_ddp_hook_result_becomes_gradient(self, world: World) -> None:
+        """The gradient is the value of the hook's future, after all its callbacks."""
+
+        def hook(size: int, bucket: dist.GradBucket) -> Future[Tensor]:
+            return (
+                _average(size, bucket).then(lambda f: f.value() * 3).then(lambda f: f.value() + 1)
+            )
+
+        trainer = Trainer(world)
+        trainer.ddp.register_comm_hook(world.size, hook)
+        trainer.backward()
+        batches = [trainer.batch(rank=rank) for rank in trainer.members]
+        training.mean_gradients(trainer.twin, trainer.loss, batches, world.size)
+        for gradient in training.gradients(trainer.twin).values():
+            assert gradient is not None
+            gradient.mul_(3).add_(1)
+        trainer.check_gradients()
+
+    @pytest.mark.ranks(3)
+    def test_ddp_averaging_hook(self, world: World) -> None:
+        """A hook that averages trains like no hook, with bucket views and a static graph too."""
+        for option in ("find_unused_parameters", "gradient_as_bucket_view", "static_graph"):
+            for cap in (None, TINY_BUCKETS):
+                options: dict[str, Any] = {option: True, "bucket_cap_mb": cap}
+                trainer = Trainer(world, **options)
+                trainer.ddp.register_comm_hook(world.size, _average)
+                trainer.train()
+
+    @pytest.mark.c10d_needs("all_reduce", "sparse")
+    def test_ddp_hook_sparse(self, world: World) -> None:
+        """A hook can reduce a bucket that holds a sparse gradient."""
+        trainer = Trainer(world, embedding, look_up)
+        trainer.ddp.register_comm_hook(world.size, _average)
+        trainer.train()
+
+    def test_ddp_allreduce_hooks(self, world: World) -> None:
+        """torch's all-reduce hooks, in Python and in C++, train like no hook."""
+        for hook in (default_hooks.allreduce_hook, dist.BuiltinCommHookType.ALLREDUCE):
+            _train_with(world, hook, torch.float32)
+
+    @pytest.mark.c10d_needs("all_reduce", "float16")
+    def test_ddp_float16_hooks(self, world: World) -> None:
+        """torch's float16 hooks and wrapper lose no more than float16 does."""
+        for hook in (
+            default_hooks.fp16_compress_hook,
+            default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook),
+            dist.BuiltinCommHookType.FP16_COMPRESS,
+        ):
+            _train_with(world, hook, torch.float16)
+
+    @pytest.mark.c10d_needs("all_reduce", "bfloat16")
+    def test_ddp_bfloat16_hooks(self, world: World) -> None:
+        """torch's bfloat16 hook and wrapper, which need a GPU, lose no more than bfloat16 does."""
+        skip_on_cpu(world)
+        for hook in (
+            default_hooks.bf16_compress_hook,
+            default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook),
+        ):
+            _train_with(world, hook, torch.bfloat16)
+
+    def test_ddp_hook_signature_checked(self, world: World) -> None:
+        """A hook must be callable and rightly annotated. DDP's log data keeps the refusal."""
+
+        def wrong_bucket(state: object, bucket: int) -> Future[Tensor]:
+            raise NotImplementedError
+
+        def wrong_result(state: object, bucket: dist.GradBucket) -> int:
+            raise NotImplementedError
+
+        ddp: Any = Trainer(world).ddp
+        for hook, error, words in (
+            ("text", TypeError, "must be callable"),
+            (wrong_bucket, ValueError, "bucket annotation"),
+            (wrong_result, ValueError, "return annotation"),
+        ):
+            with pytest.raises(error, match=words):
+                ddp.register_comm_hook(None, hook)
+            assert words in ddp._get_ddp_logging_data()["error"]
+
+    def test_ddp_hook_must_return_future(self, world: World) -> None:
+        """Backward raises when the hook returns anything else."""
+        trainer = Trainer(world)
+        trainer.ddp.register_comm_hook(None, lambda state, bucket: bucket.buffer())
+        with pytest.raises(RuntimeError, match=r"must return a torch\.futures\.Future"):
+            trainer.backward()
+
+    def test_ddp_second_hook_refused(self, world: World) -> None:
+        """A model takes one hook, and keeps it when another is refused."""
+        trainer = Trainer(world)
+        trainer.ddp.register_comm_hook(world.size, _average)
+        with pytest.raises(RuntimeError, match="only be called once"):
+            trainer.ddp.register_comm_hook(1, _average)
+        trainer.train()

@@ -1,0 +1,107 @@
+"""A DistributedDataParallel model beside a plain twin that trains on every rank's data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pytest_c10d import World
+
+from .. import training
+from ..training import Batch, Loss
+
+# In MiB. Smaller than any gradient, so that each has a bucket and many are in flight.
+TINY_BUCKETS = 1e-6
+
+
+class Trainer:
+    def __init__(
+        self,
+        world: World,
+        build: Callable[[], nn.Module] = training.perceptron,
+        loss: Loss = training.squared_error,
+        *,
+        members: Sequence[int] | None = None,
+        **options: Any,
+    ) -> None:
+        self.world = world
+        self.members = members or range(world.size)
+        self.loss = loss
+        self.precision: torch.dtype | None = None
+        self.steps = 0
+        self._label = ", ".join(f"{name}={value}" for name, value in options.items())
+        # Each rank starts from weights of its own, which the first member's must replace.
+        self.twin = training.seeded(build, self.members[0], world.device)
+        self.module = training.seeded(build, world.rank, world.device)
+        self.ddp = DistributedDataParallel(self.module, **options)
+
+    def batch(self, step: int | None = None, rank: int | None = None) -> Batch:
+        rank = self.world.rank if rank is None else rank
+        return Batch(rank, self.steps if step is None else step, self.world.device)
+
+    def train(self, steps: int = 3) -> None:
+        """Train and compare. Three steps, because DDP lays its buckets out anew in the second."""
+        __tracebackhide__ = True
+        for _ in range(steps):
+            self.ddp.zero_grad()
+            self.backward()
+            self.finish_step()
+
+    def backward(self, step: int | None = None) -> None:
+        self.loss(self.ddp, self.batch(step)).backward()
+
+    def finish_step(self, batches: Sequence[Batch] = (), divisor: int | None = None) -> None:
+        """Check the gradients, by default against all members' batches, and apply them."""
+        __tracebackhide__ = True
+        batches = batches or [self.batch(rank=rank) for rank in self.members]
+        training.mean_gradients(self.twin, self.loss, batches, divisor or len(self.members))
+        self.check_gradients()
+        training.descend(self.twin)
+        training.descend(self.module)
+        self.check_parameters()
+        self.steps += 1
+
+    def check_gradients(self) -> None:
+        __tracebackhide__ = True
+        self._compare(training.gradients(self.module), training.gradients(self.twin), "gradient")
+
+    def check_parameters(self) -> None:
+        __tracebackhide__ = True
+        got, wanted = (dict(model.named_parameters()) for model in (self.module, self.twin))
+        self._compare(got, wanted, "value")
+
+    def _compare(self, got: Any, wanted: Any, what: str) -> None:
+        __tracebackhide__ = True
+        subject = f"DDP({self._label}), step {self.steps}: {what}"
+        training.assert_tensors(self.world, got, wanted, subject, self.precision)
+
+
+class Weights(nn.Module):
+    """Parameters whose gradients the caller dictates."""
+
+    def __init__(self, *templates: Tensor) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(map(torch.randn_like, templates))
+
+    def forward(self, gradients: Sequence[Tensor]) -> Tensor:
+        pairs = zip(self.weights, gradients, strict=True)
+        return torch.stack([(w * g.conj()).real.float().sum() for w, g in pairs]).sum()
+
+
+def train_weights(world: World, templates: Sequence[Tensor], **options: Any) -> Trainer:
+    """A trainer for parameters like the templates, with gradients of random numbers."""
+
+    def loss(model: nn.Module, batch: Batch) -> Any:
+        return model(
+            [batch.random(*t.shape, dtype=t.dtype, salt=i) for i, t in enumerate(templates)]
+        )
+
+    return Trainer(world, lambda: Weights(*templates), loss, **options)
+
+
+def skip_on_cpu(world: World) -> None:
+    if world.device.type == "cpu":
+        pytest.skip(f"needs a GPU, and {world.backend} runs on the CPU")
