@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+from collections import deque
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -27,6 +28,7 @@ class GroupBase(dist.ProcessGroup):
         self._lanes = Lanes()
         self._names = {"backend": type(self).__name__, "group": "", "description": ""}
         self._is_open = True
+        self._lent: deque[ReferenceWork] = deque(maxlen=16)
         # A thread that is still inside torch when Python exits takes the process down.
         atexit.register(self.shutdown)
 
@@ -48,6 +50,10 @@ class GroupBase(dist.ProcessGroup):
         if not self._is_open:
             raise dist.DistBackendError("the group has been destroyed")
         work = ReferenceWork(outputs)
+        # DDP's join hands the work that counts the ranks to C++ and drops it. C++ alone does not
+        # keep the Python half alive, and waiting on the other half never ends.
+        if [output.shape for output in outputs] == [(1,)]:
+            self._lent.append(work)
         self._lanes.add(lane, functools.partial(work.run, job))
         return work
 
@@ -68,6 +74,7 @@ class GroupBase(dist.ProcessGroup):
             self._is_open = False
             self._lanes.join()
             self.transport.leave()
+            self._lent.clear()
             atexit.unregister(self.shutdown)
 
     def _get_backend(self, device: torch.device) -> Any:

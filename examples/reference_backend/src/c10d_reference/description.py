@@ -13,6 +13,8 @@ _COMPLEX = ("complex64", "complex128")
 _UNSUPPORTED = (
     # torch refuses it for every backend but gloo.
     "monitored_barrier",
+    # A future made in Python holds a Python list, which one of these hooks cannot read.
+    "ddp_cpp_hooks",
     *(f"{op}+{dtype}" for op in ("AVG", "PREMUL_SUM") for dtype in _INTEGERS),
     *(f"{op}+{dtype}" for op in ("BAND", "BOR", "BXOR") for dtype in _FLOATS + _COMPLEX),
     *(f"{op}+{dtype}" for op in ("PRODUCT", "MIN", "MAX") for dtype in _COMPLEX),

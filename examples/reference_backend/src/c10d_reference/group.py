@@ -158,7 +158,10 @@ class ReferenceGroup(GroupBase):
 
     # Reductions.
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> ReferenceWork:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> ReferenceWork:
+        # DDP's join calls this with a bare tensor and nothing else.
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        opts = opts or dist.AllreduceOptions()
         if checks.only(tensors).is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
         return self.allreduce_coalesced(tensors, opts)

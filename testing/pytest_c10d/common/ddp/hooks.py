@@ -71,18 +71,22 @@ class HookTests:
         trainer.ddp.register_comm_hook(world.size, _average)
         trainer.train()
 
-    def test_ddp_allreduce_hooks(self, world: World) -> None:
-        """torch's all-reduce hooks, in Python and in C++, train like no hook."""
-        for hook in (default_hooks.allreduce_hook, dist.BuiltinCommHookType.ALLREDUCE):
-            _train_with(world, hook, torch.float32)
+    def test_ddp_allreduce_hook(self, world: World) -> None:
+        """torch's all-reduce hook trains like no hook."""
+        _train_with(world, default_hooks.allreduce_hook, torch.float32)
+
+    @pytest.mark.c10d_needs("ddp_cpp_hooks", "all_reduce", "float16")
+    def test_ddp_cpp_hooks(self, world: World) -> None:
+        """The two hooks that are written in C++ do what their Python namesakes do."""
+        _train_with(world, dist.BuiltinCommHookType.ALLREDUCE, torch.float32)
+        _train_with(world, dist.BuiltinCommHookType.FP16_COMPRESS, torch.float16)
 
     @pytest.mark.c10d_needs("all_reduce", "float16")
     def test_ddp_float16_hooks(self, world: World) -> None:
-        """torch's float16 hooks and wrapper lose no more than float16 does."""
+        """torch's float16 hook and wrapper lose no more than float16 does."""
         for hook in (
             default_hooks.fp16_compress_hook,
             default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook),
-            dist.BuiltinCommHookType.FP16_COMPRESS,
         ):
             _train_with(world, hook, torch.float16)
 
