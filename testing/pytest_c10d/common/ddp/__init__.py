@@ -39,4 +39,11 @@ class AbstractDistributedDataParallelTest(
             "torch's batched_powerSGD_hook gives one matrix to a helper that asserts a batch",
             torch=("2.10", "2.13", "2.16"),
         ),
+        KnownFailure(
+            "AbstractDistributedDataParallelTest::test_ddp_batch_norm_two_forwards",
+            "autograd takes DDP's syncing of buffers for an in-place change, and backward raises",
+            kind="error",
+            torch="2.10",
+            fixed_in="2.13",
+        ),
     )
