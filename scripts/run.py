@@ -1,0 +1,58 @@
+"""Set up a virtual environment in .venv, then run something in it. Needs only Python.
+
+python scripts/run.py check [BACKEND] [args]   the conformance suite, on gloo by default
+python scripts/run.py test [pytest args]       this project's tests
+python scripts/run.py lint                     ruff and mypy
+python scripts/run.py benchmark [args]         the comparison with torch's harnesses
+"""
+
+import hashlib
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+INSTALL = ["-c", "constraints.txt", "-e", ".[dev]", "-e", "examples/reference_backend"]
+
+
+def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
+    named_backend = bool(args) and not args[0].startswith("-")
+    return {
+        "check": [["-m", "pytest_c10d", "check", *([] if named_backend else ["gloo"]), *args]],
+        "test": [["-m", "pytest", *args]],
+        "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
+        "benchmark": [["benchmarks/run.py", *args]],
+    }.get(task)
+
+
+def python(*args: str) -> None:
+    if status := subprocess.call([str(PYTHON), *args], cwd=ROOT):
+        sys.exit(status)
+
+
+def set_up() -> None:
+    inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    digest = hashlib.sha256(inputs + bytes(ROOT)).hexdigest()
+    stamp = VENV / "installed"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Installing into {VENV}", flush=True)
+    venv.create(VENV, with_pip=True)
+    python("-m", "pip", "install", "--quiet", *INSTALL)
+    stamp.write_text(digest)
+
+
+def main(argv: list[str]) -> None:
+    commands = commands_for(argv[0], argv[1:]) if argv else None
+    if commands is None:
+        sys.exit(__doc__)
+    set_up()
+    for command in commands:
+        python(*command)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
