@@ -73,7 +73,7 @@ def descend(model: nn.Module) -> None:
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
-                parameter -= _LEARNING_RATE * parameter.grad
+                parameter.sub_(_LEARNING_RATE * parameter.grad)
 
 
 def assert_tensors(

@@ -22,7 +22,7 @@ class GroupBase(dist.ProcessGroup):
     supports_coalescing = supports_splitting = False
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.timeout = timeout
         self.transport = Transport(store, rank, size)
         self._lanes = Lanes()

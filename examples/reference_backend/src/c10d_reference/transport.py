@@ -43,7 +43,8 @@ class Transport:
         readers = f"round/{self._round}/readers"
         if self._store.add(readers, 1) == self._size:
             self._store.delete_key(readers)
-            for key in keys:
+            # Rank 0's goes last: see `leave`.
+            for key in reversed(keys):
                 self._delete(key)
         return messages
 
@@ -73,10 +74,14 @@ class Transport:
 
     def leave(self) -> None:
         """Tell the peers not to wait for this rank."""
-        self._broken = "it was destroyed"
         # The rank that serves the store may have gone first.
         with contextlib.suppress(RuntimeError):
             self._store.set(f"left/{self._rank}", "")
+            # That rank is usually 0, so it stays until all have read the last collective.
+            if self._rank == 0 and not self._broken:
+                last, peers = f"round/{self._round}/0", range(self._size)
+                self._poll(lambda: not self._has(last), peers, "shutdown", timedelta.max)
+        self._broken = "it was destroyed"
         # The store holds a socket or a file, and a destroyed group may stay referenced.
         self._store = None
 

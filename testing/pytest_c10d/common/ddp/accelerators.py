@@ -40,7 +40,7 @@ class AcceleratorTests:
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             packed = pack_sequence([batch.random(n, WIDTH, salt=n).cpu() for n in (4, 3, 2)])
             wrapped = isinstance(model, DistributedDataParallel)
-            return batch.error(model(packed if wrapped else packed.to(batch.device)))
+            return batch.error(model(packed if wrapped else packed.to(device=batch.device)))
 
         ids = None if world.device.type == "cpu" else [world.device]
         Trainer(world, _Sequences, loss, device_ids=ids).train()

@@ -55,7 +55,7 @@ class GradientTests:
         trainer = train_weights(world, [torch.empty(4099)])
         trainer.train()
         (weight,) = trainer.module.parameters()
-        digest = hashlib.sha256(as_bytes(weight.detach().cpu()).numpy()).hexdigest()
+        digest = hashlib.sha256(as_bytes(weight.detach().cpu()).numpy().tobytes()).hexdigest()
         world.store.set(f"weights/{world.rank}", digest)
         assert world.store.get("weights/0").decode() == digest, "the weights differ from rank 0's"
 
