@@ -1,4 +1,4 @@
-"""Known failures of gloo."""
+"""Known failures of gloo in DDP and device meshes. Those of torch itself are in the bases."""
 
 from ...known_failure import KnownFailure
 

@@ -38,9 +38,9 @@ class AcceleratorTests:
         """A packed sequence reaches the model as one, moved to the device in `device_ids`."""
 
         def loss(model: nn.Module, batch: Batch) -> Tensor:
-            packed = pack_sequence([batch.random(n, WIDTH, salt=n).cpu() for n in (4, 3, 2)])
+            packed: Any = pack_sequence([batch.random(n, WIDTH, salt=n).cpu() for n in (4, 3, 2)])
             wrapped = isinstance(model, DistributedDataParallel)
-            return batch.error(model(packed if wrapped else packed.to(device=batch.device)))
+            return batch.error(model(packed if wrapped else packed.to(batch.device)))
 
         ids = None if world.device.type == "cpu" else [world.device]
         Trainer(world, _Sequences, loss, device_ids=ids).train()
