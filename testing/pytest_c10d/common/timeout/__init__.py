@@ -18,6 +18,7 @@ from .stall import check_stall
 
 needs = pytest.mark.c10d_needs
 _TCP = skip_if_win32(loopback.NOT_ON_WINDOWS)
+_NO_DNS = pytest.mark.ranks(env=loopback.NO_DNS)
 # A failed init_process_group leaves torch's count of groups one ahead of the absent rank's.
 _FRESH_PROCESSES = pytest.mark.ranks(isolation="process")
 
@@ -28,6 +29,7 @@ class AbstractTimeoutTest:
 
     backend: Backend | str | None = None
 
+    @_NO_DNS
     @pytest.mark.ranks(1)
     @pytest.mark.parametrize("scheme", ["file", pytest.param("tcp", marks=_TCP)])
     def test_default_store_timeout(self, world: World, scheme: str) -> None:
@@ -35,7 +37,7 @@ class AbstractTimeoutTest:
         backend, timeout = world.backend, 0.3
         if backend.init:
             pytest.skip(f"unsupported: {backend} is not made by init_process_group")
-        url = (world.shared_dir / "rendezvous").as_uri()
+        url = loopback.file_url(world.shared_dir / "rendezvous")
         if scheme == "tcp":
             # init_process_group joins this server, where its own would listen on every interface.
             server = loopback.serve(multi_tenant=True)
@@ -104,6 +106,7 @@ class AbstractTimeoutTest:
         check_stall(world, scenarios.first_call, absent=0)
 
     @_TCP
+    @_NO_DNS
     @_FRESH_PROCESSES
     @needs("group_timeout", "all_reduce")
     def test_rank_0_dies_with_the_store(self, world: World) -> None:

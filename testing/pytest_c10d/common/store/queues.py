@@ -1,0 +1,83 @@
+"""Queues."""
+
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import pytest
+import torch.distributed as dist
+
+from ..blocking import Call
+from .base import LONG, SHORT, StoreTests, check_usable, three_users
+from .team import Team, User
+from .values import ODD_VALUES
+
+
+class QueueTests(StoreTests):
+    def test_queue_order(self, store: Any) -> None:
+        """First in, first out, for each queue apart. Length and check follow the contents."""
+        self._need("queues")
+        values = [*ODD_VALUES, b"again", b"again"]
+        assert store.queue_len("queue") == 0
+        for length, value in enumerate(values, 1):
+            store.queue_push("queue", value)
+            store.queue_push("queue2", "other")
+            assert store.queue_len("queue") == length
+        assert store.check(["queue"])
+        Call("wait for a queue that has items", partial(store.wait, ["queue"])).result()
+        assert [store.queue_pop("queue") for _ in values] == values
+        assert (store.queue_len("queue"), store.queue_len("queue2")) == (0, len(values))
+        assert not store.check(["queue"])
+
+    def test_queue_that_is_empty(self, store: Any) -> None:
+        """A pop that may not block raises QueueEmptyError, and one that may times out."""
+        self._need("queues")
+        pop = partial(store.queue_pop, "queue", block=False)
+        assert isinstance(Call("queue_pop(block=False)", pop).error(), dist.QueueEmptyError)
+        store.set_timeout(timedelta(seconds=SHORT))
+        Call("queue_pop", partial(store.queue_pop, "queue")).times_out(SHORT)
+        store.set_timeout(LONG)
+        store.queue_push("queue", "kept")
+        assert pop() == b"kept"
+        check_usable(store)
+
+    @three_users
+    def test_queue_push_wakes_a_pop(self, team: Team) -> None:
+        """Two blocked users get an item each, and answer through a second queue."""
+        self._need("queues")
+
+        def script(user: User) -> None:
+            store = user.store
+            if user.index == 0:
+                user.meet("blocked")
+                store.queue_push("ask", "a")
+                store.queue_push("ask", "b")
+                answers = [Call("queue_pop", partial(store.queue_pop, "answer")).result()]
+                answers.append(Call("queue_pop", partial(store.queue_pop, "answer")).result())
+                assert sorted(answers) == [b"A", b"B"]
+                return
+            call = Call("queue_pop", partial(store.queue_pop, "ask"))
+            call.check_blocked("the queue is empty")
+            user.meet("blocked")
+            store.queue_push("answer", call.result().upper())
+
+        team.run(script)
+
+    @three_users
+    def test_queue_pop_is_atomic(self, team: Team) -> None:
+        """Every item goes to exactly one user."""
+        self._need("queues")
+
+        def script(user: User) -> None:
+            pushed, popped = [], []
+            for turn in user.race():
+                pushed.append(f"{user.index}:{turn}")
+                user.store.queue_push("queue", pushed[-1])
+                # It cannot be empty: everybody pushes before popping.
+                popped.append(user.store.queue_pop("queue", block=False).decode())
+            went_in = {item for theirs in user.share("pushed", pushed) for item in theirs}
+            came_out = {item for theirs in user.share("popped", popped) for item in theirs}
+            if wrong := sorted(went_in ^ came_out):
+                pytest.fail(f"{len(wrong)} items were lost or made up, such as {wrong[0]}")
+
+        team.run(script)

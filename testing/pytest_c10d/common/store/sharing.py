@@ -1,0 +1,155 @@
+"""Several users at once."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import World
+
+from ..blocking import Call
+from .base import LONG, StoreTests, check_value, three_users
+from .team import Team, User, run_threads
+
+
+class SharingTests(StoreTests):
+    @three_users
+    def test_others_see_each_write(self, team: Team) -> None:
+        """After a change nobody gets an old answer, not even a user who has asked before."""
+
+        def script(user: User) -> None:
+            store = user.store
+            assert not store.check(["key"])
+            for writer in range(3):
+                user.meet(f"before {writer}")
+                if user.index == writer:
+                    store.set("key", str(writer))
+                    store.add("counter", 1)
+                # A set may return before it is applied; the add that follows it may not.
+                user.meet(f"after {writer}")
+                assert store.check(["key"])
+                assert store.get("key") == str(writer).encode()
+                assert store.get("counter") == str(writer + 1).encode()
+            if self._has("delete_key"):
+                user.meet("before deleting")
+                if user.index == 1:
+                    store.delete_key("key")
+                user.meet("after deleting")
+                assert not store.check(["key"])
+
+        team.run(script)
+
+    @three_users
+    def test_set_is_delivered_without_a_further_call(self, team: Team) -> None:
+        """A store that holds writes back until its next call leaves the reader waiting."""
+
+        def script(user: User) -> None:
+            if user.index == 0:
+                user.store.set("key", "value")
+            user.meet("written")
+            if user.index != 0:
+                assert Call("get", lambda: user.store.get("key")).result() == b"value"
+            user.meet("read")
+
+        team.run(script)
+
+    @three_users
+    def test_set_is_atomic(self, team: Team) -> None:
+        """A reader gets one writer's whole value, never a part or a mixture."""
+        values = [bytes([65 + index]) * (9000 + 3000 * index) for index in range(3)]
+
+        def script(user: User) -> None:
+            for _ in user.race():
+                user.store.set("key", values[user.index])
+                got = user.store.get("key")
+                begun = [value for value in values if value[:1] == got[:1]] or values
+                check_value("a value under contention", got, begun[0])
+
+        team.run(script)
+
+    @three_users
+    def test_add_is_atomic(self, team: Team) -> None:
+        """No increment is lost, and no two callers get the same total."""
+        team.run(_race_to_add)
+
+    @three_users
+    def test_compare_set_is_atomic(self, team: Team) -> None:
+        """Of those who expect the same value, exactly one wins."""
+
+        def script(user: User) -> None:
+            held, wins = b"", []
+            for turn in user.race():
+                step = int(held.partition(b" ")[0] or 0) + 1
+                desired = f"{step} by user {user.index} in turn {turn}".encode()
+                held = user.store.compare_set("key", held, desired)
+                if held == desired:
+                    wins.append(step)
+            _check_each_once("the winning swaps", user.share("wins", wins))
+
+        team.run(script)
+
+    @three_users
+    def test_append_is_atomic(self, team: Team) -> None:
+        """No piece is lost or split, and each user's pieces keep their order."""
+        self._need("append")
+
+        def script(user: User) -> None:
+            mine = []
+            for turn in user.race():
+                mine.append(f"{user.index}:{turn}")
+                user.store.append("key", f"{mine[-1]} ")
+            # Unlike an append, a read returns only once the store has dealt with it.
+            user.store.check(["key"])
+            counts = user.share("counts", len(mine))
+            pieces = user.store.get("key").decode().split()
+            assert len(pieces) == sum(counts)
+            assert [piece for piece in pieces if piece.startswith(f"{user.index}:")] == mine
+
+        team.run(script)
+
+    @three_users
+    def test_clone(self, world: World, store: Any) -> None:
+        """Clones share the data, and each can be used by a thread of its own."""
+        self._need("clone")
+
+        def script(user: User) -> None:
+            assert user.store.get("before") == b"1"
+            if user.index == 0:
+                waiting = Call("get on a clone", lambda: user.store.get("after"))
+                waiting.check_blocked("the key is missing")
+                Call("set on the original", lambda: store.set("after", "2")).result()
+                assert waiting.result() == b"2"
+            _race_to_add(user)
+
+        if world.rank == 0:
+            store.set("before", "1")
+            run_threads(script, world, [store.clone() for _ in range(world.size)])
+            assert store.check(["counter"])
+
+    @pytest.mark.ranks(2)
+    def test_process_group_meets_in_it(self, world: World, store: Any) -> None:
+        """init_process_group can connect its ranks through the store."""
+        self._need("processes")
+        world.init_group(store=store, timeout=LONG)
+        tensor = torch.tensor([world.rank + 3])
+        dist.all_reduce(tensor)
+        world.destroy_group()
+        assert tensor.tolist() == [7]
+
+
+def _race_to_add(user: User) -> None:
+    totals = user.share("totals", [user.store.add("counter", 1) for _ in user.race()])
+    _check_each_once("the totals that add returned", totals)
+    assert int(user.store.get("counter")) == sum(map(len, totals))
+
+
+def _check_each_once(what: str, by_user: list[list[int]]) -> None:
+    __tracebackhide__ = True
+    numbers = sorted(number for theirs in by_user for number in theirs)
+    if not numbers:
+        pytest.fail(f"{what}: there were none")
+    for wanted, got in enumerate(numbers, 1):
+        if got != wanted:
+            problem = f"{got} came twice" if got < wanted else f"{wanted} never came"
+            pytest.fail(f"{what} should count from 1 to {len(numbers)}, but {problem}")

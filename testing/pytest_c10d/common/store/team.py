@@ -1,0 +1,67 @@
+"""Several users of one store: a process each, or a thread each where it cannot be shared."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+from pytest_c10d import World
+
+from ..blocking import Call
+
+_LEAST_TURNS = 30
+_RACE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class User:
+    index: int
+    store: Any
+    _world: World
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every user's value, once all have given one. It bypasses the store under test."""
+        side = self._world.store
+        side.set(f"{topic}/{self.index}", json.dumps(value))
+        return [json.loads(side.get(f"{topic}/{index}")) for index in range(self._world.size)]
+
+    def meet(self, place: str) -> None:
+        self.share(place, None)
+
+    def race(self) -> Iterator[int]:
+        """Turns for a loop that overlaps the others', however fast or slow the store is."""
+        self.meet("race")
+        end = time.monotonic() + _RACE_SECONDS
+        for turn in count():
+            if turn >= _LEAST_TURNS and time.monotonic() > end:
+                return
+            yield turn
+
+
+@dataclass(frozen=True)
+class Team:
+    world: World
+    store: Any
+    threads: bool
+
+    def run(self, script: Callable[[User], None]) -> None:
+        """Run the script as every user at once."""
+        __tracebackhide__ = True
+        if not self.threads:
+            script(User(self.world.rank, self.store, self.world))
+        elif self.world.rank == 0:
+            run_threads(script, self.world, [self.store] * self.world.size)
+
+
+def run_threads(script: Callable[[User], None], world: World, stores: list[Any]) -> None:
+    __tracebackhide__ = True
+    users = [User(index, store, world) for index, store in enumerate(stores)]
+    running = [Call(f"user {user.index}", partial(script, user)) for user in users]
+    # Whichever ends first, since the others may be waiting for one that has failed.
+    while running:
+        for call in [call for call in running if call.ends_within(0)]:
+            call.result()
+            running.remove(call)
