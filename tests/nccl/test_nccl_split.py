@@ -1,0 +1,111 @@
+"""split_group."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import NCCL, requires_gloo, requires_nccl_version
+
+pytestmark = [
+    requires_nccl_version((2, 18), "to split a communicator"),
+    pytest.mark.ranks(2, backend=NCCL, init=False),
+    pytest.mark.filterwarnings("ignore:backend_options._timeout was specified"),
+]
+MIXED = "cpu:gloo,cuda:nccl"
+
+
+def init(world, backend="nccl", **arguments):
+    """Only a group that is bound to a device can be split."""
+    place = {"rank": world.rank, "world_size": world.size, "device_id": world.device}
+    dist.init_process_group(backend, store=world.store, **place, **arguments)
+
+
+@pytest.mark.ranks(2, 4)
+def test_partial_split(world, check_all_reduce):
+    init(world)
+    members = list(range(1, world.size))
+    group = dist.split_group(split_ranks=[members])
+    if world.rank in members:
+        assert dist.get_process_group_ranks(group) == members
+        check_all_reduce(group, members)
+    else:
+        # None in 2.13, the marker in 2.16.
+        assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
+    check_all_reduce()
+
+
+@pytest.mark.ranks(4, 8)
+def test_nested_split(world, check_all_reduce):
+    """A split's ranks count within its parent."""
+    init(world)
+    evens_and_odds = [list(range(start, world.size, 2)) for start in (0, 1)]
+    parent = dist.split_group(split_ranks=evens_and_odds)
+    members, half = evens_and_odds[world.rank % 2], world.size // 4
+    check_all_reduce(parent, members)
+    child = dist.split_group(parent, [list(range(half)), list(range(half, 2 * half))])
+    own = members[:half] if world.rank in members[:half] else members[half:]
+    assert dist.get_process_group_ranks(child) == own
+    check_all_reduce(child, own)
+
+
+def test_reordered_split(world):
+    """Data goes by the order that the group reports. From torch 2.16 that is the order given."""
+    init(world)
+    group = dist.split_group(split_ranks=[[1, 0]])
+    order = dist.get_process_group_ranks(group)
+    assert order == [1, 0] or (torch.__version__ < "2.16" and order == [0, 1])
+    slots = [torch.tensor([-1], device=world.device) for _ in order]
+    dist.all_gather(slots, torch.tensor([world.rank], device=world.device), group)
+    assert [slot.item() for slot in slots] == order
+
+
+@requires_gloo
+def test_split_of_a_mixed_group(world, check_all_reduce):
+    init(world, MIXED)
+    group = dist.split_group(split_ranks=[[0, 1]])
+    check_all_reduce(group)
+    on_cpu = torch.tensor([world.rank + 3])
+    dist.all_reduce(on_cpu, group=group)
+    assert on_cpu.tolist() == [7]
+
+
+@requires_gloo
+@pytest.mark.skipif(
+    "backend" not in inspect.signature(dist.split_group).parameters,
+    reason="this release's split_group cannot leave out a backend",
+)
+def test_split_that_keeps_one_backend(world, check_all_reduce):
+    init(world, MIXED)
+    group = dist.split_group(split_ranks=[[0, 1]], backend="cuda:nccl")
+    check_all_reduce(group)
+    with pytest.raises(RuntimeError, match="cpu"):
+        dist.all_reduce(torch.ones(1), group=group)
+
+
+def test_split_inherits_options(world, check_all_reduce):
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas = 4
+    init(world, pg_options=options)
+    group = dist.split_group(split_ranks=[[0, 1]])
+    inherited = group._get_backend(world.device).options
+    assert (inherited.is_high_priority_stream, inherited.config.max_ctas) == (True, 4)
+    check_all_reduce(group)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this release does not count splits")
+def test_splits_are_counted(world):
+    init(world)
+    parent = dist.group.WORLD._get_backend(world.device)
+    for count in (1, 2):
+        dist.split_group(split_ranks=[[0, 1]])
+        assert parent.comm_split_count() == count
+
+
+def test_parent_outlives_its_split(world, check_all_reduce):
+    init(world)
+    group = dist.split_group(split_ranks=[[0, 1]])
+    check_all_reduce(group)
+    dist.destroy_process_group(group)
+    check_all_reduce()
