@@ -25,10 +25,10 @@ def assert_values(
     if got.shape != wanted.shape or (exact and got.dtype != wanted.dtype):
         problem = f"wanted {dtype_name(wanted.dtype)}, shape {tuple(wanted.shape)}"
         raise AssertionError(f"{_subject(got, operation, rank)}: {problem}")
-    if exact and torch.equal(as_bytes(got), as_bytes(wanted)):
+    if exact and (as_bytes(got).numpy() == as_bytes(wanted).numpy()).all():
         return
     right = _same(got, wanted) if exact else _close(got, wanted, rtol, atol)
-    if right.all():
+    if right.numpy().all():
         return
     wrong = (~right).nonzero()
     index = tuple(wrong[0].tolist())
@@ -50,7 +50,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().cpu()
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).resolve_conj().resolve_neg()
     # Any byte but 0 reads as True. Gloo leaves a 2 where it has added two.
     return tensor.view(torch.uint8) != 0 if tensor.dtype == torch.bool else tensor
 
@@ -76,6 +76,8 @@ def _close(
 ) -> torch.Tensor:
     got, wanted = _wide(got), _wide(wanted)
     allowed = atol + rtol * wanted.abs() if rtol else atol
-    error = (got - wanted).abs()
-    close = (error <= allowed) & (error < torch.inf)
-    return close if close.all() else close | (got == wanted) | (got.isnan() & wanted.isnan())
+    # An infinite error is never close: less an infinite allowance, it is NaN.
+    close = (got - wanted).abs().sub_(allowed) <= 0
+    if close.numpy().all():
+        return close
+    return close | (got == wanted) | (got.isnan() & wanted.isnan())

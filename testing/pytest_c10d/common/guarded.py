@@ -35,7 +35,8 @@ class Guarded:
         self._dtype, self._shape = values.dtype, values.shape
         self._strides = _strides(values.shape, layout)
         self._offset = {"whole": 0, "unaligned": _GUARD + 1}.get(layout, _GUARD)
-        length = values.numel() * (2 if layout == "gaps" else 1) + 2 * self._offset
+        self._has_gaps = layout == "gaps"
+        length = values.numel() * (2 if self._has_gaps else 1) + 2 * self._offset
         self._guard = 0x41 + salt % 53
         image = torch.full((length * values.element_size(),), self._guard, dtype=torch.uint8)
         self._inside(image).copy_(values)
@@ -67,12 +68,7 @@ class Guarded:
                 f"{operation} on rank {rank}: the tensor's shape changed from "
                 f"{tuple(self._shape)} to {tuple(self.tensor.shape)}"
             )
-        width = self._dtype.itemsize
-        changed = self._image() != self._guard
-        strides = [stride * width for stride in self._strides]
-        changed.as_strided((*self._shape, width), (*strides, 1), self._offset * width).zero_()
-        if changed.any():
-            place = int(changed.nonzero()[0]) // width - self._offset
+        if (place := self._first_changed_guard()) is not None:
             raise AssertionError(
                 f"{operation} on rank {rank}: wrote outside the tensor of shape "
                 f"{tuple(self._shape)} and strides {self._strides}, "
@@ -82,8 +78,19 @@ class Guarded:
     def check_left_alone(self, operation: str, rank: int) -> None:
         """Nothing has written to the memory since `take`."""
         __tracebackhide__ = True
-        if (self._memory != _RECYCLED).any():
+        if (self._memory.cpu().numpy() != _RECYCLED).any():
             raise AssertionError(f"{operation} on rank {rank}: written to after the call was over")
+
+    def _first_changed_guard(self) -> int | None:
+        """Its distance in elements from the tensor's start."""
+        width = self._dtype.itemsize
+        changed = self._image().numpy() != self._guard
+        start = self._offset * width
+        inside = changed[start : len(changed) - start]
+        if self._has_gaps:
+            inside = inside.reshape(-1, 2, width)[:, 0]
+        inside[...] = False
+        return int(changed.argmax()) // width - self._offset if changed.any() else None
 
     def _image(self) -> torch.Tensor:
         return self._memory.cpu() if self._taken is None else self._taken

@@ -20,7 +20,7 @@ def _defect(
     names = [f"AbstractCommTest::{test}[*-{case}]" for case in cases.split()]
     return [
         KnownFailure(name, reason, link=link, kind=kind, torch=torch, fixed_in=fixed_in)
-        for name in names or [f"AbstractCommTest::{test}[*]"]
+        for name in names or [f"AbstractCommTest::{test}"]
     ]
 
 
@@ -53,6 +53,45 @@ DEFECTS: tuple[KnownFailure, ...] = (
         "all_gather_single reduce_scatter_single",
         "the stacked form that the docstring describes is refused",
         178844,
+        kind="error",
+    ),
+    *_defect(
+        "test_indivisible_length",
+        "all_to_all_single",
+        "3 elements over 2 ranks are split in the middle of an element",
+        101380,
+    ),
+    *_defect("test_all_reduce_sparse_complex", "", "the tensor is left as it was, with no error"),
+    *_defect(
+        "test_is_completed_after_wait",
+        "reduce_scatter reduce_scatter_single",
+        "its handle is never is_completed()",
+    ),
+    *_defect(
+        "test_is_completed_by_polling",
+        "reduce_scatter reduce_scatter_single",
+        "its handle is never is_completed()",
+    ),
+    *_defect(
+        "test_is_completed_by_polling",
+        "recv",
+        "isend and irecv are not is_completed() until they are waited for",
+        30723,
+    ),
+    *_defect(
+        "test_future",
+        "reduce_scatter reduce_scatter_single",
+        "its handle has no future",
+        kind="error",
+    ),
+    *_defect(
+        "test_wait_twice", "reduce_scatter_single", "each wait() writes the output over again"
+    ),
+    *_defect("test_wait_twice", "recv", "a second wait() waits for a second message", kind="error"),
+    *_defect(
+        "test_nn_functional_in_subgroup",
+        "all_gather all_to_all",
+        "on gloo, torch.distributed.nn.functional scatters with group ranks for global ones",
         kind="error",
     ),
     # Gloo gained these somewhere between two checked releases. In between, either outcome will do.

@@ -1,25 +1,62 @@
 """Collectives, point-to-point calls, groups and handles."""
 
+from collections.abc import Sequence
+
 import pytest
 
-from pytest_c10d import Backend
+from pytest_c10d import Backend, KnownFailure
 
+from .arguments import ArgumentTests
 from .barrier import BarrierTests
 from .collectives import CollectiveTests
-from .kit.marks import DEADLINE
+from .functional import FunctionalTests
+from .groups import GroupTests
 from .layouts import LayoutTests
+from .leaks import LeakTests
+from .objects import ObjectTests
+from .point_to_point import PointToPointTests
 from .sequences import SequenceTests
+from .special_values import SpecialValueTests
+from .subgroups import SubgroupTests
 from .support import SupportTests
+from .work import WorkTests
 
 
-@pytest.mark.ranks(2, timeout=DEADLINE)
+# pytest runs the last base's tests first.
+@pytest.mark.ranks(2, timeout=30)
+@pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
 class AbstractCommTest(
+    LeakTests,
+    FunctionalTests,
+    ArgumentTests,
+    SubgroupTests,
+    GroupTests,
+    ObjectTests,
+    WorkTests,
+    PointToPointTests,
     SequenceTests,
     LayoutTests,
     BarrierTests,
+    SpecialValueTests,
     CollectiveTests,
     SupportTests,
 ):
     """What torch.distributed promises of any backend. Subclass it and set `backend`."""
 
     backend: Backend | str | None = None
+    known_failures: Sequence[KnownFailure] = (
+        # These lie in torch, above any backend.
+        KnownFailure(
+            "AbstractCommTest::test_nn_functional_in_subgroup[*-broadcast]",
+            "the source's global rank is compared with its group rank, so its gradient is zeroed",
+            link="https://github.com/pytorch/pytorch/issues/130515",
+            torch=("2.10", "2.13", "2.16"),
+        ),
+        KnownFailure(
+            "AbstractCommTest::test_local_synchronization_after_partial_group",
+            "each rank names the new group after how many it is in, so the ranks never meet",
+            link="https://github.com/pytorch/pytorch/issues/173608",
+            kind=("error", "hang", "crash"),
+            torch=("2.10", "2.13", "2.16"),
+        ),
+    )

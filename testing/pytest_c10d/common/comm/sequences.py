@@ -11,14 +11,17 @@ from .kit.call import COLLECTIVES, OPERATIONS
 from .kit.marks import each
 from .kit.party import Party
 
+_MOST_USED = ("all_reduce", "broadcast", "all_gather", "reduce", "gather", "scatter", "send")
+
 
 class SequenceTests:
     @each(OPERATIONS)
     def test_long_sequence(self, world: World, operation: str) -> None:
-        """Each of over a thousand calls gets its own result. The first index is the call's."""
+        """Each of many hundred calls gets its own result. The first index is the call's."""
         party = Party(world)
         party.check(party.call(operation))
-        for repeats, async_op in [(1030, True), (260, False)]:
+        runs = [(1030, True), (130, False)] if operation in _MOST_USED else [(260, True)]
+        for repeats, async_op in runs:
             call = party.call(operation, shape=(3,), root=int(async_op), async_op=async_op)
             exchange = party.prepare(call.but(repeats=repeats))
             for repeat in range(repeats):

@@ -1,6 +1,7 @@
 """One call of one operation, as data that every rank shares."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -64,6 +65,10 @@ class Call:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         always = {
             "reduce_op": self.operation in REDUCTIONS,
             "root": self.operation in ROOTED,

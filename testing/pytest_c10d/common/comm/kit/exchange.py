@@ -1,6 +1,6 @@
 """One rank's side of a call: its buffers, what they must hold afterwards, and the call itself."""
 
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +26,7 @@ class Exchange:
         self.outputs: list[Guarded] = []
         self.works: list[Any] = []
         self._world = world
+        self._arguments: dict[str, object] = {}
         self._buffers: list[tuple[Guarded, Wanted | None, str]] = []
         self._steps: list[Callable[[Callable[[Any], Any]], Any]] = []
 
@@ -65,7 +66,12 @@ class Exchange:
     def collective(self, *buffers: object, **arguments: object) -> None:
         function = compat.function(self.call.operation)
         arguments |= {"group": self.group, "async_op": self.call.async_op}
+        self._arguments = arguments
         self._steps.append(lambda tensors: function(*tensors(list(buffers)), **arguments))
+
+    def replace_arguments(self, **arguments: object) -> None:
+        """Make the collective other than planned."""
+        self._arguments.update(arguments)
 
     def transfer(self, name: str, buffer: Guarded, peer: int) -> None:
         function = getattr(dist, f"i{name}" if self.call.async_op else name)
@@ -73,14 +79,18 @@ class Exchange:
         self._steps.append(lambda tensors: function(tensors(buffer), **arguments))
 
     def batch(self, transfers: list[tuple[Any, Guarded, int]]) -> None:
-        def step(tensors: Callable[[Any], Any]) -> Any:
-            ops = [
-                dist.P2POp(how, tensors(buffer), group=self.group, **self._peer(peer))
-                for how, buffer, peer in transfers
-            ]
-            return dist.batch_isend_irecv(ops)
+        ops: list[tuple[Any, Guarded, dict[str, Any]]] = [
+            (how, buffer, {"group": self.group, **self.naming("peer", peer)})
+            for how, buffer, peer in transfers
+        ]
+        self._steps.append(
+            lambda tensors: dist.batch_isend_irecv(
+                [dist.P2POp(how, tensors(buffer), **arguments) for how, buffer, arguments in ops]
+            )
+        )
 
-        self._steps.append(step)
+    def tensors(self) -> list[torch.Tensor]:
+        return [buffer.tensor for buffer, _, _ in self._buffers]
 
     def move_into(self, earlier: "Exchange") -> None:
         """Use the very tensors of an earlier call of the same form."""
@@ -89,16 +99,8 @@ class Exchange:
 
     def start(self, repeat: int | None = None) -> None:
         __tracebackhide__ = True
-
-        def tensors(argument: Any) -> Any:
-            if isinstance(argument, Guarded):
-                return argument.tensor if repeat is None else argument.tensor[repeat]
-            return [tensors(one) for one in argument] if isinstance(argument, list) else argument
-
         for step in self._steps:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*_coalesced` will be deprecated")
-                result = step(tensors)
+            result = step(functools.partial(_tensors, repeat))
             if self.call.async_op or isinstance(result, list):
                 self.works += result if isinstance(result, list) else [result]
         if not self.call.async_op:
@@ -117,11 +119,14 @@ class Exchange:
         self.start()
         self.wait()
 
+    def recycle(self) -> None:
+        for buffer, _, _ in self._buffers:
+            buffer.take()
+
     def check(self) -> None:
         """Judge the buffers as they are at this instant, and recycle them."""
         __tracebackhide__ = True
-        for buffer, _, _ in self._buffers:
-            buffer.take()
+        self.recycle()
         for buffer, wanted, role in self._buffers:
             buffer.check(wanted, f"{self}, {role}", self._world.rank)
 
@@ -138,12 +143,16 @@ class Exchange:
     def __str__(self) -> str:
         return str(self.call) + ("" if self.group is None else f" in group {list(self.members)}")
 
-    def _peer(self, rank: int) -> dict[str, Any]:
-        return self.naming("peer", rank)
-
     def _buffer(
         self, values: torch.Tensor, wanted: Wanted | None, layout: Layout, role: str
     ) -> Guarded:
         salt = 11 * self._world.rank + len(self._buffers)
         self._buffers.append((Guarded(values, self._world.device, layout, salt), wanted, role))
         return self._buffers[-1][0]
+
+
+def _tensors(repeat: int | None, argument: Any) -> Any:
+    """The argument with each buffer replaced by its tensor."""
+    if isinstance(argument, Guarded):
+        return argument.tensor if repeat is None else argument.tensor[repeat]
+    return [_tensors(repeat, one) for one in argument] if isinstance(argument, list) else argument

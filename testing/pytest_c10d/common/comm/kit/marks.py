@@ -7,8 +7,6 @@ import pytest
 
 from .call import needs_of
 
-DEADLINE = 30
-
 
 def reusing_ranks(operation: str) -> list[pytest.MarkDecorator]:
     """Ranks that served the last test will do, unless this one could leave a transfer behind."""

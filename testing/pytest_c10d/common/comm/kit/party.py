@@ -1,5 +1,6 @@
 """The ranks that make calls together."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_c10d import World
+from pytest_c10d import Backend, World
 
 from . import peers
 from .call import ROOTED, Call, needs_of
@@ -29,8 +30,7 @@ class Party:
 
     def call(self, operation: str, **details: Any) -> Call:
         """A call in the most ordinary dtype that the backend declares for the operation."""
-        usable = (name for name in _USUAL_DTYPES if self.supports(Call(operation, name)))
-        return Call(operation, next(usable, "float32")).but(**details)
+        return Call(operation, _usual_dtype(self.world.backend, operation)).but(**details)
 
     def supports(self, call: Call) -> bool:
         return self.world.backend.supports(*call.needs)
@@ -141,3 +141,9 @@ class Party:
             names = [name for name in call.needs if name not in needs_of(call.operation)]
             self.confirm_unsupported([call.operation, *names], self.prepare(call).finish)
         self.check(call)
+
+
+@functools.cache
+def _usual_dtype(backend: Backend, operation: str) -> str:
+    usable = (name for name in _USUAL_DTYPES if backend.supports(*Call(operation, name).needs))
+    return next(usable, "float32")

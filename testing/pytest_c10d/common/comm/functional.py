@@ -1,0 +1,215 @@
+"""Collectives that return their result, take part in autograd, or are traced."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pytest_c10d import World
+
+from .. import compat
+from ..compare import assert_values
+from .kit.party import Party
+
+
+class _Case(NamedTuple):
+    needs: tuple[str, ...]
+    run: Callable[[Any, Tensor, Party], Tensor]
+    """From torch's module and this rank's input, which has a row for each rank."""
+    meaning: Callable[[Tensor, int], Tensor]
+    """A rank's output, from all the ranks' inputs in one tensor."""
+
+
+def _root(party: Party) -> int:
+    return party.members[-1]
+
+
+def _on_root(value: Tensor, is_root: bool) -> Tensor:
+    return value * is_root
+
+
+def _named(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], Tensor]:
+    return lambda module, x, party: compat.function(name, module)(x, *arguments, party.group)
+
+
+_GATHERS, _SCATTERS = "all_gather_single", "reduce_scatter_single"
+_FUNCTIONAL = {
+    "all_reduce": _Case(("all_reduce",), _named("all_reduce", "sum"), lambda xs, _: xs.sum(0)),
+    "broadcast": _Case(("broadcast",), _named("broadcast", 1), lambda xs, _: xs[1]),
+    _GATHERS: _Case((_GATHERS,), _named(_GATHERS, 0), lambda xs, _: xs.flatten(0, 1)),
+    _SCATTERS: _Case((_SCATTERS,), _named(_SCATTERS, "sum", 0), lambda xs, r: xs.sum(0)[r][None]),
+    "all_to_all_single": _Case(
+        ("all_to_all_single",), _named("all_to_all_single", None, None), lambda xs, r: xs[:, r]
+    ),
+}
+_FUNCTIONAL_AUTOGRAD = {
+    _GATHERS: _FUNCTIONAL[_GATHERS]._replace(
+        needs=(_GATHERS, _SCATTERS), run=_named(f"{_GATHERS}_autograd", 0)
+    ),
+    _SCATTERS: _FUNCTIONAL[_SCATTERS]._replace(
+        needs=(_GATHERS, _SCATTERS), run=_named(f"{_SCATTERS}_autograd", "sum", 0)
+    ),
+    "all_to_all_single": _FUNCTIONAL["all_to_all_single"]._replace(
+        run=_named("all_to_all_single_autograd", None, None)
+    ),
+}
+_NN = {
+    "all_reduce": _Case(
+        ("all_reduce",), lambda nn, x, p: nn.all_reduce(x, group=p.group), lambda xs, _: xs.sum(0)
+    ),
+    "broadcast": _Case(
+        ("broadcast", "reduce"),
+        lambda nn, x, p: nn.broadcast(x, _root(p), p.group),
+        lambda xs, _: xs[-1],
+    ),
+    "reduce": _Case(
+        ("broadcast", "reduce"),
+        lambda nn, x, p: _on_root(nn.reduce(x, _root(p), group=p.group), p.rank == p.size - 1),
+        lambda xs, r: _on_root(xs.sum(0), r == len(xs) - 1),
+    ),
+    "gather": _Case(
+        ("gather", "scatter"),
+        lambda nn, x, p: torch.stack(nn.gather(x, _root(p), p.group)),
+        lambda xs, r: _on_root(xs, r == len(xs) - 1),
+    ),
+    "scatter": _Case(
+        ("gather", "scatter"),
+        lambda nn, x, p: nn.scatter(x.unbind(), _root(p), p.group),
+        lambda xs, r: xs[-1, r],
+    ),
+    "all_gather": _Case(
+        ("all_gather", "all_to_all", "reduce_scatter"),
+        lambda nn, x, p: torch.stack(nn.all_gather(x, p.group)),
+        lambda xs, _: xs,
+    ),
+    "reduce_scatter": _Case(
+        ("reduce_scatter", "all_gather"),
+        lambda nn, x, p: nn.reduce_scatter(torch.empty_like(x[0]), x.unbind(), group=p.group),
+        lambda xs, r: xs.sum(0)[r],
+    ),
+    "all_to_all": _Case(
+        ("all_to_all",),
+        lambda nn, x, p: torch.stack(nn.all_to_all([*map(torch.empty_like, x)], [*x], p.group)),
+        lambda xs, r: xs[:, r],
+    ),
+    "all_to_all_single": _Case(
+        ("all_to_all_single",),
+        lambda nn, x, p: nn.all_to_all_single(torch.empty_like(x), x, group=p.group),
+        lambda xs, r: xs[:, r],
+    ),
+}
+
+
+def _each(cases: dict[str, _Case], *needs: str) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize(
+        "function",
+        [
+            pytest.param(name, marks=pytest.mark.c10d_needs("float32", *case.needs, *needs))
+            for name, case in cases.items()
+        ],
+    )
+
+
+_three_ranks = pytest.mark.ranks(3, isolation="none")
+
+
+class FunctionalTests:
+    @_three_ranks
+    @_each(_FUNCTIONAL, "functional")
+    def test_functional(self, world: World, function: str) -> None:
+        """A functional collective returns the result and leaves its input, in subgroups too."""
+        import torch.distributed._functional_collectives as functional
+
+        for party in _world_and_subgroup(world):
+            _check(party, f"functional {function}", functional, _FUNCTIONAL[function], False)
+
+    @_three_ranks
+    @_each(_FUNCTIONAL_AUTOGRAD, "functional")
+    def test_functional_autograd(self, world: World, function: str) -> None:
+        """Its `_autograd` form gives the gradients of the same computation in one process."""
+        import torch.distributed._functional_collectives as functional
+
+        for party in _world_and_subgroup(world):
+            _check(party, f"{function}_autograd", functional, _FUNCTIONAL_AUTOGRAD[function], True)
+
+    @_three_ranks
+    @_each(_NN)
+    def test_nn_functional(self, world: World, function: str) -> None:
+        """So do the collectives of `torch.distributed.nn.functional`."""
+        import torch.distributed.nn.functional as nn
+
+        party = Party(world, group=dist.group.WORLD)
+        _check(party, f"nn.functional.{function}", nn, _NN[function], True)
+
+    @_three_ranks
+    @_each({name: case for name, case in _NN.items() if name not in ("gather", "scatter")})
+    @pytest.mark.c10d_needs("subgroups")
+    def test_nn_functional_in_subgroup(self, world: World, function: str) -> None:
+        """They do in a group without rank 0 too, with the root named by its global rank."""
+        import torch.distributed.nn.functional as nn
+
+        for party in _world_and_subgroup(world)[1:]:
+            _check(party, f"nn.functional.{function}", nn, _NN[function], True)
+
+    @pytest.mark.ranks(timeout=120)
+    @pytest.mark.c10d_needs("functional", "all_reduce", "float32")
+    def test_all_reduce_traced(self, world: World) -> None:
+        """A collective gives its eager result under torch.compile and torch.export."""
+        inputs = _whole_numbers((world.size, 7), seed=0)
+        mine, wanted = inputs[world.rank].to(world.device), (2 * inputs).sum(0) + 1
+        with warnings.catch_warnings():
+            # The tracers use torch's own deprecated functions.
+            warnings.simplefilter("ignore")
+            compiled = torch.compile(_Reducing(), backend="aot_eager", fullgraph=True)
+            assert_values(compiled(mine), wanted, "compiled all_reduce")
+            exported = torch.export.export(_Reducing(), (mine,)).module()
+            assert_values(exported(mine), wanted, "exported all_reduce")
+
+
+class _Reducing(torch.nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        doubled = 2 * x
+        dist.all_reduce(doubled)
+        return doubled + 1
+
+
+def _world_and_subgroup(world: World) -> list[Party]:
+    parties, members = [Party(world, group=dist.group.WORLD)], [1, 2]
+    if world.backend.supports("subgroups"):
+        group = world.new_group(members)
+        parties += [Party(world, members, group)] if world.rank in members else []
+    return parties
+
+
+def _whole_numbers(shape: tuple[int, ...], seed: int) -> Tensor:
+    """They add up exactly in any order."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-999, 999, shape, generator=generator).float()
+
+
+def _check(party: Party, name: str, module: object, case: _Case, gradients: bool) -> None:
+    """Compare with one process, whose loss is the sum of the ranks' losses."""
+    __tracebackhide__ = True
+    everyone = _whole_numbers((party.size, party.size, 5), seed=0).requires_grad_()
+    outputs = [case.meaning(everyone, rank) for rank in range(party.size)]
+    weights = [_whole_numbers(out.shape, seed) for seed, out in enumerate(outputs, 1)]
+    [wanted] = torch.autograd.grad(outputs, everyone, weights)
+
+    device, name = party.world.device, f"{name} in group {list(party.members)}"
+    rtol = max(party.world.backend.tolerance("float32"), 1e-7)
+    mine = everyone[party.rank].detach().to(device, copy=True).requires_grad_(gradients)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
+        # The product waits for a functional collective.
+        output = case.run(module, mine, party) * 1
+        if gradients:
+            output.backward(weights[party.rank].to(device))
+    assert_values(output, outputs[party.rank], name, rtol=rtol)
+    assert_values(mine, everyone[party.rank], f"{name}, input (must not change)")
+    if gradients:
+        assert mine.grad is not None, f"{name} gave no gradient"
+        assert_values(mine.grad * 1, wanted[party.rank], f"{name}, gradient", rtol=rtol)

@@ -1,0 +1,110 @@
+"""What calls and groups leave behind."""
+
+import gc
+import sys
+from collections.abc import Callable
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from pytest_c10d import World
+
+from .kit import peers
+from .kit.call import OPERATIONS
+from .kit.marks import each, needing
+from .kit.party import Party
+
+_WARM_UP = 3
+_MIB = 2**20
+
+
+class LeakTests:
+    @needing("all_reduce", "subgroups")
+    def test_new_group_leaks_nothing(self, world: World) -> None:
+        """Descriptors, threads and memory stay flat while groups are made, used and destroyed."""
+
+        def cycle(members: list[int], seed: int) -> None:
+            group = world.new_group(members)
+            if world.rank in members:
+                party = Party(world, members, group)
+                party.check(party.call("all_reduce", seed=seed))
+                peers.share(world, f"used/{members}/{seed}", "", members)
+                dist.destroy_process_group(group)
+
+        # Groups that have nobody to connect to are cheap enough to make by the hundred.
+        _check_flat(world, "groups of one", 200, lambda seed: cycle([seed % 2], seed))
+        _check_flat(world, "groups of two", 20, lambda seed: cycle([0, 1], seed))
+
+    @pytest.mark.ranks(init=False)
+    @needing("all_reduce")
+    def test_init_process_group_leaks_nothing(self, world: World) -> None:
+        """The same holds for default groups."""
+        party = Party(world)
+
+        def cycle(seed: int) -> None:
+            world.init_group(store=dist.PrefixStore(f"cycle {seed}", world.store))
+            party.check(party.call("all_reduce", seed=seed))
+            party.share()
+            world.destroy_group()
+
+        _check_flat(world, "default groups", 20, cycle)
+
+    @each(OPERATIONS)
+    def test_calls_leak_nothing(self, world: World, operation: str) -> None:
+        """Calls that are over hold no tensors, and repeating them opens nothing new."""
+        party, calls = Party(world), 24
+        party.check(party.call(operation))
+        storages = []
+
+        def cycle(seed: int) -> None:
+            exchange = party.prepare(party.call(operation, async_op=bool(seed % 2), seed=seed))
+            exchange.finish()
+            exchange.check()
+            storages.append([StorageWeakRef(t.untyped_storage()) for t in exchange.tensors()])
+
+        def held() -> int:
+            return sum(not all(storage.expired() for storage in one) for one in storages)
+
+        _check_flat(world, f"calls of {operation}", calls, cycle)
+        # A backend may keep its last few calls, and let go of the rest from another thread.
+        if not _settles(lambda: held() < calls // 3):
+            raise AssertionError(f"{held()} finished calls of {operation} still hold tensors")
+
+
+def _check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], None]) -> None:
+    __tracebackhide__ = True
+    for seed in range(_WARM_UP):
+        cycle(seed)
+    before = _usage(world)
+    for seed in range(_WARM_UP, _WARM_UP + cycles):
+        cycle(seed)
+    allowed = {"descriptors": 8, "threads": 8, "MiB of memory": 64, "MiB of device memory": 8}
+
+    def excess() -> dict[str, int]:
+        growth = {name: now - before[name] for name, now in _usage(world).items()}
+        return {name: grown for name, grown in growth.items() if grown > allowed[name]}
+
+    if not _settles(lambda: not excess()):
+        raise AssertionError(f"{cycles} {what} left this behind on rank {world.rank}: {excess()}")
+
+
+def _settles(condition: Callable[[], bool]) -> bool:
+    if condition():
+        return True
+    gc.collect()
+    return peers.eventually(condition, polls=500)
+
+
+def _usage(world: World) -> dict[str, int]:
+    process = psutil.Process()
+    usage = {"threads": process.num_threads(), "MiB of memory": process.memory_info().rss // _MIB}
+    if sys.platform == "win32":
+        usage["descriptors"] = process.num_handles()
+    else:
+        usage["descriptors"] = process.num_fds()
+    if allocated := getattr(torch.get_device_module(world.device), "memory_allocated", None):
+        usage["MiB of device memory"] = allocated() // _MIB
+    return usage

@@ -1,0 +1,147 @@
+"""The handles of asynchronous calls."""
+
+from datetime import timedelta
+from typing import Any
+
+import pytest
+import torch
+
+from pytest_c10d import World
+
+from ..compare import assert_values
+from .kit import peers
+from .kit.call import COLLECTIVES, FROM_ROOT, TRANSFERS
+from .kit.exchange import Exchange
+from .kit.marks import each, needing
+from .kit.party import Party
+
+# Asynchronous coalesced calls return a future and not a Work.
+_COLLECTIVES = tuple(name for name in COLLECTIVES if not name.endswith("_coalesced"))
+_POLLS_TO_COMPLETE = 700
+
+
+class WorkTests:
+    @each([*_COLLECTIVES, *TRANSFERS])
+    def test_is_completed_waits_for_peer(self, world: World, operation: str) -> None:
+        """`is_completed()` is false as long as the data cannot have come."""
+        party = Party(world)
+        exchange = _warmed_up(party, operation)
+        party.share()
+        if party.rank == 1:
+            # Not for ever, since a backend may block even in an asynchronous call.
+            peers.hear(world, "looked", polls=200)
+            peers.tell(world, "coming")
+        exchange.start()
+        if party.rank == 0:
+            early = peers.eventually(lambda: _completed(exchange.works), polls=10)
+            early = early and not peers.heard(world, "coming")
+            peers.tell(world, "looked")
+            assert not early, f"{exchange} is_completed() on rank 0 before rank 1 has called it"
+        exchange.wait()
+        exchange.check()
+
+    @each([*_COLLECTIVES, *TRANSFERS])
+    def test_is_completed_after_wait(self, world: World, operation: str) -> None:
+        """`is_completed()` is true once `wait()` has returned and the device has caught up."""
+        exchange = _warmed_up(Party(world), operation)
+        exchange.start()
+        works = list(exchange.works)
+        exchange.wait()
+        _synchronize(world)
+        exchange.check()
+        assert _completed(works), f"{exchange} is not is_completed() after wait()"
+
+    @each([*_COLLECTIVES, "recv"])
+    def test_is_completed_by_polling(self, world: World, operation: str) -> None:
+        """`is_completed()` comes true without a `wait()`, and then the outputs are final."""
+        party = Party(world)
+        exchange = _warmed_up(party, operation)
+        party.let_be_late(1)
+        exchange.start()
+        if party.rank == 1:
+            peers.tell(world, "started")
+        peers.eventually(lambda: _completed(exchange.works) or peers.heard(world, "started"))
+        if not peers.eventually(lambda: _completed(exchange.works), _POLLS_TO_COMPLETE):
+            raise AssertionError(f"{exchange} is never is_completed() unless it is waited for")
+        if world.device.type != "cpu":
+            # Only `wait` orders the caller's stream after the backend's.
+            exchange.wait()
+        exchange.check()
+        exchange.wait()
+
+    @each([*_COLLECTIVES, "recv"])
+    def test_wait_twice(self, world: World, operation: str) -> None:
+        """A second `wait()` returns, and leaves alone what the caller has since written."""
+        exchange = _warmed_up(Party(world), operation)
+        exchange.start()
+        works = list(exchange.works)
+        exchange.wait()
+        exchange.check()
+        for work in works:
+            # A wait that would block fails by this timeout and not by the test's deadline.
+            work.wait(*[timedelta(seconds=0.5)] if world.backend.supports("wait_timeout") else [])
+        exchange.check_left_alone()
+
+    @pytest.mark.ranks(isolation="none")
+    @pytest.mark.parametrize(
+        "operation", [pytest.param(name, marks=needing(name)) for name in _COLLECTIVES]
+    )
+    def test_future(self, world: World, operation: str) -> None:
+        """The handle's future completes once the outputs are final, and runs chained callbacks."""
+        party = Party(world)
+        exchange = _warmed_up(party, operation)
+        party.let_be_late(1)
+        exchange.start()
+        [work] = exchange.works
+        if not world.backend.supports(operation, "futures"):
+            exchange.wait()
+            party.confirm_unsupported([operation, "futures"], work.get_future)
+        outputs = [buffer.tensor for buffer in exchange.outputs]
+        future = work.get_future().then(lambda _: [tensor.clone() for tensor in outputs])
+        seen = future.then(lambda earlier: earlier.value()).wait()
+        exchange.check()
+        exchange.wait()
+        for tensor, buffer in zip(seen, exchange.outputs, strict=True):
+            assert_values(tensor, buffer.values(), f"{exchange}, as the future's callback saw it")
+
+    @each(["all_reduce", "broadcast"], "futures")
+    def test_future_value(self, world: World, operation: str) -> None:
+        """The future's value is the list of outputs, which communication hooks rely on."""
+        party = Party(world)
+        exchange = _warmed_up(party, operation)
+        party.let_be_late(1)
+        exchange.start()
+        value = [tensor.clone() for tensor in exchange.works[0].get_future().wait()]
+        exchange.wait()
+        [tensor] = exchange.tensors()
+        assert len(value) == 1, f"{exchange}: the future holds {len(value)} tensors"
+        assert_values(value[0], tensor, f"{exchange}, the future's value")
+        exchange.check()
+
+    @pytest.mark.ranks(diagnose=False)
+    @each(["all_reduce"], reuse=False)
+    def test_abandoned_handles(self, world: World, operation: str) -> None:
+        """Calls whose handles and tensors were dropped still pair up, and let the group end."""
+        party = Party(world)
+        party.let_be_late(1)
+        for seed in range(100):
+            party.prepare(party.call(operation, async_op=True, seed=seed)).start()
+        party.check(party.call(operation))
+        world.destroy_group()
+
+
+def _warmed_up(party: Party, operation: str) -> Exchange:
+    """An asynchronous call in which rank 0 needs rank 1, on a connection that is already made."""
+    __tracebackhide__ = True
+    call = party.call(operation, root=int(operation in FROM_ROOT))
+    party.check(call)
+    return party.prepare(call.but(async_op=True))
+
+
+def _completed(works: list[Any]) -> bool:
+    return all(work.is_completed() for work in works)
+
+
+def _synchronize(world: World) -> None:
+    if world.device.type != "cpu":
+        torch.get_device_module(world.device).synchronize()
