@@ -1,11 +1,13 @@
 """Models and training loops that are more than one pass through every parameter."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytest_c10d import World
@@ -54,15 +56,13 @@ class GraphTests:
         for as_view in (False, True):
             Trainer(world, _Heads, loss, static_graph=True, gradient_as_bucket_view=as_view).train()
 
-    @pytest.mark.parametrize(
-        "level",
-        [
-            pytest.param(level, marks=pytest.mark.ranks(env={"TORCH_DISTRIBUTED_DEBUG": level}))
-            for level in ("OFF", "INFO")
-        ],
-    )
-    def test_ddp_parameter_used_outside_forward(self, world: World, level: str) -> None:
+    @pytest.mark.parametrize("level", ["OFF", "INFO"])
+    def test_ddp_parameter_used_outside_forward(
+        self, world: World, level: str, request: pytest.FixtureRequest
+    ) -> None:
         """It works, unless DDP looks for unused parameters. Then the error says which it is."""
+        request.addfinalizer(functools.partial(dist.set_debug_level, dist.get_debug_level()))
+        dist.set_debug_level(getattr(dist.DebugLevel, level))
 
         def loss(model: Any, batch: Batch) -> Tensor:
             outputs = model(batch.inputs, [0, 1, 2, 3])

@@ -21,8 +21,7 @@ _NAMES = ("replicate", "shard")
 def _needs_sharding(test: Any) -> Any:
     for operation in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
         test = pytest.mark.c10d_needs("functional", operation, "float32")(test)
-    # DTensor's caches outlive a group, and take a new mesh for an old one of the same layout.
-    return pytest.mark.ranks(isolation="process")(test)
+    return test
 
 
 def _local_part(whole: Tensor, placements: Sequence[Any], layout: Tensor, world: World) -> Tensor:
