@@ -17,6 +17,14 @@ from . import scenarios
 from .stall import check_stall
 
 needs = pytest.mark.c10d_needs
+# The calls of a family stall together, so that their timeouts run side by side.
+_FAMILIES = {
+    "all_reduce": ("all_reduce",),
+    "recv": ("recv",),
+    "reduce_scatter": ("reduce_scatter_single", "reduce_scatter"),
+    "rooted": ("broadcast", "gather", "reduce", "scatter"),
+    "others": ("all_gather", "all_gather_single", "all_to_all_single", "barrier"),
+}
 _TCP = skip_if_win32(loopback.NOT_ON_WINDOWS)
 _NO_DNS = pytest.mark.ranks(env=loopback.NO_DNS)
 # A failed init_process_group leaves torch's count of groups one ahead of the absent rank's.
@@ -77,16 +85,16 @@ class AbstractTimeoutTest:
             dist.all_reduce(tensor, group=group)
             assert tensor.tolist() == [7.0]
 
-    @pytest.mark.parametrize(
-        "call",
-        [
-            pytest.param(name, marks=needs("wait_timeout", name))
-            for name in ("all_gather", "all_reduce", "barrier", "broadcast", "recv")
-        ],
-    )
-    def test_wait_timeout(self, world: World, call: str) -> None:
+    @needs("wait_timeout")
+    @pytest.mark.parametrize("family", _FAMILIES)
+    def test_wait_timeout(self, world: World, family: str) -> None:
         """Work.wait(timeout) returns if the peer comes, and gives up if it does not."""
-        check_stall(world, partial(scenarios.wait_with_timeout, call), absent=1)
+        names = [name for name in _FAMILIES[family] if world.backend.supports(name)]
+        if not names:
+            pytest.skip(f"unsupported: {world.backend} has no {' or '.join(_FAMILIES[family])}")
+        if not world.backend.supports("subgroups"):
+            names = names[:1]
+        check_stall(world, partial(scenarios.wait_with_timeout, names), absent=1)
 
     @needs("call_timeout", "all_reduce")
     def test_call_timeout(self, world: World) -> None:

@@ -8,9 +8,11 @@ import torch.distributed as dist
 
 from pytest_c10d import World
 
+from .. import compat
+
 NAMES = (
-    *("all_gather", "all_reduce", "all_to_all_single", "barrier", "broadcast"),
-    *("gather", "recv", "reduce", "reduce_scatter", "scatter"),
+    *("all_gather", "all_gather_single", "all_reduce", "all_to_all_single", "barrier", "broadcast"),
+    *("gather", "recv", "reduce", "reduce_scatter", "reduce_scatter_single", "scatter"),
 )
 
 
@@ -19,6 +21,7 @@ def start(name: str, world: World, group: Any = None, *, async_op: bool = False)
     last = world.size - 1
     one = torch.ones(world.size, device=world.device)
     each = [torch.ones_like(one) for _ in range(world.size)]
+    flat = torch.cat(each)
     how: dict[str, Any] = {"group": group, "async_op": async_op}
 
     def transfer() -> Any:
@@ -28,6 +31,7 @@ def start(name: str, world: World, group: Any = None, *, async_op: bool = False)
 
     calls: dict[str, Callable[[], Any]] = {
         "all_gather": lambda: dist.all_gather(each, one, **how),
+        "all_gather_single": lambda: compat.function(name)(flat, one, **how),
         "all_reduce": lambda: dist.all_reduce(one, **how),
         "all_to_all_single": lambda: dist.all_to_all_single(each[0], one, **how),
         "barrier": lambda: dist.barrier(**how),
@@ -36,6 +40,7 @@ def start(name: str, world: World, group: Any = None, *, async_op: bool = False)
         "recv": transfer,
         "reduce": lambda: dist.reduce(one, 0, **how),
         "reduce_scatter": lambda: dist.reduce_scatter(one, each, **how),
+        "reduce_scatter_single": lambda: compat.function(name)(one, flat, **how),
         "scatter": lambda: dist.scatter(one, each if world.rank == last else None, last, **how),
     }
     return calls[name]()

@@ -1,6 +1,7 @@
 """The groups and calls with which each kind of timeout is provoked."""
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
@@ -64,16 +65,21 @@ def subgroup_for_each_call(world: World) -> Stall:
     return Stall(timeout, stalled)
 
 
-def wait_with_timeout(name: str, world: World) -> Stall:
-    def wait(seconds: float) -> None:
-        work = calls.start(name, world, async_op=True)
+def wait_with_timeout(names: Sequence[str], world: World) -> Stall:
+    """One call uses the default group, and several use a group each."""
+
+    def wait(name: str, group: object, seconds: float = CALL_TIMEOUT) -> None:
+        work = calls.start(name, world, group, async_op=True)
         if work.wait(timedelta(seconds=seconds)) is False:
             raise TimeoutError("wait returned False")
 
     world.init_group()
-    wait(60)
-    stalled = {f"Work.wait of {name}": partial(wait, CALL_TIMEOUT)}
-    return Stall(CALL_TIMEOUT, stalled, catch_up=partial(wait, CALL_TIMEOUT))
+    stalled = {}
+    for name in names:
+        group = world.new_group() if len(names) > 1 else None
+        wait(name, group, seconds=60)
+        stalled[f"Work.wait of {name}"] = partial(wait, name, group)
+    return Stall(CALL_TIMEOUT, stalled, made_up_later=True)
 
 
 def timeout_in_options(world: World) -> Stall:

@@ -23,8 +23,8 @@ class Stall:
     timeout: float
     calls: Mapping[str, Callable[[], object]]
     """What the ranks that are present call, all at once, by description."""
-    catch_up: Callable[[], object] | None = None
-    """What the absent rank calls afterwards, so that no work is left pending."""
+    made_up_later: bool = False
+    """Whether the absent rank makes the calls afterwards, so that no work is left pending."""
 
 
 Scenario = Callable[[World], Stall]
@@ -45,9 +45,10 @@ def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = F
         if not is_absent:
             _check_calls(world, stall, None if dies else since)
         meet(world, "given up")
-        if is_absent and stall.catch_up:
+        if is_absent and stall.made_up_later:
             # Whether a group survives a timeout is up to the backend.
-            _call(world, "a late call", stall.catch_up).ends_within(PATIENCE)
+            for call in _start_calls(world, stall):
+                call.ends_within(PATIENCE)
         meet(world, "over")
         return
     with stand_in(world, functools.partial(_take_part, scenario)) as child:
@@ -69,17 +70,17 @@ def _start_together(world: World) -> float:
     return since
 
 
-def _call(world: World, what: str, function: Callable[[], object]) -> Call[object]:
-    def on_device() -> object:
+def _start_calls(world: World, stall: Stall) -> list[Call[object]]:
+    def on_device(function: Callable[[], object]) -> object:
         calls.select_device(world)
         return function()
 
-    return Call(what, on_device)
+    return [Call(what, functools.partial(on_device, one)) for what, one in stall.calls.items()]
 
 
 def _check_calls(world: World, stall: Stall, since: float | None) -> None:
     __tracebackhide__ = True
-    for call in [_call(world, *named) for named in stall.calls.items()]:
+    for call in _start_calls(world, stall):
         if since is None:
             call.error(stall.timeout)
         else:
