@@ -29,6 +29,7 @@ _SINGLE = {
         "what is new for each test (default: process with fork, group with spawn)",
     ),
     "timeout": ("SECONDS", f"a ranked test's deadline (default: {DEFAULT_TIMEOUT:g})"),
+    "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
     "start-timeout": ("SECONDS", "how long a rank may take to start and collect (default: 300)"),
     "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
@@ -44,6 +45,7 @@ class Settings:
     start: Start
     isolation: Isolation | None
     timeout: float | None
+    diagnose: bool
     start_timeout: float
     max_ranks: int
     seed: int | None
@@ -74,6 +76,7 @@ def read(config: pytest.Config) -> Settings:
         start=cast(Start, one("start", _choice(Start)) or "auto"),
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
+        diagnose=one("diagnose", _choice(Literal["on", "off"])) != "off",
         start_timeout=one("start-timeout", _seconds) or 300.0,
         max_ranks=one("max-ranks", _whole_number(1)) or 128,
         seed=one("seed", _whole_number(0)),

@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_c10d import KnownFailure
-from pytest_c10d.runner.explain import describe_exit, explain, name_ranks
+from pytest_c10d.diagnosis.records import Finding
+from pytest_c10d.runner.explain import describe_exit, explain
 from pytest_c10d.runner.judge import Xfail, judge
 from pytest_c10d.runner.merge import merge
-from pytest_c10d.runner.records import Exited, Failure, Finding, PhaseResult, RankResult, Report
+from pytest_c10d.runner.records import Exited, Failure, PhaseResult, RankResult, Report
+from pytest_c10d.words import name_ranks
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 

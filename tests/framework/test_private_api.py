@@ -1,11 +1,11 @@
-"""Fails when something private to pytest moves, and pins what is public in this package."""
+"""Fails when something private to pytest or torch moves, and pins our own public names."""
 
 import logging
 
 import pytest
 
 import pytest_c10d
-from pytest_c10d import _pytest_private
+from pytest_c10d import _pytest_private, _torch_private
 
 
 def test_the_public_names():
@@ -52,3 +52,18 @@ def test_joined_tracebacks():
 def test_skipping_at_the_item():
     with pytest.raises(pytest.skip.Exception, match="why"):
         _pytest_private.skip_at_item("why")
+
+
+@pytest.mark.ranks(1)
+def test_torch_internals():
+    import torch
+    import torch.distributed as dist
+
+    group = dist.group.WORLD
+    before = _torch_private.sequence_number(group)
+    dist.all_reduce(torch.ones(1))
+    assert _torch_private.sequence_number(group) == before + 1
+    assert _torch_private.group_timeout(group) == 30 * 60
+    assert isinstance(_torch_private.unfinished_collectives(), list)
+    assert hasattr(dist.distributed_c10d, _torch_private.GROUP_MAKER)
+    _torch_private.hide_from_dynamo(lambda: None)

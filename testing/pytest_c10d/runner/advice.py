@@ -31,7 +31,7 @@ def rerun_command(item: pytest.Item, seed: int) -> str:
         words += [f"--c10d-backend={name}" for name in config.getoption("c10d_backend") or ()]
         if config.getoption("c10d_setup"):
             words.append(f"--c10d-setup={settings.setup}")
-    for name in ("start", "isolation", "timeout", "max-ranks"):
+    for name in ("start", "isolation", "timeout", "diagnose", "max-ranks"):
         if given := config.getoption(f"c10d_{name.replace('-', '_')}"):
             words.append(f"--c10d-{name}={given}")
     words.append(f"--c10d-seed={seed}")

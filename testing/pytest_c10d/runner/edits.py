@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from .explain import name_ranks
-from .records import Expectation, Finding, PhaseResult
+from ..diagnosis.records import Finding
+from ..words import name_ranks
+from .records import Expectation, PhaseResult
 
 
 def disagreement(result: PhaseResult) -> Finding | None:

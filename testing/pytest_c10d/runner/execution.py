@@ -7,8 +7,9 @@ import sys
 import time
 from collections.abc import Callable
 
+from ..diagnosis.watch import Watch
 from ..marker import Case
-from . import edits
+from . import edits, postmortem
 from .files import STREAMS, label
 from .fleet import Crew, Fleet
 from .merge import merge
@@ -25,12 +26,16 @@ Output = Callable[[str, str], None]
 class Execution:
     """Each method runs phases on all ranks in step, and gives the last phase's result."""
 
-    def __init__(self, fleet: Fleet, crew: Crew, timeout: float, *, live: bool) -> None:
+    def __init__(
+        self, fleet: Fleet, crew: Crew, timeout: float, *, live: bool, diagnose: bool = False
+    ) -> None:
         self._fleet = fleet
         self._crew = crew
         self._timeout = timeout
         self._live = live
-        self._supervisor = Supervisor(crew.ranks, self._echo if live else lambda: None)
+        self._diagnosis = Watch([rank.files.trace for rank in crew.ranks], checks=diagnose)
+        on_tick = self._echo if live else lambda: None
+        self._supervisor = Supervisor(crew.ranks, on_tick, self._diagnosis)
         self._new = [rank for rank in crew.ranks if not rank.started]
         self._deadline = 0.0
         self._has_failed = False
@@ -39,7 +44,7 @@ class Execution:
         self.reports: list[Report] = []
         """The ranks' reports that have not been passed on yet."""
 
-    def set_up(self, test: TestKey, case: Case, seed: int) -> PhaseResult:
+    def set_up(self, test: TestKey, case: Case, seed: int, *, trace: bool) -> PhaseResult:
         start_timeout = self._fleet.site.start_timeout
         result = self._watch("start", start_timeout, start_timeout)
         if self.is_over:
@@ -52,7 +57,7 @@ class Execution:
         self._store = f"{folder}.store"
         limit = self._group_seconds
         for number, rank in enumerate(self._crew.ranks):
-            rank.send(Job(test, number, case.size, seed, self._timeout, limit, folder))
+            rank.send(Job(test, number, case.size, seed, self._timeout, limit, folder, trace))
         result = self._watch("join", limit, limit)
         self._fleet.reap()
         if self.is_over or merge(result).outcome != "passed":
@@ -119,15 +124,19 @@ class Execution:
 
     def _watch(self, phase: Phase, seconds: float, limit: float) -> PhaseResult:
         result = self._supervisor.watch(phase, seconds, limit)
-        if finding := edits.disagreement(result):
+        busy = len(result.ranks) < result.size or result.expired is not None
+        if phase != "start" and result.finding is None:
+            finding = self._diagnosis.conclude(interrupted=busy) or edits.disagreement(result)
             result = dataclasses.replace(result, finding=finding)
         if merge(result).outcome == "failed":
             self._has_failed = True
-            all_idle = sum(bool(r.report and not r.exited) for r in result.ranks) == result.size
+            statuses = self._diagnosis.statuses()
+            stderr = "".join(rank.files.peek("stderr") for rank in self._crew.ranks)
             # After any other phase the ranks may hold different fixtures, or be gone.
-            if not (phase == "call" and all_idle):
+            if phase != "call" or busy or any(known.exited for known in result.ranks):
                 result = self._supervisor.stop(result)
                 self._dismiss()
+            result = postmortem.annotate(result, self._diagnosis, statuses, stderr)
         self.reports += [known.report for known in result.ranks if known.report]
         return result
 
@@ -136,7 +145,7 @@ class Execution:
             return
         if rest := self._fleet.rest_of_pool(self._crew):
             # They took no part in this test, but hold fixtures and coverage from earlier ones.
-            supervisor = Supervisor(rest.ranks, lambda: None)
+            supervisor = Supervisor(rest.ranks)
             for rank in rest.ranks:
                 rank.send(Leave(_LEAST_GROUP_SECONDS, exit=True))
             supervisor.watch("leave", _LEAST_GROUP_SECONDS, _LEAST_GROUP_SECONDS)

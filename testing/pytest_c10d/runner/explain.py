@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..diagnosis.records import Finding
+from ..words import name_ranks
 from .merge import Cause, Ended, Raised, Silent, SomeSkipped, Verdict
-from .records import Exited, Finding, PhaseResult, RankResult
+from .records import Exited, PhaseResult, RankResult
 
 _DOING = {
     "start": "while starting",
@@ -45,17 +47,6 @@ def explain(verdict: Verdict, phase: PhaseResult) -> Explanation:
         parts.append(_consequences(verdict.consequences))
     parts.extend(phase.notes)
     return Explanation(told[0].summary, tuple(parts), told[0].path, told[0].lineno)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 0, rank 2", so that a search for one finds it; ranges once there are many."""
-    ordered = sorted(set(ranks))
-    if len(ordered) <= 8:
-        return ", ".join(f"rank {rank}" for rank in ordered)
-    starts = [rank for rank in ordered if rank - 1 not in ordered]
-    ends = [rank for rank in ordered if rank + 1 not in ordered]
-    spans = (f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-    return f"ranks {', '.join(spans)}"
 
 
 def describe_exit(exited: Exited) -> str:

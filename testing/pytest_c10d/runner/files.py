@@ -1,10 +1,12 @@
 """The files in which a rank leaves its output, so that it outlives the rank."""
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..diagnosis.ring import Reader
 from . import stacks
 
 STREAMS = ("stdout", "stderr", "log")
@@ -22,6 +24,10 @@ class RankFiles:
 
     def path(self, suffix: str) -> str:
         return f"{self.stem}.{suffix}"
+
+    @functools.cached_property
+    def trace(self) -> Reader:
+        return Reader(self.path("trace"))
 
     def open(self, suffix: str) -> int:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -50,6 +56,12 @@ class RankFiles:
         self._read[stream] = start + len(data)
         return _decode(data)
 
+    def peek(self, stream: str) -> str:
+        """The tail of what is new, which stays new."""
+        end = self._size(stream)
+        start = max(self._read.get(stream, 0), end - _TAIL_BYTES)
+        return _decode(self._bytes(stream, start, end)) if end > start else ""
+
     def skip(self) -> None:
         self._read = {stream: self._size(stream) for stream in STREAMS}
 
@@ -58,9 +70,8 @@ class RankFiles:
         return stacks.tidy(_decode(self._bytes("stack", 0, size))) if size else ""
 
     def discard(self) -> None:
-        if self._named_in_a_report:
-            return
-        for suffix in (*STREAMS, "stack"):
+        self.trace.close()
+        for suffix in ("stack", "trace", *(() if self._named_in_a_report else STREAMS)):
             with contextlib.suppress(OSError):
                 os.unlink(self.path(suffix))
 

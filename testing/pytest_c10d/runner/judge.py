@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ..diagnosis.records import Finding
 from ..known_failure import KnownFailure
 from .merge import Cause, Raised, Verdict, kinds_of
-from .records import Finding
 
 
 @dataclass(frozen=True)

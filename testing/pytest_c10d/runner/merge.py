@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from ..diagnosis.records import Finding
 from ..known_failure import Kind
-from .records import Failure, Finding, PhaseResult, RankResult
+from .records import Failure, PhaseResult, RankResult
 
 _LOST_PEER = re.compile(
     r"^(?!AssertionError|Failed|assert ).*(Connection (closed|reset) by (peer|remote peer)"
@@ -93,7 +94,8 @@ def merge(phase: PhaseResult) -> Verdict:
         # A mismatch explains the wrong values and aborts that follow it.
         causes.insert(0, phase.finding)
     elif phase.finding and not causes:
-        causes = [phase.finding]
+        # What the ranks said as they were stopped adds nothing to a deadlock's own report.
+        return Verdict("failed", (phase.finding,))
     unfinished = [r for r in results if _outcome(r) == "busy" or (r.late and r not in troubled)]
     if not causes:
         late = tuple(result for result in troubled if result not in primary)

@@ -39,9 +39,13 @@ class RankedTest:
             self.refuse(str(error))
             raise
         live = self._item.config.getoption("capture") == "no"
-        self._execution = execution = Execution(self._fleet, crew, self._timeout(), live=live)
-        seed = seed_of(self._item.config)
-        self._run("setup", lambda: execution.set_up(key_of(self._item), self._case, seed))
+        # The marker turns the checks off; only the option also spares the cost of the trace.
+        by_default = self._item.config.stash[SETTINGS].diagnose
+        diagnose = by_default if self._case.diagnose is None else self._case.diagnose
+        execution = Execution(self._fleet, crew, self._timeout(), live=live, diagnose=diagnose)
+        self._execution = execution
+        test, seed, trace = key_of(self._item), seed_of(self._item.config), by_default or diagnose
+        self._run("setup", lambda: execution.set_up(test, self._case, seed, trace=trace))
 
     def runtest(self) -> None:
         __tracebackhide__ = True

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ..diagnosis.records import Finding
 from ..known_failure import Kind
 
 When = Literal["setup", "call", "teardown"]
@@ -38,6 +39,7 @@ class Job:
     timeout: float
     seconds: float
     folder: Path
+    trace: bool
 
 
 @dataclass(frozen=True)
@@ -130,15 +132,6 @@ class RankResult:
     stack: str = ""
     late: bool = False
     """It came after the runner had begun to stop the test, so that may be its cause."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A fault of the ranks together, which no single one reports."""
-
-    kind: Kind
-    headline: str
-    detail: str = ""
 
 
 @dataclass(frozen=True)

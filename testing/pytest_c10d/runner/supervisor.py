@@ -4,11 +4,13 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
+from typing import get_args
 
-from .explain import name_ranks
+from ..diagnosis.watch import Watch
+from ..words import name_ranks
 from .launch.base import RankProcess
 from .merge import lost_peer
-from .records import Exited, Leave, Phase, PhaseResult, RankResult, Report, Step
+from .records import Exited, Leave, Phase, PhaseResult, RankResult, Report, Step, When
 
 _TICK = 0.05
 _GRACE = 1.0
@@ -21,8 +23,14 @@ _STACK_WAIT = 1.5
 
 
 class Supervisor:
-    def __init__(self, ranks: Sequence[RankProcess], on_tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        ranks: Sequence[RankProcess],
+        on_tick: Callable[[], None] = lambda: None,
+        diagnosis: Watch | None = None,
+    ) -> None:
         self._ranks = ranks
+        self._diagnosis = diagnosis
         self._on_tick = on_tick
 
     def watch(self, phase: Phase, seconds: float, limit: float) -> PhaseResult:
@@ -35,6 +43,7 @@ class Supervisor:
             results = {n: RankResult(n, Report(phase)) for n, r in self._numbered() if r.started}
         deadline = time.monotonic() + seconds
         give_up: float | None = None
+        next_look = time.monotonic() + _TICK
         while True:
             now = time.monotonic()
             self._collect(phase, results)
@@ -46,6 +55,10 @@ class Supervisor:
                 return self._result(phase, results)
             if give_up is None and now >= deadline:
                 return self._expire(phase, results, limit)
+            if self._diagnosis and phase in get_args(When) and now >= next_look:
+                next_look = now + _TICK
+                if finding := self._diagnosis.look(results, deadline - now):
+                    return dataclasses.replace(self._result(phase, results), finding=finding)
             self._sleep([rank for n, rank in self._numbered() if n not in results])
 
     def stop(self, result: PhaseResult) -> PhaseResult:
@@ -56,6 +69,7 @@ class Supervisor:
         self._dismiss(result.phase)
         # A rank that is waiting for a dismissed peer gets an error soon, and can then clean up.
         hopeless = result.expired is not None or result.phase == "start"
+        hopeless |= len(busy) == len(self._ranks)
         kill_busy = time.monotonic() + (0 if hopeless else _STOP_PEERS)
         kill_all = kill_busy + _CLEAN_UP
         alive = dict(self._numbered())

@@ -9,8 +9,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -20,6 +21,10 @@ from ..files import RankFiles
 from ..records import Failure, Job, Leave, Phase, RecordedWarning, Report, Step, TestKey, When
 from . import accepting, reporting, warmup
 from .membership import Membership
+
+if TYPE_CHECKING:
+    # It imports torch, which a template puts off until it is needed.
+    from ...diagnosis.sampler import Sampler
 
 
 @dataclasses.dataclass
@@ -42,6 +47,7 @@ class Catalogue:
 
 class Service:
     _connection: "Connection[Any, Any]"
+    _files: RankFiles
     _stack_file: int
     _job: Job
 
@@ -54,6 +60,7 @@ class Service:
         self._warnings: list[RecordedWarning] = []
         self._teardown = Report("teardown")
         self._modules_seen = 0
+        self._sampler: Sampler | None = None
         # Last, so that its hooks are the outermost.
         session.config.pluginmanager.register(self, "c10d-rank")
 
@@ -70,7 +77,7 @@ class Service:
                 self._send(Report(command.phase))
 
     def _settle(self, connection: "Connection[Any, Any]", files: RankFiles) -> None:
-        self._connection = connection
+        self._connection, self._files = connection, files
         if hasattr(os, "register_at_fork"):
             # A child of the test must never report in this rank's name.
             os.register_at_fork(after_in_child=connection.close)
@@ -109,7 +116,13 @@ class Service:
         assert self._item is not None
         # Left from a test that the controller expected to come next.
         _pytest_private.tear_down_for(self._session, self._item)
-        self._membership.join(self._job, marker.case_of(self._item))
+        job = self._job
+        if job.trace and self._sampler is None:
+            from ...diagnosis.sampler import Sampler
+
+            self._sampler = Sampler(self._files.path("trace"))
+        with self._sampler.joining(job.rank, job.size) if self._sampler else nullcontext():
+            self._membership.join(job, marker.case_of(self._item))
 
     def _run_phase(self, item: pytest.Item, step: Step) -> Report:
         self._dump_stack_after(step.seconds)
@@ -199,10 +212,15 @@ class Service:
             os._exit(1)
 
     def _receive(self) -> Any:
+        if self._sampler:
+            self._sampler.finished = True
         try:
             return self._connection.recv()
         except (EOFError, OSError):
             os._exit(1)
+        finally:
+            if self._sampler:
+                self._sampler.finished = False
 
 
 def _log_to(path: str, config: pytest.Config) -> None:

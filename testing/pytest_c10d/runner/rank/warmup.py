@@ -15,6 +15,8 @@ _NEVER_LEARNED = ("torch.testing._internal",)
 def import_torch() -> None:
     for name in ("torch", "torch.distributed", "numpy.random"):
         importlib.import_module(name)
+    if sys.modules["torch.distributed"].is_available():
+        importlib.import_module("pytest_c10d.diagnosis.sampler")
 
 
 def import_quietly(modules: Iterable[str]) -> None:

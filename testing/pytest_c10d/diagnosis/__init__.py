@@ -1,0 +1,1 @@
+"""Finds deadlocks and mismatched collectives. See docs/diagnosis.md."""

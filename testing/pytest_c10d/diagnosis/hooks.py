@@ -1,0 +1,161 @@
+"""Wraps the methods of `ProcessGroup` and `Work`, which every call from Python passes through."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from .. import _torch_private
+from .arguments import METHODS, Reader
+from .tracer import Tracer
+
+Method = Callable[..., Any]
+
+
+class _OnlyForTheClassItself:
+    """A wrapped method that subclasses do not inherit.
+
+    C++ takes any Python function on a subclass for an override, and would call it in a circle.
+    """
+
+    def __init__(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+        self._cls = cls
+        self._original = getattr(cls, name)
+        self._descriptor = inspect.getattr_static(cls, name)
+        self._wrapped = wrap(self._original)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if type(instance) is self._cls:
+            return types.MethodType(self._wrapped, instance)
+        return self._descriptor.__get__(instance, owner)
+
+
+class Hooks:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._seen: set[type] = {dist.ProcessGroup, dist.Work, type(None), object}
+        self._group_methods: dict[str, Callable[[Method], Method]] = {
+            name: functools.partial(self._traced_call, op, read)
+            for name, (op, read) in METHODS.items()
+        } | {"shutdown": self._traced_end, "abort": self._traced_end}
+
+    def install(self) -> None:
+        for name, wrap in self._group_methods.items():
+            if hasattr(dist.ProcessGroup, name):
+                _replace(dist.ProcessGroup, name, wrap)
+        _replace(dist.Work, "wait", self._traced_wait)
+        _replace(torch._C.Future, "wait", _in_a_frame_of_ours)
+        make = getattr(distributed_c10d, _torch_private.GROUP_MAKER)
+        setattr(distributed_c10d, _torch_private.GROUP_MAKER, self._traced_making(make))
+        _torch_private.hide_from_dynamo(_OnlyForTheClassItself.__get__)
+
+    def _wrap_overrides(self, cls: type, methods: dict[str, Callable[[Method], Method]]) -> None:
+        for ancestor in cls.__mro__:
+            if ancestor in self._seen:
+                continue
+            self._seen.add(ancestor)
+            for name, wrap in methods.items():
+                if inspect.isfunction(method := vars(ancestor).get(name)):
+                    setattr(ancestor, name, functools.wraps(method)(wrap(method)))
+
+    def _traced_call(self, op: str, read: Reader, method: Method) -> Method:
+        tracer, seen = self._tracer, self._seen
+
+        def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            given = (*args, *kwargs.values()) if kwargs else args
+            # With several keywords their order says nothing of their meaning.
+            wait = tracer.begin_call(group, op, read if len(kwargs) < 2 else _nothing, given)
+            if wait is None:
+                return method(group, *args, **kwargs)
+            try:
+                work = method(group, *args, **kwargs)
+            except BaseException:
+                tracer.fail_call(group, wait)
+                raise
+            tracer.end_call(group, wait, work)
+            if type(work) not in seen:
+                self._wrap_overrides(type(work), {"wait": self._traced_wait})
+            return work
+
+        _torch_private.hide_from_dynamo(traced)
+        return traced
+
+    def _traced_wait(self, method: Method) -> Method:
+        tracer = self._tracer
+
+        def traced(work: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            wait = tracer.begin_wait(work, (*args, *kwargs.values()) if kwargs else args)
+            if wait is None:
+                return method(work, *args, **kwargs)
+            raised = True
+            try:
+                result = method(work, *args, **kwargs)
+                raised = False
+            finally:
+                tracer.end_wait(wait, raised=raised)
+            return result
+
+        _torch_private.hide_from_dynamo(traced)
+        return traced
+
+    def _traced_end(self, method: Method) -> Method:
+        def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            self._tracer.end_of_group(group)
+            return method(group, *args, **kwargs)
+
+        return traced
+
+    def _traced_making(self, make: Method) -> Method:
+        signature = inspect.signature(make)
+
+        @functools.wraps(make)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            given = signature.bind(*args, **kwargs).arguments
+            wait = self._tracer.begin_group(
+                given["group_name"],
+                given["global_ranks_in_group"],
+                given["group_size"],
+                given["group_rank"],
+                given.get("timeout"),
+            )
+            group = None
+            try:
+                made = make(*args, **kwargs)
+                if isinstance(made[0], dist.ProcessGroup):
+                    group = made[0]
+                    self._wrap_overrides(type(group), self._group_methods)
+                return made
+            finally:
+                # C++ reaches a backend written in Python through the methods just wrapped.
+                in_python = inspect.isfunction(getattr(type(group), "allreduce", None))
+                self._tracer.end_group(wait, group, sees_every_call=in_python)
+
+        return traced
+
+
+def _replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    setattr(cls, name, _OnlyForTheClassItself(cls, name, wrap))
+
+
+def _in_a_frame_of_ours(method: Method) -> Method:
+    """Shows the sampler that the thread is inside torch, not in the user's own line."""
+
+    def wait(future: Any) -> Any:
+        __tracebackhide__ = True
+        return method(future)
+
+    _torch_private.hide_from_dynamo(wait)
+    return wait
+
+
+def _nothing(*arguments: Any) -> dict[str, Any]:
+    return {}

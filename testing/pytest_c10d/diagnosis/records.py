@@ -1,0 +1,90 @@
+"""What a rank publishes about its calls. Tuples of plain values, so that they marshal fast."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..known_failure import Kind
+
+GroupKey = tuple[str, str, int]
+"""The same on every member: a label, torch's name, and how many such groups came before."""
+Site = tuple[str, int]
+
+ANY_SOURCE = -1
+NEW_GROUP = "new_group"
+POINT_TO_POINT = ("send", "recv")
+
+
+class Call(NamedTuple):
+    """One call. None means unknown, or free to differ between ranks."""
+
+    op: str
+    """What the backend was asked for."""
+    group: GroupKey | None = None
+    """None if the call cannot be matched with other ranks' calls."""
+    group_size: int = 0
+    position: int | None = None
+    """How many collectives came before it on the group."""
+    hidden: int = 0
+    """How many of those came from C++, unseen."""
+    name: str = ""
+    """The `torch.distributed` function that the user called, if it was another."""
+    site: Site = ("", 0)
+    shape: Any = None
+    size: int | tuple[int, ...] | None = None
+    dtype: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None
+    tag: int | None = None
+    exchange: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
+    """For all-to-all: own index in the group, elements sent to each, and expected from each."""
+    serial: int = 0
+
+    @property
+    def title(self) -> str:
+        return self.name or self.op
+
+
+class Refusal(NamedTuple):
+    """The call with this serial raised as it was issued."""
+
+    serial: int
+
+
+class GroupState(NamedTuple):
+    members: tuple[int, ...]
+    issued: int | None
+    """Collectives so far, from Python or C++. None once an error has put that in doubt."""
+    hidden: int = 0
+    timeout: float | None = None
+    destroyed: bool = False
+    oldest_unfinished: tuple[int, str] | None = None
+    """Its position and the backend's name for it, where the backend records them."""
+
+
+class Status(NamedTuple):
+    """What a rank is doing, sampled by a thread of its own."""
+
+    state: Literal["running", "waiting", "inside_torch", "finished"] = "running"
+    """`inside_torch` is a stop in torch's C++, which may or may not be a wait for a peer."""
+    progress: object = None
+    """Changes whenever the rank has moved."""
+    call: Call | None = None
+    site: Site = ("", 0)
+    gives_up_in: float | None = None
+    """Seconds until the wait's own timeout."""
+    groups: dict[GroupKey, GroupState] | None = None
+    lists_all_groups: bool = True
+    in_ddp: bool = False
+    sample: int = 0
+    clock: float = 0.0
+    cpu: float = 0.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault of the ranks together, which no single one reports."""
+
+    kind: Kind
+    headline: str
+    detail: str = ""

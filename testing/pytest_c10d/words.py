@@ -1,0 +1,23 @@
+"""How reports name ranks."""
+
+from collections.abc import Iterable
+
+_MOST_NAMED_SINGLY = 8
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Each in full, so that a search for "rank 2" finds it; in ranges once there are many."""
+    ordered = sorted(set(ranks))
+    if len(ordered) <= _MOST_NAMED_SINGLY:
+        return ", ".join(f"rank {rank}" for rank in ordered)
+    return f"ranks {list_ranks(ordered)}"
+
+
+def list_ranks(ranks: Iterable[int]) -> str:
+    members = set(ranks)
+    ordered = sorted(members)
+    if len(ordered) <= _MOST_NAMED_SINGLY:
+        return ", ".join(map(str, ordered))
+    starts = [rank for rank in ordered if rank - 1 not in members]
+    ends = [rank for rank in ordered if rank + 1 not in members]
+    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
