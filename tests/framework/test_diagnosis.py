@@ -80,11 +80,41 @@ def test_a_mismatch_names_the_odd_rank_and_both_values(run, name, aspect, values
 
 
 def test_the_wording_of_a_deadlock(run):
-    assert_expected_inline(report(run, "test_early_return"), """""")
+    assert_expected_inline(
+        report(run, "test_early_return"),
+        """\
+deadlock: rank 0 waits in all_reduce for rank 1, which finished without the matching call.
+
+rank  call                         at                    waits for
+0     all_reduce(float32[4], SUM)  test_deadlocks.py:44  rank 1
+1     (finished)
+
+Last calls of rank 0:
+  #1 barrier() at test_deadlocks.py:41
+  #2 all_reduce(float32[4], SUM) at test_deadlocks.py:44
+Last calls of rank 1:
+  #1 barrier() at test_deadlocks.py:41
+""",
+    )
 
 
 def test_the_wording_of_a_mismatch(run):
-    assert_expected_inline(report(run, "test_reduce_op"), """""")
+    assert_expected_inline(
+        report(run, "test_reduce_op"),
+        """\
+mismatch in the reduce op of all_reduce at collective #1 on the default group: rank 1 passed MAX, but rank 0, rank 2 passed SUM.
+
+rank  call                         at
+0     all_reduce(float32[4], SUM)  test_deadlocks.py:88
+1     all_reduce(float32[4], MAX)  test_deadlocks.py:88
+2     all_reduce(float32[4], SUM)  test_deadlocks.py:88
+
+Last calls of rank 0, rank 2:
+  #1 all_reduce(float32[4], SUM) at test_deadlocks.py:88
+Last calls of rank 1:
+  #1 all_reduce(float32[4], MAX) at test_deadlocks.py:88
+""",
+    )
 
 
 def test_a_skip_that_strands_a_peer_is_told_as_a_skip(run):

@@ -1,6 +1,8 @@
 """Fails when something private to pytest or torch moves, and pins our own public names."""
 
+import copy
 import logging
+import types
 
 import pytest
 
@@ -17,8 +19,8 @@ def test_the_public_names():
     ]
 
 
-def test_base_temp(pytester, tmp_path):
-    config = pytester.parseconfigure("-p", "no:rerunfailures")
+def test_base_temp(request, tmp_path):
+    config = types.SimpleNamespace(_tmp_path_factory=copy.copy(request.config._tmp_path_factory))
     _pytest_private.move_base_temp(config, tmp_path / "moved")
     assert _pytest_private.base_temp(config) == (tmp_path / "moved").resolve()
 
