@@ -178,6 +178,9 @@ class ReferenceGroup(GroupBase):
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> ReferenceWork:
         if reductions.parse(opts.reduceOp, [tensor]).name != "SUM":
             raise ValueError("only SUM is supported for sparse tensors")
+        # torch passes a real view of a complex tensor, and new entries do not show through it.
+        if tensor._base is not None and tensor._base.is_complex():
+            tensor = tensor._base
 
         def job() -> None:
             mine = tensor.coalesce()
