@@ -34,11 +34,17 @@ class User:
     def race(self) -> Iterator[int]:
         """Turns for a loop that overlaps the others', however fast or slow the store is."""
         self.meet("race")
+        side, turns = self._world.store, count()
         end = time.monotonic() + _RACE_SECONDS
-        for turn in count():
-            if turn >= _LEAST_TURNS and time.monotonic() > end:
-                return
+        while time.monotonic() < end:
+            yield next(turns)
+        side.set(f"raced/{self.index}", "")
+        # On a loaded machine another user may only now be starting.
+        everyone = [f"raced/{index}" for index in range(self._world.size)]
+        for turn in turns:
             yield turn
+            if turn >= _LEAST_TURNS and side.check(everyone):
+                return
 
 
 @dataclass(frozen=True)

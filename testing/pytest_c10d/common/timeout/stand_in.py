@@ -7,6 +7,7 @@ import multiprocessing
 import pickle
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -55,7 +56,10 @@ def stand_in(world: World, part: Part) -> Iterator[StandIn]:
     process = context.Process(
         target=_play, args=(role if _can_fork(world) else _pickled(role), theirs), daemon=True
     )
-    process.start()
+    with warnings.catch_warnings():
+        # The other thread is faulthandler's timer, which the child never uses.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        process.start()
     theirs.close()
     try:
         yield StandIn(process, ours)
