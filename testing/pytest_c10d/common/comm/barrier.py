@@ -8,7 +8,7 @@ import torch.distributed as dist
 from pytest_c10d import World
 
 from .kit import peers
-from .kit.party import Party
+from .kit.party import Party, subgroups
 
 
 class BarrierTests:
@@ -18,17 +18,15 @@ class BarrierTests:
         """Nobody leaves before everybody has arrived, whoever is last."""
         _check_barrier(Party(world))
 
-    @pytest.mark.ranks(4)
+    @pytest.mark.ranks(4, isolation="none")
     @pytest.mark.c10d_needs("barrier", "subgroups")
     def test_barrier_in_subgroup(self, world: World) -> None:
         """A group's barrier waits for all its members, and for nobody else."""
-        members = [1, 2, 3]
-        group = world.new_group(members)
-        if world.rank in members:
-            _check_barrier(Party(world, members, group))
+        for party in subgroups(world, (1, 2, 3)):
+            _check_barrier(party)
         Party(world).share()
 
-    @pytest.mark.ranks(3, isolation="none")
+    @pytest.mark.ranks(isolation="none")
     @pytest.mark.c10d_needs("barrier")
     def test_barrier_repeated(self, world: World) -> None:
         """Hundreds of barriers in a row each hold, so that no rank gets a round ahead."""

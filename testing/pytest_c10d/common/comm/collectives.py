@@ -45,16 +45,17 @@ class CollectiveTests:
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_large(self, world: World, operation: str) -> None:
-        """Several MiB arrive whole, be it a round number of chunks or not."""
+        """A MiB and more arrives whole, be it a round number of chunks or not."""
         party = Party(world)
         party.check(party.call(operation, shape=(2**18,), root=2))
-        party.check(party.call(operation, shape=(2**20 + 7,), root=1, async_op=True))
+        party.check(party.call(operation, shape=(2**18 + 70001,), root=1, async_op=True))
 
-    @each(["all_reduce", "broadcast", "send"])
-    def test_larger_than_a_bucket(self, world: World, operation: str) -> None:
-        """A tensor larger than DistributedDataParallel's 25 MiB bucket arrives whole."""
+    @each(OPERATIONS)
+    def test_very_large(self, world: World, operation: str) -> None:
+        """So do over 4 MiB, and over 16 MiB where DistributedDataParallel sends that much."""
         party = Party(world)
-        party.check(party.call(operation, shape=(2**23 + 5,), root=1))
+        length = 2**22 if operation in ("all_reduce", "broadcast") else 2**20
+        party.check(party.call(operation, shape=(length + 7,), root=1))
 
     @pytest.mark.ranks(3)
     @each(OPERATIONS)

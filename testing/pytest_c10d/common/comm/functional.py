@@ -13,7 +13,7 @@ from pytest_c10d import World
 
 from .. import compat
 from ..compare import assert_values
-from .kit.party import Party
+from .kit.party import Party, subgroups
 
 
 class _Case(NamedTuple):
@@ -152,7 +152,7 @@ class FunctionalTests:
         """They do in a group without rank 0 too, with the root named by its global rank."""
         import torch.distributed.nn.functional as nn
 
-        for party in _world_and_subgroup(world)[1:]:
+        for party in subgroups(world, (1, 2)):
             _check(party, f"nn.functional.{function}", nn, _NN[function], True)
 
     @pytest.mark.ranks(timeout=120)
@@ -178,11 +178,8 @@ class _Reducing(torch.nn.Module):
 
 
 def _world_and_subgroup(world: World) -> list[Party]:
-    parties, members = [Party(world, group=dist.group.WORLD)], [1, 2]
-    if world.backend.supports("subgroups"):
-        group = world.new_group(members)
-        parties += [Party(world, members, group)] if world.rank in members else []
-    return parties
+    smaller = subgroups(world, (1, 2)) if world.backend.supports("subgroups") else []
+    return [Party(world, group=dist.group.WORLD), *smaller]
 
 
 def _whole_numbers(shape: tuple[int, ...], seed: int) -> Tensor:

@@ -55,7 +55,7 @@ class LayoutTests:
         for root in party.roots(operation):
             party.check(party.call(operation, shape=(), root=root))
 
-    @each(_SINGLE, reuse=False)
+    @each(_SINGLE)
     def test_zero_dim_piece(self, world: World, operation: str) -> None:
         """A `_single` form whose piece has no dimensions gives the right answer or an error."""
         party = Party(world)
@@ -69,7 +69,7 @@ class LayoutTests:
         for shape in [(5,), (3, 4)]:
             party.check(party.call(operation, shape=shape, stacked=True))
 
-    @each(OPERATIONS, reuse=False)
+    @each(OPERATIONS, fresh=TRANSFERS)
     def test_strided(self, world: World, operation: str) -> None:
         """A view with gaps gives the right answer or an error, and its gaps are not written."""
         party = Party(world)
@@ -83,7 +83,7 @@ class LayoutTests:
             for shape in shapes
         )
 
-    @each(OPERATIONS, reuse=False)
+    @each(OPERATIONS, fresh=TRANSFERS)
     def test_transposed(self, world: World, operation: str) -> None:
         """Tensors that are all column-major give the right answer or an error."""
         party = Party(world)
@@ -91,7 +91,7 @@ class LayoutTests:
         call = party.call(operation, shape=(4, 6), root=1)
         party.right_or_refused(call.but(inputs="transposed", outputs="transposed"))
 
-    @each(["all_reduce", "broadcast"], reuse=False)
+    @each(["all_reduce", "broadcast"])
     def test_memory_order_differs_by_rank(self, world: World, operation: str) -> None:
         """A backend that takes column-major tensors pairs them rightly with row-major ones."""
         party = Party(world)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from pytest_c10d import World
 
-from .kit.party import Party
+from .kit.party import Party, subgroups
 
 # From "src" or "dst" and a rank of the group to the argument that names that rank.
 _Naming = Callable[[str, int], dict[str, Any]]
@@ -93,15 +93,13 @@ class ObjectTests:
         """Objects of very different sizes reach the right ranks, in order, from every root."""
         _check(Party(world), function)
 
-    @pytest.mark.ranks(3, isolation="group")
+    @pytest.mark.ranks(3, isolation="none")
     @pytest.mark.c10d_needs("subgroups")
     @_each_function
     def test_objects_in_subgroup(self, world: World, function: str) -> None:
         """The same holds in a group without rank 0, with roots named by global or group rank."""
-        members = [1, 2]
-        group = world.new_group(members)
-        if world.rank in members:
-            _check(Party(world, members, group), function)
+        for party in subgroups(world, (1, 2)):
+            _check(party, function)
         Party(world).share()
 
 

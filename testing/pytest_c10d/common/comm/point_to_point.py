@@ -13,7 +13,7 @@ from ..guarded import Guarded, poison
 from ..seeded import Wanted, seeded
 from .kit import peers
 from .kit.marks import needing
-from .kit.party import Party
+from .kit.party import Party, subgroups
 
 # Equal in their low 8, 15 or 16 bits, or as a prefix of their digits.
 _TAGS = (0, 1, 11, 256, 257, 2**15 + 1, 2**16, 2**16 + 1)
@@ -136,10 +136,8 @@ class PointToPointTests:
     @needing("send", "any_source", "subgroups")
     def test_recv_from_any_source_in_subgroup(self, world: World) -> None:
         """The rank that it returns is the global one."""
-        members = [1, 2, 3]
-        group = world.new_group(members)
-        if world.rank in members:
-            _check_any_source(Party(world, members, group))
+        for party in subgroups(world, (1, 2, 3)):
+            _check_any_source(party)
         Party(world).share()
 
     @needing("send", "subgroups")

@@ -12,7 +12,7 @@ from .. import compat
 from .kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS
 from .kit.exchange import Exchange
 from .kit.marks import each, needing
-from .kit.party import Party
+from .kit.party import Party, subgroups
 from .kit.plans import PLANS
 
 _TO_CONNECT = timedelta(seconds=0.9)
@@ -38,11 +38,11 @@ class SubgroupTests:
         use_new_groups()
 
     @pytest.mark.ranks(4)
-    @each(OPERATIONS, "subgroups", reuse=False)
+    @each(OPERATIONS, "subgroups")
     def test_in_subgroup(self, world: World, operation: str) -> None:
         """Just the members take part, in group order, with roots named by global or group rank."""
         # Two groups run side by side, and overlap with a third.
-        parties = _join(world, [[1, 2, 3], [0, 2], [1, 3]])
+        parties = subgroups(world, (1, 2, 3), (0, 2), (1, 3))
         for party in parties:
             for root in party.roots(operation):
                 call = party.call(operation, root=root)
@@ -52,18 +52,18 @@ class SubgroupTests:
         everyone.check(everyone.call(operation, root=3))
 
     @pytest.mark.ranks(3)
-    @each(REDUCTIONS, "subgroups", "AVG", reuse=False)
+    @each(REDUCTIONS, "subgroups", "AVG")
     def test_avg_in_subgroup(self, world: World, operation: str) -> None:
         """AVG divides by the size of the group."""
-        for party in _join(world, [[1, 2]]):
+        for party in subgroups(world, (1, 2)):
             party.check(party.call(operation, reduce_op="AVG", root=1))
         Party(world).share()
 
     @pytest.mark.ranks(3)
-    @each(["all_reduce", "broadcast"], "subgroups", reuse=False)
+    @each(["all_reduce", "broadcast"], "subgroups")
     def test_groups_in_flight_together(self, world: World, operation: str) -> None:
         """Like calls on the world and on groups of the same or other ranks do not mix."""
-        parties = [Party(world), *_join(world, [[0, 1, 2], [1, 2], [1, 2]])]
+        parties = [Party(world), *subgroups(world, (0, 1, 2), (1, 2), (1, 2))]
         for party in parties:
             party.check(party.call(operation))
         exchanges = [
@@ -79,7 +79,7 @@ class SubgroupTests:
 
     @pytest.mark.ranks(3)
     @pytest.mark.skipif(not compat.can_keep_rank_order(), reason="new_group has no sort_ranks")
-    @each(["all_gather", "broadcast"], "subgroups", reuse=False)
+    @each(["all_gather", "broadcast"], "subgroups", fresh=OPERATIONS)
     def test_unsorted_group(self, world: World, operation: str) -> None:
         """With `sort_ranks=False` the given order sets the group's ranks and the gather order."""
         members = [2, 0, 1]
@@ -142,9 +142,3 @@ class SubgroupTests:
         party.share()
         group = world.new_group([0, 1], use_local_synchronization=True, timeout=_TO_CONNECT)
         Party(world, group=group).check(party.call("all_reduce"))
-
-
-def _join(world: World, memberships: list[list[int]]) -> list[Party]:
-    """Make the groups, and give those that this rank is in."""
-    groups = [(members, world.new_group(members)) for members in memberships]
-    return [Party(world, members, group) for members, group in groups if world.rank in members]

@@ -119,14 +119,14 @@ class WorkTests:
         exchange.check()
 
     @pytest.mark.ranks(diagnose=False)
-    @each(["all_reduce"], reuse=False)
-    def test_abandoned_handles(self, world: World, operation: str) -> None:
+    @needing("all_reduce")
+    def test_all_reduce_abandoned(self, world: World) -> None:
         """Calls whose handles and tensors were dropped still pair up, and let the group end."""
         party = Party(world)
         party.let_be_late(1)
         for seed in range(100):
-            party.prepare(party.call(operation, async_op=True, seed=seed)).start()
-        party.check(party.call(operation))
+            party.prepare(party.call("all_reduce", async_op=True, seed=seed)).start()
+        party.check(party.call("all_reduce"))
         world.destroy_group()
 
 

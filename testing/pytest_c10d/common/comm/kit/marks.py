@@ -1,6 +1,6 @@
 """Marks that give a test one item for each operation."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import pytest
@@ -17,10 +17,17 @@ def needing(operation: str, *names: str) -> pytest.MarkDecorator:
     return pytest.mark.c10d_needs(*needs_of(operation), *names)
 
 
-def each(operations: Iterable[str], *needs: str, reuse: bool = True) -> pytest.MarkDecorator:
-    """Parametrize `operation`, skipping those that the backend lacks."""
+def each(
+    operations: Iterable[str], *needs: str, fresh: Container[str] = ()
+) -> pytest.MarkDecorator:
+    """Parametrize `operation`, skipping those that the backend lacks.
+
+    Tests of the operations in `fresh` get a group of their own. The rest share one.
+    """
     cases: list[Any] = [
-        pytest.param(name, marks=[needing(name, *needs), *(reusing_ranks(name) if reuse else ())])
+        pytest.param(
+            name, marks=[needing(name, *needs), *([] if name in fresh else reusing_ranks(name))]
+        )
         for name in operations
     ]
     return pytest.mark.parametrize("operation", cases)

@@ -5,8 +5,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import pytest
+import torch.distributed as dist
 
 from pytest_c10d import Backend, World
 
@@ -16,6 +18,7 @@ from .exchange import Exchange
 from .plans import PLANS
 
 _USUAL_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8")
+_SUBGROUPS: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
 
 
 class Party:
@@ -141,6 +144,15 @@ class Party:
             names = [name for name in call.needs if name not in needs_of(call.operation)]
             self.confirm_unsupported([call.operation, *names], self.prepare(call).finish)
         self.check(call)
+
+
+def subgroups(world: World, *memberships: tuple[int, ...]) -> list[Party]:
+    """Those of the groups that this rank is in. Tests that share a default group share them too."""
+    made = _SUBGROUPS.setdefault(dist.group.WORLD, {})
+    if memberships not in made:
+        made[memberships] = [world.new_group(members) for members in memberships]
+    groups = zip(memberships, made[memberships], strict=True)
+    return [Party(world, members, group) for members, group in groups if world.rank in members]
 
 
 @functools.cache
