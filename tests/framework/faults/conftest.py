@@ -13,6 +13,7 @@ import pytest
 from c10d_reference import REFERENCE, ReferenceGroup, describe
 
 from pytest_c10d import KnownFailure
+from pytest_c10d.runner import supervisor
 
 
 def pytest_configure(config):
@@ -37,6 +38,15 @@ def pytest_pycollect_makeitem(collector, name, obj):
     return kept
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    # Most faults leave some rank waiting, and its report is of no interest here.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supervisor, "_GRACE", 0.05)
+        patch.setattr(supervisor, "_STOP_PEERS", 0.05)
+        return (yield)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -54,7 +64,9 @@ def _classes_for(module, fault, base, test, kind="wrong"):
     backend = describe(fault.__name__.lower(), fault)
     return [
         _only(module, f"TestWithout{fault.__name__}", base, test, backend=REFERENCE),
-        _only(module, f"Test{fault.__name__}", base, test, backend=backend, known_failures=expected),
+        _only(
+            module, f"Test{fault.__name__}", base, test, backend=backend, known_failures=expected
+        ),
     ]
 
 

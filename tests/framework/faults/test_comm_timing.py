@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ class WaitGivesUpQuietly(ReferenceGroup):
         return finished(tensors)
 
 
-@caught_by("test_dtype[2-batch_isend_irecv-float32]")
+@caught_by("test_batch_isend_irecv_one_way[2]")
 class ReceiveCompleteOncePosted(ReferenceGroup):
     def recv(self, tensors, peer, tag):
         super().recv(tensors, peer, tag)
@@ -149,6 +150,10 @@ class BarrierOnlyInTheWorld(ReferenceGroup):
 
 @caught_by("test_barrier_drains_all_reduce[3]")
 class BarrierOvertakesCollectives(ReferenceGroup):
+    def combine(self, parts, op):
+        time.sleep(0.1)
+        return super().combine(parts, op)
+
     def barrier(self, opts=None):
         peers = [peer for peer in range(self.size()) if peer != self.rank()]
         works = [call([torch.zeros(1)], p, 0) for call in (self.send, self.recv) for p in peers]

@@ -16,34 +16,34 @@ caught_by = functools.partial(pytest.mark.caught_by, AbstractCommTest)
 
 class _ReducesAs(ReferenceGroup):
     def combine(self, parts, op):
-        dtype = parts[0].dtype
-        through = self.stands_in.get(dtype, dtype)
-        return super().combine([part.to(through) for part in parts], op).to(dtype)
+        if parts[0].dtype != self.dtype:
+            return super().combine(parts, op)
+        return super().combine([part.to(self.stand_in) for part in parts], op).to(self.dtype)
 
 
 @caught_by("test_dtype[2-all_reduce-int64]")
 class Int64AddedAsDouble(_ReducesAs):
-    stands_in = {torch.int64: torch.float64}
+    dtype, stand_in = torch.int64, torch.float64
 
 
 @caught_by("test_dtype[2-reduce-float64]")
 class DoubleAddedAsFloat(_ReducesAs):
-    stands_in = {torch.float64: torch.float32}
+    dtype, stand_in = torch.float64, torch.float32
 
 
 @caught_by("test_dtype[2-all_reduce-bfloat16]")
 class BfloatAddedAsHalf(_ReducesAs):
-    stands_in = {torch.bfloat16: torch.float16}
+    dtype, stand_in = torch.bfloat16, torch.float16
 
 
 @caught_by("test_dtype[2-reduce_scatter_single-float16]")
 class HalfAddedAsBfloat(_ReducesAs):
-    stands_in = {torch.float16: torch.bfloat16}
+    dtype, stand_in = torch.float16, torch.bfloat16
 
 
 @caught_by("test_reduce_op[2-all_reduce-MAX]")
 class BytesComparedAsSigned(_ReducesAs):
-    stands_in = {torch.uint8: torch.int8}
+    dtype, stand_in = torch.uint8, torch.int8
 
 
 @caught_by("test_dtype[2-all_reduce-complex128]")

@@ -84,7 +84,7 @@ class GroupTests:
                 dist.get_group_rank(group, 0)
             with pytest.raises(ValueError):
                 dist.get_global_rank(group, 2)
-        unregistered = dist.ProcessGroup(0, 1)  # type: ignore[call-arg, arg-type]
+        unregistered = dist.ProcessGroup(0, 1)  # type: ignore[call-arg]
         for convert in (dist.get_group_rank, dist.get_global_rank):
             with pytest.raises(ValueError):
                 convert(unregistered, 0)

@@ -103,6 +103,19 @@ class PointToPointTests:
         party.let_be_late(1)
         mail.check(dist.batch_isend_irecv(ops))
 
+    @needing("batch_isend_irecv")
+    def test_batch_isend_irecv_one_way(self, world: World) -> None:
+        """A batch of receives alone waits for a late sender, with no send to hold it back."""
+        party, mail = Party(world), _Mail(world)
+        for sender in range(world.size):
+            names = [f"part {part} from rank {sender}" for part in range(2)]
+            if world.rank == sender:
+                ops = [dist.P2POp(dist.isend, mail.message(name), 1 - sender) for name in names]
+            else:
+                ops = [dist.P2POp(dist.irecv, mail.room_for(name), sender) for name in names]
+            party.let_be_late(sender)
+            mail.check(dist.batch_isend_irecv(ops))
+
     @pytest.mark.ranks(3)
     @needing("batch_isend_irecv")
     def test_batch_isend_irecv_ring(self, world: World) -> None:
