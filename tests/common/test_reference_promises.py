@@ -41,9 +41,9 @@ def test_no_call_falls_through_to_another_backend(world):
     for group in (dist.group.WORLD, *mesh.get_all_groups()):
         assert isinstance(group, ReferenceGroup)
         assert group._device_types == []
-        # What torch would run if the class did not define `reduce`.
+        # Where torch looks for a call that the class does not define.
         with pytest.raises(RuntimeError, match=r"(?i)backend"):
-            dist.ProcessGroup.reduce(group, [torch.ones(1)], dist.ReduceOptions())
+            dist.ProcessGroup._get_backend(group, torch.device("cpu"))
 
 
 @pytest.mark.ranks(diagnose=False)
