@@ -91,8 +91,10 @@ def assert_tensors(
     for name, expected in wanted.items():
         actual, subject = got[name], f"{what} of {name}"
         if actual is None or expected is None:
-            assert actual is expected, f"{subject} on rank {world.rank}: {actual}, not {expected}"
-            continue
+            if actual is expected:
+                continue
+            problem = "is None" if actual is None else "should be None, since no rank used it"
+            raise AssertionError(f"{subject} on rank {world.rank} {problem}")
         dtype = precision or actual.dtype
         roundings = 4 if dtype.itemsize == 2 else 64
         error = roundings * torch.finfo(dtype).eps + world.backend.tolerance(dtype)

@@ -39,13 +39,14 @@ class GradientTests:
     @pytest.mark.ranks(3)
     def test_ddp_late_rank(self, world: World) -> None:
         """Backward returns only when the slowest rank's gradients are in every bucket."""
-        trainer = Trainer(world, bucket_cap_mb=TINY_BUCKETS)
-        trainer.train(2)
-        for late in range(world.size):
+        # One bucket too, because short waits for each of many can add up to the delay.
+        for cap, late in ((None, 0), (None, 2), (TINY_BUCKETS, 1)):
+            trainer = Trainer(world, bucket_cap_mb=cap)
+            trainer.train(2)
             trainer.ddp.zero_grad()
             loss = trainer.loss(trainer.ddp, trainer.batch())
             if world.rank == late:
-                time.sleep(0.1)
+                time.sleep(0.2)
             loss.backward()
             trainer.finish_step()
 

@@ -32,7 +32,8 @@ class Trainer:
         self.loss = loss
         self.precision: torch.dtype | None = None
         self.steps = 0
-        self._label = ", ".join(f"{name}={value}" for name, value in options.items())
+        shown = options | ({"process_group": members} if members else {})
+        self._label = ", ".join(f"{name}={value}" for name, value in shown.items())
         # Each rank starts from weights of its own, which the first member's must replace.
         self.twin = training.seeded(build, self.members[0], world.device)
         self.module = training.seeded(build, world.rank, world.device)
