@@ -1,9 +1,10 @@
 """Keeps one rank away from calls that need it, and checks how they end on the others."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -41,33 +42,36 @@ def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = F
     is_absent = world.rank == absent
     if world.backend.supports("timeout_errors") and not (is_absent and dies):
         stall = scenario(world)
-        since = _start_together(world)
-        if not is_absent:
-            _check_calls(world, stall, None if dies else since)
-        meet(world, "given up")
-        if is_absent and stall.made_up_later:
-            # Whether a group survives a timeout is up to the backend.
-            for call in _start_calls(world, stall):
-                call.ends_within(PATIENCE)
-        meet(world, "over")
+        with _together(world, stall if is_absent and stall.made_up_later else None) as since:
+            if not is_absent:
+                _check_calls(world, stall, None if dies else since)
         return
     with stand_in(world, functools.partial(_take_part, scenario)) as child:
         timeout = child.receive()
-        since = _start_together(world)
-        if not is_absent:
-            _check_child(child, timeout, None if dies else since)
-        elif dies:
-            time.sleep(_TIME_TO_BLOCK)
-            child.process.kill()
-        meet(world, "given up")
-        meet(world, "over")
+        with _together(world) as since:
+            if not is_absent:
+                _check_child(child, timeout, None if dies else since)
+            elif dies:
+                time.sleep(_TIME_TO_BLOCK)
+                child.process.kill()
 
 
-def _start_together(world: World) -> float:
-    """A moment before any rank's call: one rank's timeout may end another's call as well."""
+@contextlib.contextmanager
+def _together(world: World, make_up: Stall | None = None) -> Iterator[float]:
+    """Gives a moment before any rank's call, since one rank's timeout may end another's call.
+
+    No rank leaves before all have given up, since leaving would end their calls too.
+    """
     since = time.monotonic()
     meet(world, "ready")
-    return since
+    try:
+        yield since
+    finally:
+        meet(world, "given up")
+        # Whether these succeed after a timeout is up to the backend.
+        for call in _start_calls(world, make_up) if make_up else ():
+            call.ends_within(PATIENCE)
+        meet(world, "over")
 
 
 def _start_calls(world: World, stall: Stall) -> list[Call[object]]:
