@@ -42,6 +42,12 @@ class HalvingDropsTheOddRank(ReferenceGroup):
         return super().combine(parts[: 2 ** (len(parts).bit_length() - 1)], op)
 
 
+@caught_by("test_collectives_on_seven_ranks[7]")
+class TreeOfTwoLevels(ReferenceGroup):
+    def combine(self, parts, op):
+        return super().combine(parts[:4], op)
+
+
 @caught_by("test_collective[1-all_gather_single]")
 class AloneMeansNothingToDo(ReferenceGroup):
     def all_gather_single(self, output, tensor, opts):

@@ -122,6 +122,20 @@ class OneStagingBufferForEachLength(ReferenceGroup):
         return self.submit(lambda: self.write(tensor, staging), tensors)
 
 
+@caught_by("test_mixed_sequence[3]")
+class ReduceOpKeptInTheGroup(ReferenceGroup):
+    """A later call replaces the op of one that is still in flight."""
+
+    def allreduce(self, tensors, opts):
+        self.op = opts.reduceOp.op.name
+
+        def job():
+            everyone = self.exchange("all_reduce", tensors, opts)
+            self.write(tensors[0], self.combine([theirs[0] for theirs in everyone], self.op))
+
+        return self.submit(job, tensors)
+
+
 # Barriers.
 
 
@@ -187,6 +201,14 @@ class SourceIgnored(ReferenceGroup):
         return self.recv_anysource(tensors, tag)
 
 
+@caught_by("test_recv_from_any_source_picks_its_tag[3]")
+class AnySourceMeansAnyTag(_ChangesTags):
+    mask = 0
+
+    def recv_anysource(self, tensors, tag):
+        return super().recv_anysource(tensors, 0)
+
+
 @caught_by("test_recv_from_any_source[3]")
 class SenderAlwaysRankZero(_ChangesHandles):
     def change(self, work):
@@ -214,3 +236,10 @@ class ThreadNeverJoined(ReferenceGroup):
 class HandlesKeptForEver(_ChangesHandles):
     def change(self, work):
         vars(self).setdefault("history", []).append(work)
+
+
+@caught_by("test_all_reduce_leaks_no_memory[2]")
+class StagingCopiesNeverFreed(ReferenceGroup):
+    def write(self, output, value):
+        vars(self).setdefault("pool", []).append(value)
+        super().write(output, value)

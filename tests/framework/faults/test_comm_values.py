@@ -99,6 +99,12 @@ class OpDroppedWhenAsync(ReferenceGroup):
         return super().reduce_scatter_single(output, tensor, opts)
 
 
+@caught_by("test_reduce_op[2-all_reduce-MIN]")
+class PathForLongTensorsOnlyAdds(ReferenceGroup):
+    def combine(self, parts, op):
+        return super().combine(parts, "SUM" if parts[0].nbytes > 2**20 else op)
+
+
 @caught_by("test_same_bits_on_every_rank[3-all_reduce]")
 class EachRankAddsInItsOwnOrder(ReferenceGroup):
     def combine(self, parts, op):
@@ -144,6 +150,12 @@ class InputsDividedInPlace(ReferenceGroup):
             for piece in inputs[0]:
                 piece /= self.size()
         return super().reduce_scatter(outputs, inputs, opts)
+
+
+@caught_by("test_in_place[3-all_gather_single]")
+class OutputClearedBeforeInputIsRead(ReferenceGroup):
+    def all_gather_single(self, output, tensor, opts):
+        return super().all_gather_single(output.zero_(), tensor, opts)
 
 
 @caught_by("test_reused_tensors[3-all_gather]")

@@ -60,6 +60,8 @@ DEFECTS: tuple[KnownFailure, ...] = (
         "all_to_all_single",
         "3 elements over 2 ranks are split in the middle of an element",
         101380,
+        torch=("2.10", "2.13"),
+        fixed_in="2.16",
     ),
     *_defect("test_all_reduce_sparse_complex", "", "the tensor is left as it was, with no error"),
     *_defect(

@@ -50,13 +50,15 @@ class AbstractCommTest(
             "AbstractCommTest::test_nn_functional_in_subgroup[*-broadcast]",
             "the source's global rank is compared with its group rank, so its gradient is zeroed",
             link="https://github.com/pytorch/pytorch/issues/130515",
-            torch=("2.10", "2.13", "2.16"),
+            torch=("2.10", "2.13"),
+            fixed_in="2.16",
         ),
         KnownFailure(
             "AbstractCommTest::test_local_synchronization_after_partial_group",
             "each rank names the new group after how many it is in, so the ranks never meet",
             link="https://github.com/pytorch/pytorch/issues/173608",
             kind=("error", "hang", "crash"),
-            torch=("2.10", "2.13", "2.16"),
+            torch=("2.10", "2.13"),
+            fixed_in="2.16",
         ),
     )

@@ -15,7 +15,7 @@ from .kit.party import Party
 
 # Around the sizes at which backends change algorithm, start a new chunk or overflow a counter.
 _LENGTHS = (1, 2, 3, 4, 5, 7, 12, 16, 33, 127, 128, 255, 256, 257, 1000, 1024, 1025, 4096, 4099)
-_LONGER = (16384, 32771, 65536, 65539)
+_LONGER = (16384, 32767, 65536, 65537)
 _WIDTHS = ("int64", "uint8", "float16")
 
 
@@ -31,6 +31,17 @@ class CollectiveTests:
     def test_transfer(self, world: World, operation: str) -> None:
         """Tensors of every length arrive unchanged between every pair of ranks."""
         _check_lengths(Party(world), operation)
+
+    @pytest.mark.ranks(7)
+    def test_collectives_on_seven_ranks(self, world: World) -> None:
+        """Trees and rings are right where they are several levels deep, and not full."""
+        party = Party(world)
+        calls = party.working(party.call(name) for name in COLLECTIVES)
+        if not calls:
+            party.end_unsupported("collective")
+        for call in calls:
+            party.check(call.but(root=4, shape=(3,)))
+            party.check(call.but(root=6, shape=(4099,), async_op=True))
 
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
@@ -48,14 +59,15 @@ class CollectiveTests:
         """A MiB and more arrives whole, be it a round number of chunks or not."""
         party = Party(world)
         party.check(party.call(operation, shape=(2**18,), root=2))
-        party.check(party.call(operation, shape=(2**18 + 70001,), root=1, async_op=True))
+        dtype = party.dtypes(operation, ["float16"])[-1]
+        party.check(party.call(operation, dtype=dtype, shape=(2**19 + 70001,), async_op=True))
 
     @each(OPERATIONS)
     def test_very_large(self, world: World, operation: str) -> None:
         """So do over 4 MiB, and over 16 MiB where DistributedDataParallel sends that much."""
         party = Party(world)
         length = 2**22 if operation in ("all_reduce", "broadcast") else 2**20
-        party.check(party.call(operation, shape=(length + 7,), root=1))
+        party.check(party.call(operation, shape=(length + 1,), root=1))
 
     @pytest.mark.ranks(3)
     @each(OPERATIONS)

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from pytest_c10d import World
 
-from .kit.call import COLLECTIVES, OPERATIONS, ROOTED, TRANSFERS
+from .. import compat
+from .kit.call import COLLECTIVES, OPERATIONS, ROOTED, TRANSFERS, Call
 from .kit.marks import each
 from .kit.party import Party
 
@@ -69,6 +72,16 @@ class LayoutTests:
         for shape in [(5,), (3, 4)]:
             party.check(party.call(operation, shape=shape, stacked=True))
 
+    @pytest.mark.ranks(3)
+    @each(["all_gather_single"])
+    def test_in_place(self, world: World, operation: str) -> None:
+        """The input may be this rank's part of the output, which is how fully_shard gathers."""
+        party = Party(world)
+        exchange = party.prepare(party.call(operation))
+        output, mine = exchange.tensors()
+        compat.function(operation)(output, output.chunk(party.size)[party.rank].copy_(mine))
+        exchange.check()
+
     @each(OPERATIONS, fresh=TRANSFERS)
     def test_strided(self, world: World, operation: str) -> None:
         """A view with gaps gives the right answer or an error, and its gaps are not written."""
@@ -102,6 +115,17 @@ class LayoutTests:
         layout = "transposed" if party.rank else "aligned"
         party.right_or_refused(row_major.but(inputs=layout, outputs=layout))
 
+    @each(["all_gather"], "complex64", "float32")
+    def test_complex_as_real(self, world: World, operation: str) -> None:
+        """A complex tensor and its real view can stand for each other."""
+        exchange = Party(world).prepare(Call(operation, "complex64"))
+        *outputs, mine = exchange.tensors()
+        if world.rank:
+            dist.all_gather(outputs, torch.view_as_real(mine))
+        else:
+            dist.all_gather([torch.view_as_real(output) for output in outputs], mine)
+        exchange.check()
+
     @each(["broadcast"])
     def test_channels_last(self, world: World, operation: str) -> None:
         """A channels-last tensor, such as a convolution's weight, keeps its values and order."""
@@ -115,8 +139,9 @@ class LayoutTests:
     def test_uneven(self, world: World, operation: str) -> None:
         """Pieces may differ in length and be empty, or that is declared and refused."""
         party, ranks = Party(world), range(world.size)
+        other_width = party.dtypes(operation, ["int64"])[-1]
         for turn, rows_for in enumerate(_UNEVEN[operation]):
             rows = tuple(tuple(rows_for(source, target) for target in ranks) for source in ranks)
             call = party.call(operation, shape=(9,), rows=rows, async_op=bool(turn % 2))
             party.check_or_confirm_unsupported(call)
-            party.check(call.but(shape=(9, 5)))
+            party.check(call.but(shape=(9, 5), dtype=other_width))

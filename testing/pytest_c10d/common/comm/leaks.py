@@ -73,8 +73,14 @@ class LeakTests:
         if not _settles(lambda: held() < calls // 3):
             raise AssertionError(f"{held()} finished calls of {operation} still hold tensors")
 
+    @needing("all_reduce", "float32")
+    def test_all_reduce_leaks_no_memory(self, world: World) -> None:
+        """Nor does a call keep a copy of its tensor."""
+        tensor = torch.zeros(_MIB // 2, device=world.device)
+        _check_flat(world, "calls on 2 MiB", 48, lambda _: dist.all_reduce(tensor))
 
-def _check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], None]) -> None:
+
+def _check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], object]) -> None:
     __tracebackhide__ = True
     for seed in range(_WARM_UP):
         cycle(seed)

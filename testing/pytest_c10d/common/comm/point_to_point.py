@@ -145,6 +145,19 @@ class PointToPointTests:
             party.confirm_unsupported(["recv", "any_source"], lambda: dist.recv(room))
         _check_any_source(party)
 
+    @pytest.mark.ranks(3)
+    @needing("send", "any_source", "tags")
+    def test_recv_from_any_source_picks_its_tag(self, world: World) -> None:
+        """A receive without a source still leaves the messages of other tags alone."""
+        party, mail = Party(world), _Mail(world)
+        party.let_be_late(2)
+        if world.rank:
+            dist.send(mail.message(f"tag {world.rank}"), 0, tag=world.rank)
+            return
+        senders = [dist.recv(mail.room_for(f"tag {tag}"), tag=tag) for tag in (2, 1)]
+        mail.check()
+        assert senders == [2, 1], f"recv of the tags of ranks 2 and 1 returned {senders}"
+
     @pytest.mark.ranks(4)
     @needing("send", "any_source", "subgroups")
     def test_recv_from_any_source_in_subgroup(self, world: World) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_c10d import World
 
-from .kit.call import COLLECTIVES, OPERATIONS
+from .kit.call import COLLECTIVES, OPERATIONS, Call
 from .kit.marks import each
 from .kit.party import Party
 
@@ -63,7 +63,8 @@ class SequenceTests:
     def test_mixed_sequence(self, world: World) -> None:
         """Different collectives in flight together, blocking ones among them, stay apart."""
         party, shuffler = Party(world), random.Random(0)
-        calls = party.working(party.call(name) for name in COLLECTIVES)
+        variants = [party.call("all_reduce", reduce_op="MAX"), Call("all_reduce", "int64")]
+        calls = party.working([*map(party.call, COLLECTIVES), *variants])
         if not calls:
             party.end_unsupported("collective")
         pairs = list(itertools.permutations(calls, 2))
@@ -73,12 +74,13 @@ class SequenceTests:
                 call.but(
                     shape=(shuffler.choice([1, 6, 6, 301]),),
                     root=shuffler.randrange(party.size),
-                    async_op=shuffler.random() < 0.8,
+                    async_op=seed < len(calls) or shuffler.random() < 0.8,
                     seed=seed,
                 )
             )
-            for seed, call in enumerate([*calls, *itertools.chain(*pairs[:60])])
+            for seed, call in enumerate([*calls, *itertools.chain(*pairs[:40])])
         ]
+        party.let_be_late(1)
         for exchange in exchanges:
             exchange.start()
         for exchange in exchanges:

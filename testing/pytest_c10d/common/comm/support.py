@@ -1,6 +1,7 @@
 """The support tables: each operation with each dtype, and with each reduce op."""
 
 import functools
+from collections.abc import Sequence
 
 import pytest
 import torch
@@ -43,7 +44,11 @@ class SupportTests:
     @pytest.mark.parametrize("operation", REDUCTIONS)
     def test_reduce_op(self, world: World, operation: str, reduce_op: str) -> None:
         """The reduce op is right on each dtype it is defined for, or is declared and refused."""
-        _check_reduce_op(Party(world), operation, reduce_op, _DEFINED_ON[reduce_op])
+        party = Party(world)
+        call = _check_reduce_op(party, operation, reduce_op, _DEFINED_ON[reduce_op])
+        # Short and long tensors often take paths of their own.
+        party.check(call.but(shape=(1,), root=0, async_op=not call.async_op))
+        party.check(call.but(shape=(2**20 // getattr(torch, call.dtype).itemsize + 3,)))
 
     @pytest.mark.ranks(1, 3, 4, isolation="none")
     @pytest.mark.parametrize(
@@ -60,28 +65,30 @@ class SupportTests:
         _check_reduce_op(Party(world), reduction, op, [n for n in usual if n in _DEFINED_ON[op]])
 
 
-def _check_reduce_op(
-    party: Party, operation: str, reduce_op: str, dtypes: tuple[str, ...] | list[str]
-) -> None:
+def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Sequence[str]) -> Call:
+    """Gives the most ordinary of the calls that worked."""
     __tracebackhide__ = True
     base = Call(operation, shape=(263,), reduce_op=reduce_op, root=party.size - 1)
     calls = [base.but(dtype=name, async_op=bool(i % 2)) for i, name in enumerate(dtypes)]
+    calls.sort(key=lambda call: call.dtype not in ("float32", "int32"))
     if not any(map(party.supports, calls)):
-        usual = next((call for call in calls if call.dtype in ("float32", "int32")), calls[0])
-        party.confirm_unsupported([operation, reduce_op], party.prepare(usual).finish)
-    errors, worked = [], False
+        party.confirm_unsupported([operation, reduce_op], party.prepare(calls[0]).finish)
+    errors, worked = [], []
     for call in calls:
-        if party.supports(call):
-            error = party.right_or_refused(call)
+        plain_sum = call.but(reduce_op="SUM")
+        if not party.supports(call):
+            if party.supports(plain_sum):
+                party.must_refuse(f"{call}, declared unsupported,", party.prepare(call).finish)
+        elif error := party.right_or_refused(call):
             # Where the plain sum is refused too, the fault is the dtype's, which has its own test.
-            if error and party.working([call.but(reduce_op="SUM")]):
+            if party.working([plain_sum]):
                 raise error
-            errors += [error] if error else []
-            worked |= error is None
-        elif party.supports(call.but(reduce_op="SUM")):
-            party.must_refuse(f"{call}, declared unsupported,", party.prepare(call).finish)
+            errors.append(error)
+        else:
+            worked.append(call)
     if not worked:
         raise errors[0]
+    return worked[0]
 
 
 def _confirm_transfer_unsupported(party: Party, call: Call) -> None:
