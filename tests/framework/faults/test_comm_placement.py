@@ -150,7 +150,8 @@ class PacksBySizeUnpacksInOrder(ReferenceGroup):
 class SplitsPackedLargestFirst(ReferenceGroup):
     def all_to_all_single(self, output, tensor, output_splits, input_splits, opts):
         def job():
-            everyone = self.exchange("all_to_all", tensor.split(input_splits), opts)
+            sent = tensor.split(input_splits or len(tensor) // self.size())
+            everyone = self.exchange("all_to_all", sent, opts)
             pieces = [theirs[self.rank()] for theirs in everyone]
             self.write(output, torch.cat(sorted(pieces, key=len, reverse=True)))
 

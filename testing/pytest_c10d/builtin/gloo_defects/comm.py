@@ -63,7 +63,12 @@ DEFECTS: tuple[KnownFailure, ...] = (
         torch=("2.10", "2.13"),
         fixed_in="2.16",
     ),
-    *_defect("test_all_reduce_sparse_complex", "", "the tensor is left as it was, with no error"),
+    *_defect(
+        "test_all_reduce_sparse_complex",
+        "",
+        "the tensor is left as it was, with no error",
+        torch=("2.13", "2.16"),
+    ),
     *_defect(
         "test_is_completed_after_wait",
         "reduce_scatter reduce_scatter_single",
