@@ -1,7 +1,4 @@
-"""Stores with one mistake each, and the test that catches it.
-
-Each is a strict known failure of that test alone, so a fault that gets through fails the run.
-"""
+"""Stores with one mistake each."""
 
 import time
 from datetime import timedelta
@@ -9,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import KnownFailure, skip_if_win32
+from pytest_c10d import skip_if_win32
 from pytest_c10d.common import AbstractStoreTest
 
 pytestmark = skip_if_win32("every failure costs new ranks, which are slow to start there")
@@ -57,74 +54,70 @@ class Sound(dist.Store):
             time.sleep(0.005)
 
 
-def add_test_class(store_class, tests, known_failures=()):
+class OnAStore(AbstractStoreTest):
+    store_class = Sound
+
     @pytest.fixture
     def store(self, world):
-        return store_class(str(world.shared_dir / "store"))
-
-    names = {test.partition("[")[0] for test in tests}
-    hidden = {n: None for n in dir(AbstractStoreTest) if n.startswith("test") and n not in names}
-    name = f"Test{store_class.__name__}"
-    members = {**hidden, "store": store, "known_failures": known_failures, "__module__": __name__}
-    globals()[name] = type(name, (AbstractStoreTest,), members)
+        return self.store_class(str(world.shared_dir / "store"))
 
 
 def caught_by(test):
-    def register(fault):
-        CATCHERS.add(test)
-        add_test_class(fault, [test], [KnownFailure(test, f"seeded fault {fault.__name__}")])
-        return fault
+    def build_in(fault):
+        CATCHERS.add(test.partition("[")[0])
+        tests = type(fault.__name__, (OnAStore,), {"store_class": fault})
+        return pytest.mark.caught_by(AbstractStoreTest, test)(tests)
 
-    return register
+    return build_in
 
 
 def as_bytes(value):
     return value.encode() if isinstance(value, str) else value
 
 
-@caught_by("test_set_get")
+@caught_by("test_set_get[1]")
 class ValueEndsAtNul(Sound):
     def set(self, key, value):
         super().set(key, as_bytes(value).partition(b"\0")[0])
 
 
-@caught_by("test_set_get")
+@caught_by("test_set_get[1]")
 class EmptyValueCountsAsMissing(Sound):
     def check(self, keys):
         return super().check(keys) and all(map(self.inner.get, keys))
 
 
-@caught_by("test_large_values")
+@caught_by("test_large_values[1]")
 class LengthHasTwoBytes(Sound):
     def set(self, key, value):
         super().set(key, value[: len(value) % 2**16])
 
 
-@caught_by("test_odd_keys")
+@caught_by("test_odd_keys[1]")
 class KeysIgnoreCase(Sound):
     def name(self, key):
         return key.lower()
 
 
-@caught_by("test_odd_keys")
+@caught_by("test_odd_keys[1]")
 class LongKeysAreCut(Sound):
     def name(self, key):
         return key[:255]
 
 
-@caught_by("test_check")
+@caught_by("test_check[1]")
 class CheckLooksAtTheFirstKey(Sound):
     def check(self, keys):
         return super().check(keys[:1])
 
 
-@caught_by("test_add")
+@caught_by("test_add[1]")
 class CounterIsAFloat(Sound):
     def add(self, key, amount):
         return int(float(super().add(key, amount)))
 
 
-@caught_by("test_compare_set")
+@caught_by("test_compare_set[1]")
 class ExpectingNothingAlwaysWins(Sound):
     def compare_set(self, key, expected, desired):
         if not expected:
@@ -132,13 +125,13 @@ class ExpectingNothingAlwaysWins(Sound):
         return super().compare_set(key, expected, desired)
 
 
-@caught_by("test_multi_get")
+@caught_by("test_multi_get[1]")
 class MultiGetSortsItsKeys(Sound):
     def multi_get(self, keys):
         return [self.get(key) for key in sorted(keys)]
 
 
-@caught_by("test_add_is_atomic")
+@caught_by("test_add_is_atomic[3]")
 class AddReadsThenWrites(Sound):
     def add(self, key, amount):
         total = amount + (int(self.get(key)) if self.check([key]) else 0)
@@ -146,7 +139,7 @@ class AddReadsThenWrites(Sound):
         return total
 
 
-@caught_by("test_compare_set_is_atomic")
+@caught_by("test_compare_set_is_atomic[3]")
 class CompareSetReadsThenWrites(Sound):
     def compare_set(self, key, expected, desired):
         held = self.get(key) if self.check([key]) else b""
@@ -156,14 +149,14 @@ class CompareSetReadsThenWrites(Sound):
         return desired
 
 
-@caught_by("test_set_is_atomic")
+@caught_by("test_set_is_atomic[3]")
 class SetEmptiesThenFills(Sound):
     def set(self, key, value):
         super().set(key, b"")
         super().set(key, value)
 
 
-@caught_by("test_others_see_each_write")
+@caught_by("test_others_see_each_write[3]")
 class ReadsAreCached(Sound):
     def __init__(self, path):
         super().__init__(path)
@@ -177,29 +170,34 @@ class ReadsAreCached(Sound):
         return self.cache.setdefault(key, super().get(key))
 
 
-@caught_by("test_wait_needs_every_key")
+@caught_by("test_wait_needs_every_key[3]")
 class AnyKeyEndsAWait(Sound):
     def is_ready(self, keys):
         return any(self.check([key]) for key in keys)
 
 
-@caught_by("test_wait_with_a_timeout")
+@caught_by("test_wait_with_a_timeout[3]")
 class WaitIgnoresItsTimeout(Sound):
     def wait(self, keys, timeout=None):
         super().wait(keys)
 
 
-@caught_by("test_wait_with_a_timeout")
+@caught_by("test_wait_with_a_timeout[3]")
 class WaitKeepsItsTimeout(Sound):
     def wait(self, keys, timeout=None):
         self.set_timeout(timeout or self.timeout)
         super().wait(keys)
 
 
-@caught_by("test_set_timeout")
+@caught_by("test_set_timeout[3]")
 class TimeoutLosesItsFraction(Sound):
     def wait(self, keys, timeout=None):
         super().wait(keys, timedelta(seconds=(timeout or self.timeout).seconds, microseconds=1))
 
 
-add_test_class(Sound, CATCHERS)
+# Those tests, and no others, on the store without a fault.
+TestSound = type(
+    "TestSound",
+    (OnAStore,),
+    {name: None for name in dir(OnAStore) if name.startswith("test") and name not in CATCHERS},
+)

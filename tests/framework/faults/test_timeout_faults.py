@@ -1,52 +1,36 @@
-"""Backends that mishandle a timeout, and the test that catches each.
-
-Each is a strict known failure of that test alone, so a fault that gets through fails the run.
-"""
+"""Backends that ignore or mishandle a timeout."""
 
 import contextlib
+import functools
 import time
 from datetime import timedelta
 
-from c10d_reference import ReferenceGroup, describe
+import pytest
+from c10d_reference import ReferenceGroup
 
-from pytest_c10d import KnownFailure, skip_if_win32
+from pytest_c10d import skip_if_win32
 from pytest_c10d.common import AbstractTimeoutTest
 
 pytestmark = skip_if_win32("every failure costs new ranks, which are slow to start there")
 
 HALF_AN_HOUR = timedelta(minutes=30)
+caught_by = functools.partial(pytest.mark.caught_by, AbstractTimeoutTest)
 
 
-def caught_by(test, kind="wrong"):
-    def register(fault):
-        members = dict.fromkeys(n for n in dir(AbstractTimeoutTest) if n.startswith("test"))
-        del members[test.partition("[")[0]]
-        members |= {
-            "__module__": __name__,
-            "backend": describe(fault.__name__.lower(), fault),
-            "known_failures": [KnownFailure(test, f"seeded fault {fault.__name__}", kind=kind)],
-        }
-        name = f"Test{fault.__name__}"
-        globals()[name] = type(name, (AbstractTimeoutTest,), members)
-        return fault
-
-    return register
-
-
-@caught_by("test_default_group_timeout")
+@caught_by("test_default_group_timeout[3]")
 class IgnoresTheGroupsTimeout(ReferenceGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, HALF_AN_HOUR)
 
 
-@caught_by("test_subgroup_timeout")
+@caught_by("test_subgroup_timeout[2]")
 class RecvHasNoTimeout(ReferenceGroup):
     def recv(self, tensors, peer, tag):
         self.timeout = HALF_AN_HOUR
         return super().recv(tensors, peer, tag)
 
 
-@caught_by("test_default_group_timeout")
+@caught_by("test_default_group_timeout[3]")
 class GivesUpEarly(ReferenceGroup):
     """Counts the timeout for each peer, once it is connected."""
 
@@ -56,7 +40,7 @@ class GivesUpEarly(ReferenceGroup):
         return everyone
 
 
-@caught_by("test_dead_peer")
+@caught_by("test_dead_peer[3]")
 class CarriesOnWithoutThePeer(ReferenceGroup):
     def exchange(self, call, tensors, opts):
         with contextlib.suppress(RuntimeError):
@@ -64,7 +48,7 @@ class CarriesOnWithoutThePeer(ReferenceGroup):
         return [tensors] * self.size()
 
 
-@caught_by("test_timeout_is_per_group_and_per_call", kind="error")
+@caught_by("test_timeout_is_per_group_and_per_call[2]", kind="error")
 class TimeoutRunsFromCreation(ReferenceGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, timeout)
@@ -76,13 +60,13 @@ class TimeoutRunsFromCreation(ReferenceGroup):
         return super().exchange(call, tensors, opts)
 
 
-@caught_by("test_call_timeout")
+@caught_by("test_call_timeout[2]")
 class IgnoresTheCallsTimeout(ReferenceGroup):
     def exchange(self, call, tensors, opts):
         return super().exchange(call, tensors, None)
 
 
-@caught_by("test_wait_timeout[*-rooted]")
+@caught_by("test_wait_timeout[2-rooted]")
 class WaitOfScatterHidesItsTimeout(ReferenceGroup):
     def scatter(self, outputs, inputs, opts):
         work = super().scatter(outputs, inputs, opts)
@@ -97,7 +81,7 @@ class WaitOfScatterHidesItsTimeout(ReferenceGroup):
         return work
 
 
-@caught_by("test_rank_0_never_arrives")
+@caught_by("test_rank_0_never_arrives[2]")
 class WaitsForRank0ForEver(ReferenceGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, timeout)
