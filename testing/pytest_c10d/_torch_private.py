@@ -1,5 +1,6 @@
 """The runner's uses of torch's private API. tests/framework/test_private_api.py checks each."""
 
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -46,3 +47,29 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def bind_gloo_to_address(address: str) -> None:
+    """Have new gloo groups listen there. On Windows no variable can ask for that."""
+    from torch.distributed import distributed_c10d
+
+    module: Any = distributed_c10d
+    gloo, make = module.ProcessGroupGloo, getattr(module, GROUP_MAKER)
+
+    class Bound(gloo):  # type: ignore[misc, valid-type]
+        def __init__(self, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> None:
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=address)]
+            options._timeout = timeout
+            super().__init__(store, rank, size, options)
+
+    @functools.wraps(make)
+    def make_bound(*args: Any, **kwargs: Any) -> Any:
+        # Only meanwhile: torch also uses the name to recognise gloo groups that C++ hands back.
+        module.ProcessGroupGloo = Bound
+        try:
+            return make(*args, **kwargs)
+        finally:
+            module.ProcessGroupGloo = gloo
+
+    setattr(module, GROUP_MAKER, make_bound)

@@ -12,7 +12,8 @@ from .backend import Backend
 from .builtin import GLOO, NCCL
 from .errors import Misuse
 from .marker import Case
-from .options import Settings
+from .options import SETTINGS, Settings
+from .torchrun import CLUSTER
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,12 @@ def obstacles(item: pytest.Item, case: Case | None) -> Iterator[Obstacle]:
     registry.check_known(case.backend)
     if case.backend.world_sizes is not None and case.size not in case.backend.world_sizes:
         yield Obstacle(f"unsupported: {case.backend} does not run at world size {case.size}")
-    if obstacle := backend_obstacle(case.backend, case.size):
+    cluster = item.config.stash.get(CLUSTER, None)
+    if cluster and case.size > len(cluster.seats):
+        yield Obstacle(f"needs {case.size} ranks, and torchrun launched {len(cluster.seats)}")
+    slots = (cluster.local_ranks if cluster else case.backend.device_slots)(case.size)
+    shares = item.config.stash[SETTINGS].share_gpu and not cluster
+    if obstacle := backend_obstacle(case.backend, 1 if shares else max(slots) + 1):
         yield obstacle
     for mark in item.iter_markers("c10d_needs"):
         try:
@@ -44,7 +50,13 @@ def obstacles(item: pytest.Item, case: Case | None) -> Iterator[Obstacle]:
             yield Obstacle(f"unsupported: {case.backend} has no {lacking}")
 
 
-def backend_obstacle(backend: Backend, size: int = 1) -> Obstacle | None:
+def gated_gpus(item: pytest.Item) -> int:
+    """The most GPUs that an admitted item's gates ask for."""
+    marks = item.iter_markers("skip_if_lt_x_gpu")
+    return max((n for mark in marks for n in (*mark.args, *mark.kwargs.values())), default=0)
+
+
+def backend_obstacle(backend: Backend, needed: int = 1) -> Obstacle | None:
     if not machine.has_distributed():
         return Obstacle("this build of torch has no torch.distributed", backend)
     for name in backend.torch_backends:
@@ -53,7 +65,6 @@ def backend_obstacle(backend: Backend, size: int = 1) -> Obstacle | None:
     # A setup hook may be what brings a device type of its own; then only the rank can count.
     if backend.device == "cpu" or (backend.setup and backend.device not in ("cuda", "xpu")):
         return None
-    needed = max(map(backend.device_index, range(size))) + 1 if backend.device_index else size
     found = machine.device_count(backend.device)
     if found >= needed:
         return None

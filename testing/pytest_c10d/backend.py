@@ -104,6 +104,10 @@ class Backend:
         """The relative error that it declares for a dtype, or 0."""
         return self.tolerances.get(capabilities.dtype(dtype), 0.0)
 
+    def device_slots(self, size: int) -> tuple[int, ...]:
+        """For each rank, which of the test's devices it uses."""
+        return tuple(map(self.device_index or int, range(size)))
+
     @property
     def backend_string(self) -> str:
         return self.backend or self.name

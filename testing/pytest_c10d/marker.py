@@ -42,6 +42,12 @@ class Case:
         return self.label
 
 
+GIVEN_CASE = pytest.StashKey[Case]()
+"""The case of an item that has no marker, from the plugin that drives it."""
+DRIVEN_BY_A_PLUGIN = pytest.StashKey[bool]()
+"""Set at collection on an item that may later be given a case."""
+
+
 def is_ranked(item: pytest.Item) -> bool:
     return is_testcase(item) or item.get_closest_marker("ranks") is not None
 
@@ -61,6 +67,8 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
 
 def case_of(item: pytest.Item) -> Case:
     """The item's case, with marks that came after parametrization taken into account."""
+    if GIVEN_CASE in item.stash:
+        return item.stash[GIVEN_CASE]
     if not isinstance(item, pytest.Function):
         raise Misuse("the ranks marker works on test functions only")
     defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)

@@ -1,6 +1,7 @@
 """Command-line options and their ini twins."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -34,6 +35,10 @@ _SINGLE = {
     "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
 }
+_FLAGS = {
+    "adopt": "run subclasses of torch's own MultiProcessTestCase on this runner",
+    "share-gpu": "let several ranks share a GPU when there are too few",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Settings:
     start_timeout: float
     max_ranks: int
     seed: int | None
+    adopt: bool
+    share_gpu: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -62,6 +69,9 @@ def add(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _SINGLE.items():
         group.addoption(f"--c10d-{name}", metavar=metavar, help=text)
         parser.addini(_key(name), text)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--c10d-{name}", action="store_true", default=None, help=text)
+        parser.addini(_key(name), text, type="bool", default=False)
 
 
 def read(config: pytest.Config) -> Settings:
@@ -73,13 +83,15 @@ def read(config: pytest.Config) -> Settings:
         backends=tuple(_given(config, "backend")) or ("gloo",),
         required=dict(_parse("require", text, _promise) for text in _given(config, "require")),
         setup=one("setup", str),
-        start=cast(Start, one("start", _choice(Start)) or "auto"),
+        start=cast(Start, one("start", _start) or "auto"),
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
         diagnose=one("diagnose", _choice(Literal["on", "off"])) != "off",
         start_timeout=one("start-timeout", _seconds) or 300.0,
         max_ranks=one("max-ranks", _whole_number(1)) or 128,
         seed=one("seed", _whole_number(0)),
+        adopt=_given(config, "adopt"),
+        share_gpu=_given(config, "share-gpu"),
     )
 
 
@@ -95,8 +107,8 @@ def _given(config: pytest.Config, name: str) -> Any:
     value = config.getoption(_key(name))
     try:
         return config.getini(_key(name)) if value is None else value
-    except TypeError as error:
-        raise pytest.UsageError(f"{error}; write the value in quotes") from None
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"{_key(name)}: {error}") from None
 
 
 def _parse(name: str, text: str, parse: Callable[[str], _T]) -> _T:
@@ -113,6 +125,12 @@ def _choice(choices: object) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def _start(text: str) -> str:
+    if text.lower() == "fork" and not hasattr(os, "fork"):
+        raise ValueError("this platform has no fork; choose from auto, spawn")
+    return _choice(Start)(text)
 
 
 def _whole_number(least: int) -> Callable[[str], int]:

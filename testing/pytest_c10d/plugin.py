@@ -2,17 +2,20 @@
 
 import pytest
 
-from . import gates, marker, options
+from . import adopt, gates, marker, options, torchrun
 from . import world as worlds
-from .runner.controller import Controller
+from .runner.cluster.session import TorchrunSession
+from .runner.controller import CONTROLLER, Controller
 from .runner.identity import WORKER_PLUGIN, key_of
 from .runner.summary import Summary
 
 pytest.register_assert_rewrite("pytest_c10d.common")
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add(parser)
+    if launch := torchrun.launch():
+        pluginmanager.register(TorchrunSession(launch), "c10d-torchrun")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -20,8 +23,12 @@ def pytest_configure(config: pytest.Config) -> None:
     for name, description in gates.DESCRIPTIONS.items():
         config.addinivalue_line("markers", f"{name}: {description}")
     config.stash[options.SETTINGS] = options.read(config)
-    if not config.pluginmanager.has_plugin(WORKER_PLUGIN):
-        config.pluginmanager.register(Controller(config), "c10d-controller")
+    is_worker = config.pluginmanager.has_plugin(WORKER_PLUGIN)
+    if config.stash[options.SETTINGS].adopt:
+        config.pluginmanager.register(adopt.AdoptedRank() if is_worker else adopt.Adoption())
+    if not is_worker:
+        config.stash[CONTROLLER] = Controller(config)
+        config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
         config.pluginmanager.register(Summary(config), "c10d-summary")
 
 

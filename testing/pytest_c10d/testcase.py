@@ -31,6 +31,8 @@ class MultiProcessTestCase(unittest.TestCase):
     @property
     def file_name(self) -> str:
         """A path that all ranks share and nothing has used."""
+        if self.world.hosts > 1:
+            self.skipTest("file_name needs all ranks on one host; use self.world.store")
         return str(self.world.shared_dir / "rendezvous")
 
     def run(self, result: unittest.TestResult | None = None) -> Any:

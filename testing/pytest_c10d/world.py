@@ -26,6 +26,8 @@ class World:
     size: int
     device: torch.device
     backend: Backend
+    hosts: int
+    """How many machines the ranks are on: 1, except under torchrun."""
     _make_store: Callable[[], Store] = field(repr=False)
     _make_shared_dir: Callable[[], Path] = field(repr=False)
     _group_timeout: timedelta = field(repr=False)
@@ -37,7 +39,7 @@ class World:
 
     @functools.cached_property
     def shared_dir(self) -> Path:
-        """A folder that this test's ranks share. `tmp_path` is private to a rank."""
+        """A folder that this test's ranks on one host share. `tmp_path` is private to a rank."""
         return self._make_shared_dir()
 
     def init_group(self, *, store: Store | None = None, timeout: timedelta | None = None) -> None:

@@ -74,11 +74,11 @@ class Project:
         ours = {"PYTHONPATH": path, "RECORD": record, "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
         return env | temp | ours | (extra or {})
 
-    def start(self, *args, env=None, runner=("-m", "pytest"), shuffle=False):
+    def start(self, *args, env=None, runner=(), shuffle=False):
         (self.temp / "reports.jsonl").write_text("")
         plugins = ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
         return subprocess.Popen(
-            [sys.executable, *runner, *plugins, *args],
+            [sys.executable, *runner, "-m", "pytest", *plugins, *args],
             cwd=self.folder,
             env=self.environment(env),
             stdin=subprocess.DEVNULL,

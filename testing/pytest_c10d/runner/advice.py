@@ -34,6 +34,7 @@ def rerun_command(item: pytest.Item, seed: int) -> str:
     for name in ("start", "isolation", "timeout", "diagnose", "max-ranks"):
         if given := config.getoption(f"c10d_{name.replace('-', '_')}"):
             words.append(f"--c10d-{name}={given}")
+    words += ["--c10d-adopt"] * settings.adopt + ["--c10d-share-gpu"] * settings.share_gpu
     words.append(f"--c10d-seed={seed}")
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 

@@ -13,11 +13,14 @@ from ..backend import Backend
 from ..errors import Misuse, StartError
 from ..options import SETTINGS
 from . import advice
+from .cluster.session import LEADER
 from .fleet import Fleet
+from .launch.local import LocalLaunchers
 from .ranked_test import RankedTest, retire
-from .site import SiteMaker
+from .site import SiteMaker, chosen_options, seed_of
 
 _RANKED = pytest.StashKey[RankedTest]()
+_WITHIN_CALL = pytest.StashKey[RankedTest]()
 _LOOKS_RANKED = re.compile(rb"mark\.ranks|MultiProcessTestCase|pytest_c10d\.common")
 
 
@@ -32,15 +35,34 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        self._fleet = Fleet(self._settings, SiteMaker(self._config).make)
+        maker, leader = SiteMaker(self._config), self._config.stash.get(LEADER, None)
+        make_site = functools.partial(leader.make_site, maker) if leader else maker.make
+        if leader:
+            leader.welcome(seed_of(self._config), chosen_options(self._config))
+        self._fleet = Fleet(self._settings, LocalLaunchers(self._settings, make_site), leader)
         self._config.add_cleanup(self._fleet.close)
+
+    def warm_up(self) -> None:
+        if self._may_warm_up:
+            self._may_warm_up = False
+            self._fleet.warm_up()
+
+    def note(self, text: str) -> None:
+        """Have the run's summary say this, once."""
+        self._fleet.notes.append(text)
+
+    def run_within_call(self, item: pytest.Function, case: marker.Case) -> None:
+        """Run an unmarked item on ranks, from within its own call, and raise as that ended."""
+        __tracebackhide__ = True
+        item.stash[marker.GIVEN_CASE] = case
+        item.stash[_WITHIN_CALL] = ranked = RankedTest(item, self._fleet)
+        ranked.run_whole()
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if self._may_warm_up and isinstance(collector, pytest.Module):
             with contextlib.suppress(OSError):
                 if _LOOKS_RANKED.search(collector.path.read_bytes()):
-                    self._may_warm_up = False
-                    self._fleet.warm_up()
+                    self.warm_up()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -58,7 +80,8 @@ class Controller:
             self._collected.append(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not any(map(marker.is_ranked, session.items)):
+        driven = (marker.DRIVEN_BY_A_PLUGIN in item.stash for item in session.items)
+        if not any(map(marker.is_ranked, session.items)) and not any(driven):
             self._fleet.close()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -117,12 +140,13 @@ class Controller:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """The innermost wrapper, so that other plugins see the merged report."""
         report = yield
-        ranked = item.stash.get(_RANKED, None)
+        ranked = item.stash.get(_RANKED, None) or item.stash.get(_WITHIN_CALL, None)
         if ranked and ranked.amend(report) and self._wants_debugger:
             # pdb would open in the runner's frames, where there is nothing to see.
             call.excinfo = None
         if self._fleet.notes:
-            report.c10d_notes, self._fleet.notes = self._fleet.notes, []  # type: ignore[attr-defined]
+            report.c10d_notes = self._fleet.notes.copy()  # type: ignore[attr-defined]
+            self._fleet.notes.clear()
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -174,3 +198,6 @@ class Controller:
         except Misuse as error:
             return str(error)
         return None
+
+
+CONTROLLER = pytest.StashKey[Controller]()

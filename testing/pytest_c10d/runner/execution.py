@@ -14,6 +14,7 @@ from .files import STREAMS, label
 from .fleet import Crew, Fleet
 from .merge import merge
 from .records import Job, Leave, Phase, PhaseResult, Report, Step, TestKey, When
+from .seating import Seating
 from .supervisor import Supervisor
 
 _LEAST_GROUP_SECONDS = 20.0
@@ -44,7 +45,9 @@ class Execution:
         self.reports: list[Report] = []
         """The ranks' reports that have not been passed on yet."""
 
-    def set_up(self, test: TestKey, case: Case, seed: int, *, trace: bool) -> PhaseResult:
+    def set_up(
+        self, test: TestKey, case: Case, seating: Seating, seed: int, *, trace: bool
+    ) -> PhaseResult:
         start_timeout = self._fleet.site.start_timeout
         result = self._watch("start", start_timeout, start_timeout)
         if self.is_over:
@@ -53,11 +56,18 @@ class Execution:
             # What a spawned rank printed while collecting, the controller has printed too.
             rank.files.skip()
         self._new = []
+        leader, limit = self._fleet.leader, self._group_seconds
         folder = self._fleet.site.new_path("world")
         self._store = f"{folder}.store"
-        limit = self._group_seconds
         for number, rank in enumerate(self._crew.ranks):
-            rank.send(Job(test, number, case.size, seed, self._timeout, limit, folder, trace))
+            job = Job(
+                *(test, number, case.size, seed, self._timeout, limit, folder.name, trace),
+                env={**(seating.env[number] if seating.env else {}), **case.env},
+                device=seating.devices[number] if seating.devices else None,
+                store_address=leader.store_address if leader else None,
+                hosts=leader.cluster.hosts(case.size) if leader else 1,
+            )
+            rank.send(job)
         result = self._watch("join", limit, limit)
         self._fleet.reap()
         if self.is_over or merge(result).outcome != "passed":
@@ -145,8 +155,8 @@ class Execution:
             return
         if rest := self._fleet.rest_of_pool(self._crew):
             # They took no part in this test, but hold fixtures and coverage from earlier ones.
-            supervisor = Supervisor(rest.ranks)
-            for rank in rest.ranks:
+            supervisor = Supervisor(rest)
+            for rank in rest:
                 rank.send(Leave(_LEAST_GROUP_SECONDS, exit=True))
             supervisor.watch("leave", _LEAST_GROUP_SECONDS, _LEAST_GROUP_SECONDS)
         self._fleet.dismiss(self._crew)

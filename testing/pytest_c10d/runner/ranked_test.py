@@ -1,11 +1,12 @@
 """Stands in for a ranked item's setup, call and teardown in the controller."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import pytest
 
-from .. import marker
+from .. import admission, marker
 from ..errors import Misuse, StartError
 from ..options import DEFAULT_TIMEOUT, SETTINGS
 from . import outcome
@@ -15,6 +16,7 @@ from .fleet import Crew, Fleet
 from .identity import key_of
 from .merge import merge
 from .records import Expectation, PhaseResult, When
+from .seating import Seating
 from .site import seed_of
 
 
@@ -23,8 +25,10 @@ class RankedTest:
         self._item = item
         self._fleet = fleet
         self._execution: Execution | None = None
+        self._seating = Seating()
         self._outcome: outcome.Outcome | None = None
         self._expectations: list[Expectation] = []
+        self._section: When | None = None
         self.outer_timeout: float | None = None
         """pytest-timeout's limit for this test."""
         self.next_item: pytest.Item | None = None
@@ -34,7 +38,9 @@ class RankedTest:
         try:
             self._case = marker.case_of(self._item)
             retire(self._item, self._fleet, self._fleet.pools(surplus_only=True))
-            crew = self._fleet.acquire(self._case)
+            # Waiting for devices comes before any limit starts to run.
+            self._seating = seating = self._fleet.seat(self._case, admission.gated_gpus(self._item))
+            crew = self._fleet.acquire(self._case, seating)
         except (Misuse, StartError) as error:
             self.refuse(str(error))
             raise
@@ -45,7 +51,7 @@ class RankedTest:
         execution = Execution(self._fleet, crew, self._timeout(), live=live, diagnose=diagnose)
         self._execution = execution
         test, seed, trace = key_of(self._item), seed_of(self._item.config), by_default or diagnose
-        self._run("setup", lambda: execution.set_up(test, self._case, seed, trace=trace))
+        self._run("setup", lambda: execution.set_up(test, self._case, seating, seed, trace=trace))
 
     def runtest(self) -> None:
         __tracebackhide__ = True
@@ -61,6 +67,28 @@ class RankedTest:
                 self._run("teardown", lambda: execution.tear_down(next_test))
         finally:
             self._execution = None
+            if self._seating.lease:
+                # The next holder needs the memory that ending ranks still have.
+                self._fleet.reap()
+                self._seating.release()
+
+    def run_whole(self) -> None:
+        """All three phases as one, for an item whose own call has asked for it."""
+        __tracebackhide__ = True
+        self._section = "call"
+        try:
+            self.setup()
+            self.runtest()
+        finally:
+            first = self._outcome
+            try:
+                self.teardown()
+            finally:
+                if first and (first.status == "failed" or not self._has_failed()):
+                    self._outcome = first
+
+    def _has_failed(self) -> bool:
+        return self._outcome is not None and self._outcome.status == "failed"
 
     def refuse(self, message: str) -> None:
         __tracebackhide__ = True
@@ -91,7 +119,7 @@ class RankedTest:
         except BaseException:
             execution.abandon()
             raise
-        execution.take_output(lambda stream, text: item.add_report_section(when, stream, text))
+        execution.take_output(functools.partial(item.add_report_section, self._section or when))
         reports, execution.reports = execution.reports, []
         outcome.pass_on(item, reports)
         if merge(result).outcome == "passed":

@@ -26,6 +26,9 @@ class Invocation:
     options: dict[str, Any]
     """Options whose values the controller chose as it started."""
     xdist_input: dict[str, Any] | None
+    shared_root: Path
+    """Where this host's ranks keep what they share."""
+    under_torchrun: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,14 @@ class Job:
     seed: int
     timeout: float
     seconds: float
-    folder: Path
+    world_name: str
+    """Names the test's store and its shared folder."""
     trace: bool
+    env: dict[str, str]
+    device: int | None = None
+    store_address: tuple[str, int] | None = None
+    """Of a TCP store to meet in, where a file will not do."""
+    hosts: int = 1
 
 
 @dataclass(frozen=True)

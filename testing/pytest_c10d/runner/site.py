@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .. import _pytest_private
+from .. import _pytest_private, torchrun
 from ..options import SETTINGS
 from .launch.worker import Site
 from .records import Invocation
@@ -35,46 +35,60 @@ def seed_of(config: pytest.Config) -> int:
     return shuffled if isinstance(shuffled, int) else 0
 
 
+def chosen_options(config: pytest.Config) -> dict[str, object]:
+    """Options whose values were drawn as the run started."""
+    shuffled = getattr(config.option, "randomly_seed", None)
+    return {"randomly_seed": shuffled} if isinstance(shuffled, int) else {}
+
+
 class SiteMaker:
     """Notes the process's state before any test can change it; makes folders only when asked."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._env = dict(os.environ)
+        if "TORCHELASTIC_MAX_RESTARTS" in self._env:
+            self._env = {k: v for k, v in self._env.items() if not k.startswith(torchrun.VARIABLES)}
         self._sys_path = tuple(os.path.abspath(entry) for entry in sys.path)
 
-    def make(self) -> Site:
+    def make(self, folder: Path | None = None, interface: str | None = None) -> Site:
+        """By default under pytest's temp folder, and on loopback."""
         config = self._config
-        folder = Path(tempfile.mkdtemp(prefix="c10d-", dir=_pytest_private.base_temp(config)))
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="c10d-", dir=_pytest_private.base_temp(config)))
         return Site(
-            self._invocation(),
+            self._invocation(folder),
             config.invocation_params.dir,
-            self._environment(folder),
+            self._environment(folder, interface),
             folder,
             config.stash[SETTINGS].start_timeout,
         )
 
-    def _invocation(self) -> Invocation:
+    def _invocation(self, folder: Path) -> Invocation:
         config = self._config
-        shuffled = getattr(config.option, "randomly_seed", None)
         xdist = getattr(config, "workerinput", None)
         return Invocation(
             args=tuple(map(str, config.invocation_params.args)),
             sys_path=self._sys_path,
             plugins=tuple(p for p in config.invocation_params.plugins or () if isinstance(p, str)),
             seed=seed_of(config),
-            options={"randomly_seed": shuffled} if isinstance(shuffled, int) else {},
+            options=chosen_options(config),
+            shared_root=folder,
             xdist_input=xdist and {k: v for k, v in xdist.items() if isinstance(v, (str, int))},
         )
 
-    def _environment(self, folder: Path) -> dict[str, str]:
+    def _environment(self, folder: Path, interface: str | None) -> dict[str, str]:
         env = dict(_DEFAULT_ENV)
-        if sys.platform in _LOOPBACK:
-            env |= dict.fromkeys(_INTERFACE_VARIABLES, _LOOPBACK[sys.platform])
+        loopback = _LOOPBACK.get(sys.platform)
+        if interface not in (None, loopback):
+            # Gloo would go by the host's name, which often means loopback. NCCL chooses well.
+            env["GLOO_SOCKET_IFNAME"] = str(interface)
+        elif loopback:
+            env |= dict.fromkeys(_INTERFACE_VARIABLES, loopback)
         env |= self._env
         if not env.get("PYTHONHASHSEED", "").isdecimal():
             # Or each process would order a set of parameters differently under the same ids.
-            env["PYTHONHASHSEED"] = str(seed_of(self._config) % 2**32)
+            env["PYTHONHASHSEED"] = "0"
         env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
 

@@ -3,8 +3,9 @@
 import pytest
 
 from ..options import DEFAULT_TIMEOUT, SETTINGS
+from ..torchrun import CLUSTER
 from . import edits
-from .fleet import initial_start
+from .launch.local import initial_start
 from .records import Expectation
 from .site import seed_of
 
@@ -19,10 +20,17 @@ class Summary:
         settings = self._config.stash[SETTINGS]
         start, why = initial_start(settings)
         isolation = settings.isolation or ("process" if start == "fork" else "group")
+        cluster = self._config.stash.get(CLUSTER, None)
+        launched = len(cluster.seats) if cluster else 0
+        hosts = (
+            f", torchrun={launched} processes on {cluster.hosts(launched)} host(s)"
+            if cluster
+            else ""
+        )
         return (
             f"c10d: start={start} ({why}), isolation={isolation}, "
             f"backend={'+'.join(settings.backends)}, "
-            f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s, seed={seed_of(self._config)}"
+            f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s, seed={seed_of(self._config)}{hosts}"
         )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

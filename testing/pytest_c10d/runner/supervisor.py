@@ -20,6 +20,8 @@ _STOP_PEERS = 0.7
 _CLEAN_UP = 5.0
 """How long teardown may take once the test has been stopped."""
 _STACK_WAIT = 1.5
+_MOST_WAITABLES = 60
+"""Windows' limit. Any ranks beyond it are heard at the next tick."""
 
 
 class Supervisor:
@@ -151,7 +153,7 @@ class Supervisor:
         # A rank with nothing to wait on has closed its channel, and its exit is about to show.
         timeout = _TICK if all(each) else 0.002
         if waitables := list({id(one): one for several in each for one in several}.values()):
-            wait(waitables, timeout)
+            wait(waitables[:_MOST_WAITABLES], timeout)
         else:
             time.sleep(timeout)
 

@@ -43,7 +43,8 @@ def test_world(world, request):
     assert request.node.name == f"test_world[gloo-{world.size}]"
     assert (world.rank, world.size) == (dist.get_rank(), dist.get_world_size())
     assert (world.device, world.backend.name) == (torch.device("cpu"), "gloo")
-    assert isinstance(world.store, dist.FileStore)
+    assert isinstance(world.store, dist.FileStore) or os.environ.get("EXPECT_TORCHRUN")
+    assert "RANK" not in os.environ
 
 
 def test_fixtures(world, session_value, module_value, letter):

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from ..files import RankFiles
 from ..records import Exited, Job, Leave, Report, Step
 
+Environment = tuple[tuple[str, str], ...]
+
 
 class RankProcess(Protocol):
     """A process that can be a rank. It first reports the phase "start"."""

@@ -4,20 +4,22 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import signal
-import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ..files import RankFiles
 from ..records import Invocation
 from .base import Channel
 
+if sys.platform == "win32":
+    from .windows import ProcessTree
+else:
+    from .posix import ProcessTree
+
 _BOOT = "from pytest_c10d.runner.rank.boot import main; main()"
-_EXIT_SECONDS = 10
 
 
 @dataclass
@@ -47,45 +49,30 @@ class Worker:
             stdout, stderr = self.files.open("stdout"), self.files.open("stderr")
             temporary.callback(os.close, stdout)
             temporary.callback(os.close, stderr)
-            self._process = subprocess.Popen(
-                [sys.executable, *_interpreter_flags(), "-c", _BOOT, role, str(theirs.fileno())],
+            handle = theirs.fileno()
+            self._tree = ProcessTree(
+                [sys.executable, *_interpreter_flags(), "-c", _BOOT, role, str(handle)],
+                handle,
                 cwd=site.cwd,
                 env={**site.env, **env},
-                # The worker ends everything below it when this pipe closes, however we die.
-                stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
-                **_passing(theirs.fileno()),
             )
         self.channel.send((site.invocation, self.files.stem))
 
     def status(self) -> int | None:
-        return self._process.poll()
+        return self._tree.status()
 
     def kill(self) -> None:
-        assert self._process.stdin is not None
-        if not self._process.stdin.closed:
-            # A fork of this process may hold the pipe open, so closing it is not enough.
-            with contextlib.suppress(OSError):
-                os.write(self._process.stdin.fileno(), b"\n")
-            self._process.stdin.close()
+        self._tree.kill()
 
     def close(self) -> int:
         self.kill()
         self.channel.close()
-        try:
-            return self._process.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            return self._process.wait()
+        return self._tree.wait()
 
     def output(self) -> str:
         return (self.files.take("stdout") + self.files.take("stderr")).strip()
-
-
-def _passing(handle: int) -> dict[str, Any]:
-    # In a session of its own, Ctrl-C reaches only the controller, which then stops the ranks.
-    return {"pass_fds": [handle], "start_new_session": True}
 
 
 def _interpreter_flags() -> list[str]:

@@ -3,21 +3,19 @@
 import faulthandler
 import os
 import sys
-from multiprocessing.connection import Connection
+from multiprocessing import connection as connections
 from typing import Any
 
 import pytest
 
 from ..files import RankFiles
-from . import accepting, keeper
+from . import accepting
 from .collection import WorkerPlugin
 
 
 def main() -> None:
     role, handle = sys.argv[1], int(sys.argv[2])
-    keeper.fork_worker(handle)
-    os.set_inheritable(handle, False)
-    connection: Connection[Any, Any] = Connection(handle)
+    connection = _inherit(handle)
     invocation, stem = connection.recv()
     faulthandler.enable()
     sys.path[:] = invocation.sys_path
@@ -28,3 +26,11 @@ def main() -> None:
     status = pytest.main(list(invocation.args), plugins=[*invocation.plugins, plugin])
     sys.stdout.flush()
     os._exit(status or 1)
+
+
+def _inherit(handle: int) -> Any:
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return connections.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return connections.Connection(handle)

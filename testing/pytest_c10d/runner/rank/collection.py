@@ -11,7 +11,7 @@ from ... import _pytest_private
 from ..files import RankFiles
 from ..identity import WORKER_PLUGIN, key_of
 from ..records import Invocation
-from . import template, warmup
+from . import warmup
 from .service import Catalogue, Service
 
 # Options that would make a worker repeat, undo or wait for what the controller does.
@@ -87,8 +87,8 @@ class WorkerPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        if self._role == "rank":
-            # Spawned ranks each collect for themselves, and must draw the same parameters.
+        if self._role == "rank" or self._invocation.under_torchrun:
+            # These ranks do not come from one collection, yet must draw the same parameters.
             warmup.import_torch()
             warmup.seed(self._invocation.seed)
 
@@ -109,8 +109,10 @@ class WorkerPlugin:
         if self._invocation.xdist_input is not None:
             # Set this late so that only fixtures such as worker_id see it.
             session.config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
-        service = Service(session, self._catalogue)
+        service = Service(session, self._catalogue, self._invocation)
         connection, files = self._connection, self._files
         if self._role == "template":
+            from . import template  # Only POSIX can import it.
+
             connection, files = template.serve(connection)
         service.serve(connection, files)

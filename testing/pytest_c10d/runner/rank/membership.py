@@ -8,10 +8,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from ... import paths
 from ... import world as worlds
 from ...backend import Backend
 from ...marker import Case
-from ..records import Job
+from ..records import Invocation, Job
 from . import warmup
 
 # Longer than the deadline, whose report says more than a backend's timeout does.
@@ -19,7 +20,8 @@ _GROUP_TIMEOUT = timedelta(minutes=30)
 
 
 class Membership:
-    def __init__(self) -> None:
+    def __init__(self, run: Invocation) -> None:
+        self._shared_root = run.shared_root
         self._set_up: set[Backend] = set()
         self._world: worlds.World | None = None
         self._group: object = None
@@ -28,8 +30,8 @@ class Membership:
         __tracebackhide__ = True
         import torch.distributed as dist
 
-        if case.env:
-            os.environ.update(case.env)
+        if job.env:
+            os.environ.update(job.env)
             dist.set_debug_level_from_env()
         if case.backend not in self._set_up:
             if case.backend.setup:
@@ -38,10 +40,11 @@ class Membership:
         self._world = worlds.World(
             job.rank,
             job.size,
-            _select_device(case.backend, job.rank),
+            _select_device(case.backend, job),
             case.backend,
-            functools.partial(_file_store, job),
-            functools.partial(_shared_dir, job),
+            job.hosts,
+            functools.partial(_store, job, self._shared_root),
+            functools.partial(_shared_dir, job, self._shared_root),
             _timeout(job),
         )
         worlds.set_current(self._world)
@@ -69,24 +72,28 @@ def _timeout(job: Job) -> timedelta:
     return max(_GROUP_TIMEOUT, timedelta(seconds=min(job.timeout, 1e6) + 60))
 
 
-def _select_device(backend: Backend, rank: int) -> Any:
+def _select_device(backend: Backend, job: Job) -> Any:
     import torch
 
-    if backend.device == "cpu":
+    if backend.device == "cpu" or job.device is None:
         return torch.device("cpu")
-    index = backend.device_index(rank) if backend.device_index else rank
-    torch.get_device_module(backend.device).set_device(index)
-    return torch.device(backend.device, index)
+    torch.get_device_module(backend.device).set_device(job.device)
+    return torch.device(backend.device, job.device)
 
 
-def _file_store(job: Job) -> Any:
+def _store(job: Job, root: Path) -> Any:
     import torch.distributed as dist
 
-    store = dist.FileStore(f"{job.folder}.store", job.size)
+    if job.store_address:
+        client = dist.TCPStore(*job.store_address, timeout=_timeout(job))
+        return dist.PrefixStore(job.world_name, client)
+    store = dist.FileStore(str(paths.for_file_store(root) / f"{job.world_name}.store"), job.size)
     store.set_timeout(_timeout(job))
     return store
 
 
-def _shared_dir(job: Job) -> Path:
-    job.folder.mkdir(exist_ok=True)
-    return job.folder
+def _shared_dir(job: Job, root: Path) -> Path:
+    # Tests make file stores of their own in it.
+    folder = paths.for_file_store(root) / job.world_name
+    folder.mkdir(exist_ok=True)
+    return folder

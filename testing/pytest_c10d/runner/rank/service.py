@@ -18,7 +18,18 @@ import pytest
 from ... import _pytest_private, marker
 from ..advice import NO_DEBUGGER
 from ..files import RankFiles
-from ..records import Failure, Job, Leave, Phase, RecordedWarning, Report, Step, TestKey, When
+from ..records import (
+    Failure,
+    Invocation,
+    Job,
+    Leave,
+    Phase,
+    RecordedWarning,
+    Report,
+    Step,
+    TestKey,
+    When,
+)
 from . import accepting, reporting, warmup
 from .membership import Membership
 
@@ -51,10 +62,10 @@ class Service:
     _stack_file: int
     _job: Job
 
-    def __init__(self, session: pytest.Session, catalogue: Catalogue) -> None:
+    def __init__(self, session: pytest.Session, catalogue: Catalogue, run: Invocation) -> None:
         self._session = session
         self._catalogue = catalogue
-        self._membership = Membership()
+        self._membership = Membership(run)
         self._item: pytest.Item | None = None
         self._subtests: list[pytest.TestReport] = []
         self._warnings: list[RecordedWarning] = []

@@ -17,8 +17,9 @@ from typing import Any
 import psutil
 
 from ..files import RankFiles
+from ..launch import keeper
 from ..records import Fork, Import, Kill, Reaped, TemplateReady
-from . import keeper, warmup
+from . import warmup
 
 
 def serve(control: "Connection[Any, Any]") -> tuple["Connection[Any, Any]", RankFiles]:

@@ -1,10 +1,13 @@
 """Imports and seeds that prepare a process to be a rank."""
 
 import importlib
+import os
 import random
 import sys
 import warnings
 from collections.abc import Iterable
+
+from ... import _torch_private
 
 # Only these are imported on a rank's behalf: a user's module may do anything as it loads.
 _LEARNABLE = ("torch.", "sympy", "mpmath", "numpy.", "networkx", "einops")
@@ -17,6 +20,8 @@ def import_torch() -> None:
         importlib.import_module(name)
     if sys.modules["torch.distributed"].is_available():
         importlib.import_module("pytest_c10d.diagnosis.sampler")
+        if sys.platform == "win32" and "GLOO_SOCKET_IFNAME" not in os.environ:
+            _torch_private.bind_gloo_to_address("127.0.0.1")
 
 
 def import_quietly(modules: Iterable[str]) -> None:

@@ -1,4 +1,7 @@
-"""The parent of a worker on POSIX. It outlasts the controller just long enough to clean up."""
+"""The parent of a worker on POSIX. It outlasts the controller just long enough to clean up.
+
+Run as: keeper.py CHANNEL_DESCRIPTOR COMMAND...
+"""
 
 import contextlib
 import ctypes
@@ -15,18 +18,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LIFELINE = 0
 
 
-def fork_worker(channel: int) -> None:
-    """Return in a new child. This process stays behind to watch it, and ends as it did."""
+def keep(channel: int, command: list[str]) -> NoReturn:
+    """Run the command, and end as it did, or when stdin closes; leave no descendant."""
     controller = os.getppid()
     if sys.platform == "linux":
         # Orphans come to us instead of init, so that not even a daemon gets away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    worker = os.fork()
-    if worker == 0:
-        os.setpgid(0, 0)
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), _LIFELINE)
-        return
+    no_input = (os.POSIX_SPAWN_OPEN, _LIFELINE, os.devnull, os.O_RDONLY, 0)
+    worker = os.posix_spawn(command[0], command, os.environ, file_actions=[no_input], setpgroup=0)
     os.close(channel)
     try:
         status = _watch(worker, controller)
@@ -94,3 +93,7 @@ def _end_like(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     os._exit(status & 0xFF)
+
+
+if __name__ == "__main__":
+    keep(int(sys.argv[1]), sys.argv[2:])
