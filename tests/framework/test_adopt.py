@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tri
 
 SLICE = [
     "all_reduce_sum",
-    "broadcast_group",
+    "broadcast",
     "gather_object",
     "send_recv_with_tag",
     "ddp_buffer_hook_allreduce",

@@ -20,18 +20,17 @@ class Summary:
         settings = self._config.stash[SETTINGS]
         start, why = initial_start(settings)
         isolation = settings.isolation or ("process" if start == "fork" else "group")
-        cluster = self._config.stash.get(CLUSTER, None)
-        launched = len(cluster.seats) if cluster else 0
-        hosts = (
-            f", torchrun={launched} processes on {cluster.hosts(launched)} host(s)"
-            if cluster
-            else ""
-        )
-        return (
-            f"c10d: start={start} ({why}), isolation={isolation}, "
-            f"backend={'+'.join(settings.backends)}, "
-            f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s, seed={seed_of(self._config)}{hosts}"
-        )
+        facts = [
+            f"start={start} ({why})",
+            f"isolation={isolation}",
+            f"backend={'+'.join(settings.backends)}",
+            f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s",
+            f"seed={seed_of(self._config)}",
+        ]
+        if cluster := self._config.stash.get(CLUSTER, None):
+            launched = len(cluster.seats)
+            facts.append(f"torchrun={launched} processes on {cluster.hosts(launched)} host(s)")
+        return f"c10d: {', '.join(facts)}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))

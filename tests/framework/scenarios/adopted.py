@@ -23,11 +23,11 @@ class TestPlain(MultiProcessTestCase):
         os.environ["SET_UP_IN"] = str(os.getpid())
         with open("diary", "a") as diary:
             diary.write(f"setUp {self._testMethodName}\n")
-        self.special_return_code_checks = {
-            self.test_expected_exit.__wrapped__: 7,
-            self.test_unexpected_exit.__wrapped__: 7,
-        }
-        self.skip_return_code_checks = [self.test_any_exit.__wrapped__]
+        function = getattr(self, self._testMethodName).__wrapped__
+        if self._testMethodName.endswith("expected_exit"):
+            self.special_return_code_checks = {function: 7}
+        if self._testMethodName == "test_any_exit":
+            self.skip_return_code_checks = [function]
         self._spawn_processes()
 
     def tearDown(self):

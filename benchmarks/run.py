@@ -1,0 +1,151 @@
+"""Measures this runner against torch's harnesses, in one go, and prints a Markdown table."""
+
+import argparse
+import functools
+import os
+import platform
+import statistics
+import tempfile
+from importlib import metadata
+
+from harness import WORKLOADS, ours, python, timed, torchs
+
+MIB = 2**20
+TORCHS_SUITE = "../../tests/framework/scenarios/torchs_suite.py"
+
+
+@functools.cache
+def torchs_each_further(body):
+    return torchs("torchs_fresh.py", TESTS=7, BODY=body).each_further()
+
+
+def against_fresh(title, body):
+    peer, own = torchs_each_further(body), ours("ours.py", TESTS=201, BODY=body).each_further()
+    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+
+
+def against_shared(title, count, *args):
+    pairs = [
+        (
+            torchs("torchs_shared.py", TESTS=count).seconds,
+            ours("ours.py", *args, TESTS=count).seconds,
+        )
+        for _ in range(3)
+    ]
+    peer, own = map(statistics.median, zip(*pairs, strict=True))
+    yield title, f"{peer:.1f} s", f"{own:.1f} s", f"{own / peer:.2f} of its time"
+
+
+def all_reduce():
+    yield from against_fresh("Each further all_reduce test", "all_reduce")
+
+
+def floor():
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = float(
+            python(WORKLOADS / "floor.py", folder, folder=folder, TESTS=200).split()[-1]
+        )
+    yield "The floor: bare fork, init, all_reduce, exit", "", f"{seconds * 1000:.0f} ms", ""
+
+
+def ddp():
+    yield from against_fresh("Each further DDP and optimizer test", "ddp")
+
+
+def hundred():
+    yield from against_shared("Whole run of 100 tests, fresh processes", 100)
+
+
+def thousand():
+    yield from against_shared(
+        "Whole run of 1,000 tests, no isolation", 1000, "--c10d-isolation=none"
+    )
+
+
+def conformance():
+    peer = torchs("torchs_fresh.py", TESTS=30).seconds
+    own = timed("-m", "pytest_c10d", "check", "gloo", "-p", "pytest_c10d.plugin")
+    title = f"`c10d-test check gloo` ({len(own.tests)} tests) against 30 trivial tests"
+    yield title, f"{peer:.0f} s", f"{own.seconds:.0f} s", f"{own.seconds / peer:.2f} of its time"
+
+
+def adopt():
+    suite = {"BACKEND": "gloo", "WORLD_SIZE": 3}
+    own = ours(TORCHS_SUITE, "--c10d-adopt", **suite)
+    passed, skipped = own.with_outcome("passed"), own.with_outcome("skipped")
+    # torch's harness would take ten minutes for all of them.
+    sample = passed[::6]
+    names = [name.rpartition("::")[2] for name in sample]
+    peer = torchs(TORCHS_SUITE, only=[f"TestTorchsSuite::{name}" for name in names], **suite)
+    theirs = statistics.mean(test["seconds"] for test in peer.tests.values())
+    mine = statistics.mean(own.tests[name]["seconds"] for name in passed)
+    title = f"Each passing test of torch's suite ({len(passed)} pass, {len(skipped)} skip), adopted"
+    yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.0f}x faster"
+
+
+def memory():
+    forked, spawned = (
+        max(ours("probes.py", "-k", "private", f"--c10d-start={start}").recorded("private")) / MIB
+        for start in ("fork", "spawn")
+    )
+    yield "Private memory of a rank", "", f"{forked:.0f} MiB", f"{spawned:.0f} MiB if spawned"
+
+
+def scale():
+    seconds = ours("ours.py", TESTS=3, RANKS=64).each_further()
+    yield "Each further 64-rank all_reduce test", "", f"{seconds:.1f} s", ""
+    run = ours("ours.py", TESTS=2000)
+    early, whole = run.each_further(0, 200) * 1000, run.each_further() * 1000
+    yield "Each test, of the first 200 and of 2,000", "", f"{early:.0f} and {whole:.0f} ms", ""
+    descriptors, processes = (
+        "{} and {}".format(*pair) for pair in zip(*run.resources, strict=True)
+    )
+    yield "Descriptors at test 200 and 2,000", "", descriptors, ""
+    yield "Processes at test 200 and 2,000", "", processes, ""
+
+
+def tracing():
+    run = ours("probes.py", "-k", "loop", "--c10d-diagnose=off")
+    plain, traced = (statistics.median(run.recorded(kind)) * 1e6 for kind in ("plain", "traced"))
+    title = "A small all_reduce, without and with the trace"
+    yield title, "", f"{plain:.0f} and {traced:.0f} µs", f"{traced / plain - 1:+.0%}"
+
+
+def long_run():
+    before, after = (size / MIB for size in ours("probes.py", "-k", "long").recorded("resident"))
+    title = "Memory of a rank and the controller after 100,000 and 1,000,000 calls"
+    yield title, "", f"{before:.1f} and {after:.1f} MiB", ""
+
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt),
+        *(memory, scale, tracing, long_run),
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", help=f"some of {', '.join(MEASURES)}; default all")
+    chosen = parser.parse_args().measures or MEASURES
+    if unknown := set(chosen) - set(MEASURES):
+        parser.error(f"unknown measure {unknown.pop()!r}; choose from {', '.join(MEASURES)}")
+    versions = (f"{name} {metadata.version(name)}" for name in ("torch", "pytest"))
+    print(
+        f"{platform.system()}, {os.cpu_count()} cores, Python {platform.python_version()}",
+        *versions,
+        sep=", ",
+    )
+    print("\n| Work | torch's harness | pytest-c10d | Result |\n|---|---|---|---|")
+    # Fills the bytecode and file caches for both sides.
+    ours("ours.py")
+    torchs("torchs_fresh.py")
+    for name in chosen:
+        for row in MEASURES[name]():
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

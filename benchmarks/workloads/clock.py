@@ -1,0 +1,32 @@
+"""A plugin that notes when each test ends, under any harness."""
+
+import json
+import os
+import time
+
+import psutil
+
+
+class Clock:
+    def __init__(self):
+        self.tests = {}
+        self.resources = []
+
+    def pytest_runtest_logreport(self, report):
+        test = self.tests.setdefault(report.nodeid, {"outcome": "passed", "seconds": 0})
+        test.update(ended=time.perf_counter(), properties=report.user_properties)
+        test["seconds"] += report.duration
+        if not report.passed:
+            test["outcome"] = report.outcome
+        if report.when == "call" and len(self.tests) in (200, 2000) and os.name == "posix":
+            process = psutil.Process()
+            self.resources.append([process.num_fds(), len(process.children(recursive=True))])
+
+    def pytest_sessionfinish(self):
+        with open(os.environ["CLOCK"], "w") as file:
+            json.dump({"tests": self.tests, "resources": self.resources}, file)
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.has_plugin("c10d-worker"):
+        config.pluginmanager.register(Clock())

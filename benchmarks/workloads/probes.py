@@ -1,0 +1,40 @@
+"""Tests that measure their own rank, and report through `record_property`."""
+
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from work import all_reduce
+
+pytestmark = pytest.mark.ranks(2, timeout=3000)
+
+
+def test_private_memory(world, record_property):
+    all_reduce(world.rank)
+    record_property("private", psutil.Process().memory_full_info().uss)
+
+
+# Run with --c10d-diagnose=off. The two kinds take turns, so that noise falls on both.
+@pytest.mark.parametrize(
+    "traced", [False, pytest.param(True, marks=pytest.mark.ranks(diagnose=True))] * 25
+)
+def test_loop(world, record_property, traced):
+    tensor = torch.ones(4)
+    dist.barrier()
+    begun = time.perf_counter()
+    for _ in range(2000):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    if world.rank == 0:
+        record_property("traced" if traced else "plain", (time.perf_counter() - begun) / 2000)
+
+
+def test_long_run(world, record_property):
+    tensor = torch.ones(4)
+    # The rank, and above its template and that one's keeper, the controller.
+    processes = [psutil.Process(), psutil.Process().parents()[2]]
+    for call in range(1, 1_000_001):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        if call in (100_000, 1_000_000) and world.rank == 0:
+            record_property("resident", sum(process.memory_info().rss for process in processes))
