@@ -13,15 +13,11 @@ from c10d_reference import REFERENCE, ReferenceGroup
 
 from pytest_c10d import skip_if_win32
 from pytest_c10d.common import compat, loopback
+from pytest_c10d.common.blocking import meet
 
 pytestmark = pytest.mark.ranks(2, backend=REFERENCE, timeout=60)
 
 README = Path(__file__).parents[2] / "examples" / "reference_backend" / "README.md"
-
-
-def meet(world, name):
-    world.store.set(f"{name}/{world.rank}", "")
-    world.store.wait([f"{name}/{rank}" for rank in range(world.size)])
 
 
 @pytest.mark.ranks(init=False, isolation="process")

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_c10d import World
 
 from .. import compat, training
+from ..blocking import meet
 from ..compare import assert_values
 from ..training import WIDTH, Batch
 from .trainer import Trainer, Weights
@@ -105,8 +106,7 @@ class StateTests:
         path = world.shared_dir / "model.pt"
         if world.rank == 0:
             torch.save(trainer.ddp.state_dict(), path)
-            world.store.set("saved", "")
-        world.store.wait(["saved"])
+        meet(world, "saved")
         state = torch.load(path, map_location=world.device)
 
         resumed = Trainer(world)
@@ -124,7 +124,7 @@ class StateTests:
         trainer = Trainer(world)
         trainer.train(2)
         del trainer.ddp
-        dist.barrier()
+        meet(world, "trained")
         world.destroy_group()
         world.init_group(store=dist.PrefixStore("second", world.store))
         trainer.ddp = DistributedDataParallel(trainer.module)
