@@ -4,6 +4,7 @@ import pytest
 
 from . import adopt, gates, marker, options, torchrun
 from . import world as worlds
+from .report import plugin as reports
 from .runner.cluster.session import TorchrunSession
 from .runner.controller import CONTROLLER, Controller
 from .runner.identity import WORKER_PLUGIN, key_of
@@ -14,6 +15,7 @@ pytest.register_assert_rewrite("pytest_c10d.common")
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add(parser)
+    reports.add_options(parser)
     if launch := torchrun.launch():
         pluginmanager.register(TorchrunSession(launch), "c10d-torchrun")
 
@@ -23,6 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for name, description in gates.DESCRIPTIONS.items():
         config.addinivalue_line("markers", f"{name}: {description}")
     config.stash[options.SETTINGS] = options.read(config)
+    reports.configure(config)
     is_worker = config.pluginmanager.has_plugin(WORKER_PLUGIN)
     if config.stash[options.SETTINGS].adopt:
         config.pluginmanager.register(adopt.AdoptedRank() if is_worker else adopt.Adoption())

@@ -37,6 +37,17 @@ def resolve(text: str, setup: str | None = None) -> Backend:
     return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
 
 
+def source_of(text: str) -> str | None:
+    """The "module:ATTRIBUTE" that holds a backend's description, if any does."""
+    name = text.strip().lower()
+    if name in _BUILT_IN:
+        return {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}.get(name)
+    if name in offered():
+        return f"{offered()[name].module}:{offered()[name].attr}"
+    is_reference = ":" in name and name.partition(":")[0].strip() not in _DEVICE_TYPES
+    return text.strip() if is_reference else None
+
+
 def check_known(backend: Backend) -> None:
     """Refuse a backend that nothing has registered and nothing will."""
     if backend.setup or backend.init:
@@ -69,29 +80,36 @@ def _describe(text: str) -> Backend:
         raise Misuse("a backend's name cannot be empty")
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    if name in offered():
-        return _load(offered()[name].value)
+    if source := source_of(text):
+        return _load(source)
     if ":" not in name:
         return Backend(name)
     devices = [part.partition(":")[0].strip() for part in name.split(",")]
-    if devices[0] not in _DEVICE_TYPES:
-        return _load(text)
     return Backend(name, device=next((device for device in devices if device != "cpu"), "cpu"))
 
 
 def _load(reference: str) -> Backend:
-    try:
-        found = pkgutil.resolve_name(reference)
-    except Exception as error:
-        raise Misuse(f"cannot load {reference!r}: {type(error).__name__}: {error}") from None
+    found = _import(reference, repr(reference))
     if not isinstance(found, Backend):
         raise Misuse(f"{reference!r} holds a {type(found).__name__}, not a pytest_c10d.Backend")
     return found
 
 
 def _run_setup(reference: str, described: Callable[[], object] | None) -> None:
-    found = pkgutil.resolve_name(reference if ":" in reference else f"{reference}:")
+    __tracebackhide__ = True
+    what = f"the setup hook {reference!r}"
+    found = _import(reference if ":" in reference else f"{reference}:", what)
     if ":" in reference:
+        if not callable(found):
+            raise Misuse(f"{what} is a {type(found).__name__}, not a function")
         found()
     if described:
         described()
+
+
+def _import(reference: str, what: str) -> object:
+    __tracebackhide__ = True
+    try:
+        return pkgutil.resolve_name(reference)
+    except (Exception, SystemExit) as error:
+        raise Misuse(f"cannot load {what}: {type(error).__name__}: {error}") from None

@@ -1,46 +1,68 @@
 """`c10d-test check`: the conformance suite on one backend."""
 
-import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import pytest
+from rich.console import Console
 
-from ..runner.advice import RERUN_PREFIX
+from ..report import terminal
+from ..report.plugin import is_follower
+from ..report.records import Run
+from .plugin import command
+from .session import Session
 
-_HERE = Path(__file__).parent
-
-
-class _Check:
-    def __init__(self, command: Sequence[str]) -> None:
-        self._command = command
-        self.passed = 0
-
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.stash[RERUN_PREFIX] = self._command
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.passed += report.when == "call" and report.passed
+_SUITE = "conformance.py"
 
 
-def run(backend: str, setup: str | None, only: str | None, pytest_args: Sequence[str]) -> int:
-    # As with `python -m`, so that a description or setup hook may lie in the current folder.
-    sys.path.insert(0, os.getcwd())
-    plugin = _Check(["c10d-test", "check", backend, *(["--setup", setup] if setup else [])])
-    suite = str(_HERE / "conformance.py")
-    status = pytest.main(
-        [
-            f"{suite}::{only}" if only else suite,
-            *("-c", str(_HERE / "check.ini"), f"--rootdir={_HERE}", "--noconftest"),
-            *("-p", "no:cacheprovider", "-p", "no:randomly", "--import-mode=importlib"),
-            f"--c10d-backend={backend}",
-            *([f"--c10d-setup={setup}"] if setup else []),
-            *pytest_args,
-        ],
-        plugins=[plugin],
-    )
-    if status == pytest.ExitCode.OK and not plugin.passed:
-        print(f"No test ran on {backend}, so nothing was checked.", file=sys.stderr)
-        return pytest.ExitCode.NO_TESTS_COLLECTED
+def run(
+    console: Console,
+    backend: str,
+    setup: str | None,
+    only: str | None,
+    reports: Sequence[str],
+    pytest_args: Sequence[str],
+) -> int:
+    prefix = command("check", backend, setup)
+    selection = ["--only", only] if only else []
+    session = Session(console, [*prefix, *selection, *pytest_args], verbose=bool(only))
+    suite = f"{_SUITE}::{only.removeprefix(f'{_SUITE}::')}" if only else _SUITE
+    args = [*(f"--c10d-report={name}" for name in reports), *pytest_args]
+    status = session.main(["starting.py", suite], [backend], setup, args)
+    result = session.run
+    if (
+        is_follower()
+        or result is None
+        or (status == pytest.ExitCode.USAGE_ERROR and not result.tests)
+    ):
+        return status
+    if session.show_why_it_could_not_start():
+        return pytest.ExitCode.TESTS_FAILED
+    terminal.show(result, console)
+    for line in _advice(result, prefix, in_detail=bool(only)):
+        terminal.say(console, line)
+    terminal.show_verdict(result, console)
+    if status == pytest.ExitCode.OK and result.verdict != "passed":
+        failed = result.verdict == "failed"
+        return pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.NO_TESTS_COLLECTED
     return status
+
+
+def _advice(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
+    if run.verdict == "empty":
+        reasons = [test.reason for test in run.tests if test.reason]
+        why = f"Every test was skipped: {reasons[0]}." if reasons else "No test was selected."
+        return [f"No test ran on {prefix[2]}, so nothing was checked. {why}"]
+    if in_detail or not run.failures:
+        return []
+    lines = [f"For a failure's detail: {_join([*prefix, '--only', run.failures[0].name])}"]
+    if any(test.kind == "error" and (test.dtype or test.reduce_op) for test in run.failures):
+        discover = _join([prefix[0], "discover", *prefix[2:]])
+        lines.append(f"To declare what the backend refuses on purpose: {discover}")
+    return lines
+
+
+def _join(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

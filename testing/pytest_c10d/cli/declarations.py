@@ -1,0 +1,26 @@
+"""From what the probes saw to the shortest true list of what is unsupported. Pure."""
+
+import itertools
+from collections.abc import Collection, Iterable
+
+Use = tuple[str, ...]
+"""Capabilities that were used together, the one that best explains a refusal first."""
+
+
+def shortest(refused: Collection[Use], others: Iterable[Use]) -> list[str]:
+    """Names and combinations that rule out every refused use, and none of the others."""
+    allowed = {frozenset(part) for use in others for part in _parts(use)}
+    # Plain sums first: that a dtype is refused explains more than that its PRODUCT is.
+    uses = sorted(refused, key=lambda use: ("SUM" not in use and len(use) > 2, use))
+    chosen: list[Use] = []
+    for length in range(1, max(map(len, uses), default=0) + 1):
+        for use in uses:
+            if not any(set(entry) <= set(use) for entry in chosen):
+                parts = itertools.combinations(use, length)
+                chosen += itertools.islice((p for p in parts if frozenset(p) not in allowed), 1)
+    return ["+".join(entry) for entry in sorted(chosen, key=lambda entry: (len(entry), entry))]
+
+
+def _parts(use: Use) -> Iterable[Use]:
+    sizes = range(1, len(use) + 1)
+    return itertools.chain.from_iterable(itertools.combinations(use, size) for size in sizes)

@@ -1,0 +1,112 @@
+"""`c10d-test discover`: probe a backend, and print a test file that describes it."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from .. import registry
+from ..errors import Misuse
+from ..report import terminal, wording
+from ..report.records import Result, Run
+from . import declarations, scaffold
+from .declarations import Use
+from .plugin import command
+from .session import Session
+
+
+def run(
+    console: Console,
+    backend: str,
+    setup: str | None,
+    output: Path | None,
+    pytest_args: Sequence[str],
+) -> int:
+    if output:
+        # Finds out now whether it can be written, and not after the probes.
+        _create(output, "")
+        output.unlink()
+    words = command("discover", backend, setup)
+    session = Session(console, words)
+    # Whatever pytest or the backend's module prints must not end up in the file.
+    with contextlib.redirect_stdout(sys.stderr):
+        args = ["--runxfail", *pytest_args]
+        status = session.main(["starting.py", "probes.py"], [backend], setup, args)
+    result = session.run
+    if session.show_why_it_could_not_start():
+        return pytest.ExitCode.TESTS_FAILED
+    if result is None or status == pytest.ExitCode.USAGE_ERROR:
+        return status
+    if not result.complete:
+        terminal.say(console, f"{wording.incomplete(result)}. No file was made.", "yellow")
+        return status or pytest.ExitCode.INTERRUPTED
+    if result.verdict == "empty":
+        why = result.tests[0].reason if result.tests else "no probe was selected"
+        raise Misuse(f"nothing could be probed: {why}")
+
+    unsupported = _unsupported(result, session.properties)
+    unsupported += _not_probed(registry.resolve(backend).unsupported, session.properties)
+    defects = [_defect(test) for test in result.failures]
+    text = scaffold.render(words, backend, setup, unsupported, defects)
+    if output:
+        _create(output, text)
+    else:
+        sys.stdout.write(text)
+    for defect in defects:
+        terminal.say(console, f"defect: {defect}", "red")
+    summary = f"{len(result.tests)} probes: {len(unsupported)} unsupported, {len(defects)} defects."
+    terminal.say(console, summary + (f" Next: pytest {output}" if output else ""))
+    return pytest.ExitCode.OK
+
+
+def _unsupported(run: Run, properties: dict[str, dict[str, object]]) -> list[str]:
+    refused: list[Use] = []
+    others: list[Use] = []
+    for test in run.tests:
+        for use, worked in _seen(properties.get(test.id, {})):
+            is_clean = not worked and test.outcome == "passed"
+            (refused if is_clean else others).append(use)
+        if test.outcome == "failed":
+            others += _uses_of(test)
+    return declarations.shortest(refused, others)
+
+
+def _seen(properties: dict[str, object]) -> Iterator[tuple[Use, bool]]:
+    for names, worked in json.loads(str(properties.get("seen", "{}"))).items():
+        yield tuple(names.split("+")), worked
+
+
+def _uses_of(test: Result) -> list[Use]:
+    """What a failed probe was about, which nothing may then declare away."""
+    function, _, parameters = test.name.removesuffix("]").partition("[")
+    if function == "test_feature":
+        return [tuple(parameters.rpartition("-")[2].split("+"))]
+    names = [name for name in (test.operation, test.dtype, test.reduce_op) if name]
+    if test.dtype:
+        return [(*names, "SUM")]
+    return [(*names, *([] if test.reduce_op else [function.removeprefix("test_")]))]
+
+
+def _not_probed(declared: Collection[str], properties: dict[str, dict[str, object]]) -> list[str]:
+    """What the description said already, of capabilities that no probe has looked at."""
+    probed = {name for one in properties.values() for use, _ in _seen(one) for name in use}
+    return sorted(entry for entry in declared if not set(entry.split("+")) <= probed)
+
+
+def _defect(test: Result) -> str:
+    use = " ".join(name for name in _uses_of(test)[0] if name != "SUM")
+    return f"{use}: {test.kind}: {wording.one_line(test.message)}"
+
+
+def _create(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise Misuse(f"{path} exists, and discover overwrites nothing") from None
+    except OSError as error:
+        raise Misuse(f"cannot write {path}: {error.strerror}") from None

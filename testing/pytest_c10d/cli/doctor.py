@@ -1,0 +1,137 @@
+"""`c10d-test doctor`: what can run on this machine, and why the rest cannot."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+
+import pytest
+from rich.console import Console
+from rich.text import Text
+
+from .. import admission, machine, registry
+from ..errors import Misuse, StartError
+from ..report import environment, terminal, wording
+from ..report.records import Result
+from .session import Session
+
+_PREFIXES = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "TORCH_GLOO_", "UCX_", "UCC_", "CCL_")
+_ALWAYS_SHOWN = ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+_SHOWN_IF_SET = (
+    *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    *("TORCH_DISTRIBUTED_DEBUG", "OMP_NUM_THREADS", "USE_LIBUV", "PYTEST_ADDOPTS"),
+)
+_SHARED_MEMORY = "/dev/shm"
+_MIB = 2**20
+_LITTLE_SHARED_MEMORY = 256 * _MIB
+_SECONDS = 20
+
+
+def run(
+    console: Console, backend: str | None, setup: str | None, pytest_args: Sequence[str]
+) -> int:
+    if setup and not backend:
+        raise Misuse("--setup needs the name of the backend that it registers")
+    _section(console, "Software", _software())
+    _section(console, "Machine", _machine())
+    _section(console, "Variables", _variables())
+    names = [backend] if backend else sorted({*registry.TORCH_BACKENDS, *registry.offered()})
+    obstacles = {name: _obstacle(name, setup) for name in names}
+    usable = [name for name, obstacle in obstacles.items() if obstacle is None]
+    session = Session(Console(quiet=True), ["c10d-test", "doctor"])
+    args = [f"--c10d-timeout={_SECONDS}", *pytest_args]
+    status = session.main(["smoke.py"], usable, setup, args) if usable else pytest.ExitCode.OK
+    tests = session.run.tests if session.run else ()
+    rows = [(test.backend or test.id, _verdict(test)) for test in tests]
+    rows += [(name, f"cannot run: {why}") for name, why in obstacles.items() if why]
+    _section(console, "Backends", iter(rows))
+    if session.start:
+        _section(console, "Ranks", iter([("start method", session.start)]))
+    for note in session.run.notes if session.run else ():
+        terminal.say(console, f"  {note}", "yellow")
+    works = any(test.outcome == "passed" for test in tests)
+    return status or (pytest.ExitCode.OK if works else pytest.ExitCode.TESTS_FAILED)
+
+
+def _section(console: Console, title: str, rows: Iterator[tuple[str, object]]) -> None:
+    terminal.say(console, title, "bold")
+    for name, value in rows:
+        text = wording.one_line(value, 1000)
+        style = "red" if text.startswith("FAILED") else "green" if text.startswith("ok:") else ""
+        line = Text.assemble(f"  {wording.one_line(name):22} ", (text, style))
+        console.print(line, soft_wrap=True)
+
+
+def _software() -> Iterator[tuple[str, object]]:
+    try:
+        import torch
+    except Exception as error:
+        raise StartError(f"torch cannot be imported: {type(error).__name__}: {error}") from None
+    versions = environment.versions()
+    yield "pytest-c10d", f"{versions['pytest_c10d']}, on pytest {versions['pytest']}"
+    yield "Python", f"{versions['python']} ({sys.executable})"
+    yield "torch", f"{torch.__version__} ({os.path.dirname(torch.__file__)})"
+    yield "torch.distributed", "built in" if machine.has_distributed() else "not in this build"
+    yield "CUDA", torch.version.cuda or "not in this build"
+    yield "ROCm", torch.version.hip or "not in this build"
+    has_nccl = machine.is_built_in("nccl")
+    yield "NCCL", ".".join(map(str, machine.nccl_version())) if has_nccl else "not in this build"
+
+
+def _machine() -> Iterator[tuple[str, object]]:
+    versions = environment.versions()
+    yield "platform", versions["platform"]
+    yield "CPUs", versions["cpus"]
+    yield "GPUs", _gpus()
+    if not os.path.isdir(_SHARED_MEMORY):
+        yield _SHARED_MEMORY, "none on this system"
+        return
+    usage = shutil.disk_usage(_SHARED_MEMORY)
+    text = f"{usage.free // _MIB} MiB free of {usage.total // _MIB} MiB"
+    if usage.free < _LITTLE_SHARED_MEMORY:
+        text += "; NCCL may need more (in Docker: --shm-size=1g)"
+    yield _SHARED_MEMORY, text
+
+
+def _gpus() -> str:
+    import torch
+
+    try:
+        count = machine.device_count()
+    except StartError as error:
+        return f"FAILED: {error}"
+    if count:
+        # Ranks come from a fresh process, so it does no harm to wake the driver in this one.
+        name_of = getattr(torch.get_device_module(), "get_device_name", str)
+        return f"{count}: {', '.join(map(name_of, range(count)))}"
+    if not (torch.version.cuda or torch.version.hip):
+        return "0: this build of torch has neither CUDA nor ROCm"
+    hiding = [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]
+    return f"0: no driver or no device{''.join(f', or hidden by {name}' for name in hiding)}"
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    present = (name for name in os.environ if name.startswith(_PREFIXES) or name in _SHOWN_IF_SET)
+    for name in dict.fromkeys([*_ALWAYS_SHOWN, *sorted(present)]):
+        yield name, repr(os.environ[name]) if name in os.environ else "not set"
+
+
+def _obstacle(name: str, setup: str | None) -> str | None:
+    try:
+        backend = registry.resolve(name, setup)
+        registry.check_known(backend)
+        obstacle = admission.backend_obstacle(backend, 2)
+    except (Misuse, StartError) as error:
+        return str(error)
+    if obstacle is None and "mpi" in backend.torch_backends:
+        return "MPI takes its ranks from mpirun"
+    return obstacle.reason if obstacle else None
+
+
+def _verdict(test: Result) -> str:
+    if test.outcome == "passed":
+        return "ok: all_reduce on 2 ranks gave the right sum"
+    if test.outcome == "failed":
+        return f"FAILED ({test.kind}): {test.message}"
+    return f"cannot run: {test.reason}"

@@ -1,0 +1,89 @@
+"""The text of the test file that `discover` prints."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+from .. import registry
+from ..report import wording
+
+_WIDTH = 100
+
+
+def render(
+    command: Sequence[str],
+    backend: str,
+    setup: str | None,
+    unsupported: Sequence[str],
+    defects: Sequence[str],
+) -> str:
+    from .suites import conformance
+
+    source = registry.source_of(backend)
+    described = registry.resolve(backend)
+    if source:
+        module, _, attribute = source.partition(":")
+        imports = ["import dataclasses", "", f"import {module}", "from pytest_c10d import common"]
+        opening = ["BACKEND = dataclasses.replace(", f"    {module}.{attribute},"]
+    else:
+        imports = ["from pytest_c10d import Backend, common"]
+        opening = ["BACKEND = Backend(", f"    {_literal(described.name)},"]
+        opening.append(f"    device={_literal(described.device)},")
+    description = [
+        *_comments(defects),
+        *opening,
+        *(["    setup=register,"] if setup else []),
+        *_declarations(unsupported),
+        ")",
+    ]
+    inherited = source.replace(":", ".") if source and described.setup else None
+    blocks = [
+        "\n".join([_comment(f"Written by: {' '.join(command)}"), "", *imports]),
+        *([_register(setup, inherited)] if setup else []),
+        "\n".join(description),
+        *(
+            f"class {name}(common.{base}):\n    backend = BACKEND"
+            for name, base in conformance.BASES.items()
+        ),
+    ]
+    return "\n\n\n".join(blocks) + "\n"
+
+
+def _register(setup: str, inherited: str | None) -> str:
+    module, _, function = setup.partition(":")
+    # Imported here, so that only ranks load it.
+    lines = ["def register():", f"    import {module}{'' if function else '  # noqa: F401'}"]
+    lines += ["", f"    {module}.{function}()"] if function else []
+    if inherited:
+        # By another way than its module's name, which the import above may have made local.
+        lines[0] = f"def register(described={inherited}.setup):"
+        lines.append("    described()")
+    return "\n".join(lines)
+
+
+def _declarations(unsupported: Sequence[str]) -> list[str]:
+    if not unsupported:
+        return ["    unsupported=[],"]
+    return [
+        "    # Every rank refused these with an error.",
+        "    unsupported=[",
+        *(f"        {_literal(name)}," for name in unsupported),
+        "    ],",
+    ]
+
+
+def _comments(defects: Sequence[str]) -> list[str]:
+    if not defects:
+        return []
+    heading = "Defects. The tests below fail on them until each is fixed or made a KnownFailure."
+    return [_comment(heading), *(_comment(f"- {defect}") for defect in defects)]
+
+
+def _comment(text: str) -> str:
+    """In ASCII, so that the file survives any console's encoding."""
+    line = wording.one_line(text, 500).encode("ascii", "backslashreplace").decode()
+    return textwrap.fill(line, _WIDTH, initial_indent="# ", subsequent_indent="#   ")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)

@@ -1,0 +1,1 @@
+"""The test modules that the commands collect. --c10d-backend supplies their backend."""

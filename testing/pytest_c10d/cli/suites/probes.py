@@ -1,0 +1,148 @@
+"""What `c10d-test discover` runs. A probe passes if the backend is right or refuses cleanly.
+
+It records each use, as capability names, that it saw work or saw refused. A probe of something
+that builds on another operation says nothing where that one is missing or broken.
+"""
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import pytest
+
+from pytest_c10d import World
+from pytest_c10d.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.cli.suites import features
+from pytest_c10d.common.comm.kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS, Call
+from pytest_c10d.common.comm.kit.party import Party
+from pytest_c10d.common.comm.support import _DEFINED_ON
+
+pytestmark = pytest.mark.ranks(2, timeout=15)
+
+_USUAL_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8")
+_NOT_A_REFUSAL = re.compile(
+    r"timed?.?out\b(?!.*(support|implement))|connection (closed|reset|was)|broken pipe"
+    r"|socket (unexpectedly )?closed|returned no handle",
+    re.IGNORECASE,
+)
+
+
+class Prober:
+    def __init__(self, world: World) -> None:
+        self.party = Party(world)
+        self.seen: dict[str, bool] = {}
+
+    def attempt(self, names: tuple[str, ...], action: Callable[[], object]) -> bool:
+        """Whether the action worked. If it did not and this returns, every rank refused it."""
+        __tracebackhide__ = True
+        error = self.party.refusal("+".join(names), action)
+        self._note(names, error)
+        return error is None
+
+    def call(self, names: tuple[str, ...], call: Call) -> bool:
+        __tracebackhide__ = True
+        exchange = self.party.prepare(call)
+        # A peer that is late shows a call that is over too early.
+        self.party.let_be_late(1, 0.03 if call.operation == "batch_isend_irecv" else 0)
+        error = self.party.refusal(call, exchange.finish)
+        if error is None:
+            exchange.check()
+        self._note(names, error)
+        return error is None
+
+    def working(self, operation: str, dtypes: tuple[str, ...] = _USUAL_DTYPES) -> Call:
+        """A call that works. Whatever keeps it from that is for the operation's own probes."""
+        __tracebackhide__ = True
+        for call in (Call(operation, dtype) for dtype in dtypes):
+            exchange = self.party.prepare(call)
+            if self.party.refusal(call, exchange.finish) is None:
+                try:
+                    exchange.check()
+                    is_right = True
+                except AssertionError:
+                    is_right = False
+                if all(self.party.share("right" * is_right).values()):
+                    return call
+        pytest.skip(f"needs {operation}")
+
+    def _note(self, names: tuple[str, ...], error: Exception | None) -> None:
+        __tracebackhide__ = True
+        # A timeout is a hang, and a lost peer is one rank's error, though every rank has raised.
+        if error and (isinstance(error, TimeoutError) or _NOT_A_REFUSAL.search(str(error))):
+            raise error
+        self.seen["+".join(names)] = error is None
+
+
+@pytest.fixture
+def prober(world: World, record_property: Callable[[str, object], None]) -> Iterator[Prober]:
+    prober = Prober(world)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield prober
+    record_property("seen", json.dumps(prober.seen))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_dtype(prober: Prober, operation: str, dtype: str) -> None:
+    names = (operation, dtype, *["SUM"] * (operation in REDUCTIONS))
+    prober.call(names, Call(operation, dtype, (1031,), root=1))
+
+
+@pytest.mark.parametrize("reduce_op", [name for name in REDUCE_OPS if name != "SUM"])
+@pytest.mark.parametrize("operation", REDUCTIONS)
+def test_reduce_op(prober: Prober, operation: str, reduce_op: str) -> None:
+    control = prober.working(operation)
+    for dtype in _DEFINED_ON[reduce_op]:
+        if not prober.call(
+            (operation, reduce_op, dtype), control.but(dtype=dtype, reduce_op=reduce_op)
+        ):
+            # A refusal that ruins the group would make all that follows look refused.
+            prober.party.check(control)
+
+
+@pytest.mark.parametrize(
+    "operation", ["all_gather", "all_to_all", "all_to_all_single", "reduce_scatter"]
+)
+def test_uneven(prober: Prober, operation: str) -> None:
+    by_source = operation == "all_gather"
+    rows = ((2, 2), (3, 3)) if by_source else ((2, 3), (2, 3))
+    if operation.startswith("all_to_all"):
+        rows = ((1, 2), (3, 4))
+    prober.call((operation, "uneven"), prober.working(operation).but(shape=(9,), rows=rows))
+
+
+@pytest.mark.parametrize("operation", COLLECTIVES)
+def test_futures(prober: Prober, operation: str) -> None:
+    exchange = prober.party.prepare(prober.working(operation).but(async_op=True))
+    exchange.start()
+    [work] = exchange.works
+    exchange.wait()
+    prober.attempt((operation, "futures"), work.get_future)
+
+
+def test_wait_timeout(prober: Prober) -> None:
+    """Only whether it takes one. A backend that ignores it hangs, which is no refusal."""
+    exchange = prober.party.prepare(prober.working("all_reduce").but(async_op=True))
+    exchange.start()
+    prober.attempt(("wait_timeout",), lambda: exchange.works[0].wait(timedelta(seconds=60)))
+    exchange.wait()
+
+
+@pytest.mark.ranks(timeout=60)
+@pytest.mark.parametrize("feature", features.USES)
+def test_feature(prober: Prober, world: World, feature: str) -> None:
+    use = features.USES[feature]
+    for needed in use.operations:
+        operation, _, dtype = needed.partition("+")
+        prober.working(operation, (dtype or "float32",))
+    for name in use.features:
+        if prober.party.refusal(name, functools.partial(features.USES[name].run, world)):
+            pytest.skip(f"needs {name}")
+    results: list[Any] = []
+    if prober.attempt(tuple(feature.split("+")), lambda: results.append(use.run(world))):
+        assert results[0] == use.wanted, f"{feature} gave {results[0]}"

@@ -1,0 +1,73 @@
+"""The Markdown report, for a CI job's summary."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from . import support, wording
+from .records import Result, Run
+
+# GitHub refuses a job summary of more than 1 MiB.
+_MOST_LISTED = 300
+_MARKS = {
+    **{state: f"\N{CROSS MARK} {mark}" for state, mark in support.MARKS.items() if mark.isupper()},
+    **{state: mark for state, mark in support.MARKS.items() if not mark.isupper()},
+}
+
+
+def render(run: Run) -> str:
+    return "\n\n".join(_blocks(run)) + "\n"
+
+
+def _blocks(run: Run) -> Iterator[str]:
+    yield f"# Conformance of {', '.join(map(_code, run.backends))}"
+    yield f"**{wording.headline(run)}**"
+    if not run.complete:
+        yield f"> **This run is incomplete:** {_code(run.stopped_by)}"
+    yield ", ".join(f"{_plain(name)} {_code(value)}" for name, value in run.environment.items())
+    yield _code(" ".join(run.command))
+    yield from (f"> {_code(note)}" for note in run.notes)
+    tables = support.tables(run)
+    for table in tables:
+        yield f"## {_plain(table.title)}"
+        rows = (
+            [_plain(name), *(_MARKS[cell.state] if cell else "" for cell in cells)]
+            for name, cells in table.rows.items()
+        )
+        yield _table(["operation", *map(_plain, table.columns)], rows)
+    if tables:
+        yield support.LEGEND
+    if areas := support.areas(run):
+        yield "## Areas"
+        rows = ([_plain(area), *map(str, counts.values())] for area, counts in areas.items())
+        yield _table(["area", *wording.LABELS.values()], rows)
+    yield from _listing("Failures", run.failures)
+    yield from _listing("Known failures", [t for t in run.tests if t.outcome == "known_failure"])
+
+
+def _listing(title: str, tests: Sequence[Result]) -> Iterator[str]:
+    if tests:
+        yield f"## {title}"
+        yield "\n".join(
+            f"- **{test.kind}** {_code(test.name)}: {_code(test.reason or test.message)}"
+            for test in tests[:_MOST_LISTED]
+        )
+    if len(tests) > _MOST_LISTED:
+        yield f"And {len(tests) - _MOST_LISTED} more, which the JSON and HTML reports list."
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows))
+
+
+def _code(text: object) -> str:
+    """A code span, the one place where no renderer makes links, mentions or emoji."""
+    line = wording.one_line(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line or not line else f"{fence}{line}{fence}"
+
+
+def _plain(text: str) -> str:
+    """For a table's cell too, where a bar would end even a code span."""
+    line = wording.one_line(text)
+    is_harmless = re.fullmatch(r"[a-zA-Z0-9]+((_|:? |-)[a-zA-Z0-9]+)*", line)
+    return line if is_harmless else _code(line).replace("|", "\\|")

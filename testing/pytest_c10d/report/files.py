@@ -1,0 +1,51 @@
+"""Report files: which format a name means, and writing one whole or not at all."""
+
+import importlib
+import os
+import uuid
+from pathlib import Path
+
+from ..errors import Misuse
+from .records import Run
+
+# Modules by name, so that jinja2 is imported only for a page.
+_FORMATS = {".json": "as_json", ".html": "as_html", ".md": "as_markdown"}
+
+
+def check_writable(path: Path) -> None:
+    """Find out before the tests run, not after."""
+    if path.suffix.lower() not in _FORMATS:
+        raise _cannot_write(path, f"its name must end in one of {', '.join(_FORMATS)}")
+    try:
+        if path.exists() and not path.is_file():
+            raise _cannot_write(path, "it is a folder" if path.is_dir() else "it is no plain file")
+        if not path.parent.is_dir():
+            raise _cannot_write(path, f"there is no folder {path.parent}")
+        trial = _beside(path.resolve())
+        trial.touch(exist_ok=False)
+        trial.unlink()
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or error) from None
+
+
+def write(path: Path, run: Run) -> None:
+    text = importlib.import_module(f".{_FORMATS[path.suffix.lower()]}", __package__).render(run)
+    # Resolved, so that a symbolic link stays one.
+    target = path.resolve()
+    partial = _beside(target)
+    try:
+        try:
+            partial.write_text(text, encoding="utf-8")
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or error) from None
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".c10d-{uuid.uuid4().hex}.tmp")
+
+
+def _cannot_write(path: Path, why: object) -> Misuse:
+    return Misuse(f"cannot write the report {path}: {why}")

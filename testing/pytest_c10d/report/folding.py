@@ -1,0 +1,102 @@
+"""From pytest's reports of a test's phases to one result."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from .. import marker
+from ..errors import Misuse
+from .records import Result
+
+_FACTS = "c10d_facts"
+_BASES = "pytest_c10d.common."
+_TABLE_PARAMETERS = ("operation", "dtype", "reduce_op")
+
+
+def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+    """Put on a report what only the item knows, since xdist sends on nothing but reports."""
+    if call.excinfo and not hasattr(report, "c10d_kind"):
+        is_wrong = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
+        report.c10d_kind = "wrong" if is_wrong and call.when == "call" else "error"  # type: ignore[attr-defined]
+    if call.when == "setup":
+        setattr(report, _FACTS, _facts(item))
+
+
+def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
+    """None for a test that was cut short before anything was known."""
+    failed = next((report for report in reports if report.failed), None)
+    skipped = next((report for report in reports if report.skipped), None)
+    result = Result(
+        reports[0].nodeid,
+        "passed",
+        seconds=round(sum(report.duration for report in reports), 3),
+        **getattr(reports[0], _FACTS, {"area": reports[0].nodeid.partition("::")[0]}),
+    )
+    if failed:
+        return dataclasses.replace(result, outcome="failed", **_failure(failed, reports[-1]))
+    phases = {report.when for report in reports}
+    # A skipped subtest leaves its test to go on.
+    called = any(report.when == "call" and report.passed for report in reports)
+    if skipped and hasattr(skipped, "wasxfail"):
+        reason = skipped.wasxfail.removeprefix("known failure: ")
+        failure = _failure(skipped, reports[-1])
+        return dataclasses.replace(result, outcome="known_failure", reason=reason, **failure)
+    if skipped and not called:
+        return _skip(result, skipped)
+    return result if called and "teardown" in phases else None
+
+
+def of_collector(report: pytest.CollectReport) -> Result:
+    """A file that could not be collected, or that skipped itself."""
+    result = Result(report.nodeid, "failed", area=report.nodeid.partition("::")[0])
+    if report.skipped:
+        return _skip(result, report)
+    last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
+    message = f"could not be collected: {last_line}"
+    return dataclasses.replace(result, kind="error", message=message, detail=report.longreprtext)
+
+
+def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> Result:
+    told = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else report.longreprtext
+    reason = told.removeprefix("Skipped: ")
+    if reason.startswith("unsupported:"):
+        reason = reason.removeprefix("unsupported:").strip()
+        return dataclasses.replace(result, outcome="unsupported", reason=reason)
+    return dataclasses.replace(result, outcome="skipped", reason=reason)
+
+
+def _failure(report: pytest.TestReport, last: pytest.TestReport) -> dict[str, Any]:
+    text = report.longreprtext
+    crash = getattr(report.longrepr, "reprcrash", None)
+    output = [f"--- {title} ---\n{content.rstrip()}" for title, content in last.sections]
+    # xdist names no phase when its worker died.
+    has_phase = report.when in ("setup", "call", "teardown")
+    return {
+        "kind": getattr(report, "c10d_kind", "error" if has_phase else "crash"),
+        "message": crash.message if crash else text.partition("\n")[0],
+        "detail": "\n\n".join([text, *output]),
+    }
+
+
+def _facts(item: pytest.Item) -> dict[str, object]:
+    facts: dict[str, object] = {"area": _area(item)}
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    for name in _TABLE_PARAMETERS:
+        if isinstance(given.get(name), str):
+            facts[name] = given[name]
+    try:
+        case = marker.case_of(item) if marker.is_ranked(item) else None
+    except Misuse:
+        case = None
+    return facts | ({"backend": case.backend.name, "world_size": case.size} if case else {})
+
+
+def _area(item: pytest.Item) -> str:
+    """The topic of a test of the bases, and the file of any other."""
+    module = getattr(getattr(item, "function", None), "__module__", None) or ""
+    if not module.startswith(_BASES):
+        return item.nodeid.partition("::")[0]
+    base, _, topic = module.removeprefix(_BASES).partition(".")
+    return (topic if base == "comm" and topic else base).replace("_", " ")

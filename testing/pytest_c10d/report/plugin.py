@@ -1,0 +1,66 @@
+"""`--c10d-report`. It imports neither torch nor rich, and jinja2 only to write a page."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from ..errors import Misuse
+from ..runner.identity import WORKER_PLUGIN
+from . import files, recorder
+
+_HELP = "write a report, as .json, .html or .md; repeatable"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    parser.getgroup("c10d").addoption("--c10d-report", action="append", metavar="FILE", help=_HELP)
+    parser.addini("c10d_report", _HELP, type="paths")
+
+
+def configure(config: pytest.Config) -> None:
+    given = config.getoption("c10d_report") or config.getini("c10d_report")
+    if not given or config.pluginmanager.has_plugin(WORKER_PLUGIN):
+        return
+    recorder.of(config)
+    if is_main_process(config):
+        paths = [config.invocation_params.dir / os.path.expanduser(name) for name in given]
+        config.pluginmanager.register(_Writer(list(dict.fromkeys(paths))), "c10d-report")
+
+
+def is_main_process(config: pytest.Config) -> bool:
+    """Whether this is the one process of the run that hears of every test."""
+    is_worker = hasattr(config, "workerinput") or config.pluginmanager.has_plugin(WORKER_PLUGIN)
+    return not (is_worker or is_follower())
+
+
+def is_follower() -> bool:
+    """Whether torchrun started this process as a rank other than 0."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
+class _Writer:
+    def __init__(self, paths: list[Path]) -> None:
+        try:
+            for path in paths:
+                files.check_writable(path)
+        except Misuse as error:
+            raise pytest.UsageError(str(error)) from None
+        self._paths = paths
+        self._written: list[Path] = []
+
+    # First, so that a second Ctrl-C during the clean-up of ranks finds the reports written.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        run = recorder.of(session.config).run()
+        for path in self._paths:
+            try:
+                files.write(path, run)
+                self._written.append(path)
+            except Misuse as error:
+                print(f"\nERROR: {error}", file=sys.stderr)
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        for path in self._written:
+            terminalreporter.write_line(f"c10d: wrote {path}")

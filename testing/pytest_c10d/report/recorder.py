@@ -1,0 +1,106 @@
+"""The plugin that follows a run and can tell, at any time, what has come of it."""
+
+import time
+from collections.abc import Callable, Generator
+from datetime import datetime, timezone
+
+import pytest
+
+from ..options import SETTINGS
+from . import environment, folding
+from .records import Result, Run
+
+NAME = "c10d-recorder"
+
+
+class Recorder:
+    _session: pytest.Session
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._started, self._since = datetime.now(timezone.utc), time.monotonic()
+        self._running: dict[str, list[pytest.TestReport]] = {}
+        self._results: list[Result] = []
+        self._finished = 0
+        self._notes: dict[str, None] = {}
+        self._stopped_by: str | None = None
+        self.command = ("pytest", *map(str, config.invocation_params.args))
+        self.listeners: list[Callable[[Result, list[pytest.TestReport]], None]] = []
+        """Each is told of a test as it ends."""
+
+    def stop(self, why: str, result: Result) -> None:
+        """Note a failure, outside the selected tests, that ends the run."""
+        if self._stopped_by is None:
+            self._stopped_by = why
+            self._results.append(result)
+
+    def run(self) -> Run:
+        session = self._session
+        cut_short = filter(None, map(folding.fold, self._running.values()))
+        stopped_by = self._stopped_by
+        if stopped_by is None and session.exitstatus == pytest.ExitCode.USAGE_ERROR:
+            stopped_by = "a usage error"
+        if stopped_by is None and self._finished < session.testscollected:
+            stopped_by = str(session.shouldfail or session.shouldstop or "not every test was run")
+        tests = (*self._results, *cut_short)
+        backends = tuple(dict.fromkeys(test.backend for test in tests if test.backend))
+        return Run(
+            backends=backends or self._config.stash[SETTINGS].backends,
+            tests=tests,
+            selected=session.testscollected,
+            complete=stopped_by is None,
+            stopped_by=stopped_by,
+            command=self.command,
+            started=self._started.isoformat(timespec="seconds"),
+            seconds=round(time.monotonic() - self._since, 1),
+            environment=environment.describe(self._config),
+            notes=tuple(self._notes),
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        folding.annotate(item, call, report)
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._results.append(folding.of_collector(report))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
+        if report.when == "setup":
+            self._running[report.nodeid] = []
+        reports = self._running.setdefault(report.nodeid, [])
+        reports.append(report)
+        if report.when in ("setup", "call"):
+            return
+        del self._running[report.nodeid]
+        if any(str(one.outcome) == "rerun" for one in reports):
+            return
+        if result := folding.fold(reports):
+            self._results.append(result)
+            self._finished += 1
+            for listener in self.listeners:
+                listener(result, reports)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._stopped_by = self._stopped_by or str(excinfo.value) or "interrupted"
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._stopped_by = f"an internal error: {excinfo.exconly()}"
+
+
+def of(config: pytest.Config) -> Recorder:
+    """The run's recorder. Only a run that asks for one has one."""
+    if not config.pluginmanager.has_plugin(NAME):
+        config.pluginmanager.register(Recorder(config), NAME)
+    recorder = config.pluginmanager.get_plugin(NAME)
+    assert isinstance(recorder, Recorder)
+    return recorder

@@ -1,0 +1,80 @@
+"""What a report is made from. docs/reports.md describes each field, as JSON has it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from ..known_failure import Kind
+
+Outcome = Literal["passed", "failed", "known_failure", "unsupported", "skipped"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+
+@dataclass(frozen=True)
+class Result:
+    """One test, with its phases folded into one outcome."""
+
+    id: str
+    outcome: Outcome
+    kind: Kind | None = None
+    message: str | None = None
+    detail: str | None = None
+    reason: str | None = None
+    seconds: float = 0.0
+    area: str = ""
+    backend: str | None = None
+    world_size: int | None = None
+    operation: str | None = None
+    dtype: str | None = None
+    reduce_op: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Its id without the file."""
+        return self.id.partition("::")[2] or self.id
+
+    @property
+    def state(self) -> str:
+        """The outcome, or for a failure its kind."""
+        return self.kind or "error" if self.outcome == "failed" else self.outcome
+
+
+@dataclass(frozen=True)
+class Run:
+    backends: tuple[str, ...]
+    tests: tuple[Result, ...]
+    selected: int
+    complete: bool
+    stopped_by: str | None = None
+    command: tuple[str, ...] = ()
+    started: str = ""
+    seconds: float = 0.0
+    environment: Mapping[str, object] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def failures(self) -> list[Result]:
+        """Wrong answers first, since nothing else would have told their author."""
+        failed = (test for test in self.tests if test.outcome == "failed")
+        return sorted(failed, key=lambda test: BY_SEVERITY.index(test.state))
+
+    @property
+    def verdict(self) -> str:
+        counts = count(self.tests)
+        if counts["failed"]:
+            return "failed"
+        if not self.complete:
+            return "incomplete"
+        return "passed" if counts["passed"] or counts["known_failure"] else "empty"
+
+
+BY_SEVERITY = (
+    *("wrong", "crash", "hang", "error"),
+    *("known_failure", "passed", "unsupported", "skipped"),
+)
+
+
+def count(tests: Iterable[Result]) -> dict[Outcome, int]:
+    counted = Counter(test.outcome for test in tests)
+    return {outcome: counted[outcome] for outcome in OUTCOMES}

@@ -1,0 +1,96 @@
+"""The report for a terminal or a CI log. Foreign text goes in as `Text`, so it is never markup."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from . import support, wording
+from .records import Result, Run
+
+_STYLES = {
+    "passed": "green",
+    "known_failure": "yellow",
+    "unsupported": "dim",
+    "skipped": "dim",
+    "incomplete": "yellow",
+    "empty": "yellow",
+    "error": "red",
+}
+_FAILED = "bold red"
+_LEAST_COLUMN = max(map(len, support.MARKS.values()))
+
+
+def show(run: Run, console: Console) -> None:
+    tables = support.tables(run)
+    for table in tables:
+        say(console, f"\n{wording.one_line(table.title)}", "bold")
+        for part in _parts(table, console.width):
+            console.print(part)
+    if tables:
+        console.print(Text(support.LEGEND, "dim"))
+    if run.tests:
+        console.print()
+        console.print(_areas(run))
+    if run.failures:
+        say(console, "\nFailures", "bold")
+    for test in run.failures:
+        console.print(failure_line(test), soft_wrap=True)
+    console.print()
+    for note in filter(None, [*run.notes, wording.incomplete(run)]):
+        say(console, note, "yellow")
+
+
+def show_verdict(run: Run, console: Console) -> None:
+    say(console, wording.headline(run), _STYLES.get(run.verdict, _FAILED))
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Unwrapped, so that a line can be copied and searched for."""
+    console.print(Text(wording.visible(text), style), soft_wrap=True)
+
+
+def failure_line(test: Result) -> Text:
+    kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
+    return Text.assemble(kind, f" {wording.one_line(test.name)}: {wording.one_line(test.message)}")
+
+
+def _parts(table: support.Table, width: int) -> Iterator[Table]:
+    """The table, cut into as many as it takes to fit the width."""
+    room = width - max(len(wording.one_line(name)) for name in table.rows)
+    groups: list[list[int]] = [[]]
+    left = room
+    for index, column in enumerate(table.columns):
+        needed = max(len(column), _LEAST_COLUMN) + 1
+        if needed > left and groups[-1]:
+            groups.append([])
+            left = room
+        groups[-1].append(index)
+        left -= needed
+    for group in groups:
+        part = _grid("", [table.columns[index] for index in group], "center")
+        for name, cells in table.rows.items():
+            part.add_row(Text(wording.one_line(name)), *(_mark(cells[index]) for index in group))
+        yield part
+
+
+def _mark(test: Result | None) -> Text:
+    return Text(support.MARKS[test.state], _STYLES.get(test.state, _FAILED)) if test else Text()
+
+
+def _areas(run: Run) -> Table:
+    grid = _grid("area", list(wording.LABELS.values()), "right")
+    for area, counts in support.areas(run).items():
+        cells = (Text(str(n or ""), _STYLES.get(outcome, _FAILED)) for outcome, n in counts.items())
+        grid.add_row(Text(wording.one_line(area)), *cells)
+    return grid
+
+
+def _grid(corner: str, columns: list[str], justify: Literal["center", "right"]) -> Table:
+    grid = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False)
+    grid.add_column(corner, overflow="fold")
+    for column in columns:
+        grid.add_column(Text(wording.one_line(column)), justify=justify, overflow="fold")
+    return grid

@@ -1,0 +1,43 @@
+"""Sentences that the formats share, and the taming of text that came from a backend or a test."""
+
+import re
+from collections.abc import Mapping
+
+from .records import Outcome, Run, count
+
+LABELS: dict[Outcome, str] = {
+    "passed": "passed",
+    "failed": "failed",
+    "known_failure": "known to fail",
+    "unsupported": "unsupported",
+    "skipped": "skipped",
+}
+# Control characters, lone surrogates, and those that break lines or reverse the text's direction.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def visible(text: object) -> str:
+    """With characters that would act, instead of being shown, spelt as escapes."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def one_line(text: object, longest: int = 300) -> str:
+    line = " ".join(visible(text).split())
+    return line if len(line) <= longest else f"{line[: longest - 4]} ..."
+
+
+def totals(counts: Mapping[Outcome, int]) -> str:
+    shown = (outcome for outcome in LABELS if counts[outcome] or outcome in ("passed", "failed"))
+    return ", ".join(f"{counts[outcome]} {LABELS[outcome]}" for outcome in shown)
+
+
+def headline(run: Run) -> str:
+    verdict = "NOTHING RAN" if run.verdict == "empty" else run.verdict.upper()
+    return f"{verdict}: {totals(count(run.tests))} in {run.seconds:g} s"
+
+
+def incomplete(run: Run) -> str:
+    """Why the run did not reach its end, or nothing if it did."""
+    return "" if run.complete else f"This run is incomplete: {one_line(run.stopped_by)}"
