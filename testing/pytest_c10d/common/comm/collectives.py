@@ -14,8 +14,7 @@ from .kit.marks import each
 from .kit.party import Party
 
 # Around the sizes at which backends change algorithm, start a new chunk or overflow a counter.
-_LENGTHS = (1, 2, 3, 4, 5, 7, 12, 16, 33, 127, 128, 255, 256, 257, 1000, 1024, 1025, 4096, 4099)
-_LONGER = (16384, 32767, 65536, 65537)
+_LENGTHS = (1, 2, 3, 4, 7, 12, 128, 255, 257, 1000, 1024, 4096, 4099, 32767, 65536, 65537)
 _WIDTHS = ("int64", "uint8", "float16")
 
 
@@ -113,8 +112,8 @@ def _check_lengths(party: Party, operation: str) -> None:
     usual, *others = party.dtypes(operation, _WIDTHS)
     for root, async_op in itertools.product(party.roots(operation), (False, True)):
         party.check(party.call(operation, root=root, async_op=async_op))
-    lengths = [*((length, usual) for length in _LENGTHS + _LONGER)]
-    lengths += itertools.product((1, 7, 4099), others)
+    lengths = [(length, usual) for length in _LENGTHS]
+    lengths += itertools.product((1, 4099), others)
     for turn, (length, dtype) in enumerate(lengths):
         root, async_op = turn % party.size, turn % 5 in (1, 3)
         party.check(

@@ -36,6 +36,16 @@ def _named(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], Tens
     return lambda module, x, party: compat.function(name, module)(x, *arguments, party.group)
 
 
+def _coalesced(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], Tensor]:
+    """Passes the input as two tensors of different widths, and joins the results."""
+
+    def run(module: Any, x: Tensor, party: Party) -> Tensor:
+        parts = [part.contiguous() for part in x.tensor_split(2, dim=1)]
+        return torch.cat(compat.function(name, module)(parts, *arguments, party.group), dim=1)
+
+    return run
+
+
 _GATHERS, _SCATTERS = "all_gather_single", "reduce_scatter_single"
 _FUNCTIONAL = {
     "all_reduce": _Case(("all_reduce",), _named("all_reduce", "sum"), lambda xs, _: xs.sum(0)),
@@ -45,6 +55,10 @@ _FUNCTIONAL = {
     "all_to_all_single": _Case(
         ("all_to_all_single",), _named("all_to_all_single", None, None), lambda xs, r: xs[:, r]
     ),
+}
+_FUNCTIONAL |= {
+    f"{name}_coalesced": _FUNCTIONAL[name]._replace(run=_coalesced(f"{name}_coalesced", *arguments))
+    for name, arguments in {_GATHERS: [], _SCATTERS: ["sum", [0, 0]]}.items()
 }
 _FUNCTIONAL_AUTOGRAD = {
     _GATHERS: _FUNCTIONAL[_GATHERS]._replace(
@@ -114,7 +128,8 @@ def _each(cases: dict[str, _Case], *needs: str) -> pytest.MarkDecorator:
     )
 
 
-_three_ranks = pytest.mark.ranks(3, isolation="none")
+# The first of these tests imports much of torch, on every rank at once.
+_three_ranks = pytest.mark.ranks(3, isolation="none", timeout=120)
 
 
 class FunctionalTests:
@@ -145,6 +160,7 @@ class FunctionalTests:
         party = Party(world, group=dist.group.WORLD)
         _check(party, f"nn.functional.{function}", nn, _NN[function], True)
 
+    # torch's gather and scatter share the mistake about the root's rank that broadcast shows here.
     @_three_ranks
     @_each({name: case for name, case in _NN.items() if name not in ("gather", "scatter")})
     @pytest.mark.c10d_needs("subgroups")

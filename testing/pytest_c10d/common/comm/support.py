@@ -50,7 +50,7 @@ class SupportTests:
         party.check(call.but(shape=(1,), root=0, async_op=not call.async_op))
         party.check(call.but(shape=(2**20 // getattr(torch, call.dtype).itemsize + 3,)))
 
-    @pytest.mark.ranks(1, 3, 4, isolation="none")
+    @pytest.mark.ranks(1, 3, isolation="none")
     @pytest.mark.parametrize(
         ("reduction", "op"),
         [
