@@ -46,6 +46,11 @@ class BytesComparedAsSigned(_ReducesAs):
     dtype, stand_in = torch.uint8, torch.int8
 
 
+@caught_by("test_dtype[2-all_reduce-uint32]")
+class UnsignedWordsComparedAsSigned(_ReducesAs):
+    dtype, stand_in = torch.uint32, torch.int32
+
+
 @caught_by("test_dtype[2-all_reduce-complex128]")
 class ImaginaryPartsNotAdded(ReferenceGroup):
     def allreduce(self, tensors, opts):
@@ -117,6 +122,14 @@ class UnknownOpMeansSum(ReferenceGroup):
         if tensors[0].is_floating_point() and opts.reduceOp.op.name.startswith("B"):
             opts.reduceOp = torch.distributed.ReduceOp.SUM
         return super().allreduce(tensors, opts)
+
+
+@caught_by("test_reduce_op[2-reduce-MAX]", kind="error")
+class OnlyTheRootRefuses(ReferenceGroup):
+    def write(self, output, value):
+        if output.dtype == torch.int16:
+            raise TypeError("no kernel for int16")
+        super().write(output, value)
 
 
 @caught_by("test_dtype[2-reduce_scatter_single-int32]")

@@ -15,7 +15,7 @@ from .kit.party import Party
 _LISTS = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 _SINGLE = ("all_gather_single", "reduce_scatter_single", "all_to_all_single")
 
-_refusing = pytest.mark.ranks(diagnose=False)
+_refusing = pytest.mark.ranks(diagnose=False, timeout=15)
 
 
 class _Caller:

@@ -88,12 +88,13 @@ class LayoutTests:
         party = Party(world)
         party.check(party.call(operation))
         sides = [("gaps", "aligned"), ("aligned", "gaps")] if operation in _TWO_SIDED else []
-        # A refusal may leave half a batch posted, so a transfer gets one try.
-        shapes = [(7,)] if operation in TRANSFERS else [(7,), (5, 3)]
-        party.each_right_or_refused(
-            party.call(operation, shape=shape, root=1, inputs=inputs, outputs=outputs)
-            for inputs, outputs in [("gaps", "gaps"), *sides]
-            for shape in shapes
+        _check_or_refuse(
+            party,
+            [
+                party.call(operation, shape=shape, root=1, inputs=inputs, outputs=outputs)
+                for inputs, outputs in [("gaps", "gaps"), *sides]
+                for shape in [(7,), (5, 3)]
+            ],
         )
 
     @each(OPERATIONS, fresh=TRANSFERS)
@@ -102,7 +103,7 @@ class LayoutTests:
         party = Party(world)
         party.check(party.call(operation))
         call = party.call(operation, shape=(4, 6), root=1)
-        party.right_or_refused(call.but(inputs="transposed", outputs="transposed"))
+        _check_or_refuse(party, [call.but(inputs="transposed", outputs="transposed")])
 
     @each(["all_reduce", "broadcast"])
     def test_memory_order_differs_by_rank(self, world: World, operation: str) -> None:
@@ -132,7 +133,9 @@ class LayoutTests:
         party = Party(world)
         for root in range(party.size):
             call = party.call(operation, shape=(2, 3, 4, 5), root=root)
-            party.check(call.but(inputs="channels_last", outputs="channels_last"))
+            party.check(call)
+            if party.right_or_refused(call.but(inputs="channels_last", outputs="channels_last")):
+                party.end_unsupported("broadcast of channels-last tensors")
 
     @pytest.mark.ranks(3)
     @each(_UNEVEN)
@@ -145,3 +148,21 @@ class LayoutTests:
             call = party.call(operation, shape=(9,), rows=rows, async_op=bool(turn % 2))
             party.check_or_confirm_unsupported(call)
             party.check(call.but(shape=(9, 5), dtype=other_width))
+
+
+def _check_or_refuse(party: Party, calls: list[Call]) -> None:
+    __tracebackhide__ = True
+    if calls[0].operation not in ("send", "recv"):
+        # A refusal may leave half a batch posted, so a batch gets one try.
+        party.each_right_or_refused(calls[:1] if calls[0].operation in TRANSFERS else calls)
+        return
+    for call in calls:
+        exchange = party.prepare(call)
+        try:
+            exchange.finish()
+        except Exception:
+            # Either end may refuse by itself. The other still waits, and gets a plain tensor.
+            exchange.check_guards()
+            exchange = party.prepare(call.but(inputs="aligned", outputs="aligned"))
+            exchange.finish()
+        exchange.check()

@@ -106,7 +106,7 @@ class SpecialValueTests:
         party = Party(world)
         inputs = [_sparse(rank + 1, 1, 1, torch.complex64) for rank in party.members]
         tensor = inputs[world.rank].to(world.device, copy=True)
-        if not party.refusal("all_reduce of sparse complex64", lambda: dist.all_reduce(tensor)):
+        if not party.refusal(lambda: dist.all_reduce(tensor)):
             _check_sparse_sum(tensor, inputs)
 
 

@@ -96,9 +96,15 @@ class SubgroupTests:
             for level in ("OFF", "INFO", "DETAIL")
         ],
     )
+    @pytest.mark.ranks(init=False)
     @pytest.mark.c10d_needs("subgroups")
     def test_non_member(self, world: World, level: str) -> None:
         """A collective on a group that one is not in warns and leaves the tensors alone."""
+        if error := Party(world).refusal(world.init_group):
+            if level != "DETAIL":
+                raise error
+            # At this level torch wraps the backend, and asks more of it than it documents.
+            Party(world).end_unsupported("TORCH_DISTRIBUTED_DEBUG=DETAIL")
         group = world.new_group([1])
         if world.rank == 1:
             return

@@ -14,9 +14,11 @@ from .kit.call import OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import needing, reusing_ranks
 from .kit.party import Party
 
-_FLOATS = tuple(name for name in DTYPES if "float" in name)
-_COMPLEX = tuple(name for name in DTYPES if "complex" in name)
-_INTEGERS = tuple(name for name in DTYPES if name not in _FLOATS + _COMPLEX)
+# Few backends compute with these, so that only their own cells try to.
+_RARE = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
+_COMPLEX = ("complex64", "complex128")
+_INTEGERS = ("int32", "int8", "uint8", "int16", "int64", "bool")
 _DEFINED_ON = {
     "SUM": _FLOATS + _COMPLEX + _INTEGERS,
     "AVG": _FLOATS + _COMPLEX,
@@ -38,6 +40,8 @@ class SupportTests:
             _confirm_transfer_unsupported(party, call)
         party.check_or_confirm_unsupported(call)
         party.check(call.but(shape=(3, 5), root=0, async_op=True, inputs="whole", outputs="whole"))
+        if operation in REDUCTIONS and dtype in _RARE:
+            party.working(call.but(reduce_op=op) for op in ("MIN", "MAX"))
 
     @pytest.mark.ranks(isolation="none")
     @pytest.mark.parametrize("reduce_op", REDUCE_OPS)
@@ -66,29 +70,24 @@ class SupportTests:
 
 
 def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Sequence[str]) -> Call:
-    """Gives the most ordinary of the calls that worked."""
+    """Gives the call with the first dtype that the backend declares."""
     __tracebackhide__ = True
     base = Call(operation, shape=(263,), reduce_op=reduce_op, root=party.size - 1)
     calls = [base.but(dtype=name, async_op=bool(i % 2)) for i, name in enumerate(dtypes)]
-    calls.sort(key=lambda call: call.dtype not in ("float32", "int32"))
-    if not any(map(party.supports, calls)):
+    usual = next(filter(party.supports, calls), None)
+    if usual is None:
         party.confirm_unsupported([operation, reduce_op], party.prepare(calls[0]).finish)
-    errors, worked = [], []
+    party.check(usual)
     for call in calls:
         plain_sum = call.but(reduce_op="SUM")
+        if call is usual or not party.supports(plain_sum):
+            continue
         if not party.supports(call):
-            if party.supports(plain_sum):
-                party.must_refuse(f"{call}, declared unsupported,", party.prepare(call).finish)
-        elif error := party.right_or_refused(call):
-            # Where the plain sum is refused too, the fault is the dtype's, which has its own test.
-            if party.working([plain_sum]):
-                raise error
-            errors.append(error)
-        else:
-            worked.append(call)
-    if not worked:
-        raise errors[0]
-    return worked[0]
+            party.must_refuse(f"{call}, declared unsupported,", party.prepare(call).finish)
+        # Where the plain sum is refused too, the fault is the dtype's, which has its own test.
+        elif (error := party.right_or_refused(call)) and party.working([plain_sum]):
+            raise error
+    return usual
 
 
 def _confirm_transfer_unsupported(party: Party, call: Call) -> None:

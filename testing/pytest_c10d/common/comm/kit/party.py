@@ -71,7 +71,7 @@ class Party:
         if self.rank == rank:
             time.sleep(seconds)
 
-    def refusal(self, what: object, action: Callable[[], object]) -> Exception | None:
+    def refusal(self, action: Callable[[], object]) -> Exception | None:
         """The error if the action raises on every member, and None if it does on none."""
         __tracebackhide__ = True
         topic = next(self._topics)
@@ -84,13 +84,14 @@ class Party:
                 raise
             return error
         told = peers.share(self.world, topic, "", self.members) or {}
-        raised = [rank for rank, text in told.items() if text]
-        assert not raised, f"{what} raised on ranks {raised} and not on rank {self.world.rank}"
+        if any(told.values()):
+            # The rank that raised fails the test, and its error is the one to read.
+            peers.wait_to_be_stopped()
         return None
 
     def must_refuse(self, what: object, action: Callable[[], object]) -> Exception:
         __tracebackhide__ = True
-        error = self.refusal(what, action)
+        error = self.refusal(action)
         assert error is not None, f"{what} must raise, and did so on no rank"
         return error
 
@@ -103,7 +104,7 @@ class Party:
         """Makes all the calls before it judges any, so that a failure leaves no peer waiting."""
         __tracebackhide__ = True
         exchanges = [self.prepare(call) for call in calls]
-        errors = [self.refusal(exchange, exchange.finish) for exchange in exchanges]
+        errors = [self.refusal(exchange.finish) for exchange in exchanges]
         for exchange, error in zip(exchanges, errors, strict=True):
             if error is None:
                 exchange.check()

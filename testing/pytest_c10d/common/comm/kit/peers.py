@@ -7,7 +7,7 @@ from pytest_c10d import World
 
 LATE_SECONDS = 0.03
 # Patience is counted in polls of a millisecond, so it stretches when the machine is busy.
-PATIENCE = 5000
+PATIENCE = 3000
 
 
 def eventually(condition: Callable[[], object], polls: int | None = None) -> bool:
@@ -17,6 +17,10 @@ def eventually(condition: Callable[[], object], polls: int | None = None) -> boo
             return False
         time.sleep(0.001)
     return True
+
+
+def wait_to_be_stopped() -> None:
+    eventually(lambda: False)
 
 
 def tell(world: World, news: str, text: str = "") -> None:
