@@ -1,5 +1,6 @@
 """Several users at once."""
 
+import time
 from typing import Any
 
 import pytest
@@ -57,14 +58,21 @@ class SharingTests(StoreTests):
     @three_users
     def test_set_is_atomic(self, team: Team) -> None:
         """A reader gets one writer's whole value, never a part or a mixture."""
-        values = [bytes([65 + index]) * (9000 + 3000 * index) for index in range(3)]
 
         def script(user: User) -> None:
-            for _ in user.race():
-                user.store.set("key", values[user.index])
+            if user.index != 0:
+                for turn in user.race():
+                    user.store.set("key", b"%d:%07d " % (user.index, turn) * 500 * user.index)
+                return
+            # This user only reads: a write of its own would cover up a torn one. On a loaded
+            # machine the writers seldom run, so what counts is how many values it has seen.
+            seen: set[bytes] = set()
+            for _ in user.race(until=lambda: len(seen) >= 30):
                 got = user.store.get("key")
-                begun = [value for value in values if value[:1] == got[:1]] or values
-                check_value("a value under contention", got, begun[0])
+                mark = got[:10] if got[:2] in (b"1:", b"2:") else b"1:0000000 "
+                check_value("a value under contention", got, mark * 500 * int(mark[:1]))
+                seen.add(mark)
+                time.sleep(0.001)
 
         team.run(script)
 

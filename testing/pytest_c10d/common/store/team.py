@@ -14,6 +14,7 @@ from ..blocking import Call
 
 _LEAST_TURNS = 30
 _RACE_SECONDS = 0.1
+_EXTRA_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class User:
     def meet(self, place: str) -> None:
         self.share(place, None)
 
-    def race(self) -> Iterator[int]:
-        """Turns for a loop that overlaps the others', however fast or slow the store is."""
+    def race(self, until: Callable[[], bool] = lambda: True) -> Iterator[int]:
+        """Turns for a loop that overlaps the others', however fast or slow the store is.
+
+        The race goes on a little longer for as long as `until` does not hold.
+        """
         self.meet("race")
         side, turns = self._world.store, count()
         end = time.monotonic() + _RACE_SECONDS
-        while time.monotonic() < end:
+        while time.monotonic() < end + (0 if until() else _EXTRA_SECONDS):
             yield next(turns)
         side.set(f"raced/{self.index}", "")
         # On a loaded machine another user may only now be starting.
