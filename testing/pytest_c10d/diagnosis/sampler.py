@@ -2,6 +2,8 @@
 
 import _thread
 import contextlib
+import gc
+import itertools
 import sys
 import threading
 import time
@@ -48,17 +50,24 @@ class Sampler:
         self._backend_threads = (self._backend_threads & now) | (now - before)
 
     def _run(self) -> None:
-        sample = 0
-        while True:
+        for sample in itertools.count(1):
             time.sleep(_INTERVAL)
-            sample += 1
-            try:
-                status = self._look()
-            except Exception:
-                # The rank moved under us, which shows that it is not stuck.
-                status = Status()
-            clocks = {"sample": sample, "clock": time.monotonic(), "cpu": time.process_time()}
-            self.tracer.writer.publish(status._replace(**clocks))  # type: ignore[arg-type]
+            # A collection in this thread would run the test's finalizers here, and meanwhile
+            # its own gc.collect() would do nothing. Tests use gc.disable(), so that is left alone.
+            threshold = gc.get_threshold()[0]
+            gc.set_threshold(0)
+            self._publish(sample)
+            if gc.get_threshold()[0] == 0:
+                gc.set_threshold(threshold)
+
+    def _publish(self, sample: int) -> None:
+        try:
+            status = self._look()
+        except Exception:
+            # The rank moved under us, which shows that it is not stuck.
+            status = Status()
+        clocks = {"sample": sample, "clock": time.monotonic(), "cpu": time.process_time()}
+        self.tracer.writer.publish(status._replace(**clocks))  # type: ignore[arg-type]
 
     def _look(self) -> Status:
         frames = sys._current_frames()

@@ -1,6 +1,7 @@
 """Each of these looks stuck or mismatched for a while, and is not."""
 
 import ctypes
+import gc
 import sys
 import threading
 import time
@@ -123,3 +124,16 @@ def test_a_refused_call_on_one_rank(world):
 @pytest.mark.ranks(diagnose=False)
 def test_misbehaves_on_purpose(world):
     dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if world.rank else dist.ReduceOp.SUM)
+
+
+def test_garbage_is_collected_only_in_the_tests_own_thread(world):
+    collectors = set()
+    threshold = gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: collectors.add(threading.get_ident()))
+    gc.set_threshold(1)
+    if world.rank == 0:
+        time.sleep(0.5)
+    dist.barrier()
+    gc.set_threshold(*threshold)
+    gc.callbacks.pop()
+    assert collectors == {threading.get_ident()}

@@ -28,7 +28,7 @@ class Party:
         self.world, self.group = world, group
         self.members = tuple(members or range(world.size))
         self.rank, self.size = self.members.index(world.rank), len(self.members)
-        self._topics = (f"{self.members}/{number}" for number in itertools.count())
+        self._topics = map(f"{self.members}/{{}}".format, itertools.count())
         self._previous: Exchange | None = None
 
     def call(self, operation: str, **details: Any) -> Call:
