@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tri
 SLICE = [
     "all_reduce_sum",
     "broadcast",
-    "gather_object",
+    "DistributedDataParallelCPU",
     "send_recv_with_tag",
     "ddp_buffer_hook_allreduce",
 ]

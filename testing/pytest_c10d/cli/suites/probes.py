@@ -39,7 +39,7 @@ class Prober:
     def attempt(self, names: tuple[str, ...], action: Callable[[], object]) -> bool:
         """Whether the action worked. If it did not and this returns, every rank refused it."""
         __tracebackhide__ = True
-        error = self.party.refusal("+".join(names), action)
+        error = self.party.refusal(action)
         self._note(names, error)
         return error is None
 
@@ -48,7 +48,7 @@ class Prober:
         exchange = self.party.prepare(call)
         # A peer that is late shows a call that is over too early.
         self.party.let_be_late(1, 0.03 if call.operation == "batch_isend_irecv" else 0)
-        error = self.party.refusal(call, exchange.finish)
+        error = self.party.refusal(exchange.finish)
         if error is None:
             exchange.check()
         self._note(names, error)
@@ -59,7 +59,7 @@ class Prober:
         __tracebackhide__ = True
         for call in (Call(operation, dtype) for dtype in dtypes):
             exchange = self.party.prepare(call)
-            if self.party.refusal(call, exchange.finish) is None:
+            if self.party.refusal(exchange.finish) is None:
                 try:
                     exchange.check()
                     is_right = True
@@ -141,7 +141,7 @@ def test_feature(prober: Prober, world: World, feature: str) -> None:
         operation, _, dtype = needed.partition("+")
         prober.working(operation, (dtype or "float32",))
     for name in use.features:
-        if prober.party.refusal(name, functools.partial(features.USES[name].run, world)):
+        if prober.party.refusal(functools.partial(features.USES[name].run, world)):
             pytest.skip(f"needs {name}")
     results: list[Any] = []
     if prober.attempt(tuple(feature.split("+")), lambda: results.append(use.run(world))):

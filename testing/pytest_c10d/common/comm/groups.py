@@ -36,11 +36,9 @@ class GroupTests:
     def test_init_process_group_again(self, world: World) -> None:
         """After a destroy, a default group on a new store or prefix starts afresh."""
         party = Party(world)
-        stores = [
-            dist.PrefixStore("first", world.store),
-            dist.FileStore(str(world.shared_dir / "store"), world.size),
-            dist.PrefixStore("second", world.store),
-        ]
+        stores: list[dist.Store] = [dist.PrefixStore(name, world.store) for name in "ab"]
+        if world.hosts == 1:
+            stores.insert(1, dist.FileStore(str(world.shared_dir / "store"), world.size))
         for turn, store in enumerate(stores):
             world.init_group(store=store)
             for seed in range(3):

@@ -1,5 +1,7 @@
 """Construction, buffers, and saving and restoring a model."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -103,11 +105,10 @@ class StateTests:
         """A saved state resumes training in a new wrapper, and loads into a bare model."""
         trainer = Trainer(world)
         trainer.train(2)
-        path = world.shared_dir / "model.pt"
         if world.rank == 0:
-            torch.save(trainer.ddp.state_dict(), path)
-        meet(world, "saved")
-        state = torch.load(path, map_location=world.device)
+            torch.save(trainer.ddp.state_dict(), saved := io.BytesIO())
+            world.store.set("saved", saved.getvalue())  # type: ignore[arg-type]
+        state = torch.load(io.BytesIO(world.store.get("saved")), map_location=world.device)
 
         resumed = Trainer(world)
         resumed.ddp.load_state_dict(state)
