@@ -1,0 +1,50 @@
+"""The manual's examples run, its links lead somewhere, and its lists are whole."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_c10d import GLOO, common
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+
+
+def read(name):
+    return (ROOT / name).read_text("utf-8")
+
+
+def test_the_examples_run(project):
+    for page in ("README.md", "docs/writing-tests.md"):
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)):
+            project.write(f"test_{Path(page).stem.lower().replace('-', '_')}_{number}.py", code)
+    run = project.run("-k", "not gpu")
+    shown = re.search(r"```text\n(deadlock: .*?)\n\n", read("README.md"), re.DOTALL)[1]
+    assert run.results.pop("test_sum_twice[gloo-2]").text.startswith(shown)
+    assert set(run.outcomes().values()) == {"passed"}, run.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_every_option_is_listed(pytestconfig):
+    options = [name for name in vars(pytestconfig.option) if name.startswith("c10d_")]
+    listed = re.findall(r"^\| `--([\w-]+)", read("docs/options.md"), re.MULTILINE)
+    assert sorted(name.replace("-", "_") for name in listed) == sorted(options)
+
+
+def test_every_known_defect_is_listed():
+    bases = [getattr(common, name) for name in common.__all__]
+    entries = [entry for owner in (GLOO, *bases) for entry in getattr(owner, "known_failures", ())]
+    # The others mark what gloo gained between two releases.
+    defects = [entry.test for entry in entries if " is missing in " not in entry.reason]
+    names = {re.search(r"test_\w+", test)[0] for test in defects}
+    assert [name for name in names if f"`{name}`" not in read("docs/known-defects.md")] == []
