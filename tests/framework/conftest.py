@@ -75,10 +75,13 @@ class Project:
         return env | temp | ours | (extra or {})
 
     def start(self, *args, env=None, runner=(), shuffle=False):
-        (self.temp / "reports.jsonl").write_text("")
         plugins = ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
+        return self.python(*runner, "-m", "pytest", *plugins, *args, env=env)
+
+    def python(self, *args, env=None):
+        (self.temp / "reports.jsonl").write_text("")
         return subprocess.Popen(
-            [sys.executable, *runner, "-m", "pytest", *plugins, *args],
+            [sys.executable, *args],
             cwd=self.folder,
             env=self.environment(env),
             stdin=subprocess.DEVNULL,
@@ -98,6 +101,13 @@ class Project:
 
     def run(self, *args, **options):
         return self.finish(self.start(*args, **options))
+
+    def c10d_test(self, *args, env=None):
+        return self.finish(self.python("-m", "pytest_c10d", *args, env=env))
+
+    def read(self, name):
+        text = (self.folder / name).read_text(encoding="utf-8")
+        return json.loads(text) if name.endswith(".json") else text
 
     def _results(self):
         results = {}

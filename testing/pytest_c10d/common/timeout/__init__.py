@@ -120,9 +120,7 @@ class AbstractTimeoutTest:
     def test_rank_0_dies_with_the_store(self, world: World) -> None:
         """Losing the store's server while connecting is an error, by the timeout at the latest."""
         if world.hosts > 1:
-            pytest.skip(
-                "its server listens on loopback, and the ranks are on several hosts"
-            )
+            pytest.skip("its server listens on loopback, and the ranks are on several hosts")
         check_stall(world, scenarios.first_call_with_store_on_rank_0, absent=0, dies=True)
 
     @pytest.mark.ranks(3)

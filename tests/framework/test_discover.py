@@ -1,0 +1,60 @@
+"""`c10d-test discover`: what becomes "unsupported", and what is a defect."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from pytest_c10d.cli import declarations
+
+PROBES = "test_dtype and (2-gather- or 2-broadcast- or 2-scatter-) and not broadcast-int16"
+
+
+@pytest.fixture(scope="module")
+def discovered(new_project):
+    project = new_project().add("flawed")
+    command = ("discover", "flawed", "--setup", "test_flawed:register")
+    run = project.c10d_test(*command, "-o", "test_found.py", "-k", PROBES)
+    assert run.status == 0, run.output
+    return project
+
+
+def test_only_a_refusal_on_every_rank_is_unsupported(discovered):
+    declared = re.search(r"unsupported=\[(.*?)\]", discovered.read("test_found.py"), re.DOTALL)[1]
+    assert declared.split() == ['"gather",']
+
+
+def test_the_rest_are_listed_as_defects(discovered):
+    defects = re.findall(r"^# - (\w+ \w+): (\w+):", discovered.read("test_found.py"), re.MULTILINE)
+    assert dict(defects) == {
+        "broadcast bool": "wrong",
+        "scatter bool": "wrong",
+        "broadcast int32": "crash",
+        "broadcast int8": "error",
+    }
+
+
+def test_the_file_runs_unedited(discovered):
+    wanted = {"gather-int64": "skipped", "broadcast-int64": "passed", "broadcast-bool": "failed"}
+    tests = {f"test_dtype[flawed-2-{cell}]": outcome for cell, outcome in wanted.items()}
+    run = discovered.run(*(f"test_found.py::TestComm::{test}" for test in tests))
+    assert run.outcomes() == tests, run.output
+
+
+def test_it_overwrites_nothing(project):
+    project.write("test_mine.py", "precious")
+    run = project.c10d_test("discover", "gloo", "-o", "test_mine.py")
+    assert run.status != 0
+    assert "overwrites nothing" in run.output
+    assert project.read("test_mine.py") == "precious"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_declarations_rule_out_what_was_refused_and_nothing_else(seed):
+    chance = random.Random(seed)
+    uses = list(itertools.product(["reduce", "gather", "send"], ["int8", "bool"], ["SUM", "MIN"]))
+    refused = chance.sample(uses, chance.randrange(len(uses) + 1))
+    entries = declarations.shortest(refused, set(uses) - set(refused))
+    ruled_out = [use for use in uses if any(set(e.split("+")) <= set(use) for e in entries)]
+    assert set(ruled_out) == set(refused)
