@@ -35,7 +35,15 @@ class _OnlyForTheClassItself:
         return self._descriptor.__get__(instance, owner)
 
 
-class Hooks:
+@functools.cache
+def install() -> Tracer:
+    """Wrap the methods, once in a process and its forks."""
+    tracer = Tracer()
+    _Hooks(tracer).install()
+    return tracer
+
+
+class _Hooks:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._seen: set[type] = {dist.ProcessGroup, dist.Work, type(None), object}

@@ -13,12 +13,11 @@ from types import FrameType
 import torch
 
 from .. import _torch_private
-from . import sites
+from . import hooks, sites
 from .arguments import own_timeout
-from .hooks import Hooks
 from .records import GroupKey, GroupState, Status
 from .ring import Writer
-from .tracer import Group, Tracer, Wait
+from .tracer import Group, Wait
 
 _INTERVAL = 0.05
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
@@ -28,7 +27,8 @@ _HARMLESS_MODULES = ("tqdm.", "torch._inductor.compile_worker")
 
 class Sampler:
     def __init__(self, path: str) -> None:
-        self.tracer = Tracer(Writer(path))
+        self.tracer = hooks.install()
+        self.tracer.writer = Writer(path)
         self.finished = False
         """The rank is waiting for the controller."""
         self._main = threading.get_ident()
@@ -36,7 +36,6 @@ class Sampler:
         self._progress: object = None
         self._still_since = 0.0
         self._still_samples = 0
-        Hooks(self.tracer).install()
         # Not a threading.Thread, so that a test which counts those does not see it.
         _thread.start_new_thread(self._run, ())
 

@@ -52,8 +52,10 @@ class Wait:
 
 
 class Tracer:
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
+    writer: Writer
+    """Set by the sampler, since a template makes the tracer before there is a rank."""
+
+    def __init__(self) -> None:
         self.groups: dict[GroupKey, Group] = {}
         self.lists_all_groups = True
         self.waits: dict[int, Wait] = {}

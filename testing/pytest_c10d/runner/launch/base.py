@@ -1,6 +1,8 @@
 """What every launcher offers."""
 
 import contextlib
+import select
+import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -59,7 +61,7 @@ class Channel:
 
     def receive(self) -> Any:
         try:
-            return self.connection.recv() if self.is_open and self.connection.poll() else None
+            return self.connection.recv() if self.is_open and self._is_ready() else None
         except (EOFError, OSError):
             self.close()
             return None
@@ -69,3 +71,11 @@ class Channel:
 
     def close(self) -> None:
         self.connection.close()
+
+    def _is_ready(self) -> bool:
+        if sys.platform != "linux":
+            return self.connection.poll()
+        # Connection.poll builds a selector each time, which comes to a millisecond a test.
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return bool(poller.poll(0))

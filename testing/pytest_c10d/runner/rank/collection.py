@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from ... import _pytest_private
+from ...options import SETTINGS
 from ..files import RankFiles
 from ..identity import WORKER_PLUGIN, key_of
 from ..records import Invocation
@@ -114,5 +115,7 @@ class WorkerPlugin:
         if self._role == "template":
             from . import template  # Only POSIX can import it.
 
-            connection, files = template.serve(connection)
+            connection, files = template.serve(
+                connection, traced=session.config.stash[SETTINGS].diagnose
+            )
         service.serve(connection, files)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ... import _pytest_private, marker
+from ...options import SETTINGS
 from ..advice import NO_DEBUGGER
 from ..files import RankFiles
 from ..records import (
@@ -98,6 +99,15 @@ class Service:
         _log_to(files.path("log"), self._session.config)
         sys.breakpointhook = _refuse_breakpoint
         self._modules_seen = len(sys.modules)
+        if self._session.config.stash[SETTINGS].diagnose:
+            # Now, while a rank that was forked ahead of its test has nothing else to do.
+            self._trace()
+
+    def _trace(self) -> None:
+        if self._sampler is None and sys.modules["torch.distributed"].is_available():
+            from ...diagnosis.sampler import Sampler
+
+            self._sampler = Sampler(self._files.path("trace"))
 
     def _run(self, job: Job) -> None:
         item = self._catalogue.items.get(job.test)
@@ -128,10 +138,8 @@ class Service:
         # Left from a test that the controller expected to come next.
         _pytest_private.tear_down_for(self._session, self._item)
         job = self._job
-        if job.trace and self._sampler is None:
-            from ...diagnosis.sampler import Sampler
-
-            self._sampler = Sampler(self._files.path("trace"))
+        if job.trace:
+            self._trace()
         with self._sampler.joining(job.rank, job.size) if self._sampler else nullcontext():
             self._membership.join(job, marker.case_of(self._item))
 

@@ -22,7 +22,9 @@ from ..records import Fork, Import, Kill, Reaped, TemplateReady
 from . import warmup
 
 
-def serve(control: "Connection[Any, Any]") -> tuple["Connection[Any, Any]", RankFiles]:
+def serve(
+    control: "Connection[Any, Any]", *, traced: bool
+) -> tuple["Connection[Any, Any]", RankFiles]:
     """Returns only in a forked rank, with that rank's channel and files."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
     wakeup = keeper.wake_on_child_exit()
@@ -39,7 +41,7 @@ def serve(control: "Connection[Any, Any]") -> tuple["Connection[Any, Any]", Rank
         except (EOFError, OSError):
             os._exit(0)
         if isinstance(request, Import):
-            control.send(_prepare(request.modules))
+            control.send(_prepare(request.modules, traced))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
@@ -57,8 +59,10 @@ def serve(control: "Connection[Any, Any]") -> tuple["Connection[Any, Any]", Rank
             return Connection(channel), _become_rank(RankFiles(request.stem))
 
 
-def _prepare(modules: tuple[str, ...]) -> TemplateReady:
+def _prepare(modules: tuple[str, ...], traced: bool) -> TemplateReady:
     warmup.import_torch()
+    if traced:
+        warmup.install_trace()
     warmup.import_quietly(modules)
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()

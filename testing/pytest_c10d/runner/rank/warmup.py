@@ -24,6 +24,11 @@ def import_torch() -> None:
             _torch_private.bind_gloo_to_address("127.0.0.1")
 
 
+def install_trace() -> None:
+    if sys.modules["torch.distributed"].is_available():
+        importlib.import_module("pytest_c10d.diagnosis.hooks").install()
+
+
 def import_quietly(modules: Iterable[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
