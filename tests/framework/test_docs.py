@@ -15,14 +15,18 @@ def read(name):
     return (ROOT / name).read_text("utf-8")
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
 def test_the_examples_run(project):
-    for page in ("README.md", "docs/writing-tests.md"):
-        for number, code in enumerate(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)):
-            project.write(f"test_{Path(page).stem.lower().replace('-', '_')}_{number}.py", code)
+    project.write("test_sum.py", *blocks("README.md", "python"))
+    for number, code in enumerate(blocks("docs/writing-tests.md", "python")):
+        project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
-    shown = re.search(r"```text\n(deadlock: .*?)\n\n", read("README.md"), re.DOTALL)[1]
-    assert run.results.pop("test_sum_twice[gloo-2]").text.startswith(shown)
-    assert set(run.outcomes().values()) == {"passed"}, run.output
+    told, [shown] = run.results.pop("test_sum_twice[gloo-2]").text, blocks("README.md", "text")
+    assert told.partition("Reproduce with")[0] == shown.partition("Reproduce with")[0]
+    assert list(run.outcomes().values()) == ["passed"] * 3, run.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
