@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-FEATURE_TESTS = 28
+FEATURE_TESTS = 29
 FAILS_ON_ONE = """
     import pytest
 
@@ -61,6 +61,7 @@ def test_xdist_with_shuffling_and_nothing_new_per_test(project):
     assert "OwnWarning: take care" in run.output
 
 
+@pytest.mark.exhaustive
 def test_exitfirst_then_last_failed_then_the_rerun_command(project):
     project.write("test_it.py", FAILS_ON_ONE)
     first = project.run("-x")
@@ -71,6 +72,7 @@ def test_exitfirst_then_last_failed_then_the_rerun_command(project):
     assert project.run(*command).outcomes() == {"test_bad[gloo-2]": "failed"}
 
 
+@pytest.mark.exhaustive
 def test_pdb_says_what_to_do_instead(project):
     project.write("test_it.py", FAILS_ON_ONE + "    def test_stop(): breakpoint()\n")
     run = project.run("--pdb")

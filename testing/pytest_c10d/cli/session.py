@@ -1,5 +1,6 @@
 """The one pytest run behind each command, whatever the current folder holds."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from .. import _pytest_private
+from .. import _pytest_private, garbage
 from ..options import SETTINGS
 from ..report import recorder, terminal, wording
 from ..report.plugin import is_follower
@@ -46,9 +47,14 @@ class Session:
             *([f"--c10d-setup={setup}"] if setup else []),
             *args,
         ]
+        # Collecting the tests is quicker without it. A follower collects none.
+        self._threshold = garbage.pause()
+        if is_follower():
+            garbage.resume(self._threshold)
         try:
             return pytest.main(arguments, plugins=[self])
         finally:
+            garbage.resume(self._threshold)
             self._end_meter()
 
     def show_why_it_could_not_start(self) -> bool:
@@ -77,6 +83,11 @@ class Session:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._meter:
             self._meter.begin(len(session.items))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> None:
+        gc.freeze()
+        garbage.resume(self._threshold)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:

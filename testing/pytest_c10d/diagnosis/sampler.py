@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import gc
 import itertools
 import sys
 import threading
@@ -12,7 +11,7 @@ from types import FrameType
 
 import torch
 
-from .. import _torch_private
+from .. import _torch_private, garbage
 from . import hooks, sites
 from .arguments import own_timeout
 from .records import GroupKey, GroupState, Status
@@ -52,12 +51,10 @@ class Sampler:
         for sample in itertools.count(1):
             time.sleep(_INTERVAL)
             # A collection in this thread would run the test's finalizers here, and meanwhile
-            # its own gc.collect() would do nothing. Tests use gc.disable(), so that is left alone.
-            threshold = gc.get_threshold()[0]
-            gc.set_threshold(0)
+            # its own gc.collect() would do nothing.
+            threshold = garbage.pause()
             self._publish(sample)
-            if gc.get_threshold()[0] == 0:
-                gc.set_threshold(threshold)
+            garbage.resume(threshold)
 
     def _publish(self, sample: int) -> None:
         try:

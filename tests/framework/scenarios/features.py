@@ -1,5 +1,6 @@
 """Every test here passes, under any launcher and isolation."""
 
+import gc
 import logging
 import os
 import random
@@ -74,6 +75,16 @@ def test_a_set_of_parameters_is_ordered_alike(pair):
 @pytest.mark.parametrize("drawn", [(random.random(), torch.rand(1).item())])
 def test_parameters_drawn_at_import_are_alike(drawn):
     assert gathered(drawn) == [drawn, drawn]
+
+
+def test_garbage_is_collected():
+    assert gc.isenabled()
+    gc.collect()
+    collections = gc.get_stats()[0]["collections"]
+    kept = []
+    while gc.get_stats()[0]["collections"] == collections:
+        kept.append([])
+        assert len(kept) < 10**7
 
 
 def test_random_numbers_differ_by_rank():

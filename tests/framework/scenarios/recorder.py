@@ -1,7 +1,12 @@
 """A plugin that writes each report as a line of JSON."""
 
+import gc
 import json
 import os
+
+import pytest
+
+from pytest_c10d import garbage
 
 
 class Recorder:
@@ -25,3 +30,14 @@ class Recorder:
 def pytest_configure(config):
     if not (hasattr(config, "workerinput") or config.pluginmanager.has_plugin("c10d-worker")):
         config.pluginmanager.register(Recorder())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares each of these many runs half a second of importing torch and of leaving."""
+    threshold = garbage.pause()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        garbage.resume(threshold)

@@ -1,5 +1,6 @@
 """The plugin that turns a pytest run into a template or a rank, once it has collected."""
 
+import gc
 import os
 from collections.abc import Generator
 from multiprocessing.connection import Connection
@@ -7,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from ... import _pytest_private
+from ... import _pytest_private, garbage
 from ...options import SETTINGS
 from ..files import RankFiles
 from ..identity import WORKER_PLUGIN, key_of
@@ -58,6 +59,8 @@ class WorkerPlugin:
         self._invocation = run
         self._files = files
         self._catalogue = Catalogue()
+        # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
+        self._threshold = garbage.pause()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -118,4 +121,6 @@ class WorkerPlugin:
             connection, files = template.serve(
                 connection, traced=session.config.stash[SETTINGS].diagnose
             )
+        gc.freeze()
+        garbage.resume(self._threshold)
         service.serve(connection, files)
