@@ -70,6 +70,7 @@ def test_the_wheel_checks_gloo_and_a_backend_from_an_entry_point(tmp_path, elsew
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the new environment is made of symlinks")
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a clone")
+@pytest.mark.exhaustive
 def test_a_git_url_installs(tmp_path, elsewhere):
     python = new_environment(tmp_path / "environment")
     install(python, f"git+{ROOT.as_uri()}")

@@ -107,6 +107,7 @@ def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
     assert "1 failed, 1 passed" in run.output
 
 
+@pytest.mark.exhaustive
 def test_xdist_is_refused(project, port):
     run = project.add("features").run("-n", "2", runner=torchrun(port, "--nproc-per-node=2"))
     assert run.output.count("-n cannot be used under torchrun") == 1
