@@ -96,8 +96,11 @@ class StateTests:
             return
         strided = template.to(memory_format=torch.channels_last)
         unlike = Weights(strided if difference == "strides" else torch.empty(2, 3, 5, 4))
-        with pytest.raises(RuntimeError, match=f"not to match {difference}"):
+        with pytest.raises(RuntimeError) as raised:
             DistributedDataParallel(unlike.to(world.device))
+        if f"not to match {difference}" not in str(raised.value):
+            # Such as a missing operation, which is an error and no wrong answer.
+            raise raised.value
         # Rank 0 cannot tell, and has gone on to broadcast its weights.
         dist.broadcast(torch.empty(template.numel(), device=world.device), 0)
 
