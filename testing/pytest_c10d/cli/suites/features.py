@@ -57,11 +57,16 @@ def _tags(world: World) -> object:
 
 
 def _any_source(world: World) -> object:
-    """Each rank posts its receive first, so that a refusal leaves no send waiting."""
-    room = torch.zeros(2, device=world.device)
-    work: Any = dist.irecv(room)
-    dist.send(_mine(world), 1 - world.rank)
-    work.wait()
+    room, peer = torch.zeros(2, device=world.device), 1 - world.rank
+    sending: Any = dist.isend(_mine(world), peer)
+    try:
+        dist.recv(room)
+    except Exception:
+        # So that a refusal leaves no send waiting.
+        dist.recv(room, peer)
+        raise
+    finally:
+        sending.wait()
     return (room + _mine(world)).tolist()
 
 
