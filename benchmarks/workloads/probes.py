@@ -31,10 +31,11 @@ def test_loop(world, record_property, traced):
 
 
 def test_long_run(world, record_property):
-    tensor = torch.ones(4)
+    tensors = [torch.ones(4) for _ in range(50)]
     # The rank, and above its template and that one's keeper, the controller.
     processes = [psutil.Process(), psutil.Process().parents()[2]]
-    for call in range(1, 1_000_001):
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        if call in (100_000, 1_000_000) and world.rank == 0:
+    for calls in range(50, 1_000_001, 50):
+        for work in [dist.all_reduce(one, dist.ReduceOp.MAX, async_op=True) for one in tensors]:
+            work.wait()
+        if calls in (100_000, 1_000_000) and world.rank == 0:
             record_property("resident", sum(process.memory_info().rss for process in processes))

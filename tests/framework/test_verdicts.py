@@ -42,7 +42,10 @@ def test_a_peer_is_only_a_consequence(run):
     ("name", "wanted"),
     [
         ("test_one_calls_fail", "Failed: not today"),
-        ("test_one_segfaults", "rank 1 crashed with 0xC" if WINDOWS else "killed by SIGSEGV"),
+        (
+            "test_one_segfaults",
+            "rank 1 crashed with 0xC0000005" if WINDOWS else "killed by SIGSEGV",
+        ),
         ("test_one_is_killed", "rank 1 exited" if WINDOWS else "rank 1 was killed by SIGKILL"),
         ("test_one_exits_with_zero", "rank 1 exited with code 0"),
         ("test_one_calls_sys_exit", "SystemExit: 0"),

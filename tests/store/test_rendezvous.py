@@ -3,6 +3,7 @@
 import importlib
 import logging
 import socket
+import sys
 from datetime import timedelta
 from functools import partial
 
@@ -161,6 +162,10 @@ def test_url_or_variable_picks_the_server(request, port, monkeypatch, query, var
 @ranks(1)
 def test_unreachable_server_is_an_error(closed_port):
     url, timeout = f"tcp://{HOST}:{closed_port}", timedelta(seconds=0.1)
+    if sys.platform == "win32":
+        # torch logs a C++ stack with this error, and takes seconds to load symbols for the first.
+        with pytest.raises(dist.DistNetworkError):
+            next(dist.rendezvous(url, 1, 2, timeout=timeout))
     meeting = dist.rendezvous(url, 1, 2, timeout=timeout)
     error = Call("the rendezvous", partial(next, meeting)).times_out(0.1)
     assert isinstance(error, dist.DistNetworkError)

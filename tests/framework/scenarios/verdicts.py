@@ -17,7 +17,8 @@ pytestmark = pytest.mark.ranks(2, timeout=60)
 def segfault():
     import faulthandler
 
-    faulthandler._sigsegv()
+    # On Windows a raised SIGSEGV only exits with 3, and ctypes catches a real one.
+    (faulthandler._read_null if os.name == "nt" else faulthandler._sigsegv)()
 
 
 def test_all_pass(world):
