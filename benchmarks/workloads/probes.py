@@ -31,11 +31,13 @@ def test_loop(world, record_property, traced):
 
 
 def test_long_run(world, record_property):
-    tensors = [torch.ones(4) for _ in range(50)]
+    # Most calls are on a group of one, or a million would take a quarter of an hour.
+    alone = [dist.new_group([rank]) for rank in range(world.size)][world.rank]
+    calls = [(torch.ones(4), dist.ReduceOp.MAX, group) for group in [None, *[alone] * 49]]
     # The rank, and above its template and that one's keeper, the controller.
     processes = [psutil.Process(), psutil.Process().parents()[2]]
-    for calls in range(50, 1_000_001, 50):
-        for work in [dist.all_reduce(one, dist.ReduceOp.MAX, async_op=True) for one in tensors]:
+    for made in range(50, 1_000_001, 50):
+        for work in [dist.all_reduce(*call, async_op=True) for call in calls]:
             work.wait()
-        if calls in (100_000, 1_000_000) and world.rank == 0:
+        if made in (100_000, 1_000_000) and world.rank == 0:
             record_property("resident", sum(process.memory_info().rss for process in processes))

@@ -137,6 +137,7 @@ def test_bad_input_gets_one_message(flawed, args, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGINT to send")
+@pytest.mark.exhaustive
 def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     process = project.python(
         *("-um", "pytest_c10d", "check", "gloo", "-v", "--report=r.json", "--report=r.md")
@@ -151,6 +152,7 @@ def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     assert "incomplete" in project.read("r.md")
 
 
+@pytest.mark.exhaustive
 def test_the_doctor_tries_each_backend_and_says_why_not(project):
     env = {"CUDA_VISIBLE_DEVICES": "", "NCCL_SOCKET_IFNAME": "ib7"}
     run = project.c10d_test("doctor", env=env)

@@ -55,6 +55,7 @@ def test_junit_has_each_test_once(run, odd_project):
     assert properties == [{"name": "answer", "value": "42"}]
 
 
+@pytest.mark.exhaustive
 def test_xdist_with_shuffling_and_nothing_new_per_test(project):
     run = project.add("features").run("-n", "2", "--c10d-isolation=none", shuffle=True)
     run.assert_all_passed(FEATURE_TESTS)
@@ -82,6 +83,7 @@ def test_pdb_says_what_to_do_instead(project):
     assert run["test_after"].outcome == "passed"
 
 
+@pytest.mark.exhaustive
 def test_output_is_live_with_s(project):
     project.write(
         "test_it.py",

@@ -65,7 +65,7 @@ def test_tests_run_unchanged_and_only_rank_0_reports(project, port):
     assert run["test_deadlock"].text.startswith("deadlock: rank 0 waits in all_reduce for rank 1")
     assert "needs 4 ranks, and torchrun launched 3" in run["test_too_large"].text
     assert run.output.count("test session starts") == 1
-    assert len(list(ElementTree.parse(project.folder / "junit.xml").iter("testcase"))) == 32
+    assert len(list(ElementTree.parse(project.folder / "junit.xml").iter("testcase"))) == 33
     assert run.status != 0
 
 

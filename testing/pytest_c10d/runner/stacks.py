@@ -7,7 +7,7 @@ _FRAME = re.compile(r'\s*File "(?P<path>.*)", line (?P<line>\S+) in (?P<function
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PLUMBING = re.compile(
     r"[\\/](_pytest|pluggy|pytest_c10d[\\/](runner|diagnosis))[\\/]|[\\/]unittest[\\/]case\.py"
-    r"|[\\/]c10d_logger\.py|^<frozen runpy>|^<string>"
+    r"|[\\/]c10d_logger\.py|^<frozen (runpy|importlib)|^<string>"
 )
 
 

@@ -16,7 +16,8 @@ from .powersgd import PowerSGDTests
 from .state import StateTests
 
 
-@pytest.mark.ranks(2, timeout=30)
+# A rank's first DDP imports torch._dynamo, which with no cached bytecode can take half a minute.
+@pytest.mark.ranks(2, timeout=120)
 @pytest.mark.c10d_needs("ddp", "futures", "all_reduce", "SUM", "float32")
 @pytest.mark.c10d_needs("all_gather")
 @pytest.mark.c10d_needs("broadcast")

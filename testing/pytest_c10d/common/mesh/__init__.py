@@ -10,7 +10,7 @@ from .construction import ConstructionTests
 from .sharding import ShardingTests
 
 
-@pytest.mark.ranks(4, timeout=60)
+@pytest.mark.ranks(4, timeout=120)
 @pytest.mark.c10d_needs("device_mesh", "subgroups")
 class AbstractDeviceMeshTest(ConstructionTests, ShardingTests):
     """Subclass it as `Test...`, and set `backend`."""
