@@ -104,11 +104,19 @@ def scale():
     yield "Processes at test 200 and 2,000", "", processes, ""
 
 
+def plain_and_traced(ranks):
+    run = ours("probes.py", "-k", "loop", "--c10d-diagnose=off", RANKS=ranks)
+    return (statistics.median(run.recorded(kind)) * 1e6 for kind in ("plain", "traced"))
+
+
 def tracing():
-    run = ours("probes.py", "-k", "loop", "--c10d-diagnose=off")
-    plain, traced = (statistics.median(run.recorded(kind)) * 1e6 for kind in ("plain", "traced"))
+    plain, traced = plain_and_traced(ranks=2)
     title = "A small all_reduce, without and with the trace"
     yield title, "", f"{plain:.0f} and {traced:.0f} µs", f"{traced / plain - 1:+.0%}"
+    # With no peer to wait for, the trace's cost stands out from the noise.
+    plain, traced = plain_and_traced(ranks=1)
+    title = "The same on one rank"
+    yield title, "", f"{plain:.0f} and {traced:.0f} µs", f"{traced - plain:+.0f} µs a call"
 
 
 def long_run():

@@ -6,9 +6,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from work import all_reduce
+from work import SIZE, all_reduce
 
-pytestmark = pytest.mark.ranks(2, timeout=3000)
+LOOP_CALLS = 500
+
+pytestmark = pytest.mark.ranks(SIZE, timeout=3000)
 
 
 def test_private_memory(world, record_property):
@@ -18,16 +20,17 @@ def test_private_memory(world, record_property):
 
 # Run with --c10d-diagnose=off. The two kinds take turns, so that noise falls on both.
 @pytest.mark.parametrize(
-    "traced", [False, pytest.param(True, marks=pytest.mark.ranks(diagnose=True))] * 25
+    "traced", [False, pytest.param(True, marks=pytest.mark.ranks(diagnose=True))] * 100
 )
 def test_loop(world, record_property, traced):
     tensor = torch.ones(4)
     dist.barrier()
     begun = time.perf_counter()
-    for _ in range(2000):
+    for _ in range(LOOP_CALLS):
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     if world.rank == 0:
-        record_property("traced" if traced else "plain", (time.perf_counter() - begun) / 2000)
+        seconds = (time.perf_counter() - begun) / LOOP_CALLS
+        record_property("traced" if traced else "plain", seconds)
 
 
 def test_long_run(world, record_property):
