@@ -1,5 +1,6 @@
 """What calls and groups leave behind."""
 
+import ctypes
 import gc
 import sys
 from collections.abc import Callable
@@ -19,9 +20,12 @@ from .kit.party import Party
 
 _WARM_UP = 3
 _MIB = 2**20
+# Some backends take half a second to make a group.
+_many_groups = pytest.mark.ranks(timeout=120)
 
 
 class LeakTests:
+    @_many_groups
     @needing("all_reduce", "subgroups")
     def test_new_group_leaks_nothing(self, world: World) -> None:
         """Descriptors, threads and memory stay flat while groups are made, used and destroyed."""
@@ -38,6 +42,7 @@ class LeakTests:
         _check_flat(world, "groups of one", 200, lambda seed: cycle([seed % 2], seed))
         _check_flat(world, "groups of two", 20, lambda seed: cycle([0, 1], seed))
 
+    @_many_groups
     @pytest.mark.ranks(init=False)
     @needing("all_reduce")
     def test_init_process_group_leaks_nothing(self, world: World) -> None:
@@ -101,7 +106,18 @@ def _settles(condition: Callable[[], bool]) -> bool:
     if condition():
         return True
     gc.collect()
-    return peers.eventually(condition, polls=500)
+
+    def after_trimming() -> bool:
+        _return_freed_memory()
+        return condition()
+
+    return peers.eventually(after_trimming, polls=500)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks resident when others lie above them, which looks like a leak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _usage(world: World) -> dict[str, int]:
