@@ -124,7 +124,7 @@ def test_an_idle_group_has_no_thread_and_no_message(world):
 
 
 @skip_if_win32(loopback.NOT_ON_WINDOWS)
-@pytest.mark.ranks(3, init=False)
+@pytest.mark.ranks(3, init=False, env=loopback.NO_DNS)
 def test_a_tcp_store_carries_large_tensors_and_outlasts_the_last_collective(world):
     if world.rank == 0:
         store = loopback.serve(wait_for_workers=False)
