@@ -95,6 +95,7 @@ def test_the_command_for_a_failures_detail_works(checked):
     assert again.status == 1
     assert "FAILED: 0 passed, 1 failed" in again.output
     assert "failed in the test" in again.output
+    assert "warnings summary" not in again.output
 
 
 def test_torchs_fake_backend_fails(project):

@@ -1,4 +1,7 @@
-"""Loaded by name into every process of a command's run, xdist's workers included."""
+"""Loaded by name into every process of a command's run, xdist's workers included.
+
+PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would warn.
+"""
 
 import pytest
 
