@@ -31,5 +31,5 @@ def test_freed_memory_is_no_leak(world):
 
 def test_held_memory_is_a_leak(world):
     blocks = []
-    with pytest.raises(AssertionError, match="40 cycles left this behind .*MiB of memory"):
+    with pytest.raises(AssertionError, match=r"40 cycles left this behind .*MiB of memory"):
         _check_flat(world, "cycles", 40, lambda _: blocks.append(four_mib()))
