@@ -20,7 +20,7 @@ from .kit.party import Party
 
 _WARM_UP = 3
 _MIB = 2**20
-# Some backends take half a second to make a group.
+# Leaves room for a backend that is slow to make a group.
 _many_groups = pytest.mark.ranks(timeout=120)
 
 
@@ -106,12 +106,7 @@ def _settles(condition: Callable[[], bool]) -> bool:
     if condition():
         return True
     gc.collect()
-
-    def after_trimming() -> bool:
-        _return_freed_memory()
-        return condition()
-
-    return peers.eventually(after_trimming, polls=500)
+    return peers.eventually(condition, polls=500)
 
 
 def _return_freed_memory() -> None:
@@ -121,6 +116,7 @@ def _return_freed_memory() -> None:
 
 
 def _usage(world: World) -> dict[str, int]:
+    _return_freed_memory()
     process = psutil.Process()
     usage = {"threads": process.num_threads(), "MiB of memory": process.memory_info().rss // _MIB}
     if sys.platform == "win32":
