@@ -17,3 +17,9 @@ def resume(threshold: int) -> None:
     """A threshold that somebody has set since stays."""
     if gc.get_threshold()[0] == 0:
         gc.set_threshold(threshold)
+
+
+def freeze_and_resume(threshold: int) -> None:
+    """Ends a pause for start-up, whose objects no later collection need look through."""
+    gc.freeze()
+    resume(threshold)

@@ -1,6 +1,5 @@
 """The one pytest run behind each command, whatever the current folder holds."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -86,8 +85,7 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
-        gc.freeze()
-        garbage.resume(self._threshold)
+        garbage.freeze_and_resume(self._threshold)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:

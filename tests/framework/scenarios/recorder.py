@@ -1,6 +1,5 @@
 """A plugin that writes each report as a line of JSON."""
 
-import gc
 import json
 import os
 
@@ -39,5 +38,4 @@ def pytest_collection():
     try:
         return (yield)
     finally:
-        gc.freeze()
-        garbage.resume(threshold)
+        garbage.freeze_and_resume(threshold)

@@ -1,6 +1,5 @@
 """The plugin that turns a pytest run into a template or a rank, once it has collected."""
 
-import gc
 import os
 from collections.abc import Generator
 from multiprocessing.connection import Connection
@@ -121,6 +120,5 @@ class WorkerPlugin:
             connection, files = template.serve(
                 connection, traced=session.config.stash[SETTINGS].diagnose
             )
-        gc.freeze()
-        garbage.resume(self._threshold)
+        garbage.freeze_and_resume(self._threshold)
         service.serve(connection, files)
