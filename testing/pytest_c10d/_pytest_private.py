@@ -68,3 +68,10 @@ def join_tracebacks(parts: Sequence[Any], path: str, lineno: int, summary: str) 
 def skip_at_item(reason: str) -> NoReturn:
     """Skip, with the test's own location in the summary, as a skip mark does."""
     raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def drop_frames_with_no_line(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """Python can deliver a signal at a jump that has no line, and pytest crashes on showing it."""
+    excinfo.traceback = excinfo.traceback.filter(
+        lambda entry: entry._rawentry.tb_lineno is not None
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import adopt, gates, marker, options, torchrun
+from . import _pytest_private, adopt, gates, marker, options, torchrun
 from . import world as worlds
 from .report import plugin as reports
 from .runner.cluster.session import TorchrunSession
@@ -42,6 +42,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
     key_of(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    _pytest_private.drop_frames_with_no_line(excinfo)
 
 
 @pytest.fixture

@@ -146,7 +146,8 @@ def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     passes = (line for line in process.stdout if "PASSED" in line)
     next(passes), next(passes)
     process.send_signal(signal.SIGINT)
-    assert project.finish(process).status == 2
+    run = project.finish(process)
+    assert run.status == 2, run.output
     report = project.read("r.json")
     assert (report["complete"], report["verdict"]) == (False, "incomplete")
     assert 0 < len(report["tests"]) < report["selected"]

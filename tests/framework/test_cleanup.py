@@ -52,3 +52,21 @@ def test_no_process_outlives_pytest(project, start, ending, bystander):
     if ending in ("normal", "SIGINT"):
         left = {path.name.partition("-of-")[0] for path in project.temp.iterdir()}
         assert left - {"__pycache__"} == {"pytest", "recorder.py", "reports.jsonl"}
+
+
+def test_ctrl_c_at_an_instruction_with_no_line_is_an_ordinary_interruption(project):
+    project.write(
+        "test_it.py",
+        """
+        def interrupted():
+            raise KeyboardInterrupt
+
+        interrupted.__code__ = interrupted.__code__.replace(co_linetable=b"")
+
+        def test_it():
+            interrupted()
+        """,
+    )
+    run = project.run()
+    assert run.status == pytest.ExitCode.INTERRUPTED, run.output
+    assert "test_it.py:8: KeyboardInterrupt" in run.output
