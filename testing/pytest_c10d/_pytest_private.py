@@ -73,5 +73,5 @@ def skip_at_item(reason: str) -> NoReturn:
 def drop_frames_with_no_line(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
     """Python can deliver a signal at a jump that has no line, and pytest crashes on showing it."""
     excinfo.traceback = excinfo.traceback.filter(
-        lambda entry: entry._rawentry.tb_lineno is not None
+        lambda entry: entry._rawentry.tb_lineno not in (None, -1)
     )
