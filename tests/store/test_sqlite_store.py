@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+from filelock import FileLock
 
 from pytest_c10d.common import AbstractStoreTest
 
@@ -21,7 +22,9 @@ class SqliteStore(dist.Store):
     def __init__(self, path):
         super().__init__()
         self._path = path
-        self._lock = threading.Lock()
+        # SQLite's own waiter backs off, starves among busy writers, and gives up.
+        self._lock = FileLock(f"{path}.lock", thread_local=False, poll_interval=0.001)
+        self._own_threads = threading.Lock()
         self._clones = []
         self._db = sqlite3.connect(path, timeout=20, isolation_level=None, check_same_thread=False)
         self._db.execute("PRAGMA synchronous = OFF")
@@ -37,7 +40,7 @@ class SqliteStore(dist.Store):
 
     @contextlib.contextmanager
     def _transaction(self):
-        with self._lock, self._db:
+        with self._own_threads, self._lock, self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
