@@ -17,6 +17,7 @@ from .gates import (
     skip_if_win32,
 )
 from .known_failure import KnownFailure
+from .runner.identity import is_rank
 from .testcase import MultiProcessTestCase
 from .world import World
 
@@ -29,6 +30,7 @@ __all__ = [
     "RankCrash",
     "RankHang",
     "World",
+    "is_rank",
     "requires_backend",
     "requires_gloo",
     "requires_nccl",

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
+from _pytest import threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.skipping import xfailed_key
+from _pytest.warnings import catch_warnings_for_item
 
 
 def base_temp(config: pytest.Config) -> Path:
@@ -42,9 +45,53 @@ def forget_xfail(item: pytest.Item) -> None:
     item.stash[xfailed_key] = None
 
 
-def silence_terminal(config: pytest.Config) -> None:
+def redirect_terminal(config: pytest.Config, file: Any) -> Any:
+    """Gives the file that it wrote to until now, if there is a terminal."""
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
-        reporter._tw._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+        before, reporter._tw._file = reporter._tw._file, file
+        return before
+    return None
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    redirect_terminal(config, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+
+
+def drop_session_finish(config: pytest.Config, of: Callable[[object], bool]) -> None:
+    """Keep some plugins from hearing that the session ends, which is when they write reports."""
+    hook = config.hook.pytest_sessionfinish
+    for plugin in {id(one.plugin): one.plugin for one in hook.get_hookimpls()}.values():
+        if of(plugin):
+            hook._remove_plugin(plugin)
+    if coverage := config.pluginmanager.get_plugin("_cov"):
+        # pytest-cov writes its own at the end of the test loop.
+        coverage._disabled = True
+
+
+def raw_ini_value(config: pytest.Config, name: str) -> object:
+    """As the file has it. `getini` takes one TOML type for each option, and refuses the rest."""
+    values = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
+    return getattr(values[name], "value", values[name])
+
+
+def recorded_errors(item: pytest.Item) -> list[BaseException]:
+    """What a unittest case has raised so far, while its `tearDown` is still running."""
+    return [excinfo.value for excinfo in getattr(item, "_excinfo", None) or ()]
+
+
+def recording_warnings(config: pytest.Config) -> AbstractContextManager[None]:
+    """Applies the run's warning filters, and hands what passes them to the plugins."""
+    return catch_warnings_for_item(config, config.hook, "runtest", None)
+
+
+def warn_of_stray_exceptions(config: pytest.Config) -> None:
+    """Unraisable ones and those of threads. Before 8.4, pytest looks only within a phase."""
+    for module, name, queue in (
+        (unraisableexception, "collect_unraisable", "unraisable_exceptions"),
+        (threadexception, "collect_thread_exception", "thread_exceptions"),
+    ):
+        if hasattr(module, name) and getattr(module, queue) in config.stash:
+            getattr(module, name)(config)
 
 
 def log_formatter(config: pytest.Config) -> tuple[logging.Formatter, int | None] | None:

@@ -1,12 +1,18 @@
 """The runner's uses of torch's private API. tests/framework/test_private_api.py checks each."""
 
+import contextlib
 import functools
+import os
 import pickle
+import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 GROUP_MAKER = "_new_process_group_helper"
 """In `distributed_c10d`: every rank calls it for every group, the default one included."""
+_UNUSED_TAG = 2**31 - 1
+_unpickle = pickle.loads
 
 
 def sequence_number(group: Any) -> int | None:
@@ -32,12 +38,32 @@ def unfinished_collectives() -> list[tuple[str, int, str]]:
 
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
     # Without stack frames, whose first dump imports for seconds.
-    entries = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []
+    entries = _unpickle(dump(True, False, False)).get("entries", []) if dump else []
     return [
         (entry["process_group"][0], entry["collective_seq_id"], entry["profiling_name"])
         for entry in entries
         if not entry["retired"] and not entry["is_p2p"]
     ]
+
+
+def hang_up() -> None:
+    """Break this process's connections in every group, so that whoever waits on one raises."""
+    import torch
+    import torch.distributed as dist
+
+    for group in list(dist.distributed_c10d._world.pg_map):
+        backend: Any = None
+        with contextlib.suppress(Exception):
+            backend = group._get_backend(torch.device("cpu"))
+        if dist.is_gloo_available() and issubclass(type(backend), dist.ProcessGroupGloo):
+            # Gloo cannot abort, but closes all its connections when a wait times out.
+            for peer in set(range(backend.size())) - {backend.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    buffer = [torch.empty(1, device="cpu")]
+                    backend.recv(buffer, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        # A backend that cannot abort leaves its peers waiting, and the controller stops them.
+        with contextlib.suppress(Exception):
+            group.abort()
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -49,17 +75,19 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def bind_gloo_to_address(address: str) -> None:
+def keep_gloo_on_loopback() -> None:
     """Have new gloo groups listen there. On Windows no variable can ask for that."""
     from torch.distributed import distributed_c10d
 
+    if sys.platform != "win32" or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
     module: Any = distributed_c10d
     gloo, make = module.ProcessGroupGloo, getattr(module, GROUP_MAKER)
 
     class Bound(gloo):  # type: ignore[misc, valid-type]
         def __init__(self, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> None:
             options = gloo._Options()
-            options._devices = [gloo.create_device(hostname=address)]
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
             options._timeout = timeout
             super().__init__(store, rank, size, options)
 

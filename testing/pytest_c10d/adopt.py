@@ -34,10 +34,6 @@ class Adoption:
         self._refusals: dict[type, str | None] = {}
         self._env: dict[str, str] = {}
 
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        if isinstance(collector, pytest.Module):
-            _controller(collector.config).warm_up()
-
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         # A rank repeats what importing the tests does, so only later changes are sent to it.
         self._env = dict(os.environ)

@@ -3,23 +3,25 @@
 It goes by the threshold, since tests use `gc.disable()` for their own ends.
 """
 
-import gc
+# By name, since the sampler uses these while a test may have mocked `gc`.
+from gc import freeze, get_threshold, set_threshold
 
 
 def pause() -> int:
-    """Gives what `resume` needs."""
-    threshold = gc.get_threshold()[0]
-    gc.set_threshold(0)
+    """Gives what `resume` needs. Threads may do this at once."""
+    threshold = get_threshold()[0]
+    if threshold:
+        set_threshold(0)
     return threshold
 
 
 def resume(threshold: int) -> None:
     """A threshold that somebody has set since stays."""
-    if gc.get_threshold()[0] == 0:
-        gc.set_threshold(threshold)
+    if threshold and get_threshold()[0] == 0:
+        set_threshold(threshold)
 
 
 def freeze_and_resume(threshold: int) -> None:
     """Ends a pause for start-up, whose objects no later collection need look through."""
-    gc.freeze()
+    freeze()
     resume(threshold)

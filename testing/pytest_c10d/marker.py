@@ -1,6 +1,7 @@
 """The `ranks` marker: from what a test declares to the one case that each item runs."""
 
 import dataclasses
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -10,7 +11,7 @@ import pytest
 from . import registry
 from .backend import Backend, is_environment, is_world_size
 from .errors import Misuse
-from .options import SETTINGS, Isolation, Settings, is_seconds
+from .options import SECONDS_WANTED, SETTINGS, Isolation, Settings, is_seconds
 from .testcase import MultiProcessTestCase
 
 DESCRIPTION = (
@@ -52,12 +53,17 @@ def is_ranked(item: pytest.Item) -> bool:
     return is_testcase(item) or item.get_closest_marker("ranks") is not None
 
 
+def uses_ranks(item: pytest.Item) -> bool:
+    return is_ranked(item) or DRIVEN_BY_A_PLUGIN in item.stash
+
+
 def parametrize(metafunc: pytest.Metafunc) -> None:
-    marks = list(metafunc.definition.iter_markers("ranks"))
-    if not marks:
+    if metafunc.definition.get_closest_marker("ranks") is None:
         return
+    defaults = _class_defaults(metafunc.cls)
+    marks = _closest_first(metafunc.definition, defaults)
     try:
-        cases = _cases(marks, _class_defaults(metafunc.cls), metafunc.config.stash[SETTINGS])
+        cases = _cases(marks, defaults, metafunc.config.stash[SETTINGS])
     except Misuse:
         # `case_of` says it again for this test alone, so that the rest of the file still runs.
         return
@@ -72,11 +78,7 @@ def case_of(item: pytest.Item) -> Case:
     if not isinstance(item, pytest.Function):
         raise Misuse("the ranks marker works on test functions only")
     defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)
-    own = list(item.own_markers)
-    # A mark on a parameter comes after the function's own, yet it is the closer of the two.
-    on_parameter = list(item.callspec.marks) if hasattr(item, "callspec") else []
-    marks = [*on_parameter, *own, *(item.parent.iter_markers() if item.parent else ())]
-    cases = _cases([m for m in marks if m.name == "ranks"], defaults, item.config.stash[SETTINGS])
+    cases = _cases(_closest_first(item, defaults), defaults, item.config.stash[SETTINGS])
     chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
     if isinstance(chosen, Case):
         cases = [case for case in cases if (case.backend, case.size) == _key(chosen)]
@@ -99,6 +101,34 @@ def backend_of(item: pytest.Function) -> Backend | None:
         return case_of(item).backend if is_ranked(item) else None
     except Misuse:
         return None
+
+
+def _closest_first(item: pytest.Function, defaults: dict[str, Any]) -> list[pytest.Mark]:
+    # A mark on a parameter comes after the function's own, yet it is the closer of the two.
+    marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
+    for node in reversed(item.listchain()):
+        is_class = isinstance(node, pytest.Class)
+        marks += _derived_first(node, defaults) if is_class else node.own_markers
+    return [mark for mark in marks if mark.name == "ranks"]
+
+
+def _derived_first(node: Any, defaults: dict[str, Any]) -> list[pytest.Mark]:
+    """pytest lists a base's marks before those of the class that derives from it."""
+    marks: list[pytest.Mark] = []
+    attributes: set[str] = set()
+    for cls in node.cls.__mro__:
+        own = vars(cls).get("pytestmark", [])
+        for entry in own if isinstance(own, (list, tuple)) else [own]:
+            mark: Any = getattr(entry, "mark", entry)
+            # A subclass's attributes are closer than its bases' marks.
+            if "backend" in attributes and "backend" in mark.kwargs and mark.name == "ranks":
+                marks.append(pytest.mark.ranks(backend=defaults.get("backend")).mark)
+            if "world_size" in attributes and mark.args and mark.name == "ranks":
+                marks.append(pytest.mark.ranks(*defaults.get("sizes", ())).mark)
+            marks.append(mark)
+        if cls is not MultiProcessTestCase:
+            attributes.update(name for name in ("backend", "world_size") if vars(cls).get(name))
+    return [*marks, *(mark for mark in node.own_markers if all(mark is not m for m in marks))]
 
 
 def _key(case: Case) -> tuple[Backend, int]:
@@ -137,6 +167,8 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
         env |= values.pop("env", {})
         if mark.args:
             values["sizes"] = mark.args
+    if "isolation" in values:
+        values["isolation"] = values["isolation"].lower()
     sizes = values.pop("sizes", _DEFAULT_SIZES)
     _check_sizes(sizes, settings.max_ranks)
     cases = [
@@ -153,7 +185,8 @@ def _backends(named: object, settings: Settings) -> Iterable[Backend]:
     several: Sequence[Any] = named if isinstance(named, (list, tuple)) else [named]
     if not several or not all(isinstance(one, (Backend, str)) for one in several):
         raise Misuse(f"backend is {named!r}; give a name, a Backend, or a list of them")
-    return dict.fromkeys(_described(one, settings) for one in several)
+    names = (registry.split(one) if isinstance(one, str) else [one] for one in several)
+    return dict.fromkeys(_described(one, settings) for listed in names for one in listed)
 
 
 def _described(backend: Backend | str, settings: Settings) -> Backend:
@@ -177,8 +210,8 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
             raise Misuse(f"ranks() has no keyword {name!r}; choose from {', '.join(_KEYWORDS)}")
     timeout, isolation, env = given.get("timeout"), given.get("isolation"), given.get("env")
     if timeout is not None and not is_seconds(timeout):
-        raise Misuse(f"timeout is {timeout!r}; give a number of seconds above 0")
-    if isolation is not None and isolation not in get_args(Isolation):
+        raise Misuse(f"timeout is {reprlib.repr(timeout)}; {SECONDS_WANTED}")
+    if isolation is not None and str(isolation).lower() not in get_args(Isolation):
         raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
     if env is not None and not is_environment(env):
         raise Misuse(f"env is {env!r}; give a mapping of text to text")

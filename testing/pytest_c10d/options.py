@@ -4,19 +4,31 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 import pytest
+
+from . import _pytest_private, registry
+from .errors import Misuse
+from .words import cut
 
 Start = Literal["auto", "fork", "spawn"]
 Isolation = Literal["process", "group", "none"]
 
 DEFAULT_TIMEOUT = 120.0
+SECONDS_WANTED = "give a number of seconds above 0, from 0.001 to 1e19"
+# Room for sys.maxsize, by which people mean "no limit".
+_FEWEST_SECONDS, _MOST_SECONDS = 0.001, 1e19
+_LONGEST_WAIT = 1e6
+"""A socket's timeout cannot be much longer."""
+_MOST_RANKS = 10**9
+_LARGEST_SEED = 2**128
+_ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 _T = TypeVar("_T")
 
 _REPEATABLE = {
-    "backend": ("NAME", "backend for tests that name none; repeatable (default: gloo)"),
+    "backend": ("NAME", "backend for tests that name none; a list, or repeatable (default: gloo)"),
     "require": (
         "NAME[=DEVICES]",
         "fail, instead of skipping, when this backend or its devices are missing; repeatable",
@@ -76,46 +88,56 @@ def add(parser: pytest.Parser) -> None:
 
 def read(config: pytest.Config) -> Settings:
     def one(name: str, parse: Callable[[str], _T]) -> _T | None:
-        text = _given(config, name)
-        return None if text == "" else _parse(name, str(text), parse)
+        texts = given(config, name)
+        return _parse(name, " ".join(texts), parse) if any(texts) else None
+
+    def several(name: str, parse: Callable[[str], _T]) -> list[_T]:
+        texts = given(config, name)
+        listed = _parse(name, " ".join(texts), registry.split) if texts else []
+        return [_parse(name, text, parse) for text in listed]
 
     return Settings(
-        backends=tuple(_given(config, "backend")) or ("gloo",),
-        required=dict(_parse("require", text, _promise) for text in _given(config, "require")),
+        backends=tuple(several("backend", str)) or ("gloo",),
+        required=dict(several("require", _promise)),
         setup=one("setup", str),
         start=cast(Start, one("start", _start) or "auto"),
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
-        diagnose=one("diagnose", _choice(Literal["on", "off"])) != "off",
-        start_timeout=one("start-timeout", _seconds) or 300.0,
-        max_ranks=one("max-ranks", _whole_number(1)) or 128,
-        seed=one("seed", _whole_number(0)),
-        adopt=_given(config, "adopt"),
-        share_gpu=_given(config, "share-gpu"),
+        diagnose=one("diagnose", _switch) is not False,
+        start_timeout=min(one("start-timeout", _seconds) or 300.0, _LONGEST_WAIT),
+        max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
+        seed=one("seed", _whole_number(0, _LARGEST_SEED)),
+        adopt=bool(one("adopt", _switch)),
+        share_gpu=bool(one("share-gpu", _switch)),
     )
 
 
+def given(config: pytest.Config, name: str) -> list[str]:
+    """An option's values as text, from the command line or else from the ini."""
+    value = config.getoption(_key(name))
+    if value is None:
+        try:
+            value = config.getini(_key(name))
+        except (TypeError, ValueError, pytest.UsageError):
+            value = _pytest_private.raw_ini_value(config, _key(name))
+    return list(map(str, value)) if isinstance(value, list) else [str(value)]
+
+
 def is_seconds(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 < value < math.inf
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    return is_number and _FEWEST_SECONDS <= cast(float, value) <= _MOST_SECONDS
 
 
 def _key(name: str) -> str:
     return f"c10d_{name.replace('-', '_')}"
 
 
-def _given(config: pytest.Config, name: str) -> Any:
-    value = config.getoption(_key(name))
-    try:
-        return config.getini(_key(name)) if value is None else value
-    except (TypeError, ValueError) as error:
-        raise pytest.UsageError(f"{_key(name)}: {error}") from None
-
-
 def _parse(name: str, text: str, parse: Callable[[str], _T]) -> _T:
     try:
         return parse(text.strip())
-    except ValueError as error:
-        raise pytest.UsageError(f"--c10d-{name} ({_key(name)}) is {text!r}; {error}") from None
+    except (ValueError, Misuse) as error:
+        shown = repr(cut(text, 200))
+        raise pytest.UsageError(f"--c10d-{name} ({_key(name)}) is {shown}; {error}") from None
 
 
 def _choice(choices: object) -> Callable[[str], str]:
@@ -133,10 +155,16 @@ def _start(text: str) -> str:
     return _choice(Start)(text)
 
 
-def _whole_number(least: int) -> Callable[[str], int]:
+def _switch(text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError("choose from on, off")
+    return text.lower() in _ON
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise ValueError(f"give a whole number from {least} up")
+        if not (text.isdecimal() and len(text) < 100 and least <= int(text) <= most):
+            raise ValueError(f"give a whole number from {least} up, and at most {most:,}")
         return int(text)
 
     return parse
@@ -148,10 +176,10 @@ def _seconds(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not is_seconds(seconds):
-        raise ValueError("give a number of seconds above 0")
+        raise ValueError(SECONDS_WANTED)
     return seconds
 
 
 def _promise(text: str) -> tuple[str, int | None]:
     name, separator, devices = text.partition("=")
-    return name.strip(), _whole_number(1)(devices.strip()) if separator else None
+    return name.strip(), _whole_number(1, _MOST_RANKS)(devices.strip()) if separator else None

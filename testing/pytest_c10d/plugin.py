@@ -1,23 +1,37 @@
 """The pytest plugin: hook wiring only. It imports no torch."""
 
+from collections.abc import Generator
+
 import pytest
 
 from . import _pytest_private, adopt, gates, marker, options, torchrun
 from . import world as worlds
 from .report import plugin as reports
-from .runner.cluster.session import TorchrunSession
+from .runner.cluster.session import TORCHRUN, TorchrunSession
 from .runner.controller import CONTROLLER, Controller
-from .runner.identity import WORKER_PLUGIN, key_of
+from .runner.identity import is_rank, key_of
+from .runner.portraits import Painter
 from .runner.summary import Summary
 
 pytest.register_assert_rewrite("pytest_c10d.common")
 
 
-def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
     reports.add_options(parser)
-    if launch := torchrun.launch():
-        pluginmanager.register(TorchrunSession(launch), "c10d-torchrun")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    try:
+        status = yield
+    except pytest.UsageError:
+        # Rank 0 has the same arguments, and says what is wrong with them.
+        if not (TORCHRUN in config.stash and config.stash[TORCHRUN].has_stepped_back):
+            raise
+    if TORCHRUN in config.stash and config.stash[TORCHRUN].has_stepped_back:
+        return config.stash[TORCHRUN].exit_status()
+    return status
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -26,13 +40,17 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {description}")
     config.stash[options.SETTINGS] = options.read(config)
     reports.configure(config)
-    is_worker = config.pluginmanager.has_plugin(WORKER_PLUGIN)
+    config.pluginmanager.register(Painter(), "c10d-painter")
     if config.stash[options.SETTINGS].adopt:
-        config.pluginmanager.register(adopt.AdoptedRank() if is_worker else adopt.Adoption())
-    if not is_worker:
-        config.stash[CONTROLLER] = Controller(config)
-        config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
-        config.pluginmanager.register(Summary(config), "c10d-summary")
+        config.pluginmanager.register(adopt.AdoptedRank() if is_rank(config) else adopt.Adoption())
+    if is_rank(config):
+        return
+    config.stash[CONTROLLER] = Controller(config)
+    config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
+    config.pluginmanager.register(Summary(config), "c10d-summary")
+    if launch := torchrun.launch():
+        config.stash[TORCHRUN] = TorchrunSession(config, launch)
+        config.pluginmanager.register(config.stash[TORCHRUN], "c10d-torchrun")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -42,6 +60,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
     key_of(item)
+    if marker.is_testcase(item):
+        # So that -m can tell all ranked tests from the rest.
+        item.add_marker("ranks")
 
 
 @pytest.hookimpl(tryfirst=True)

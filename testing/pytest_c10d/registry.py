@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -37,6 +38,30 @@ def resolve(text: str, setup: str | None = None) -> Backend:
     return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
 
 
+def split(text: str) -> list[str]:
+    """The backends in a list with commas or spaces. "cpu:gloo,cuda:nccl" is one."""
+    names: list[str] = []
+    for chain in re.sub(r"\s*([,:=])\s*", r"\1", text).split():
+        parts = list(filter(None, chain.split(",")))
+        for_devices = [part for part in parts if ":" in part and _is_device(part)]
+        if not for_devices:
+            names += (part if ":" in part else part.lower() for part in parts)
+        elif all(":" in part for part in parts) and _is_device(parts[0]):
+            names.append(",".join(parts).lower())
+        else:
+            raise Misuse(
+                f"{chain!r} mixes whole backends with ones for a device, like {for_devices[0]!r}; "
+                "put a space and no comma between backends"
+            )
+    if not names:
+        raise Misuse("a backend's name cannot be empty")
+    return list(dict.fromkeys(names))
+
+
+def _is_device(part: str) -> bool:
+    return part.partition(":")[0].strip().lower() in _DEVICE_TYPES
+
+
 def source_of(text: str) -> str | None:
     """The "module:ATTRIBUTE" that holds a backend's description, if any does."""
     name = text.strip().lower()
@@ -44,7 +69,7 @@ def source_of(text: str) -> str | None:
         return {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}.get(name)
     if name in offered():
         return f"{offered()[name].module}:{offered()[name].attr}"
-    is_reference = ":" in name and name.partition(":")[0].strip() not in _DEVICE_TYPES
+    is_reference = ":" in name and not _is_device(name)
     return text.strip() if is_reference else None
 
 
@@ -82,6 +107,8 @@ def _describe(text: str) -> Backend:
         return _BUILT_IN[name]
     if source := source_of(text):
         return _load(source)
+    if len(split(text)) > 1:
+        raise Misuse(f"{text!r} names several backends, where one is wanted")
     if ":" not in name:
         return Backend(name)
     devices = [part.partition(":")[0].strip() for part in name.split(",")]

@@ -33,11 +33,20 @@ class Launch:
 
 
 def launch() -> Launch | None:
-    if MARK not in os.environ:
+    """None unless all of torchrun's variables are there: shells and images keep stray ones."""
+    names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "MASTER_PORT")
+    texts = [os.environ.get(name, "") for name in names]
+    address = os.environ.get("MASTER_ADDR")
+    if MARK not in os.environ or not address or not all(map(str.isdecimal, texts)):
         return None
-    names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE")
-    seat = Seat(*(int(os.environ[name]) for name in names))
-    return Launch(seat, int(os.environ["WORLD_SIZE"]), os.environ["MASTER_ADDR"])
+    *seat, size, _ = map(int, texts)
+    return Launch(Seat(*seat), size, address) if seat[0] < size else None
+
+
+def is_follower() -> bool:
+    """Whether torchrun started this process as a rank other than 0."""
+    found = launch()
+    return found is not None and found.seat.rank != 0
 
 
 @dataclass(frozen=True)

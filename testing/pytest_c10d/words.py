@@ -1,8 +1,9 @@
-"""How reports name ranks."""
+"""How reports name ranks, and shorten long texts."""
 
 from collections.abc import Iterable
 
 _MOST_NAMED_SINGLY = 8
+LONGEST_TEXT = 24_000
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -21,3 +22,11 @@ def list_ranks(ranks: Iterable[int]) -> str:
     starts = [rank for rank in ordered if rank - 1 not in members]
     ends = [rank for rank in ordered if rank + 1 not in members]
     return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+
+
+def cut(text: str, longest: int = LONGEST_TEXT) -> str:
+    """A head and a tail."""
+    if len(text) <= longest:
+        return text
+    head = longest // 3
+    return f"{text[:head]} ... {len(text) - longest:,} characters cut ... {text[head - longest :]}"

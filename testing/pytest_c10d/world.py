@@ -31,6 +31,7 @@ class World:
     _make_store: Callable[[], Store] = field(repr=False)
     _make_shared_dir: Callable[[], Path] = field(repr=False)
     _group_timeout: timedelta = field(repr=False)
+    _used_stores: list[Store] = field(default_factory=list, init=False, repr=False)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -45,11 +46,16 @@ class World:
     def init_group(self, *, store: Store | None = None, timeout: timedelta | None = None) -> None:
         """Make the default group as the backend's description says, for `init=False` tests.
 
-        A second group needs a store of its own, such as a `PrefixStore` over `world.store`.
+        It can be repeated after `destroy_group`, if every rank does so.
         """
         import torch.distributed as dist
 
         store = self.store if store is None else store
+        earlier = sum(used is store for used in self._used_stores)
+        self._used_stores.append(store)
+        if earlier:
+            # torch would read the addresses that the last group left there.
+            store = dist.PrefixStore(f"c10d-group-{earlier}", store)
         timeout = self._group_timeout if timeout is None else timeout
         if self.backend.init:
             self.backend.init(self, store, timeout)

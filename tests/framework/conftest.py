@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,11 +17,16 @@ RUN_SECONDS = 1500 if sys.platform == "win32" else 600
 STARTS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
 
 
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @dataclass
 class Result:
     outcome: str = "passed"
     when: str = "call"
     text: str = ""
+    last_text: str = ""
     reason: str = ""
     sections: str = ""
     seconds: dict = field(default_factory=dict)
@@ -89,12 +95,14 @@ class Project:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
+            # What a shell starts in the background ignores SIGINT, and so do its children.
+            preexec_fn=None if sys.platform == "win32" else heed_ctrl_c,
         )
 
-    def finish(self, process):
+    def finish(self, process, seconds=RUN_SECONDS):
         with process:
             try:
-                output = process.communicate(timeout=RUN_SECONDS)[0]
+                output = process.communicate(timeout=seconds)[0]
             finally:
                 process.kill()
         return Run(process.returncode, output, self._results())
@@ -123,6 +131,7 @@ class Project:
             ):
                 result.outcome, result.when = report["outcome"], report["when"]
                 result.text, result.reason = result.text + report["text"], report["reason"]
+                result.last_text = report["text"]
         return results
 
 

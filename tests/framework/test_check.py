@@ -1,6 +1,5 @@
 """`c10d-test check` and `doctor`, as a backend's author meets them."""
 
-import functools
 import re
 import shlex
 import signal
@@ -9,7 +8,6 @@ import sys
 import pytest
 
 CELLS = ("float32", "bool", "int8", "int16", "int32")
-slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 SELECTION = "test_dtype and (gather-float32 or {})".format(
     " or ".join(f"broadcast-{dtype}]" for dtype in CELLS)
 )
@@ -87,7 +85,6 @@ def test_every_report_is_written_and_nothing_else(checked):
     assert all("FAILED: 2 passed" in project.read(name) for name in ("report.html", "report.md"))
 
 
-@pytest.mark.exhaustive
 def test_the_command_for_a_failures_detail_works(checked):
     project, run = checked
     command = re.search(r"For a failure's detail: c10d-test (.*)", run.output)[1]
@@ -105,7 +102,6 @@ def test_torchs_fake_backend_fails(project):
     assert re.search(r"^wrong TestComm::", run.output, re.MULTILINE), run.output
 
 
-@pytest.mark.exhaustive
 def test_under_xdist(project):
     run = project.c10d_test("check", "gloo", "-n", "2", "-k", "test_zeros", "--report", "r.json")
     assert run.status == 0, run.output
@@ -117,11 +113,11 @@ def test_under_xdist(project):
     ("args", "message"),
     [
         (["glooo"], "unknown backend 'glooo'; choose from"),
-        slow(["nowhere:BACKEND"], "cannot load 'nowhere:BACKEND'"),
+        (["nowhere:BACKEND"], "cannot load 'nowhere:BACKEND'"),
         (["flawed", "--setup", "nowhere"], "cannot load the setup hook 'nowhere'"),
-        slow(["flawed", "--setup", "test_flawed:raises"], "no licence for this device"),
-        slow(["flawed", "--setup", "test_flawed:crashes_at_init"], "exited with"),
-        slow(["flawed", "--setup", "test_flawed:hangs_at_init", "--c10d-timeout=1"], "timed out"),
+        (["flawed", "--setup", "test_flawed:raises"], "no licence for this device"),
+        (["flawed", "--setup", "test_flawed:crashes_at_init"], "exited with"),
+        (["flawed", "--setup", "test_flawed:hangs_at_init", "--c10d-timeout=1"], "timed out"),
         (["gloo", "--report", "missing/report.json"], "there is no folder"),
         (["gloo", "--report", "report.xml"], "must end in one of .json, .html, .md"),
         (["gloo", "-k", "no_such_test"], "nothing was checked"),
@@ -138,7 +134,6 @@ def test_bad_input_gets_one_message(flawed, args, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGINT to send")
-@pytest.mark.exhaustive
 def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     process = project.python(
         *("-um", "pytest_c10d", "check", "gloo", "-v", "--report=r.json", "--report=r.md")
@@ -154,7 +149,6 @@ def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     assert "incomplete" in project.read("r.md")
 
 
-@pytest.mark.exhaustive
 def test_the_doctor_tries_each_backend_and_says_why_not(project):
     env = {"CUDA_VISIBLE_DEVICES": "", "NCCL_SOCKET_IFNAME": "ib7"}
     run = project.c10d_test("doctor", env=env)
@@ -171,7 +165,6 @@ def test_the_doctor_tries_each_backend_and_says_why_not(project):
         assert re.search(line, run.output), run.output
 
 
-@pytest.mark.exhaustive
 def test_the_doctor_fails_a_backend_that_cannot_start(flawed):
     run = flawed.c10d_test("doctor", "flawed", "--setup", "test_flawed:raises")
     assert run.status == 1

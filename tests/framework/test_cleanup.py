@@ -70,3 +70,18 @@ def test_ctrl_c_at_an_instruction_with_no_line_is_an_ordinary_interruption(proje
     run = project.run()
     assert run.status == pytest.ExitCode.INTERRUPTED, run.output
     assert "test_it.py:8: KeyboardInterrupt" in run.output
+
+
+@pytest.mark.skipif(WINDOWS, reason="a Job Object does the keeper's work there")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_a_killed_keeper_is_named_and_leaves_no_orphan(project, start, name):
+    process = project.add("lingering").start(start)
+    while len(list(project.folder.glob("*.pids"))) < 2:
+        assert process.poll() is None, project.finish(process).output
+        time.sleep(0.05)
+    controller = psutil.Process(process.pid)
+    family, keeper = controller.children(recursive=True), controller.children()[0]
+    keeper.send_signal(getattr(signal, name))
+    run = project.finish(process)
+    assert f"its keeper, process {keeper.pid}, was killed by {name}" in run["test_waits"].text
+    assert [member for member in family if is_running(member)] == []

@@ -35,7 +35,6 @@ def test_the_rest_are_listed_as_defects(discovered):
     }
 
 
-@pytest.mark.exhaustive
 def test_the_file_runs_unedited(discovered):
     wanted = {"gather-int64": "skipped", "broadcast-int64": "passed", "broadcast-bool": "failed"}
     tests = {f"test_dtype[flawed-2-{cell}]": outcome for cell, outcome in wanted.items()}

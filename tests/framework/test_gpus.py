@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -64,6 +65,28 @@ def test_a_killed_holders_lease_is_free(tmp_path):
     assert (other.indices, both.indices) == ((1,), (0, 1))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such modes")
+def test_only_a_folder_that_was_made_for_leases_is_opened_to_all(tmp_path):
+    tmp_path.chmod(0o700)
+    for folder in (tmp_path, tmp_path / "new"):
+        Lease(folder, "a", 1).release()
+    assert [folder.stat().st_mode & 0o777 for folder in (tmp_path, tmp_path / "new")] == [
+        0o700,
+        0o777,
+    ]
+
+
+def test_a_lease_says_whom_it_waits_for(tmp_path):
+    first, said = Lease(tmp_path, "a", 1, "test_first"), []
+    Lease(
+        tmp_path, "a", 1, "test_second", lambda text: (said.append(text), first.release())
+    ).release()
+    process = f"process {os.getpid()}"
+    assert said == [
+        f"{process} (test_second) is waiting for 1 GPU(s), behind {process} (test_first)"
+    ]
+
+
 def test_under_xdist_tests_never_share_and_waiting_is_not_on_their_deadline(project):
     project.write("conftest.py", THREE_GPUS)
     project.write(
@@ -89,13 +112,13 @@ def test_under_xdist_tests_never_share_and_waiting_is_not_on_their_deadline(proj
     run = project.run("-n", "3", env={"PYTEST_C10D_LEASE_DIR": str(project.temp / "leases")})
     assert sorted(run.outcomes().values()) == ["passed"] * 4 + ["skipped"], run.output
     assert "needs 4 GPU(s) (cuda), found 3" in run["test_too_few"].text
+    assert "is waiting for 2 GPU(s), behind process" in run.output
     uses = [json.loads(path.read_text()) for path in project.folder.glob("use-*")]
     assert len(uses) == 8
     for (one, begun, ended), (other, also_begun, also_ended) in itertools.combinations(uses, 2):
         assert one != other or ended <= also_begun or also_ended <= begun
 
 
-@pytest.mark.exhaustive
 def test_require_fails_for_missing_gpus_and_sharing_makes_do(project):
     project.write("conftest.py", THREE_GPUS)
     project.write(

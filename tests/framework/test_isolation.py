@@ -145,7 +145,6 @@ def test_the_template_learns_imports_and_gives_early_variables_a_template(projec
     assert "spawn" not in run.output
 
 
-@pytest.mark.exhaustive
 def test_starting_does_not_count_against_the_deadline(project, start):
     project.write(
         "test_it.py",

@@ -25,13 +25,14 @@ STATES = {
     "wrong": raised("wrong", "assert 1 == 2"),
     "error": raised("error", "KeyError: 1"),
     "expected": raised("error", "ValueError: 1", expected="foretold"),
-    "lost": raised("error", "RuntimeError: Connection closed by peer"),
+    "lost": raised("error", "RuntimeError: Connection closed by peer", source="lost peer"),
     "bare": {"report": Report("call", "failed")},
     "exit0": {"exited": Exited(0)},
     "segv": {"exited": Exited(-11)},
     "pass_then_exit": {"report": Report("call"), "exited": Exited(0)},
-    "late_pass": {"report": Report("call"), "late": True},
-    "late_error": raised("error", "OSError: 1") | {"late": True},
+    "late_pass": {"report": Report("call"), "stopped": "busy"},
+    "late_error": raised("error", "OSError: 1", source="communication") | {"after_hang_up": True},
+    "waiting": {"stopped": "waiting"},
     "busy": {},
     "missing": None,
 }
@@ -50,7 +51,7 @@ def test_only_a_pass_from_every_rank_passes(states, finding):
     verdict = merge(phase(states, finding))
     assert (verdict.outcome == "passed") == (set(states) == {"pass"} and not finding)
     assert (verdict.outcome == "skipped") == (set(states) == {"skip"} and not finding)
-    assert judge(verdict, is_call=True).outcome != "passed" or verdict.outcome == "passed"
+    assert judge(verdict, phase="call").outcome != "passed" or verdict.outcome == "passed"
 
 
 @seeded
@@ -74,8 +75,8 @@ def test_every_failure_has_a_cause_that_can_be_told(states, finding):
 @seeded
 @given(worlds)
 def test_a_plain_xfail_never_excuses_a_crash_or_an_unexpected_error(states):
-    judgement = judge(merge(phase(states)), is_call=True, xfail=Xfail("", True, frozenset()))
-    if {"exit0", "segv", "pass_then_exit", "error", "wrong"} & set(states):
+    judgement = judge(merge(phase(states)), phase="call", xfail=Xfail("", True, frozenset()))
+    if {"exit0", "segv", "pass_then_exit", "error", "wrong", "busy", "late_pass"} & set(states):
         assert judgement.outcome == "failed"
 
 
@@ -102,6 +103,8 @@ def test_the_first_cause(states, summary):
         (["wrong", "segv"], {"kind": ("wrong", "crash")}, "xfailed"),
         (["error", "pass"], {}, "failed"),
         (["pass", "busy"], {"kind": "hang"}, "xfailed"),
+        (["wrong", "waiting"], {}, "xfailed"),
+        (["wrong", "busy"], {}, "failed"),
         (["pass", "pass"], {}, "failed"),
         (["pass", "pass"], {"torch": ("2.10", "2.13")}, "failed"),
         (["pass", "pass"], {"torch": "2.10"}, "xpassed"),
@@ -110,7 +113,7 @@ def test_the_first_cause(states, summary):
 )
 def test_known_failures(states, entry, outcome):
     known = [KnownFailure("test_x", "a reason", **entry)]
-    judgement = judge(merge(phase(states)), is_call=True, known=known, torch_version="2.13.0+cpu")
+    judgement = judge(merge(phase(states)), phase="call", known=known, torch_version="2.13.0+cpu")
     assert judgement.outcome == outcome
 
 

@@ -5,10 +5,20 @@ import sys
 
 import pytest
 
+NOTES_ITS_PROCESS = """
+    import pytest_c10d
+
+    def pytest_configure(config):
+        with open("processes", "a") as file:
+            print("worker" if pytest_c10d.is_rank(config) else "controller", file=file)
+"""
+
 
 @pytest.fixture(scope="module")
 def misused(new_project):
-    return new_project().add("misuse")
+    project = new_project().add("misuse")
+    project.write("conftest.py", NOTES_ITS_PROCESS)
+    return project
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +69,7 @@ def test_closed_gates_skip_with_a_reason(run, name, reason):
 
 
 def test_no_rank_was_started_for_any_of_those(run, misused):
-    assert not list(misused.temp.rglob("rank-*"))
+    assert misused.read("processes").split() == ["controller"]
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,21 @@
 
 import copy
 import logging
+import subprocess
+import sys
+import threading
 import types
 
 import pytest
 
 import pytest_c10d
-from pytest_c10d import _pytest_private, _torch_private
+from pytest_c10d import _pytest_private, _python_private, _torch_private
 
 
 def test_the_public_names():
     assert pytest_c10d.__all__ == [
         *("GLOO", "NCCL", "Backend", "KnownFailure", "MultiProcessTestCase"),
-        *("RankCrash", "RankHang", "World"),
+        *("RankCrash", "RankHang", "World", "is_rank"),
         *("requires_backend", "requires_gloo", "requires_nccl", "requires_nccl_version"),
         *("skip_if_lt_x_gpu", "skip_if_rocm", "skip_if_win32"),
     ]
@@ -66,6 +69,51 @@ def test_torch_internals():
     dist.all_reduce(torch.ones(1))
     assert _torch_private.sequence_number(group) == before + 1
     assert _torch_private.group_timeout(group) == 30 * 60
-    assert isinstance(_torch_private.unfinished_collectives(), list)
     assert hasattr(dist.distributed_c10d, _torch_private.GROUP_MAKER)
     _torch_private.hide_from_dynamo(lambda: None)
+
+
+@pytest.mark.ranks(2)
+def test_unfinished_collectives(world):
+    import torch
+    import torch.distributed as dist
+
+    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace") or torch.__version__ < "2.11":
+        pytest.skip("this release's gloo has no Flight Recorder")
+    if world.rank == 1:
+        world.store.wait(["looked"])
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    if world.rank == 0:
+        found = _torch_private.unfinished_collectives()
+        world.store.set("looked", "")
+        number = _torch_private.sequence_number(dist.group.WORLD)
+        assert found == [(dist.group.WORLD.group_name, number, "gloo:all_reduce")]
+    work.wait()
+
+
+@pytest.mark.ranks(2, diagnose=False, isolation="process")
+def test_hanging_up_frees_a_peer(world):
+    import torch
+    import torch.distributed as dist
+
+    if world.rank == 0:
+        _torch_private.hang_up()
+        world.store.wait(["freed"])
+        return
+    with pytest.raises(RuntimeError, match=r"Connection (closed|reset)"):
+        dist.recv(torch.ones(1), 0)
+    world.store.set("freed", "")
+
+
+def test_interpreter_flags():
+    script = "from pytest_c10d._python_private import *; print(*interpreter_flags())"
+    flags = ["-OO", "-bb", "-Wignore::UserWarning", "-Xmine=1", "-Xint_max_str_digits=999"]
+    told = subprocess.check_output([sys.executable, *flags, "-c", script], text=True, timeout=120)
+    assert [flag for flag in flags if flag not in told.replace("-X ", "-X").split()] == []
+
+
+def test_the_exception_that_a_thread_handles():
+    try:
+        raise KeyError
+    except KeyError as error:
+        assert _python_private.handled_exception(threading.get_ident()) is error

@@ -35,6 +35,26 @@ FAULTS = """
 """
 
 
+EVERY_PROCESS = """
+    import os, pathlib, torch, torch.distributed as dist
+    from pytest_c10d import MultiProcessTestCase
+
+    def test_sum():
+        dist.init_process_group("gloo")
+        tensor = torch.tensor([dist.get_rank() + 1])
+        dist.all_reduce(tensor)
+        pathlib.Path(f"sum-{dist.get_rank()}-{tensor.item()}").touch()
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def test_on_rank_0_only():
+        assert os.environ["RANK"] == "0"
+
+    class TestRanked(MultiProcessTestCase):
+        def test_ranked(self): pass
+"""
+
+
 def torchrun(port, *more):
     address = ("--master-addr=127.0.0.1", f"--master-port={port}")
     return ("-m", "torch.distributed.run", *address, *more)
@@ -67,6 +87,28 @@ def test_tests_run_unchanged_and_only_rank_0_reports(project, port):
     assert run.output.count("test session starts") == 1
     assert len(list(ElementTree.parse(project.folder / "junit.xml").iter("testcase"))) == 33
     assert run.status != 0
+
+
+@pytest.mark.parametrize("more", [[], ["-n", "1"]], ids=["alone", "xdist"])
+def test_with_no_ranked_test_every_process_runs_pytest(project, port, more):
+    project.write("test_it.py", EVERY_PROCESS)
+    runner = torchrun(port, "--nproc-per-node=2")
+    run = project.run("-m", "not ranks", *more, runner=runner, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert run.status != 0
+    assert run.output.count("test session starts") == 2
+    assert "FAILED test_it.py::test_on_rank_0_only" in run.output
+    assert "c10d:" not in run.output
+    assert sorted(path.name for path in project.folder.glob("sum-*")) == ["sum-0-3", "sum-1-3"]
+
+
+def test_a_mixed_run_says_what_ran_on_rank_0_only(project, port):
+    project.write("test_it.py", EVERY_PROCESS)
+    runner = torchrun(port, "--nproc-per-node=2")
+    run = project.run("-k", "not sum", "--junitxml=junit.xml", runner=runner)
+    run.assert_all_passed(2)
+    assert "1 test(s) with no ranks marker ran on rank 0 only" in run.output
+    assert '-m "not ranks"' in run.output
+    assert len(list(ElementTree.parse(project.folder / "junit.xml").iter("testcase"))) == 2
 
 
 def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
@@ -107,7 +149,6 @@ def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
     assert "1 failed, 1 passed" in run.output
 
 
-@pytest.mark.exhaustive
 def test_xdist_is_refused(project, port):
     run = project.add("features").run("-n", "2", runner=torchrun(port, "--nproc-per-node=2"))
     assert run.output.count("-n cannot be used under torchrun") == 1

@@ -9,8 +9,8 @@ import pytest
 from rich.console import Console
 
 from ..report import terminal
-from ..report.plugin import is_follower
 from ..report.records import Run
+from ..torchrun import is_follower
 from .plugin import command
 from .session import Session
 

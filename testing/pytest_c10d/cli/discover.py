@@ -26,6 +26,8 @@ def run(
     output: Path | None,
     pytest_args: Sequence[str],
 ) -> int:
+    if "," in backend and len(registry.split(backend)) > 1:
+        raise Misuse(f"discover describes one backend; {backend!r} names several")
     if output:
         # Finds out now whether it can be written, and not after the probes.
         _create(output, "")

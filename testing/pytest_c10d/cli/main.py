@@ -13,7 +13,7 @@ from rich.console import Console
 
 from ..errors import Misuse, StartError
 from ..report import environment, wording
-from ..report.plugin import is_follower
+from ..torchrun import is_follower
 from . import check, discover, doctor
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"

@@ -7,9 +7,11 @@ import pytest
 
 from ..options import SETTINGS
 from ..report import recorder
-from ..report.plugin import is_follower
 from ..runner.advice import RERUN_PREFIX
+from ..runner.cluster.session import TORCHRUN
+from ..runner.controller import CONTROLLER
 from ..runner.identity import WORKER_PLUGIN
+from ..torchrun import is_follower
 from .preflight import Preflight
 
 
@@ -18,10 +20,19 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(WORKER_PLUGIN):
         return
     settings = config.stash[SETTINGS]
-    config.stash[RERUN_PREFIX] = command("check", settings.backends[0], settings.setup)
+    config.stash[RERUN_PREFIX] = command("check", " ".join(settings.backends), settings.setup)
     recorder.of(config)
     if not is_follower():
         config.pluginmanager.register(Preflight(config), "c10d-preflight")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    config = session.config
+    # Every command runs ranked tests. xdist's controller leaves that to its workers.
+    runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
+    if runs_them and CONTROLLER in config.stash and TORCHRUN not in config.stash:
+        config.stash[CONTROLLER].warm_up()
 
 
 def command(name: str, backend: str, setup: str | None) -> list[str]:

@@ -10,9 +10,9 @@ from rich.console import Console
 from .. import _pytest_private, garbage
 from ..options import SETTINGS
 from ..report import recorder, terminal, wording
-from ..report.plugin import is_follower
 from ..report.records import Result, Run
 from ..runner.launch.local import initial_start
+from ..torchrun import is_follower
 from . import preflight
 from .progress import Meter
 
@@ -46,7 +46,7 @@ class Session:
             *([f"--c10d-setup={setup}"] if setup else []),
             *args,
         ]
-        # Collecting the tests is quicker without it. A follower collects none.
+        # Collecting the tests is quicker without it. A follower stays in collection to the end.
         self._threshold = garbage.pause()
         if is_follower():
             garbage.resume(self._threshold)

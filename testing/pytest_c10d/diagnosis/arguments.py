@@ -13,6 +13,7 @@ Details = dict[str, Any]
 """Fields of a `Call`. Roots and peers are still ranks within the group."""
 
 _MOST_LISTED = 128
+_UNSET = timedelta(0)
 
 
 def _dtype(tensor: torch.Tensor) -> str:
@@ -124,7 +125,7 @@ def own_timeout(arguments: tuple[Any, ...]) -> float | None:
     """A timeout among the arguments, in seconds. torch marks an unset one with 0 or less."""
     for argument in arguments:
         timeout = getattr(argument, "timeout", argument)
-        if isinstance(timeout, timedelta) and timeout > timedelta(0):
+        if isinstance(timeout, timedelta) and timeout > _UNSET:
             return timeout.total_seconds()
         if isinstance(timeout, float) and timeout > 0:
             return timeout

@@ -30,6 +30,9 @@ def find(ledger: Ledger, statuses: Sequence[Status], seconds_left: float) -> lis
     """Every unfinished rank's wait if none of them can end before the deadline, else nothing."""
     if any(status.state == "running" for status in statuses):
         return []
+    # Whoever waits for such a call, through a future or behind it, gets an error in time.
+    if any(call.timeout and call.timeout < seconds_left for _, call in ledger.open_calls()):
+        return []
     found = []
     for rank, status in enumerate(statuses):
         if status.state == "finished":

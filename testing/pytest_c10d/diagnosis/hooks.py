@@ -1,7 +1,8 @@
-"""Wraps the methods of `ProcessGroup` and `Work`, which every call from Python passes through."""
+"""Wraps the methods through which every call from Python passes, and every wait."""
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,12 @@ from torch.distributed import distributed_c10d
 
 from .. import _torch_private
 from .arguments import METHODS, Reader
-from .tracer import Tracer
+from .tracer import Tracer, Wait
 
 Method = Callable[..., Any]
+
+_STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
+_STORE_WAITS = ("barrier", "get", "multi_get", "queue_pop", "wait")
 
 
 class _OnlyForTheClassItself:
@@ -57,7 +61,11 @@ class _Hooks:
             if hasattr(dist.ProcessGroup, name):
                 _replace(dist.ProcessGroup, name, wrap)
         _replace(dist.Work, "wait", self._traced_wait)
-        _replace(torch._C.Future, "wait", _in_a_frame_of_ours)
+        _replace(torch._C.Future, "wait", self._traced_future)
+        in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
+        for store, name in itertools.product(_STORES, _STORE_WAITS):
+            if hasattr(getattr(dist, store, None), name):
+                _replace(getattr(dist, store), name, in_a_store)
         make = getattr(distributed_c10d, _torch_private.GROUP_MAKER)
         setattr(distributed_c10d, _torch_private.GROUP_MAKER, self._traced_making(make))
         _torch_private.hide_from_dynamo(_OnlyForTheClassItself.__get__)
@@ -95,11 +103,16 @@ class _Hooks:
         return traced
 
     def _traced_wait(self, method: Method) -> Method:
+        return self._as_wait(self._tracer.begin_wait, method)
+
+    def _as_wait(
+        self, begin: Callable[[Any, tuple[Any, ...]], Wait | None], method: Method
+    ) -> Method:
         tracer = self._tracer
 
         def traced(work: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            wait = tracer.begin_wait(work, (*args, *kwargs.values()) if kwargs else args)
+            wait = begin(work, (*args, *kwargs.values()) if kwargs else args)
             if wait is None:
                 return method(work, *args, **kwargs)
             raised = True
@@ -112,6 +125,20 @@ class _Hooks:
 
         _torch_private.hide_from_dynamo(traced)
         return traced
+
+    def _traced_future(self, method: Method) -> Method:
+        """Its frame also shows the sampler that the thread is inside torch."""
+
+        def wait(future: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return method(future)
+            except Exception:
+                self._tracer.fail_future()
+                raise
+
+        _torch_private.hide_from_dynamo(wait)
+        return wait
 
     def _traced_end(self, method: Method) -> Method:
         def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,17 +179,6 @@ class _Hooks:
 
 def _replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
     setattr(cls, name, _OnlyForTheClassItself(cls, name, wrap))
-
-
-def _in_a_frame_of_ours(method: Method) -> Method:
-    """Shows the sampler that the thread is inside torch, not in the user's own line."""
-
-    def wait(future: Any) -> Any:
-        __tracebackhide__ = True
-        return method(future)
-
-    _torch_private.hide_from_dynamo(wait)
-    return wait
 
 
 def _nothing(*arguments: Any) -> dict[str, Any]:

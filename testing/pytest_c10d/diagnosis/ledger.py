@@ -1,9 +1,10 @@
 """Pairs each rank's calls with its peers', in bounded memory, and notes the first mismatch."""
 
 import collections
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .records import ANY_SOURCE, POINT_TO_POINT, Call, GroupKey, Refusal
+from .records import ANY_SOURCE, POINT_TO_POINT, Call, GroupKey, GroupState, Refusal, Tally
 
 RECENT_CALLS = 5
 _MOST_UNPAIRED = 20_000
@@ -38,12 +39,14 @@ class Ledger:
         """Sends and receives that have not met their other half."""
         self.knows_all_transfers = True
         self.any_source_groups: set[GroupKey] = set()
+        self.tallies: dict[int, dict[GroupKey, GroupState]] = {}
+        """By rank, its groups as they were when it last ended a phase."""
         self._transfer_count = 0
         self._collectives: collections.OrderedDict[tuple[GroupKey, int], dict[int, Call]]
         self._collectives = collections.OrderedDict()
         self._unsettled: dict[int, Call] = {}
 
-    def add(self, rank: int, record: Call | Refusal) -> None:
+    def add(self, rank: int, record: Call | Refusal | Tally) -> None:
         """A rank's latest call is held back, since the next record may say that it was refused."""
         held = self._unsettled.pop(rank, None)
         if isinstance(record, Refusal):
@@ -52,6 +55,9 @@ class Ledger:
             return
         if held:
             self._enter(rank, held)
+        if isinstance(record, Tally):
+            self.tallies[rank] = record.groups
+            return
         self._unsettled[rank] = record
         self.recent[rank].append(record)
 
@@ -68,6 +74,18 @@ class Ledger:
     def is_unpaired(self, rank: int, call: Call) -> bool:
         waiting = self.transfers.get(_inbox(rank, call), ())
         return any((one.rank, one.call.serial) == (rank, call.serial) for one in waiting)
+
+    def issuers(self, call: Call) -> dict[int, Call] | None:
+        """Who has made a collective that some member has not."""
+        assert call.group is not None and call.position is not None
+        return self._collectives.get((call.group, call.position))
+
+    def open_calls(self) -> Iterator[tuple[int, Call]]:
+        """Each rank's calls that some peer has not been seen to match."""
+        for calls in self._collectives.values():
+            yield from calls.items()
+        for waiting in self.transfers.values():
+            yield from ((one.rank, one.call) for one in waiting)
 
     def _enter(self, rank: int, call: Call) -> None:
         if call.group is None:

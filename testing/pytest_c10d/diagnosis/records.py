@@ -11,6 +11,7 @@ Site = tuple[str, int]
 
 ANY_SOURCE = -1
 NEW_GROUP = "new_group"
+STORE = "store"
 POINT_TO_POINT = ("send", "recv")
 
 
@@ -39,6 +40,10 @@ class Call(NamedTuple):
     exchange: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
     """For all-to-all: own index in the group, elements sent to each, and expected from each."""
     serial: int = 0
+    timeout: float | None = None
+    """The call's own, in seconds."""
+    handling: str = ""
+    """The exception that the rank was handling as it made the call."""
 
     @property
     def title(self) -> str:
@@ -60,6 +65,14 @@ class GroupState(NamedTuple):
     destroyed: bool = False
     oldest_unfinished: tuple[int, str] | None = None
     """Its position and the backend's name for it, where the backend records them."""
+    gave_up: bool = False
+    """A wait on it may have raised, so its calls need not add up, and it may be unusable."""
+
+
+class Tally(NamedTuple):
+    """A rank's account of its groups at the end of a phase."""
+
+    groups: dict[GroupKey, GroupState]
 
 
 class Status(NamedTuple):
@@ -76,6 +89,12 @@ class Status(NamedTuple):
     groups: dict[GroupKey, GroupState] | None = None
     lists_all_groups: bool = True
     in_ddp: bool = False
+    blocked_in: Literal["call", "store", "torch", "device"] | None = None
+    """What holds the test's own thread, whatever its other threads do."""
+    peers: tuple[int, ...] = ()
+    """The ranks that could end a wait in a call, if they are known."""
+    has_help: bool = False
+    """Another thread of the test is not waiting, and so might end this wait."""
     sample: int = 0
     clock: float = 0.0
     cpu: float = 0.0

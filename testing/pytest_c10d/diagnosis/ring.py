@@ -13,14 +13,14 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from .records import Call, GroupState, Refusal, Status
+from .records import Call, GroupKey, GroupState, Refusal, Status, Tally
 
 _COUNT = struct.Struct("Q")
 _FRAME = struct.Struct("II")
 _STATUS_AT = 8
 _RING_AT = 128 * 1024
 _RING_BYTES = 4 * 1024 * 1024
-_FILE_BYTES = _RING_AT + _RING_BYTES
+FILE_BYTES = _RING_AT + _RING_BYTES
 
 
 def _frame(value: Any) -> bytes:
@@ -36,11 +36,21 @@ def _unframe(buffer: Any, at: int) -> tuple[Any, int] | None:
     return (marshal.loads(data), end) if length and zlib.crc32(data) == checksum else None
 
 
+def _record(values: tuple[Any, ...]) -> Call | Refusal | Tally:
+    if len(values) > 1:
+        return Call._make(values)
+    return Tally(_groups(values[0])) if isinstance(values[0], dict) else Refusal(values[0])
+
+
+def _groups(plain: dict[GroupKey, Any]) -> dict[GroupKey, GroupState]:
+    return {key: GroupState._make(state) for key, state in plain.items()}
+
+
 class Writer:
     def __init__(self, path: str) -> None:
         with open(path, "w+b") as file:
-            file.truncate(_FILE_BYTES)
-            self._map = mmap.mmap(file.fileno(), _FILE_BYTES)
+            file.truncate(FILE_BYTES)
+            self._map = mmap.mmap(file.fileno(), FILE_BYTES)
         self._lock = threading.Lock()
         self._written = 0
         if hasattr(os, "register_at_fork"):
@@ -48,20 +58,23 @@ class Writer:
 
     def _detach(self) -> None:
         """A forked child's calls are not the rank's."""
-        self._map, self._lock = mmap.mmap(-1, _FILE_BYTES), threading.Lock()
+        self._map, self._lock = mmap.mmap(-1, FILE_BYTES), threading.Lock()
 
     def append(self, record: tuple[Any, ...]) -> None:
         data = _frame(record)
         with self._lock:
             at = _RING_AT + self._written % _RING_BYTES
             end = at + len(data)
-            if end <= _FILE_BYTES:
+            if end <= FILE_BYTES:
                 self._map[at:end] = data
             else:
-                self._map[at:] = data[: _FILE_BYTES - at]
-                self._map[_RING_AT : end - _RING_BYTES] = data[_FILE_BYTES - at :]
+                self._map[at:] = data[: FILE_BYTES - at]
+                self._map[_RING_AT : end - _RING_BYTES] = data[FILE_BYTES - at :]
             self._written += len(data)
             _COUNT.pack_into(self._map, 0, self._written)
+
+    def tally(self, groups: dict[GroupKey, GroupState]) -> None:
+        self.append(({key: tuple(state) for key, state in groups.items()},))
 
     def publish(self, status: Status) -> None:
         plain = status._asdict()
@@ -75,7 +88,7 @@ class Writer:
 
 @dataclass
 class News:
-    records: list[Call | Refusal] = field(default_factory=list)
+    records: list[Call | Refusal | Tally] = field(default_factory=list)
     lost: bool = False
     """Some records were overwritten before they were read."""
 
@@ -102,7 +115,7 @@ class Reader:
         news, at = News(), 0
         while at + _FRAME.size <= len(data) and (found := _unframe(data, at)):
             values, at = found
-            news.records.append(Refusal(*values) if len(values) == 1 else Call._make(values))
+            news.records.append(_record(values))
         self._read += at
         return news
 
@@ -111,7 +124,7 @@ class Reader:
         if not (found := mapped and _unframe(mapped, _STATUS_AT)):
             return Status()
         status = Status._make(found[0])
-        groups = {key: GroupState._make(state) for key, state in (status.groups or {}).items()}
+        groups = _groups(status.groups or {})
         return status._replace(groups=groups, call=status.call and Call._make(status.call))
 
     def close(self) -> None:
@@ -123,7 +136,7 @@ class Reader:
         if self._map is None:
             try:
                 with open(self._path, "rb") as file:
-                    self._map = mmap.mmap(file.fileno(), _FILE_BYTES, access=mmap.ACCESS_READ)
+                    self._map = mmap.mmap(file.fileno(), FILE_BYTES, access=mmap.ACCESS_READ)
             except (OSError, ValueError):
                 # The rank has not made it yet, or never will.
                 return None

@@ -3,18 +3,17 @@
 import collections
 import itertools
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _torch_private
-from ..words import list_ranks
+from ..unpatched import Real
+from ..words import cut, list_ranks
 from . import sites
-from .arguments import Reader
-from .records import ANY_SOURCE, NEW_GROUP, POINT_TO_POINT, Call, GroupKey
+from .arguments import Reader, own_timeout
+from .records import ANY_SOURCE, NEW_GROUP, POINT_TO_POINT, STORE, Call, GroupKey
 from .ring import Writer
 
 _MOST_GROUPS = 256
@@ -34,6 +33,7 @@ class Group:
     trusted: bool = True
     """Whether positions on this group line up with the other members'."""
     destroyed: bool = False
+    gave_up: bool = False
 
     def unseen(self, process_group: Any) -> int:
         """How many calls the backend has counted that we have not."""
@@ -45,8 +45,8 @@ class Group:
 class Wait:
     call: Call
     group: Group | None
-    arguments: tuple[Any, ...]
-    """The call's options and the wait's arguments, which may hold a timeout."""
+    timeout: float | None
+    """The wait's own, apart from its call's and its group's."""
     since: float
     issuing: bool
 
@@ -66,13 +66,18 @@ class Tracer:
         self._serials = itertools.count(1)
         self._by_id: dict[int, Group] = {}
         self._made: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._works: dict[int, tuple[weakref.ref[Any], Call, Group | None, tuple[Any, ...]]] = {}
+        self._works: dict[int, tuple[weakref.ref[Any], Call, Group | None]] = {}
         self._world_is_the_runners = False
+
+    def forget_groups(self) -> None:
+        """Kept ranks have served different tests, and must count the next one's groups alike."""
+        self.groups, self.lists_all_groups = {}, True
+        self._made.clear()
 
     def begin_call(
         self, process_group: Any, op: str, read: Reader, arguments: tuple[Any, ...]
     ) -> Wait | None:
-        thread = threading.get_ident()
+        thread = Real.thread_id()
         if thread in self.waits:
             return None
         try:
@@ -88,44 +93,54 @@ class Tracer:
             self._place_call(group, process_group, op, fields)
         else:
             fields.pop("exchange", None)
+        # The last but one, for monitored_barrier.
+        fields["timeout"] = own_timeout(arguments[-2:])
+        if (handled := sys.exc_info()[1]) is not None:
+            fields["handling"] = _first_line(handled)
         self.serial = fields["serial"] = next(self._serials)
         call = Call(op, **fields)
         self.writer.append(tuple(call))
-        self.waits[thread] = wait = Wait(call, group, arguments[-1:], time.monotonic(), True)
+        self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True)
         return wait
 
     def end_call(self, process_group: Any, wait: Wait, work: Any) -> None:
         self._catch_up(process_group, wait)
-        del self.waits[threading.get_ident()]
+        del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
             del self._works[next(iter(self._works))]
         if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
-            # Only the options: holding on to tensors would change when they are freed.
-            options = tuple(one for one in wait.arguments if hasattr(one, "timeout"))
-            self._works[id(work)] = (weakref.ref(work), wait.call, wait.group, options)
+            self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
 
     def fail_call(self, process_group: Any, wait: Wait) -> None:
         self.writer.append((wait.call.serial,))
         if (group := wait.group) and wait.call.group:
             if group.sequence is None or group.unseen(process_group):
-                group.trusted = False
+                group.trusted, group.gave_up = False, True
             elif wait.call.position is not None:
                 group.issued -= 1
-        del self.waits[threading.get_ident()]
+        del self.waits[Real.thread_id()]
 
     def begin_wait(self, work: Any, arguments: tuple[Any, ...]) -> Wait | None:
-        thread = threading.get_ident()
+        thread = Real.thread_id()
         known = self._works.get(id(work))
         if thread in self.waits or known is None or known[0]() is not work:
             return None
-        _, call, group, options = known
-        self.waits[thread] = wait = Wait(call, group, arguments + options, time.monotonic(), False)
-        return wait
+        return self._wait(known[1], known[2], own_timeout(arguments))
+
+    def begin_store_wait(self, store: Any, arguments: tuple[Any, ...]) -> Wait | None:
+        if Real.thread_id() in self.waits:
+            return None
+        return self._wait(Call(STORE), None, own_timeout((*arguments[-1:], store)))
+
+    def fail_future(self) -> None:
+        """A future does not tell which group's call it stands for."""
+        for group in self.groups.values():
+            group.gave_up = True
 
     def end_wait(self, wait: Wait, *, raised: bool) -> None:
         if raised and wait.group:
-            wait.group.trusted = False
-        del self.waits[threading.get_ident()]
+            wait.group.trusted, wait.group.gave_up = False, True
+        del self.waits[Real.thread_id()]
 
     def begin_group(
         self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any
@@ -148,8 +163,7 @@ class Tracer:
         call = Call(NEW_GROUP, known_as, name=function, site=site, serial=self.serial)
         if not sites.is_the_runners(site):
             self.writer.append(tuple(call))
-        self.waits[threading.get_ident()] = wait = Wait(call, group, (), time.monotonic(), False)
-        return wait
+        return self._wait(call, group, None)
 
     def end_group(self, wait: Wait, process_group: Any, *, sees_every_call: bool) -> None:
         self.end_wait(wait, raised=process_group is None)
@@ -167,6 +181,10 @@ class Tracer:
             unseen = group.unseen(process_group)
             group.issued, group.hidden = group.issued + unseen, group.hidden + unseen
             group.sequence, group.destroyed = None, True
+
+    def _wait(self, call: Call, group: Group | None, timeout: float | None) -> Wait:
+        self.waits[Real.thread_id()] = wait = Wait(call, group, timeout, Real.monotonic(), False)
+        return wait
 
     def _place_call(
         self, group: Group, process_group: Any, op: str, fields: dict[str, Any]
@@ -207,3 +225,9 @@ class Tracer:
         gone = (key for key, group in self.groups.items() if group.destroyed)
         del self.groups[next(gone, next(iter(self.groups)))]
         self.lists_all_groups = False
+
+
+def _first_line(error: BaseException) -> str:
+    # Its arguments, since its `__str__` is the test's code.
+    text = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return cut(f"{type(error).__name__}: {text}".partition("\n")[0].rstrip(": "), 200)

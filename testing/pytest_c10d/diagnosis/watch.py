@@ -1,9 +1,9 @@
 """Follows one test's traces from outside, and decides when a suspicion has stood long enough."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
-from . import deadlock, wording
+from . import deadlock, dependence, unmatched, wording
 from .ledger import Ledger
 from .records import Finding, Status
 from .ring import News
@@ -12,6 +12,10 @@ _FRESH_SAMPLES = 3
 """From each rank, all unchanged: then there was a moment when all of them held at once."""
 _DWELL = 1.0
 _IDLE_CPU_SHARE = 0.1
+_TIMEOUT_WORTH_AWAITING = 10.0
+
+Hold = Literal["free", "suspected", "hang up", "stop"]
+"""How far failed ranks hold up the rest, by what can be done about it."""
 
 
 class Trace(Protocol):
@@ -25,6 +29,8 @@ class Watch:
         self._checks = checks
         self._first: list[Status] = []
         self._has_told_mismatch = False
+        self._first_held: dict[int, Status] = {}
+        self._is_following = True
         self.ledger = Ledger(len(traces))
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
@@ -36,7 +42,7 @@ class Watch:
             status.state != "running" and (status.state == "finished") == (rank in finished)
             for rank, status in enumerate(statuses)
         )
-        if not (self._checks and is_still):
+        if not (self._checks and self._is_following and is_still):
             self._first = []
             return None
         if [status.progress for status in self._first] != [s.progress for s in statuses]:
@@ -57,6 +63,46 @@ class Watch:
         self._has_told_mismatch = True
         return wording.deadlock(stuck, statuses, self.ledger)
 
+    def hold(self, failed: Collection[int], busy: Collection[int], seconds_left: float) -> Hold:
+        """Call it often while some ranks have failed and others are busy."""
+        now = {rank: self._traces[rank].status() for rank in busy}
+        self._read()
+        self.ledger.settle()
+        owed = {rank for rank in busy if dependence.is_owed(rank, failed, self.ledger)}
+        at_least: Hold = "hang up" if owed and self._is_following else "free"
+        if not dependence.all_wait_for(failed, now, self.ledger if self._is_following else None):
+            self._first_held = {}
+            return at_least
+        if _progress(self._first_held) != _progress(now):
+            self._first_held = now
+        pairs = [(rank, self._first_held[rank], status) for rank, status in now.items()]
+        waited = min(status.clock - first.clock for _, first, status in pairs)
+        # Without the ledger, a call that is merely slow looks the same.
+        if any(status.sample - first.sample < _FRESH_SAMPLES for _, first, status in pairs) or (
+            waited < _DWELL and not self._is_following
+        ):
+            return "suspected" if at_least == "free" else at_least
+        if not all(_is_waiting(first, status, rank in owed) for rank, first, status in pairs):
+            self._first_held = now
+            return at_least
+        may_end = any(_may_end(status, seconds_left) for status in now.values())
+        return "hang up" if may_end or waited < _DWELL else "stop"
+
+    def stop_following(self) -> None:
+        """After a failure has put the ranks out of step, their further calls prove nothing."""
+        self._read()
+        self._is_following = False
+        self._first_held = {}
+
+    def left_behind(self, *, has_tags: bool) -> Finding | None:
+        """The calls that are unmatched now that a phase has ended, whether or not checks are on."""
+        left = unmatched.find(self.ledger, has_tags=has_tags)
+        return wording.unmatched(left, self.ledger) if left else None
+
+    def has_spoilt_a_group(self) -> bool:
+        tallies = self.ledger.tallies.values()
+        return any(s.gave_up and not s.destroyed for tally in tallies for s in tally.values())
+
     def conclude(self, *, interrupted: bool) -> Finding | None:
         """Call it when a phase has ended, or has been `interrupted` with ranks still busy."""
         self._first = []
@@ -75,12 +121,30 @@ class Watch:
         return wording.mismatch(self.ledger.mismatch, self.ledger)
 
     def _read(self) -> None:
-        for rank, trace in enumerate(self._traces):
+        for rank, trace in enumerate(self._traces if self._is_following else ()):
             news = trace.news()
             if news.lost:
                 self.ledger.lose_track()
             for record in news.records:
                 self.ledger.add(rank, record)
+
+
+def _progress(statuses: dict[int, Status]) -> dict[int, object]:
+    return {rank: status.progress for rank, status in statuses.items()}
+
+
+def _is_waiting(first: Status, now: Status, is_owed: bool) -> bool:
+    if now.blocked_in == "device":
+        # A wait for a stream spins, which tells it from a sleep.
+        return is_owed and not _is_idle(first, now)
+    return now.blocked_in != "torch" or _is_idle(first, now)
+
+
+def _may_end(status: Status, seconds_left: float) -> bool:
+    """Whether a wait may end without the failed ranks, and the rank go on to an error."""
+    soon = min(seconds_left, _TIMEOUT_WORTH_AWAITING)
+    times_out = status.gives_up_in is not None and status.gives_up_in < soon
+    return times_out or (status.has_help and not status.peers)
 
 
 def _is_idle(first: Status, now: Status) -> bool:

@@ -8,9 +8,11 @@ from ..words import name_ranks
 from .deadlock import Stuck, other_tag
 from .ledger import Ledger, Mismatch, uneven_exchange
 from .records import ANY_SOURCE, NEW_GROUP, Call, Finding, Site, Status
+from .unmatched import Unmatched
 
 _ASPECTS = {"op": "operation", "reduce_op": "reduce op", "exchange": "split sizes"}
 _FROM_CPP = "a collective issued from C++"
+_MOST_ROWS = 20
 
 
 def deadlock(stuck: Sequence[Stuck], statuses: Sequence[Status], ledger: Ledger) -> Finding:
@@ -32,10 +34,28 @@ def mismatch(found: Mismatch, ledger: Ledger) -> Finding:
     return Finding("wrong", f"{_disagreement(found)}.", f"{_table(rows)}\n\n{last_calls(ledger)}")
 
 
+def unmatched(left: Sequence[Unmatched], ledger: Ledger) -> Finding:
+    rows = [("rank", "call", "at", "not matched by")]
+    for one in left[:_MOST_ROWS]:
+        call = describe(one.call) if one.call else f"{_FROM_CPP} on {one.group[0]}"
+        place = _place(one.call.site) if one.call else "?"
+        rows.append((str(one.rank), call, place, name_ranks(one.absent)))
+    first = left[0]
+    headline = (
+        f"unmatched call: rank {first.rank} issued {_title(first)}, "
+        f"which {name_ranks(first.absent)} never matched."
+    )
+    return Finding("wrong", headline, f"{_table(rows)}\n\n{last_calls(ledger)}")
+
+
 def last_calls(ledger: Ledger) -> str:
     alike: dict[str, list[int]] = {}
     for rank, calls in enumerate(ledger.recent):
-        lines = (f"  {_number(call)}{describe(call)} at {_place(call.site)}" for call in calls)
+        lines = (
+            f"  {_number(call)}{describe(call)} at {_place(call.site)}"
+            + (f", while handling {call.handling}" if call.handling else "")
+            for call in calls
+        )
         alike.setdefault("\n".join(lines) or "  (none)", []).append(rank)
     return "\n".join(f"Last calls of {name_ranks(ranks)}:\n{text}" for text, ranks in alike.items())
 
@@ -95,7 +115,7 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
     return f"a circle of waits: {' -> '.join(steps)} -> rank {following}"
 
 
-def _title(one: Stuck) -> str:
+def _title(one: Stuck | Unmatched) -> str:
     title = one.call.title if one.call else _FROM_CPP
     return title if one.group[0] == "the default group" else f"{title} on {one.group[0]}"
 

@@ -8,6 +8,7 @@ import pytest
 
 from .. import marker
 from ..errors import Misuse
+from ..words import cut
 from .records import Result
 
 _FACTS = "c10d_facts"
@@ -75,8 +76,8 @@ def _failure(report: pytest.TestReport, last: pytest.TestReport) -> dict[str, An
     has_phase = report.when in ("setup", "call", "teardown")
     return {
         "kind": getattr(report, "c10d_kind", "error" if has_phase else "crash"),
-        "message": crash.message if crash else text.partition("\n")[0],
-        "detail": "\n\n".join([text, *output]),
+        "message": cut(crash.message if crash else text.partition("\n")[0], 4000),
+        "detail": "\n\n".join([text if hasattr(report, "c10d_is_ranked") else cut(text), *output]),
     }
 
 

@@ -1,30 +1,37 @@
 """`--c10d-report`. It imports neither torch nor rich, and jinja2 only to write a page."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from .. import options
 from ..errors import Misuse
 from ..runner.identity import WORKER_PLUGIN
+from ..torchrun import is_follower
 from . import files, recorder
 
 _HELP = "write a report, as .json, .html or .md; repeatable"
+# Only after an extension, since a file's name may hold a comma.
+_SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)),\s*", re.IGNORECASE)
 
 
 def add_options(parser: pytest.Parser) -> None:
     parser.getgroup("c10d").addoption("--c10d-report", action="append", metavar="FILE", help=_HELP)
-    parser.addini("c10d_report", _HELP, type="paths")
+    parser.addini("c10d_report", _HELP, type="args")
 
 
 def configure(config: pytest.Config) -> None:
-    given = config.getoption("c10d_report") or config.getini("c10d_report")
+    given = [name for text in options.given(config, "report") for name in _SEPARATOR.split(text)]
     if not given or config.pluginmanager.has_plugin(WORKER_PLUGIN):
         return
     recorder.of(config)
     if is_main_process(config):
-        paths = [config.invocation_params.dir / os.path.expanduser(name) for name in given]
+        is_typed = config.getoption("c10d_report") or config.inipath is None
+        base = config.invocation_params.dir if is_typed else Path(config.inipath or "").parent
+        paths = [base / os.path.expanduser(name) for name in given if name]
         config.pluginmanager.register(_Writer(list(dict.fromkeys(paths))), "c10d-report")
 
 
@@ -32,11 +39,6 @@ def is_main_process(config: pytest.Config) -> bool:
     """Whether this is the one process of the run that hears of every test."""
     is_worker = hasattr(config, "workerinput") or config.pluginmanager.has_plugin(WORKER_PLUGIN)
     return not (is_worker or is_follower())
-
-
-def is_follower() -> bool:
-    """Whether torchrun started this process as a rank other than 0."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 class _Writer:

@@ -1,12 +1,12 @@
 """The plugin that follows a run and can tell, at any time, what has come of it."""
 
-import time
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
 
 import pytest
 
 from ..options import SETTINGS
+from ..unpatched import Real
 from . import environment, folding
 from .records import Result, Run
 
@@ -18,7 +18,7 @@ class Recorder:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._started, self._since = datetime.now(timezone.utc), time.monotonic()
+        self._started, self._since = datetime.now(timezone.utc), Real.monotonic()
         self._running: dict[str, list[pytest.TestReport]] = {}
         self._results: list[Result] = []
         self._finished = 0
@@ -52,7 +52,7 @@ class Recorder:
             stopped_by=stopped_by,
             command=self.command,
             started=self._started.isoformat(timespec="seconds"),
-            seconds=round(time.monotonic() - self._since, 1),
+            seconds=round(Real.monotonic() - self._since, 1),
             environment=environment.describe(self._config),
             notes=tuple(self._notes),
         )

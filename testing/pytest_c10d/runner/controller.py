@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import re
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -12,39 +12,44 @@ from .. import _pytest_private, admission, expectations, gates, marker, registry
 from ..backend import Backend
 from ..errors import Misuse, StartError
 from ..options import SETTINGS
-from . import advice
-from .cluster.session import LEADER
+from ..unpatched import unpatched
+from . import advice, outcome
+from .cluster.leader import Leader
+from .execution import CLEAN_UP_SECONDS
 from .fleet import Fleet
 from .launch.local import LocalLaunchers
-from .ranked_test import RankedTest, retire
+from .launch.worker import Site
+from .ranked_test import RankedTest
+from .retirement import retire
 from .site import SiteMaker, chosen_options, seed_of
 
 _RANKED = pytest.StashKey[RankedTest]()
 _WITHIN_CALL = pytest.StashKey[RankedTest]()
-_LOOKS_RANKED = re.compile(rb"mark\.ranks|MultiProcessTestCase|pytest_c10d\.common")
 
 
 class Controller:
-    _fleet: Fleet
+    site_maker: SiteMaker
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._collected: list[pytest.Function] = []
-        self._may_warm_up = not (config.option.collectonly or config.getoption("setupplan", False))
+        self._fleet = Fleet(self._settings, LocalLaunchers(self._settings, self._make_site))
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        maker, leader = SiteMaker(self._config), self._config.stash.get(LEADER, None)
-        make_site = functools.partial(leader.make_site, maker) if leader else maker.make
-        if leader:
-            leader.welcome(seed_of(self._config), chosen_options(self._config))
-        self._fleet = Fleet(self._settings, LocalLaunchers(self._settings, make_site), leader)
+        self.site_maker = SiteMaker(self._config)
         self._config.add_cleanup(self._fleet.close)
 
+    def lead(self, leader: Leader | None) -> None:
+        """Reach ranks through torchrun's other processes from now on, or no longer."""
+        self._fleet.leader = leader
+        if leader:
+            leader.welcome(seed_of(self._config), chosen_options(self._config))
+
     def warm_up(self) -> None:
-        if self._may_warm_up:
-            self._may_warm_up = False
+        with contextlib.suppress(OSError, StartError):
+            # The first test says what is wrong.
             self._fleet.warm_up()
 
     def note(self, text: str) -> None:
@@ -57,12 +62,6 @@ class Controller:
         item.stash[marker.GIVEN_CASE] = case
         item.stash[_WITHIN_CALL] = ranked = RankedTest(item, self._fleet)
         ranked.run_whole()
-
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        if self._may_warm_up and isinstance(collector, pytest.Module):
-            with contextlib.suppress(OSError):
-                if _LOOKS_RANKED.search(collector.path.read_bytes()):
-                    self.warm_up()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -78,11 +77,6 @@ class Controller:
             with contextlib.suppress(Misuse):
                 item.extra_keyword_matches.add(marker.case_of(item).label)
             self._collected.append(item)
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        driven = (marker.DRIVEN_BY_A_PLUGIN in item.stash for item in session.items)
-        if not any(map(marker.is_ranked, session.items)) and not any(driven):
-            self._fleet.close()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -116,12 +110,14 @@ class Controller:
         if not ranked and not any(mark.name in gates.DESCRIPTIONS for mark in item.iter_markers()):
             return
         try:
-            self._admit(item)
+            obstacle = self._admit(item)
         except (Misuse, StartError) as error:
             if ranked:
                 ranked.refuse(str(error))
             _pytest_private.forget_xfail(item)
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
+        if obstacle:
+            _pytest_private.skip_at_item(obstacle.reason)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(
@@ -130,9 +126,11 @@ class Controller:
         __tracebackhide__ = True
         if ranked := item.stash.get(_RANKED, None):
             ranked.next_item = nextitem
-        yield
-        if nextitem is None:
-            retire(item, self._fleet, self._fleet.pools())
+        try:
+            return (yield)
+        finally:
+            if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                self._tidy(item, is_last=nextitem is None)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(
@@ -144,14 +142,46 @@ class Controller:
         if ranked and ranked.amend(report) and self._wants_debugger:
             # pdb would open in the runner's frames, where there is nothing to see.
             call.excinfo = None
+        if ranked:
+            report.c10d_is_ranked = True  # type: ignore[attr-defined]
+        if call.when == "teardown" and self._fleet.problems:
+            outcome.add_problems(item, report, self._fleet.problems)
+            self._fleet.problems.clear()
         if self._fleet.notes:
             report.c10d_notes = self._fleet.notes.copy()  # type: ignore[attr-defined]
             self._fleet.notes.clear()
         return report
 
     @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self) -> None:
-        self._fleet.close()
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Ranks are left only if the run was cut short."""
+        self._fleet.patience = min(self._fleet.patience, CLEAN_UP_SECONDS)
+        # A second Ctrl-C ends them at once, and the summary still follows.
+        with contextlib.suppress(KeyboardInterrupt):
+            self._tidy(session, is_last=True, seconds=self._fleet.patience)
+        if self._fleet.problems:
+            print("", *self._fleet.problems, sep="\nc10d: ", file=sys.stderr)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def _tidy(
+        self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
+    ) -> None:
+        if not self._fleet.is_in_use:
+            return
+        try:
+            if self._fleet.patience:
+                retire(node, self._fleet, everything=is_last, seconds=seconds)
+        except KeyboardInterrupt:
+            self._fleet.patience = 0
+            raise
+        finally:
+            if is_last:
+                with unpatched():
+                    self._fleet.close()
+
+    def _make_site(self) -> Site:
+        leader = self._fleet.leader
+        return leader.make_site(self.site_maker) if leader else self.site_maker.make()
 
     @property
     def _wants_debugger(self) -> bool:
@@ -169,15 +199,16 @@ class Controller:
         vars(item).update(setup=ranked.setup, runtest=ranked.runtest, teardown=ranked.teardown)
         return ranked
 
-    def _admit(self, item: pytest.Item) -> None:
-        __tracebackhide__ = True
+    @unpatched()
+    def _admit(self, item: pytest.Item) -> admission.Obstacle | None:
         case = marker.case_of(item) if marker.is_ranked(item) else None
         if hasattr(self._config, "workerinput") and (problem := self._stale_known_failures):
             raise Misuse(problem)
         for obstacle in admission.obstacles(item, case):
             if name := admission.requirement_broken_by(obstacle, self._settings):
                 raise Misuse(f"--c10d-require {name}: {obstacle.reason}")
-            _pytest_private.skip_at_item(obstacle.reason)
+            return obstacle
+        return None
 
     def _check_names(self) -> None:
         for name in self._settings.backends:

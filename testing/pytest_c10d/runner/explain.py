@@ -92,9 +92,13 @@ def _raised(cause: Raised, doing: str) -> Explanation:
     who = name_ranks(cause.ranks)
     where = f"in subtest {shown.subtest}" if shown.subtest else doing
     heading = f"{who} failed {where}"
+    if shown.is_unwinding:
+        heading += ", and was then held up while cleaning up"
     if len(cause.ranks) > 1:
         heading += f"; this is rank {shown_rank}'s traceback"
     parts = [f"{heading}:", shown.traceback or shown.message]
+    if shown.whole_in:
+        parts.append(f"That was cut; the whole is in {shown.whole_in}")
     others: dict[str, list[int]] = {}
     for rank, failure in cause.failures:
         if failure.message != shown.message:
@@ -115,7 +119,7 @@ def _silent(cause: Silent, phase: PhaseResult) -> Explanation:
             f"timed out: the {limit} of {phase.expired:g} s passed with {who} still busy "
             f"{_DOING[phase.phase]}"
         )
-    done = set(range(phase.size)) - {result.rank for result in cause.results}
+    done = {result.rank for result in phase.ranks if result.report and not result.stopped}
     finished = f"{name_ranks(done)} had finished this phase." if done else ""
     return _text(headline, _stacks(cause.results), finished)
 
@@ -137,8 +141,6 @@ def _consequences(results: Iterable[RankResult]) -> str:
     for result in results:
         if result.report and result.report.failures:
             what = result.report.failures[0].message.partition("\n")[0]
-        elif result.exited:
-            what = describe_exit(result.exited)
         else:
             what = "was still busy, and was stopped"
         alike.setdefault(what, []).append(result.rank)

@@ -1,5 +1,6 @@
 """How the controller and its workers recognise a test, and each other."""
 
+import inspect
 import os
 
 import pytest
@@ -19,3 +20,23 @@ def key_of(item: pytest.Item) -> TestKey:
             path = str(item.path)
         item.stash[_KEY] = (path, item.nodeid)
     return item.stash[_KEY]
+
+
+def is_rank(config: pytest.Config) -> bool:
+    """Whether this pytest is a rank, or the template that ranks are forked from.
+
+    Those repeat the run's conftest hooks. Ask this in a hook that should act only once.
+    """
+    return config.pluginmanager.has_plugin(WORKER_PLUGIN)
+
+
+def is_foreign(config: pytest.Config, plugin: object) -> bool:
+    """Whether a plugin comes with pytest or an installed package, and not with the tests."""
+    installed = (module for module, _ in config.pluginmanager.list_plugin_distinfo())
+    return _package(plugin) in {"_pytest", "pytest_c10d", *map(_package, installed)}
+
+
+def _package(plugin: object) -> str:
+    name = plugin.__name__ if inspect.ismodule(plugin) else plugin.__module__
+    # A conftest.py may lie inside a package that also has an installed plugin.
+    return name if name.endswith("conftest") else name.partition(".")[0]

@@ -1,5 +1,6 @@
 """A verdict weighed against xfail marks and known failures. Pure, like the merge."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 from ..diagnosis.records import Finding
 from ..known_failure import KnownFailure
 from .merge import Cause, Raised, Verdict, kinds_of
+from .records import Phase
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Judgement:
 def judge(
     verdict: Verdict,
     *,
-    is_call: bool,
+    phase: Phase,
     xfail: Xfail | None = None,
     known: Sequence[KnownFailure] = (),
     torch_version: str = "",
@@ -37,7 +39,14 @@ def judge(
     if verdict.outcome == "skipped":
         return Judgement("skipped")
     if verdict.outcome == "passed":
-        return _judge_pass(verdict, known, torch_version) if is_call else Judgement("passed")
+        return (
+            _judge_pass(verdict, known, torch_version) if phase == "call" else Judgement("passed")
+        )
+    if verdict.is_cut_short:
+        return Judgement("failed")
+    if phase in ("teardown", "leave") and any(isinstance(c, Raised) for c in verdict.causes):
+        # A backend's defect may show as it ends, but does not answer for the test's fixtures.
+        known = ()
     for entry in known:
         if set(verdict.kinds) <= entry.kinds:
             return Judgement("xfailed", _describe(entry))
@@ -53,6 +62,18 @@ def judge(
             "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash.",
         )
     return Judgement("failed")
+
+
+def unexpected_first(
+    verdict: Verdict, xfail: Xfail | None, known: Sequence[KnownFailure]
+) -> Verdict:
+    """What nobody expected is what the reader has to see."""
+
+    def is_expected(cause: Cause) -> bool:
+        is_known = any(set(kinds_of(cause)) <= entry.kinds for entry in known)
+        return is_known or _excuse(cause, xfail) is not None
+
+    return dataclasses.replace(verdict, causes=tuple(sorted(verdict.causes, key=is_expected)))
 
 
 def _judge_pass(verdict: Verdict, known: Sequence[KnownFailure], torch_version: str) -> Judgement:

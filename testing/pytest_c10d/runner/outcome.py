@@ -15,12 +15,13 @@ from ..errors import RankCrash, RankFailure, RankHang
 from ..known_failure import Kind
 from . import advice
 from .explain import Explanation, explain
-from .judge import Xfail, judge
+from .judge import Judgement, Xfail, judge, unexpected_first
 from .merge import merge
 from .records import PhaseResult, RecordedWarning, Report
 from .site import seed_of
 
 _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}
+_XFAIL = pytest.StashKey[Any]()
 
 
 @dataclass(frozen=True)
@@ -62,24 +63,33 @@ def refusal(item: pytest.Item, message: str) -> Outcome:
     return Outcome("failed", explanation=Explanation(message, (text,)))
 
 
-def weigh(item: pytest.Function, backend: Backend, result: PhaseResult) -> Outcome:
-    verdict = merge(result)
-    if verdict.outcome == "passed" and result.phase != "call":
-        return Outcome("passed")
+def is_green(item: pytest.Function, backend: Backend, result: PhaseResult) -> bool:
+    return _judge(item, backend, result).outcome != "failed"
+
+
+def _judge(item: pytest.Function, backend: Backend, result: PhaseResult) -> Judgement:
     # A defect excuses the test, not a backend that cannot even start.
     excusable = result.phase not in ("start", "join") and not item.config.getoption("runxfail")
-    judgement = judge(
-        verdict,
-        is_call=result.phase == "call",
+    return judge(
+        merge(result),
+        phase=result.phase,
         xfail=_xfail(item) if excusable else None,
         known=expectations.covering(item, backend) if excusable else (),
         torch_version=machine.torch_version(),
     )
+
+
+def weigh(item: pytest.Function, backend: Backend, result: PhaseResult) -> Outcome:
+    verdict = merge(result)
+    if verdict.outcome == "passed" and result.phase != "call":
+        return Outcome("passed")
+    judgement = _judge(item, backend, result)
     if judgement.outcome not in ("failed", "xfailed"):
         return Outcome(judgement.outcome, judgement.reason, skip=verdict.skip)
     if verdict.outcome == "passed":
         told = Explanation(judgement.reason, ())
     else:
+        verdict = unexpected_first(verdict, _xfail(item), expectations.covering(item, backend))
         told = explain(verdict, result)
     closing = [judgement.reason] if judgement.outcome == "failed" and judgement.reason else []
     if item.config.getoption("usepdb", False):
@@ -88,6 +98,17 @@ def weigh(item: pytest.Function, backend: Backend, result: PhaseResult) -> Outco
     told = Explanation(told.summary, (*told.parts, *closing), told.path, told.lineno)
     kind = verdict.kinds[0] if verdict.kinds else "error"
     return Outcome(judgement.outcome, judgement.reason, told, kind)
+
+
+def add_problems(item: pytest.Item, report: pytest.TestReport, problems: Sequence[str]) -> None:
+    """Fail a report for what went wrong outside any test, whatever else it says."""
+    _pytest_private.forget_xfail(item)
+    parts = [*([report.longreprtext] if report.failed else []), *problems]
+    summary = problems[0].partition("\n")[0]
+    lineno = (item.location[1] or 0) + 1
+    report.longrepr = _pytest_private.join_tracebacks(parts, str(item.path), lineno, summary)
+    report.outcome = "failed"
+    vars(report).pop("wasxfail", None)
 
 
 def pass_on(item: pytest.Item, reports: Sequence[Report]) -> None:
@@ -116,7 +137,10 @@ def _warning_message(warning: RecordedWarning) -> warnings.WarningMessage:
 
 
 def _xfail(item: pytest.Item) -> Xfail | None:
-    mark = _pytest_private.evaluated_xfail(item)
+    # Kept, since pytest is made to forget it after each phase.
+    mark = item.stash[_XFAIL] = _pytest_private.evaluated_xfail(item) or item.stash.get(
+        _XFAIL, None
+    )
     if mark is None:
         return None
     named = mark.raises if isinstance(mark.raises, tuple) else (mark.raises,)

@@ -35,7 +35,7 @@ def _first_rank(rank: int, result: PhaseResult, watch: Watch, statuses: list[Sta
     group = calls[-1].group if calls else None
     accounts = [(status.groups or {}).get(group) for status in statuses] if group else []
     first = next((account.members[0] for account in accounts if account), 0)
-    known = next((one for one in result.ranks if one.rank == first and not one.late), None)
+    known = next((one for one in result.ranks if one.rank == first and not one.stopped), None)
     if known and known.exited:
         doing = describe_exit(known.exited)
     elif known and known.report and known.report.failures:

@@ -1,7 +1,10 @@
 """Stands in for a ranked item's setup, call and teardown in the controller."""
 
+import contextlib
 import dataclasses
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 
 import pytest
@@ -9,13 +12,14 @@ import pytest
 from .. import admission, marker
 from ..errors import Misuse, StartError
 from ..options import DEFAULT_TIMEOUT, SETTINGS
-from . import outcome
+from ..unpatched import unpatched
+from . import outcome, portraits
 from .execution import Execution
-from .explain import explain
-from .fleet import Crew, Fleet
+from .fleet import Fleet
 from .identity import key_of
 from .merge import merge
 from .records import Expectation, PhaseResult, When
+from .retirement import retire
 from .seating import Seating
 from .site import seed_of
 
@@ -33,31 +37,18 @@ class RankedTest:
         """pytest-timeout's limit for this test."""
         self.next_item: pytest.Item | None = None
 
+    @unpatched()
     def setup(self) -> None:
         __tracebackhide__ = True
-        try:
-            self._case = marker.case_of(self._item)
-            retire(self._item, self._fleet, self._fleet.pools(surplus_only=True))
-            # Waiting for devices comes before any limit starts to run.
-            self._seating = seating = self._fleet.seat(self._case, admission.gated_gpus(self._item))
-            crew = self._fleet.acquire(self._case, seating)
-        except (Misuse, StartError) as error:
-            self.refuse(str(error))
-            raise
-        live = self._item.config.getoption("capture") == "no"
-        # The marker turns the checks off; only the option also spares the cost of the trace.
-        by_default = self._item.config.stash[SETTINGS].diagnose
-        diagnose = by_default if self._case.diagnose is None else self._case.diagnose
-        execution = Execution(self._fleet, crew, self._timeout(), live=live, diagnose=diagnose)
-        self._execution = execution
-        test, seed, trace = key_of(self._item), seed_of(self._item.config), by_default or diagnose
-        self._run("setup", lambda: execution.set_up(test, self._case, seating, seed, trace=trace))
+        self._run("setup", self._set_up)
 
+    @unpatched()
     def runtest(self) -> None:
         __tracebackhide__ = True
         assert self._execution is not None
         self._run("call", self._execution.call)
 
+    @unpatched()
     def teardown(self) -> None:
         __tracebackhide__ = True
         execution = self._execution
@@ -110,15 +101,53 @@ class RankedTest:
         own = self._case.timeout or self._item.config.stash[SETTINGS].timeout
         return min(filter(None, (own, self.outer_timeout)), default=DEFAULT_TIMEOUT)
 
+    def _set_up(self) -> PhaseResult:
+        item, fleet = self._item, self._fleet
+        self._case = case = marker.case_of(item)
+        if fleet.has_lost_its_folder():
+            retire(item, fleet, everything=True)
+            fleet.start_afresh()
+        retire(item, fleet)
+        # Waiting for devices comes before any limit starts to run.
+        self._seating = fleet.seat(case, admission.gated_gpus(item), item.nodeid, self._say)
+        # The marker turns the checks off; only the option also spares the cost of the trace.
+        by_default = item.config.stash[SETTINGS].diagnose
+        diagnose = by_default if case.diagnose is None else case.diagnose
+        self._execution = Execution(
+            fleet,
+            fleet.acquire(case, self._seating),
+            self._timeout(),
+            live=item.config.getoption("capture") == "no",
+            trace=by_default or diagnose,
+            diagnose=diagnose,
+            is_green=functools.partial(outcome.is_green, item, case.backend),
+        )
+        portrait, seed = portraits.of(item), seed_of(item.config)
+        return self._execution.set_up(key_of(item), portrait, case, self._seating, seed)
+
+    def _say(self, text: str) -> None:
+        """At once, and on stderr, which xdist's workers share with the terminal."""
+        capture = self._item.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\nc10d: {text}", file=sys.stderr, flush=True)
+
     def _run(self, when: When, phases: Callable[[], PhaseResult]) -> None:
         __tracebackhide__ = True
-        execution, item = self._execution, self._item
-        assert execution is not None
+        item = self._item
         try:
             result = phases()
-        except BaseException:
-            execution.abandon()
+        except BaseException as error:
+            is_ctrl_c = isinstance(error, KeyboardInterrupt)
+            if self._execution:
+                self._execution.abandon(gently=is_ctrl_c)
+            if isinstance(error, (Misuse, StartError)):
+                self.refuse(str(error))
+            if not is_ctrl_c:
+                # No mark expects the runner itself to fail.
+                self.refuse(f"the runner failed:\n{traceback.format_exc()}")
             raise
+        execution = self._execution
+        assert execution is not None
         execution.take_output(functools.partial(item.add_report_section, self._section or when))
         reports, execution.reports = execution.reports, []
         outcome.pass_on(item, reports)
@@ -126,24 +155,3 @@ class RankedTest:
             self._expectations = [met for report in reports for met in report.expectations]
         self._outcome = outcome.weigh(item, self._case.backend, result)
         self._outcome.raise_for_pytest()
-
-
-def retire(item: pytest.Item, fleet: Fleet, pools: list[Crew]) -> None:
-    """End kept ranks. What fails in their last teardown fails `item`, as pytest's own would."""
-    __tracebackhide__ = True
-    problems = []
-    for pool in pools:
-        live = item.config.getoption("capture") == "no"
-        execution = Execution(
-            fleet, pool, item.config.stash[SETTINGS].timeout or DEFAULT_TIMEOUT, live=live
-        )
-        result = execution.leave(exit=True)
-        execution.take_output(
-            lambda stream, text: item.add_report_section("teardown", stream, text)
-        )
-        if (verdict := merge(result)).outcome == "failed":
-            problems.append(explain(verdict, result).summary)
-    if problems:
-        pytest.fail(
-            "Ranks kept from earlier tests did not end well:\n" + "\n".join(problems), pytrace=False
-        )

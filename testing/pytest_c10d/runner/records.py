@@ -32,6 +32,18 @@ class Invocation:
 
 
 @dataclass(frozen=True)
+class Portrait:
+    """What a test is besides its id, as digests that other processes can compare."""
+
+    marks: str
+    """Its backend, its size and the marks on its parameters."""
+    values: str = ""
+    """Its parameters. With the marks, this tells it from the function's other tests."""
+    family: str = ""
+    """All of the function's tests, in any order."""
+
+
+@dataclass(frozen=True)
 class Job:
     """Tells a rank to join a test's world."""
 
@@ -49,6 +61,7 @@ class Job:
     store_address: tuple[str, int] | None = None
     """Of a TCP store to meet in, where a file will not do."""
     hosts: int = 1
+    portrait: Portrait | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,21 @@ class Leave:
     seconds: float
     exit: bool
     destroy: bool = True
+    is_failed: bool = False
+    """The test has failed already, so nothing more is waited for or looked into."""
+
+
+@dataclass(frozen=True)
+class HangUp:
+    """Tells a rank that has failed to break its connections, which frees those who wait for it."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Tells a busy rank to report its phase as stopped, and to get ready for teardown."""
+
+
+Order = Job | Step | Leave | HangUp | Stop
 
 
 @dataclass(frozen=True)
@@ -84,6 +112,12 @@ class Failure:
     expected: str | None = None
     """The reason of the xfail that covers this exception, if one does."""
     subtest: str = ""
+    source: Literal["test", "communication", "lost peer"] = "test"
+    """Whether it came out of `torch.distributed`, and there from a broken connection."""
+    is_unwinding: bool = False
+    """The rank was still in a `finally`, an `__exit__` or a `tearDown` because of it."""
+    whole_in: str | None = None
+    """The file that has all of a traceback which was cut."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +145,7 @@ class Report:
     """What a rank says of one phase."""
 
     phase: Phase
-    outcome: Literal["passed", "failed", "skipped"] = "passed"
+    outcome: Literal["passed", "failed", "skipped", "stopped"] = "passed"
     failures: tuple[Failure, ...] = ()
     skip: tuple[str, int, str] | None = None
     xpass: tuple[str, bool] | None = None
@@ -121,6 +155,10 @@ class Report:
     warnings: tuple[RecordedWarning, ...] = ()
     imported: tuple[str, ...] = ()
     group_intact: bool = False
+    group_calls: int | None = None
+    """How many calls the backend has counted on the default group."""
+    will_exit: bool = False
+    """Its process now ends as any Python does, and the exit status is part of the result."""
 
 
 @dataclass(frozen=True)
@@ -139,8 +177,10 @@ class RankResult:
     report: Report | None = None
     exited: Exited | None = None
     stack: str = ""
-    late: bool = False
-    """It came after the runner had begun to stop the test, so that may be its cause."""
+    stopped: Literal["", "busy", "waiting"] = ""
+    """What it was when the controller gave up on it. It is `waiting` only for a failed rank."""
+    after_hang_up: bool = False
+    """Connections had been broken on purpose, which explains any error of communication."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +193,10 @@ class PhaseResult:
     """The limit that passed, in seconds, if one did."""
     finding: Finding | None = None
     notes: tuple[str, ...] = field(default=())
+    absent: frozenset[int] = frozenset()
+    """Ranks that take no part, having ended earlier."""
+    follows_failure: bool = False
+    """An earlier phase has failed, which explains lost peers and waits in this one."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +220,11 @@ class Kill:
 @dataclass(frozen=True)
 class Import:
     modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Tells the template to end its pytest session."""
 
 
 @dataclass(frozen=True)

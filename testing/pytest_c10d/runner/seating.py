@@ -1,5 +1,7 @@
 """Which device each rank of a test gets. It calls no device; `machine` names them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .. import machine
@@ -23,13 +25,21 @@ class Seating:
             self.lease.release()
 
 
-def seat(case: Case, gated_gpus: int, *, share: bool) -> Seating:
+def seat(
+    case: Case,
+    gated_gpus: int,
+    *,
+    share: bool,
+    test: str = "",
+    say: Callable[[str], None] = lambda text: None,
+) -> Seating:
     """Waits for a lease on the test's devices. `gated_gpus` is what skip_if_lt_x_gpu asked for."""
     backend = case.backend
+    take = functools.partial(leases.Lease, leases.default_folder(), purpose=test, say=say)
     if backend.device == "cpu":
         # Such a test picks its GPUs by number, so it must get the first ones.
         names = machine.devices()[:gated_gpus] if gated_gpus else ()
-        return Seating(lease=_lease(names, len(names)) if names else None)
+        return Seating(lease=take(names, len(names)) if names else None)
     slots = backend.device_slots(case.size)
     names = machine.devices(backend.device)
     if not names:
@@ -37,15 +47,11 @@ def seat(case: Case, gated_gpus: int, *, share: bool) -> Seating:
         return Seating(slots)
     count = min(max(max(slots) + 1, gated_gpus), len(names))
     # A test that makes its own group may also pick its devices by number.
-    lease = _lease(names if case.init else names[:count], count)
+    lease = take(names if case.init else names[:count], count)
     devices = tuple(lease.indices[slot % count] for slot in slots)
     shared = share and len(set(devices)) < case.size and "nccl" in backend.torch_backends
     env = tuple(_sharing(rank) for rank in range(case.size)) if shared else ()
     return Seating(devices, env, lease)
-
-
-def _lease(names: tuple[str, ...], count: int) -> leases.Lease:
-    return leases.Lease(leases.default_folder(), names, count)
 
 
 def _sharing(rank: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The arguments, environment and folders with which this run's workers start."""
 
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -47,7 +48,7 @@ class SiteMaker:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._env = dict(os.environ)
-        if "TORCHELASTIC_MAX_RESTARTS" in self._env:
+        if torchrun.launch() or "TORCHELASTIC_MAX_RESTARTS" in self._env:
             self._env = {k: v for k, v in self._env.items() if not k.startswith(torchrun.VARIABLES)}
         self._sys_path = tuple(os.path.abspath(entry) for entry in sys.path)
 
@@ -55,14 +56,16 @@ class SiteMaker:
         """By default under pytest's temp folder, and on loopback."""
         config = self._config
         if folder is None:
-            folder = Path(tempfile.mkdtemp(prefix="c10d-", dir=_pytest_private.base_temp(config)))
-        return Site(
+            folder = _pytest_private.base_temp(config) / f"c10d-{secrets.token_hex(4)}"
+        site = Site(
             self._invocation(folder),
             config.invocation_params.dir,
             self._environment(folder, interface),
             folder,
             config.stash[SETTINGS].start_timeout,
         )
+        site.make_folders()
+        return site
 
     def _invocation(self, folder: Path) -> Invocation:
         config = self._config
@@ -86,8 +89,8 @@ class SiteMaker:
         elif loopback:
             env |= dict.fromkeys(_INTERFACE_VARIABLES, loopback)
         env |= self._env
-        if not env.get("PYTHONHASHSEED", "").isdecimal():
-            # Or each process would order a set of parameters differently under the same ids.
+        if not env.get("PYTHONHASHSEED"):
+            # So that every rank orders a set alike, and a failure can be repeated.
             env["PYTHONHASHSEED"] = "0"
         env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
@@ -96,7 +99,6 @@ class SiteMaker:
         """A killed rank cannot remove its temporary files, so they go where we can."""
         inside = folder / "tmp"
         if sys.platform == "win32" or len(os.fsencode(inside)) <= _LONGEST_TEMP_PATH:
-            inside.mkdir()
             return str(inside)
         outside = tempfile.mkdtemp(prefix="c10d-")
         self._config.add_cleanup(lambda: shutil.rmtree(outside, ignore_errors=True))

@@ -7,7 +7,7 @@ _FRAME = re.compile(r'\s*File "(?P<path>.*)", line (?P<line>\S+) in (?P<function
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PLUMBING = re.compile(
     r"[\\/](_pytest|pluggy|pytest_c10d[\\/](runner|diagnosis))[\\/]|[\\/]unittest[\\/]case\.py"
-    r"|[\\/]c10d_logger\.py|^<frozen (runpy|importlib)|^<string>"
+    r"|[\\/]c10d_logger\.py|pytest_c10d[\\/]unpatched\.py|^<frozen (runpy|importlib)|^<string>"
 )
 
 
@@ -19,7 +19,11 @@ def tidy(dump: str) -> str:
         elif threads and (frame := _FRAME.match(line)):
             threads[-1].append(frame)
     # faulthandler lists the main thread last, and each thread's innermost call first.
-    shown = ["".join(map(_format, reversed(frames))).rstrip() for frames in reversed(threads)]
+    others = [frames for frames in threads[:-1] if frames and _format(frames[-1])]
+    shown = [
+        "".join(map(_format, reversed(frames))).rstrip()
+        for frames in [*threads[-1:], *others[::-1]]
+    ]
     return "\n  In another thread:\n".join(filter(None, shown))
 
 

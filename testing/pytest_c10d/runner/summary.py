@@ -1,7 +1,10 @@
-"""What the run says about itself, in the header and at the end. Not in xdist's workers."""
+"""What the run says about itself, after collection and at the end. Not in xdist's workers."""
+
+from collections.abc import Sequence
 
 import pytest
 
+from .. import marker
 from ..options import DEFAULT_TIMEOUT, SETTINGS
 from ..torchrun import CLUSTER
 from . import edits
@@ -15,8 +18,17 @@ class Summary:
         self._config = config
         self._notes: dict[str, None] = {}
         self._expectations: list[Expectation] = []
+        self._has_described = self._has_used_ranks = False
 
-    def pytest_report_header(self) -> str:
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        """Not in the header, where it is not yet known whether the run uses ranks at all."""
+        return self._describe() if any(map(marker.uses_ranks, items)) else []
+
+    def _describe(self) -> list[str]:
+        is_quiet = self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header")
+        if self._has_described or is_quiet:
+            return []
+        self._has_described = True
         settings = self._config.stash[SETTINGS]
         start, why = initial_start(settings)
         isolation = settings.isolation or ("process" if start == "fork" else "group")
@@ -30,9 +42,10 @@ class Summary:
         if cluster := self._config.stash.get(CLUSTER, None):
             launched = len(cluster.seats)
             facts.append(f"torchrun={launched} processes on {cluster.hosts(launched)} host(s)")
-        return f"c10d: {', '.join(facts)}"
+        return [f"c10d: {', '.join(facts)}"]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
         self._expectations += [
             Expectation(*met) for met in getattr(report, "c10d_expectations", ())
@@ -47,5 +60,8 @@ class Summary:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        # xdist's controller collects nothing, so it learns only now.
+        for line in self._describe() if self._has_used_ranks else ():
+            terminalreporter.write_line(line)
         for note in self._notes:
             terminalreporter.write_line(f"c10d: {note}", yellow=True)

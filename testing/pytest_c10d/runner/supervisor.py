@@ -1,24 +1,31 @@
-"""Watches a test's ranks through one phase, and stops them when it goes wrong."""
+"""Watches a test's ranks through each phase, and stops those that cannot finish it."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import wait
 from typing import get_args
 
-from ..diagnosis.watch import Watch
-from ..words import name_ranks
+from ..diagnosis.watch import Hold, Watch
 from .launch.base import RankProcess
-from .merge import lost_peer
-from .records import Exited, Leave, Phase, PhaseResult, RankResult, Report, Step, When
+from .records import (
+    Exited,
+    HangUp,
+    Order,
+    Phase,
+    PhaseResult,
+    RankResult,
+    Report,
+    Stop,
+    When,
+)
 
 _TICK = 0.05
-_GRACE = 1.0
-"""After a failure, how long peers may take to fail alike before the others are let go."""
-_STOP_PEERS = 0.7
-"""After that, how long they have to notice and report before they are killed."""
-_CLEAN_UP = 5.0
-"""How long teardown may take once the test has been stopped."""
+_GRACE = 2.5
+"""Once a test is lost, how long running peers have to fail in ways of their own."""
+_BLIND_WAIT = 1.0
+"""With no trace, how long after a failure its peers are taken to be waiting for it."""
+_ANSWER_WAIT = 2.0
 _STACK_WAIT = 1.5
 _MOST_WAITABLES = 60
 """Windows' limit. Any ranks beyond it are heard at the next tick."""
@@ -28,113 +35,170 @@ class Supervisor:
     def __init__(
         self,
         ranks: Sequence[RankProcess],
-        on_tick: Callable[[], None] = lambda: None,
+        on_tick: Callable[[], None],
         diagnosis: Watch | None = None,
+        is_green: Callable[[PhaseResult], bool] = lambda result: False,
     ) -> None:
+        """`diagnosis` is None if ranks are not traced. `is_green` knows the expected failures."""
         self._ranks = ranks
-        self._diagnosis = diagnosis
         self._on_tick = on_tick
+        self._diagnosis = diagnosis
+        self._is_green = is_green
+        self._hung_up: set[int] = set()
+        self.absent: set[int] = set()
+        """Ranks that have ended."""
+        self.failed: set[int] = set()
+        """Ranks that failed or were stopped in an earlier phase."""
+
+    def send(self, order: Order) -> None:
+        for number, rank in enumerate(self._ranks):
+            if number not in self.absent:
+                rank.send(order)
 
     def watch(self, phase: Phase, seconds: float, limit: float) -> PhaseResult:
         """Wait until every rank has reported the phase, or waiting has lost its point.
 
-        `seconds` is what is left of `limit`.
+        `seconds` is what is left of `limit`. While every failure so far is an expected one, the
+        rest are heard out, since any of them may yet turn the test red.
         """
         results: dict[int, RankResult] = {}
         if phase == "start":
-            results = {n: RankResult(n, Report(phase)) for n, r in self._numbered() if r.started}
-        deadline = time.monotonic() + seconds
+            results = {n: RankResult(n, Report(phase)) for n, r in self._present() if r.started}
+        began = time.monotonic()
+        deadline, next_look = began + seconds, began + _TICK
+        failed_at = began if self.failed else None
         give_up: float | None = None
-        next_look = time.monotonic() + _TICK
         while True:
             now = time.monotonic()
-            self._collect(phase, results)
-            if len(results) == len(self._ranks):
+            has_news = self._collect(phase, results)
+            busy = [n for n, _ in self._present() if not _is_done(results.get(n))]
+            if not busy:
                 return self._result(phase, results)
-            if give_up is None and any(map(_is_trouble, results.values())):
-                give_up = now + _GRACE
+            if has_news and any(map(_is_trouble, results.values())):
+                failed_at = failed_at or now
+                is_green = self._is_green(self._result(phase, results, unheard=busy))
+                give_up = None if is_green else give_up or now + _GRACE
             if give_up is not None and now >= give_up:
-                return self._result(phase, results)
+                return self._result(phase, results, busy)
             if give_up is None and now >= deadline:
-                return self._expire(phase, results, limit)
-            if self._diagnosis and phase in get_args(When) and now >= next_look:
+                return self._expire(phase, results, busy, limit)
+            if phase not in ("start", "leave") and now >= next_look:
                 next_look = now + _TICK
-                if finding := self._diagnosis.look(results, deadline - now):
-                    return dataclasses.replace(self._result(phase, results), finding=finding)
-            self._sleep([rank for n, rank in self._numbered() if n not in results])
+                hold: Hold = "free"
+                if failed_at is not None:
+                    hold = self._free_peers(results, busy, now - failed_at, deadline - now)
+                if hold == "stop":
+                    results |= {number: RankResult(number, stopped="waiting") for number in busy}
+                    return self._result(phase, results)
+                watch = self._diagnosis if hold == "free" and phase in get_args(When) else None
+                if watch and (finding := watch.look(results, deadline - now)):
+                    return dataclasses.replace(self._result(phase, results, busy), finding=finding)
+            self._sleep([self._ranks[number] for number in busy])
 
     def stop(self, result: PhaseResult) -> PhaseResult:
-        """End every rank, letting those that can tear down. Adds what they say meanwhile."""
+        """Interrupt the ranks that were given up on, and add what they had been failing with."""
         results = {known.rank: known for known in result.ranks}
-        busy = {n for n, known in results.items() if not (known.report or known.exited)}
-        busy |= set(range(len(self._ranks))) - set(results)
-        self._dismiss(result.phase)
-        # A rank that is waiting for a dismissed peer gets an error soon, and can then clean up.
-        hopeless = result.expired is not None or result.phase == "start"
-        hopeless |= len(busy) == len(self._ranks)
-        kill_busy = time.monotonic() + (0 if hopeless else _STOP_PEERS)
-        kill_all = kill_busy + _CLEAN_UP
-        alive = dict(self._numbered())
-        notes: dict[str, list[int]] = {}
-        while alive and time.monotonic() < kill_all:
-            if time.monotonic() >= kill_busy:
-                for number in busy & set(alive):
-                    alive.pop(number).kill()
-            for number, rank in list(alive.items()):
-                event = rank.receive()
-                if number in busy and event and not hopeless:
-                    busy.discard(number)
-                    results[number] = dataclasses.replace(self._record(number, event), late=True)
-                elif isinstance(event, Report) and not lost_peer(RankResult(number, event)):
-                    for failure in event.failures:
-                        notes.setdefault(failure.message, []).append(number)
-                if isinstance(event, Exited):
-                    del alive[number]
-            self._sleep(list(alive.values()))
-        for rank in alive.values():
+        awaited = {number: self._ranks[number] for number in results if results[number].stopped}
+        if result.phase not in ("start", "leave"):
+            for rank in awaited.values():
+                rank.send(Stop())
+            give_up = time.monotonic() + _ANSWER_WAIT
+            while awaited and time.monotonic() < give_up:
+                self._sleep(list(awaited.values()))
+                for number, rank in list(awaited.items()):
+                    if event := rank.receive():
+                        del awaited[number]
+                        heard = self._record(number, event)
+                        stack = results[number].stack or heard.stack
+                        results[number] = dataclasses.replace(
+                            heard, stopped=results[number].stopped, stack=stack
+                        )
+            # A rank that is stopped breaks its connections.
+            self._hung_up.update(number for number in results if results[number].stopped)
+        for rank in awaited.values():
             rank.kill()
-        told = [f"Then {name_ranks(who)} failed to clean up: {text}" for text, who in notes.items()]
-        if alive:
-            told.append(f"Teardown on {name_ranks(alive)} was cut short after {_CLEAN_UP:g} s.")
-        return dataclasses.replace(result, ranks=tuple(results.values()), notes=tuple(told))
+        self.absent.update(awaited, (n for n, known in results.items() if known.exited))
+        self.failed.update(n for n, known in results.items() if known.stopped or _is_trouble(known))
+        return dataclasses.replace(result, ranks=tuple(results.values()))
 
-    def _dismiss(self, phase: Phase) -> None:
-        for rank in self._ranks:
-            if phase in ("join", "setup", "call"):
-                rank.send(Step("teardown", 2 * _CLEAN_UP))
-            # Destroying a group waits for its unfinished calls, which now never finish.
-            rank.send(Leave(2 * _CLEAN_UP, exit=True, destroy=False))
+    def await_exits(self, seconds: float) -> None:
+        """Whatever the ranks say meanwhile is dropped."""
+        give_up = time.monotonic() + seconds
+        alive = [rank for _, rank in self._present()]
+        while alive and time.monotonic() < give_up:
+            self._sleep(alive)
+            alive = [rank for rank in alive if not isinstance(rank.receive(), Exited)]
 
-    def _numbered(self) -> "enumerate[RankProcess]":
-        return enumerate(self._ranks)
+    def _free_peers(
+        self, results: dict[int, RankResult], busy: list[int], waited: float, seconds_left: float
+    ) -> Hold:
+        failed = self.failed | {number for number, known in results.items() if _is_trouble(known)}
+        hold: Hold = "hang up" if waited > _BLIND_WAIT else "free"
+        if self._diagnosis:
+            hold = self._diagnosis.hold(failed, busy, seconds_left)
+        # Whoever then fails for the broken connection may in turn hold up others.
+        fresh = failed - self._hung_up if hold in ("hang up", "stop") or self._hung_up else set()
+        if not fresh:
+            return hold
+        if self._diagnosis:
+            self._diagnosis.stop_following()
+        self._hung_up |= fresh
+        for number in fresh - self.absent:
+            self._ranks[number].send(HangUp())
+        return "hang up"
 
-    def _collect(self, phase: Phase, results: dict[int, RankResult]) -> None:
-        for number, rank in self._numbered():
+    def _present(self) -> list[tuple[int, RankProcess]]:
+        return [(n, rank) for n, rank in enumerate(self._ranks) if n not in self.absent]
+
+    def _collect(self, phase: Phase, results: dict[int, RankResult]) -> bool:
+        has_news = False
+        for number, rank in self._present():
             known = results.get(number)
             # One that has reported may still die while it waits for the rest, unless it may go.
-            if known and (known.exited or phase == "leave"):
+            if known and (known.exited or (phase == "leave" and _is_done(known))):
                 continue
-            event = rank.receive()
+            if not (event := rank.receive()):
+                continue
             if isinstance(event, Report):
                 assert event.phase == phase, f"rank {number} reported {event.phase} in {phase}"
                 rank.started = True
-            if event:
-                fresh = self._record(number, event)
-                results[number] = (
-                    dataclasses.replace(fresh, report=known.report) if known else fresh
-                )
+            has_news, fresh = True, self._record(number, event)
+            if known and known.report:
+                ends_well = known.report.will_exit and event == Exited(0)
+                report = dataclasses.replace(known.report, will_exit=False)
+                exited = None if ends_well else fresh.exited
+                fresh = dataclasses.replace(known, report=report, exited=exited, stack=fresh.stack)
+            results[number] = fresh
+        return has_news
 
     def _record(self, number: int, event: Report | Exited) -> RankResult:
         if isinstance(event, Report):
-            return RankResult(number, event)
+            return RankResult(number, event, after_hang_up=bool(self._hung_up))
         return RankResult(number, exited=event, stack=self._ranks[number].files.stack())
 
-    def _result(self, phase: Phase, results: dict[int, RankResult]) -> PhaseResult:
-        return PhaseResult(phase, len(self._ranks), tuple(results.values()))
+    def _result(
+        self,
+        phase: Phase,
+        results: dict[int, RankResult],
+        busy: Collection[int] = (),
+        unheard: Collection[int] = (),
+    ) -> PhaseResult:
+        known = results | {
+            number: dataclasses.replace(results.get(number, RankResult(number)), stopped="busy")
+            for number in busy
+        }
+        return PhaseResult(
+            phase,
+            len(self._ranks),
+            tuple(known.values()),
+            absent=frozenset(self.absent.union(unheard)),
+            follows_failure=bool(self.failed),
+        )
 
-    def _expire(self, phase: Phase, results: dict[int, RankResult], limit: float) -> PhaseResult:
+    def _expire(
+        self, phase: Phase, results: dict[int, RankResult], busy: list[int], limit: float
+    ) -> PhaseResult:
         """Each busy rank dumps its own stack at the deadline. Wait until those are whole."""
-        busy = [number for number in range(len(self._ranks)) if number not in results]
         stacks: list[str] = []
         give_up = time.monotonic() + _STACK_WAIT
         while True:
@@ -143,12 +207,10 @@ class Supervisor:
                 break
             time.sleep(0.02)
         results |= {n: RankResult(n, stack=stack) for n, stack in zip(busy, stacks, strict=True)}
-        return dataclasses.replace(self._result(phase, results), expired=limit)
+        return dataclasses.replace(self._result(phase, results, busy), expired=limit)
 
     def _sleep(self, ranks: Sequence[RankProcess]) -> None:
         self._on_tick()
-        if not ranks:
-            return
         each = [rank.waitables() for rank in ranks]
         # A rank with nothing to wait on has closed its channel, and its exit is about to show.
         timeout = _TICK if all(each) else 0.002
@@ -156,6 +218,10 @@ class Supervisor:
             wait(waitables[:_MOST_WAITABLES], timeout)
         else:
             time.sleep(timeout)
+
+
+def _is_done(result: RankResult | None) -> bool:
+    return result is not None and not (result.report and result.report.will_exit)
 
 
 def _is_trouble(result: RankResult) -> bool:

@@ -13,7 +13,6 @@ import pytest
 from c10d_reference import REFERENCE, ReferenceGroup, describe
 
 from pytest_c10d import KnownFailure
-from pytest_c10d.runner import supervisor
 
 
 def pytest_configure(config):
@@ -36,15 +35,6 @@ def pytest_pycollect_makeitem(collector, name, obj):
     kept = [item for item in made if item.name.replace(f"[{label}", "[") == wanted]
     assert kept, f"{collector.name}: there is no {wanted} among {[item.name for item in made]}"
     return kept
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    # Most faults leave some rank waiting, and its report is of no interest here.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(supervisor, "_GRACE", 0.05)
-        patch.setattr(supervisor, "_STOP_PEERS", 0.05)
-        return (yield)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -15,6 +15,7 @@ from .layouts import LayoutTests
 from .leaks import LeakTests
 from .objects import ObjectTests
 from .point_to_point import PointToPointTests
+from .process_exit import ProcessExitTests
 from .sequences import SequenceTests
 from .special_values import SpecialValueTests
 from .subgroups import SubgroupTests
@@ -26,6 +27,7 @@ from .work import WorkTests
 @pytest.mark.ranks(2, timeout=30)
 @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
 class AbstractCommTest(
+    ProcessExitTests,
     LeakTests,
     FunctionalTests,
     ArgumentTests,

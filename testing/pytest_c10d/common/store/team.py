@@ -61,7 +61,11 @@ class Team:
         """Run the script as every user at once."""
         __tracebackhide__ = True
         if not self.threads:
-            script(User(self.world.rank, self.store, self.world))
+            try:
+                script(User(self.world.rank, self.store, self.world))
+            finally:
+                # Or the others would race on against a user that has failed.
+                self.world.store.set(f"raced/{self.world.rank}", "")
         elif self.world.rank == 0:
             run_threads(script, self.world, [self.store] * self.world.size)
 

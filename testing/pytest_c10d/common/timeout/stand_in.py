@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import multiprocessing
 import pickle
 import sys
@@ -11,13 +10,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from types import MappingProxyType
 from typing import Any
 
 import pytest
 
 from pytest_c10d import World
 
+from .. import pickling
 from . import calls
 
 Part = Callable[[World, "Connection[Any, Any]"], None]
@@ -54,7 +53,7 @@ def stand_in(world: World, part: Part) -> Iterator[StandIn]:
     context: Any = multiprocessing.get_context("fork" if _can_fork(world) else "spawn")
     ours, theirs = context.Pipe()
     process = context.Process(
-        target=_play, args=(role if _can_fork(world) else _pickled(role), theirs), daemon=True
+        target=_play, args=(role if _can_fork(world) else pickling.dumps(role), theirs), daemon=True
     )
     with warnings.catch_warnings():
         # The other thread is faulthandler's timer, which the child never uses.
@@ -71,17 +70,6 @@ def stand_in(world: World, part: Part) -> Iterator[StandIn]:
 
 def _can_fork(world: World) -> bool:
     return sys.platform == "linux" and world.device.type == "cpu"
-
-
-def _pickled(role: tuple[World, Part]) -> bytes:
-    stream = io.BytesIO()
-    pickler = pickle.Pickler(stream)
-    pickler.dispatch_table = {MappingProxyType: lambda mapping: (dict, (dict(mapping),))}
-    try:
-        pickler.dump(role)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        pytest.skip(f"needs a Backend whose hooks a new process can import: {error}")
-    return stream.getvalue()
 
 
 def _play(role: tuple[World, Part] | bytes, pipe: "Connection[Any, Any]") -> None:

@@ -21,35 +21,23 @@ from ..launch.worker import Site
 from ..records import Exited
 from ..site import SiteMaker
 from . import link as links
-from .leader import for_host, host_folder
-from .messages import Answer, Ask, Command, Event, Hello, Learn, Start, WarmUp, Welcome
+from .leader import SAME_TESTS, for_host, host_folder
+from .messages import Answer, Ask, Command, Event, Finish, Hello, Learn, Start, WarmUp, Welcome
 
 _TICK = 0.05
 
 
-def follow(config: pytest.Config, launch: Launch) -> int:
-    """Serve until the leader's process has ended, and return the status to exit with.
-
-    That is 0 if the leader said goodbye: any other makes torchrun end the leader too, before it
-    has reported.
-    """
+def connect(config: pytest.Config, launch: Launch, maker: SiteMaker) -> "Follower":
+    seconds = config.stash[options.SETTINGS].start_timeout
     try:
-        settings = options.read(config)
-    except pytest.UsageError:
-        # The leader has the same arguments, and says what is wrong with them.
-        return 0
-    config.stash[options.SETTINGS] = settings
-    link = links.connect(launch, settings.start_timeout)
+        link = links.connect(launch, seconds)
+    except (OSError, EOFError, RuntimeError) as error:
+        raise StartError(
+            f"the process of rank 0 did not come within {seconds:g} s ({error}). {SAME_TESTS}"
+        ) from None
     link.send(Hello(launch.seat, socket.gethostname()))
     threading.Thread(target=_beat, args=(link,), daemon=True).start()
-    follower = _Follower(config, launch, link)
-    try:
-        follower.serve()
-    finally:
-        follower.close()
-    if not follower.was_dismissed:
-        print(f"c10d: lost the process of rank 0 at {launch.master_address}", file=sys.stderr)
-    return 0 if follower.was_dismissed else 1
+    return Follower(config, launch, link, maker)
 
 
 def _beat(link: links.Link) -> None:
@@ -58,13 +46,15 @@ def _beat(link: links.Link) -> None:
         time.sleep(1)
 
 
-class _Follower:
+class Follower:
     _welcome: Welcome
 
-    def __init__(self, config: pytest.Config, launch: Launch, link: links.Link) -> None:
+    def __init__(
+        self, config: pytest.Config, launch: Launch, link: links.Link, maker: SiteMaker
+    ) -> None:
         self._launch = launch
         self._link = link
-        self._maker = SiteMaker(config)
+        self._maker = maker
         self._launchers = LocalLaunchers(config.stash[options.SETTINGS], self._make_site)
         self._ranks: dict[int, tuple[RankProcess, Environment]] = {}
         self._watched: set[int] = set()
@@ -72,7 +62,29 @@ class _Follower:
         self.was_dismissed = False
 
     def serve(self) -> None:
+        """Until the leader says goodbye, or is lost."""
+        try:
+            self._relay()
+        finally:
+            self._close()
+
+    def linger(self) -> int:
+        """Wait until the leader's process has ended, and give the status to exit with.
+
+        That is 0 after a goodbye: any other makes torchrun end the leader before it has reported.
+        """
+        if not self.was_dismissed:
+            address = self._launch.master_address
+            print(f"c10d: lost the process of rank 0 at {address}", file=sys.stderr)
+            return 1
+        self._link.send(Answer(None))
         while self._link.is_open:
+            wait(self._link.waitables())
+            self._link.receive()
+        return 0
+
+    def _relay(self) -> None:
+        while self._link.is_open and not self.was_dismissed:
             each = [self._ranks[number][0].waitables() for number in self._watched]
             waitables = {id(one): one for several in each for one in several}.values()
             wait([*self._link.waitables(), *waitables], _TICK if all(each) else 0.002)
@@ -84,21 +96,26 @@ class _Follower:
                     if isinstance(event, Exited):
                         self._watched.remove(number)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._launchers.close()
         self._watched.clear()
         while self._ranks:
             self._ranks.popitem()[1][0].close()
         for folder in self._folders:
             # What is still there was named in a report, as the whole of a long output.
-            if not any(folder.glob("rank-*.std*")) or not self.was_dismissed:
+            is_named = any(folder.glob("rank-*.std*")) or any(folder.glob("rank-*.exception"))
+            if not (is_named and self.was_dismissed):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Welcome):
             self._welcome = message
         elif isinstance(message, WarmUp):
-            self._launchers.warm_up()
+            self._launchers.warm_up(message.env, self._in_use())
+        elif isinstance(message, Finish):
+            self._launchers.finish(message.seconds)
+            self._link.send(Answer(self._launchers.problems.copy()))
+            self._launchers.problems.clear()
         elif isinstance(message, Start):
             self._start(message)
         elif isinstance(message, Learn):
@@ -110,13 +127,13 @@ class _Follower:
             self._link.send(Answer(self._answer(message)))
         elif message == links.GOODBYE:
             self.was_dismissed = True
-            self.close()
-            self._link.send(Answer(None))
+
+    def _in_use(self) -> list[Environment]:
+        return [env for _, env in self._ranks.values()]
 
     def _start(self, message: Start) -> None:
-        in_use = [env for _, env in self._ranks.values()]
         try:
-            [rank] = self._launchers.launcher(message.env, in_use).start(1)
+            [rank] = self._launchers.launcher(message.env, self._in_use()).start(1)
         except StartError as error:
             self._link.send(Event(message.process, Exited(None, str(error))))
             return

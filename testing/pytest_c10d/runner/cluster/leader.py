@@ -19,10 +19,12 @@ from ...errors import StartError
 from ...torchrun import Cluster, Launch, Seat
 from ..launch.base import Environment, Launcher, RankProcess
 from ..launch.worker import Site
-from ..records import Exited, Job, Leave, Report, Step
+from ..records import Exited, Order, Report
 from ..site import SiteMaker
 from . import link as links
-from .messages import Answer, Ask, Command, Event, Hello, Learn, Start, WarmUp, Welcome
+from .messages import Answer, Ask, Command, Event, Finish, Hello, Learn, Start, WarmUp, Welcome
+
+SAME_TESTS = "Every launched process must select the same tests."
 
 
 def host_folder(run_id: str, seat: Seat) -> Path:
@@ -97,7 +99,7 @@ class Leader:
                     self.interface = links.interface_of(link.own_address)
         except (OSError, EOFError, RuntimeError) as error:
             came = f"{len(self._followers) + 1} of torchrun's {launch.size} processes came"
-            raise StartError(f"only {came} within {seconds:g} s: {error}") from None
+            raise StartError(f"only {came} within {seconds:g} s ({error}). {SAME_TESTS}") from None
         self.cluster = Cluster((launch.seat, *(one.seat for one in self._followers.values())))
 
     def welcome(self, seed: int, options: dict[str, Any]) -> None:
@@ -107,9 +109,9 @@ class Leader:
     def make_site(self, maker: SiteMaker) -> Site:
         return for_host(maker.make(interface=self.interface), self.shared_root)
 
-    def warm_up(self) -> None:
+    def warm_up(self, env: Environment) -> None:
         for follower in self._followers.values():
-            follower.tell(WarmUp())
+            follower.tell(WarmUp(env))
 
     @functools.cached_property
     def shared_root(self) -> Path:
@@ -132,6 +134,11 @@ class Leader:
 
     def lost(self) -> list[str]:
         return [follower.name for follower in self._followers.values() if follower.is_lost]
+
+    def finish(self, seconds: float) -> list[str]:
+        """Have the followers' templates end their sessions. Gives what went wrong there."""
+        answers = [one.ask(Finish(seconds)) for one in self._followers.values()]
+        return [problem for answer in answers for problem in answer or ()]
 
     def close(self) -> None:
         for follower in self._followers.values():
@@ -162,6 +169,9 @@ class _Spread:
         if modules:
             self._local.learn(modules)
             self._leader.teach(self._env, modules)
+
+    def finish(self, seconds: float) -> None:
+        """Each process finishes its own launchers."""
 
     def close(self) -> None:
         """Each process closes its own launchers."""
@@ -197,7 +207,7 @@ class RemoteRank:
         self.started = False
         follower.tell(Start(number, env))
 
-    def send(self, command: Job | Step | Leave) -> None:
+    def send(self, command: Order) -> None:
         self._follower.tell(Command(self._number, command))
 
     def receive(self) -> Report | Exited | None:

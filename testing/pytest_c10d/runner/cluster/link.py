@@ -103,4 +103,6 @@ def _rendezvous(launch: Launch, seconds: float) -> Any:
     import torch.distributed as dist
 
     store = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    # A launched script may run pytest several times.
+    return dist.PrefixStore(str(store.add(f"pytest-c10d/runs/{launch.seat.rank}", 1)), store)

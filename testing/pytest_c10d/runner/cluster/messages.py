@@ -5,7 +5,7 @@ from typing import Any
 
 from ...torchrun import Seat
 from ..launch.base import Environment
-from ..records import Exited, Job, Leave, Report, Step
+from ..records import Exited, Order, Report
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,12 @@ class Welcome:
 
 @dataclass(frozen=True)
 class WarmUp:
-    pass
+    env: Environment
+
+
+@dataclass(frozen=True)
+class Finish:
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Learn:
 @dataclass(frozen=True)
 class Command:
     process: int
-    command: Job | Step | Leave
+    command: Order
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from ..files import RankFiles
-from ..records import Exited, Job, Leave, Report, Step
+from ..records import Exited, Order, Report
 
 Environment = tuple[tuple[str, str], ...]
 
@@ -19,7 +19,7 @@ class RankProcess(Protocol):
     files: RankFiles
     started: bool
 
-    def send(self, command: Job | Step | Leave) -> None:
+    def send(self, command: Order) -> None:
         """Never fails: a dead process shows in `receive`."""
 
     def receive(self) -> Report | Exited | None:
@@ -41,6 +41,9 @@ class Launcher(Protocol):
 
     def learn(self, modules: Sequence[str]) -> None:
         """Hear of modules that a rank had to import."""
+
+    def finish(self, seconds: float) -> str | None:
+        """Let what it holds besides the ranks end in good order. Gives what went wrong."""
 
     def close(self) -> None: ...
 

@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import StartError
 from ..explain import describe_exit
 from ..files import RankFiles
-from ..records import Exited, Fork, Import, Job, Kill, Leave, Reaped, Report, Step, TemplateReady
+from ..records import Exited, Finish, Fork, Import, Kill, Order, Reaped, Report, TemplateReady
 from .base import Channel, RankProcess
 from .worker import Site, Worker
 
@@ -53,6 +53,9 @@ class ForkLauncher:
         self._learned |= dict.fromkeys(new)
         self._pending += [name for name in new if name not in self._unlearnable]
 
+    def finish(self, seconds: float) -> str | None:
+        return self._template.finish(seconds)
+
     def close(self) -> None:
         self._template.close()
         self._drop_spares()
@@ -67,6 +70,8 @@ class ForkLauncher:
             pass
         # These imports spoiled the template. Ranks will make them for themselves.
         self._unlearnable.update(modules)
+        # A hook that fails here fails again for the last template, which is reported.
+        self.finish(_REAP_SECONDS)
         self._restart()
         self._template.wait_until_ready()
 
@@ -137,6 +142,20 @@ class Template:
     def waitables(self) -> list[Any]:
         return self._worker.channel.waitables()
 
+    def finish(self, seconds: float) -> str | None:
+        """Have it end its pytest session, which ends its ranks too."""
+        if self.has_failed():
+            return None
+        self._worker.channel.send(Finish())
+        limit = time.monotonic() + seconds
+        while self._lost is None and time.monotonic() < limit:
+            wait(self.waitables(), 0.1)
+            self._listen()
+        if self._lost is None:
+            self._lose(f"did not end its session within {seconds:g} s")
+        assert self._lost is not None
+        return None if self._worker.exited() == Exited(0) else self._lost.note
+
     def close(self) -> None:
         self._worker.close()
         self._lost = self._lost or Exited(None, "its template was stopped")
@@ -155,16 +174,16 @@ class Template:
                 self._reaped[message.stem] = Exited(message.status)
             else:
                 self._ready = message
-        if self._lost is None and not self._worker.channel.is_open:
+        if self._lost is None and (not self._worker.channel.is_open or self._worker.exited()):
             self._lose(None)
 
     def _lose(self, how: str | None) -> None:
         if how is None:
-            limit = time.monotonic() + 1
-            while self._worker.status() is None and time.monotonic() < limit:
+            limit = time.monotonic() + _REAP_SECONDS
+            while self._worker.exited() is None and time.monotonic() < limit:
                 time.sleep(0.005)
-        status = self._worker.close()
-        note = f"the template that ranks are forked from {how or describe_exit(Exited(status))}"
+        exited = self._worker.close()
+        note = f"the template that ranks are forked from {how or describe_exit(exited)}"
         output = self._worker.output()
         self._lost = Exited(None, f"{note}. Its output:\n{output or '(none)'}")
 
@@ -181,7 +200,7 @@ class ForkedRank:
         self._exited = self._exited or self._template.exit_of(self.files.stem)
         return self._exited is None
 
-    def send(self, command: Job | Step | Leave) -> None:
+    def send(self, command: Order) -> None:
         self._channel.send(command)
 
     def receive(self) -> Report | Exited | None:

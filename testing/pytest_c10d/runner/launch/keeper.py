@@ -6,7 +6,6 @@ Run as: keeper.py CHANNEL_DESCRIPTOR COMMAND...
 import contextlib
 import ctypes
 import os
-import resource
 import select
 import signal
 import sys
@@ -16,10 +15,15 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LIFELINE = 0
+_FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class _Signalled(Exception):
+    """The keeper itself was told to end."""
 
 
 def keep(channel: int, command: list[str]) -> NoReturn:
-    """Run the command, and end as it did, or when stdin closes; leave no descendant."""
+    """Run the command until it ends or stdin closes. Leave no descendant, and tell its status."""
     controller = os.getppid()
     if sys.platform == "linux":
         # Orphans come to us instead of init, so that not even a daemon gets away.
@@ -29,10 +33,19 @@ def keep(channel: int, command: list[str]) -> NoReturn:
     os.close(channel)
     try:
         status = _watch(worker, controller)
+    except _Signalled as signalled:
+        status, fatal = None, signalled.args[0]
     finally:
+        for number in _FATAL:
+            signal.signal(number, signal.SIG_IGN)
         kill_group(worker)
         _kill_descendants()
-    _end_like(status)
+    if status is None:
+        signal.signal(fatal, signal.SIG_DFL)
+        signal.raise_signal(fatal)
+    with contextlib.suppress(OSError):
+        os.write(_LIFELINE, str(status).encode())
+    os._exit(0)
 
 
 def wake_on_child_exit() -> tuple[int, int]:
@@ -60,8 +73,8 @@ def kill_tree(pid: int) -> None:
 
 def _watch(worker: int, controller: int) -> int:
     wakeup, _ = wake_on_child_exit()
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda number, frame: kill_tree(worker))
+    for number in _FATAL:
+        signal.signal(number, _give_up)
     watched = [wakeup, _LIFELINE]
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
@@ -86,13 +99,8 @@ def _kill_descendants() -> None:
                 os.waitpid(child.pid, 0)
 
 
-def _end_like(status: int) -> NoReturn:
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    os._exit(status & 0xFF)
+def _give_up(number: int, frame: object) -> NoReturn:
+    raise _Signalled(number)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from .spawn import SpawnLauncher
 from .worker import Site
 
 _MOST_LAUNCHERS = 3
+_FINISH_SECONDS = 60
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON")
 _READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_DEBUG", "TORCH_DIST_INIT_")
 
@@ -43,14 +44,18 @@ class LocalLaunchers:
         self._launchers: dict[Environment, Launcher] = {}
         self.start = initial_start(settings)[0]
         self.notes: list[str] = []
+        self.problems: list[str] = []
 
     @functools.cached_property
     def site(self) -> Site:
         return self._make_site()
 
-    def warm_up(self) -> None:
-        if self.start == "fork":
-            self._launcher((), ())
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._launchers)
+
+    def warm_up(self, env: Environment, in_use: Collection[Environment]) -> None:
+        self._launcher(env, in_use)
 
     def launcher(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
         launcher = self._launcher(env, in_use)
@@ -60,7 +65,7 @@ class LocalLaunchers:
                 return launcher
             self.notes.append(f"ranks were started by spawn, since fork is unsafe: {hazard}")
             self.start = "spawn"
-            self._launchers.pop(env).close()
+            self._end(env, _FINISH_SECONDS)
             return self._launcher(env, in_use)
         return launcher
 
@@ -68,15 +73,24 @@ class LocalLaunchers:
         if env in self._launchers:
             self._launchers[env].learn(modules)
 
+    def finish(self, seconds: float) -> None:
+        for env in list(self._launchers) if seconds else ():
+            self._end(env, seconds)
+
     def close(self) -> None:
         while self._launchers:
             self._launchers.popitem()[1].close()
+
+    def _end(self, env: Environment, seconds: float) -> None:
+        if problem := self._launchers[env].finish(seconds):
+            self.problems.append(problem)
+        self._launchers.pop(env).close()
 
     def _launcher(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
         if env not in self._launchers:
             idle = [key for key in self._launchers if key and key not in in_use]
             if idle and len(self._launchers) >= _MOST_LAUNCHERS:
-                self._launchers.pop(idle[0]).close()
+                self._end(idle[0], _FINISH_SECONDS)
             kind = ForkLauncher if self.start == "fork" else SpawnLauncher
             self._launchers[env] = kind(self.site, dict(env))
         return self._launchers[env]

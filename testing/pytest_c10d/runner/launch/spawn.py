@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..records import Exited, Job, Leave, Report, Step
+from ..records import Exited, Order, Report
 from .base import RankProcess
 from .worker import Site, Worker
 
@@ -19,6 +19,9 @@ class SpawnLauncher:
     def learn(self, modules: Sequence[str]) -> None:
         """A spawned rank imports for itself."""
 
+    def finish(self, seconds: float) -> None:
+        """Each rank ends its own session."""
+
     def close(self) -> None:
         """Nothing is held besides the ranks."""
 
@@ -29,14 +32,14 @@ class SpawnedRank:
         self.files = worker.files
         self.started = False
 
-    def send(self, command: Job | Step | Leave) -> None:
+    def send(self, command: Order) -> None:
         self._worker.channel.send(command)
 
     def receive(self) -> Report | Exited | None:
-        # The status is read first: a report sent just before the exit must not be missed.
-        status = self._worker.status()
+        # The exit is read first: a report sent just before the exit must not be missed.
+        exited = self._worker.exited()
         report: Report | None = self._worker.channel.receive()
-        return report or (None if status is None else Exited(status))
+        return report or exited
 
     def waitables(self) -> Sequence[Any]:
         return self._worker.channel.waitables()

@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from ..records import Exited
+
 assert sys.platform == "win32"
 
 _KILL_ON_JOB_CLOSE = 0x2000
@@ -79,8 +81,8 @@ class ProcessTree:
             _kernel.CloseHandle(wintypes.HANDLE(opened))
         psutil.Process(pid).resume()
 
-    def status(self) -> int | None:
-        return self._process.poll()
+    def exited(self) -> Exited | None:
+        return None if self._process.poll() is None else self.wait()
 
     def kill(self) -> None:
         job, self._job = self._job, None
@@ -88,5 +90,5 @@ class ProcessTree:
             _kernel.TerminateJobObject(job, 1)
             _kernel.CloseHandle(job)
 
-    def wait(self) -> int:
-        return self._process.wait()
+    def wait(self) -> Exited:
+        return Exited(self._process.wait())

@@ -5,13 +5,17 @@ import itertools
 import multiprocessing
 import os
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ... import _python_private
+from ...diagnosis.ring import FILE_BYTES
+from ...errors import StartError
 from ..files import RankFiles
-from ..records import Invocation
+from ..records import Exited, Invocation
 from .base import Channel
 
 if sys.platform == "win32":
@@ -20,6 +24,7 @@ else:
     from .posix import ProcessTree
 
 _BOOT = "from pytest_c10d.runner.rank.boot import main; main()"
+_SPARE_BYTES = 64 * 1024
 
 
 @dataclass
@@ -36,6 +41,31 @@ class Site:
     def new_path(self, prefix: str) -> Path:
         return self.folder / f"{prefix}-{next(self._numbers)}"
 
+    def make_folders(self) -> None:
+        with self.naming_the_folder():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            Path(self.env["TMPDIR"]).mkdir(mode=0o700, exist_ok=True)
+
+    def check_exists(self) -> None:
+        if not os.path.isdir(self.folder):
+            raise StartError(f"the temp folder {self.folder} was removed while the test ran")
+
+    def check_has_room(self) -> None:
+        """For one more trace. Without that, ranks fail in ways that do not name the cause."""
+        with self.naming_the_folder(), tempfile.TemporaryFile(dir=self.folder) as file:
+            file.truncate(FILE_BYTES)
+            file.write(bytes(_SPARE_BYTES))
+
+    @contextlib.contextmanager
+    def naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StartError(
+                f"cannot write to the temp folder {self.folder}: {error.strerror or error}. "
+                "Make room there, or choose another with --basetemp."
+            ) from None
+
 
 class Worker:
     def __init__(
@@ -46,12 +76,14 @@ class Worker:
         self.channel = Channel(ours)  # type: ignore[arg-type, unused-ignore]
         with contextlib.ExitStack() as temporary:
             temporary.enter_context(theirs)
-            stdout, stderr = self.files.open("stdout"), self.files.open("stderr")
+            with site.naming_the_folder():
+                stdout, stderr = self.files.open("stdout"), self.files.open("stderr")
             temporary.callback(os.close, stdout)
             temporary.callback(os.close, stderr)
             handle = theirs.fileno()
+            python = [sys.executable, "-u", *_python_private.interpreter_flags()]
             self._tree = ProcessTree(
-                [sys.executable, *_interpreter_flags(), "-c", _BOOT, role, str(handle)],
+                [*python, "-c", _BOOT, role, str(handle)],
                 handle,
                 cwd=site.cwd,
                 env={**site.env, **env},
@@ -60,22 +92,16 @@ class Worker:
             )
         self.channel.send((site.invocation, self.files.stem))
 
-    def status(self) -> int | None:
-        return self._tree.status()
+    def exited(self) -> Exited | None:
+        return self._tree.exited()
 
     def kill(self) -> None:
         self._tree.kill()
 
-    def close(self) -> int:
+    def close(self) -> Exited:
         self.kill()
         self.channel.close()
         return self._tree.wait()
 
     def output(self) -> str:
         return (self.files.take("stdout") + self.files.take("stderr")).strip()
-
-
-def _interpreter_flags() -> list[str]:
-    flags = [f"-W{option}" for option in sys.warnoptions]
-    flags += ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
-    return flags + ["-Xdev"] * sys.flags.dev_mode + ["-Xutf8"] * sys.flags.utf8_mode

@@ -3,11 +3,13 @@
 import faulthandler
 import os
 import sys
+import traceback
 from multiprocessing import connection as connections
 from typing import Any
 
 import pytest
 
+from ... import _python_private
 from ..files import RankFiles
 from . import accepting
 from .collection import WorkerPlugin
@@ -22,10 +24,19 @@ def main() -> None:
     sys.argv = ["pytest", *invocation.args]
     accepting.intercept()
     plugin = WorkerPlugin(role, connection, invocation, RankFiles(stem))
-    # A worker that gets as far as serving never returns from this.
-    status = pytest.main(list(invocation.args), plugins=[*invocation.plugins, plugin])
-    sys.stdout.flush()
-    os._exit(status or 1)
+    try:
+        status = pytest.main(list(invocation.args), plugins=[*invocation.plugins, plugin])
+        # pytest's own status speaks of tests, and this process has reported none to it.
+        is_sound = plugin.has_served and status != pytest.ExitCode.INTERNAL_ERROR
+        status = 0 if is_sound else status or 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    if plugin.may_exit_in_full:
+        # Destructors run only then, and may crash.
+        sys.exit(status)
+    _python_private.run_exit_handlers()
+    os._exit(status)
 
 
 def _inherit(handle: int) -> Any:

@@ -1,6 +1,7 @@
 """The plugin that turns a pytest run into a template or a rank, once it has collected."""
 
 import os
+import sys
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -10,7 +11,7 @@ import pytest
 from ... import _pytest_private, garbage
 from ...options import SETTINGS
 from ..files import RankFiles
-from ..identity import WORKER_PLUGIN, key_of
+from ..identity import WORKER_PLUGIN, is_foreign, key_of
 from ..records import Invocation
 from . import warmup
 from .service import Catalogue, Service
@@ -58,6 +59,7 @@ class WorkerPlugin:
         self._invocation = run
         self._files = files
         self._catalogue = Catalogue()
+        self.has_served = self.may_exit_in_full = False
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
         self._threshold = garbage.pause()
 
@@ -108,17 +110,41 @@ class WorkerPlugin:
         return True
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
+    def pytest_internalerror(self, excrepr: object) -> None:
+        """The terminal would tell of it, but is silenced."""
+        print(excrepr, file=sys.stderr)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        print(excinfo.getrepr(style="short"), file=sys.stderr)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        config = session.config
         if self._invocation.xdist_input is not None:
             # Set this late so that only fixtures such as worker_id see it.
-            session.config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
-        service = Service(session, self._catalogue, self._invocation)
-        connection, files = self._connection, self._files
-        if self._role == "template":
+            config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
+        is_forked = self._role == "template"
+        service = Service(session, self._catalogue, self._invocation, is_forked=is_forked)
+        place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
+        if is_forked:
             from . import template  # Only POSIX can import it.
 
-            connection, files = template.serve(
-                connection, traced=session.config.stash[SETTINGS].diagnose
-            )
+            place = template.serve(self._connection, traced=config.stash[SETTINGS].diagnose)
         garbage.freeze_and_resume(self._threshold)
-        service.serve(connection, files)
+        if place:
+            service.serve(*place)
+        self.has_served, self.may_exit_in_full = True, service.may_exit_in_full
+        # The hooks that finish see what those that started saw.
+        vars(config).pop("workerinput", None)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
+    def pytest_collection_whatever_follows(
+        self, session: pytest.Session
+    ) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            # Reports and caches are the controller's to write.
+            config = session.config
+            _pytest_private.drop_session_finish(config, lambda plugin: is_foreign(config, plugin))

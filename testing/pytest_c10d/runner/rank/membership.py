@@ -8,10 +8,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from ... import paths
+from ... import _torch_private, paths
 from ... import world as worlds
 from ...backend import Backend
 from ...marker import Case
+from ...unpatched import unpatched
 from ..records import Invocation, Job
 from . import warmup
 
@@ -58,6 +59,9 @@ class Membership:
         dist = sys.modules["torch.distributed"]
         return self._group is not None and dist.group.WORLD is self._group
 
+    def group_calls(self) -> int | None:
+        return None if self._group is None else _torch_private.sequence_number(self._group)
+
     def leave(self) -> None:
         __tracebackhide__ = True
         world, self._world, self._group = self._world, None, None
@@ -81,6 +85,7 @@ def _select_device(backend: Backend, job: Job) -> Any:
     return torch.device(backend.device, job.device)
 
 
+@unpatched()
 def _store(job: Job, root: Path) -> Any:
     import torch.distributed as dist
 
@@ -92,6 +97,7 @@ def _store(job: Job, root: Path) -> Any:
     return store
 
 
+@unpatched()
 def _shared_dir(job: Job, root: Path) -> Path:
     # Tests make file stores of their own in it.
     folder = paths.for_file_store(root) / job.world_name

@@ -1,26 +1,30 @@
 """A rank at work: it runs each phase of a test when told to, and reports it."""
 
-import atexit
 import dataclasses
 import faulthandler
 import itertools
 import logging
 import os
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from ... import _pytest_private, marker
+from ... import _pytest_private, _python_private, _torch_private, marker
+from ...errors import Misuse
 from ...options import SETTINGS
+from ...unpatched import Real, unpatched
+from .. import portraits
 from ..advice import NO_DEBUGGER
 from ..files import RankFiles
 from ..records import (
     Failure,
+    HangUp,
     Invocation,
     Job,
     Leave,
@@ -28,10 +32,13 @@ from ..records import (
     RecordedWarning,
     Report,
     Step,
+    Stop,
     TestKey,
     When,
 )
-from . import accepting, reporting, warmup
+from . import accepting, causes, ending, reporting, warmup
+from .inbox import Inbox
+from .interruption import Interrupter
 from .membership import Membership
 
 if TYPE_CHECKING:
@@ -47,11 +54,13 @@ class Catalogue:
     problems: dict[str, str] = dataclasses.field(default_factory=dict)
     """The reports of collectors that failed or skipped, by node id."""
 
-    def why_missing(self, test: TestKey) -> str:
+    def find(self, test: TestKey) -> pytest.Item:
+        if test in self.items:
+            return self.items[test]
         problems = [text for nodeid, text in self.problems.items() if test[1].startswith(nodeid)]
         if problems:
-            return "\n".join(["could not collect this test:", *problems])
-        return (
+            raise Misuse("\n".join(["could not collect this test:", *problems]))
+        raise Misuse(
             f"did not collect {test[1]}. Every process must collect the same test ids: "
             "look for parameters that depend on time, chance or the process."
         )
@@ -60,33 +69,52 @@ class Catalogue:
 class Service:
     _connection: "Connection[Any, Any]"
     _files: RankFiles
+    _inbox: Inbox
+    _interrupter: Interrupter
     _stack_file: int
     _job: Job
 
-    def __init__(self, session: pytest.Session, catalogue: Catalogue, run: Invocation) -> None:
+    def __init__(
+        self, session: pytest.Session, catalogue: Catalogue, run: Invocation, *, is_forked: bool
+    ) -> None:
         self._session = session
         self._catalogue = catalogue
+        self._is_forked = is_forked
         self._membership = Membership(run)
         self._item: pytest.Item | None = None
+        self._has_set_up = False
         self._subtests: list[pytest.TestReport] = []
         self._warnings: list[RecordedWarning] = []
         self._teardown = Report("teardown")
         self._modules_seen = 0
         self._sampler: Sampler | None = None
+        self._owed: list[Phase] = []
+        """The phase that has yet to be reported. Whichever thread takes it out does that."""
+        self._sending = threading.Lock()
+        self.may_exit_in_full = False
+        """It has left nothing behind that the end of the interpreter would wait for."""
         # Last, so that its hooks are the outermost.
         session.config.pluginmanager.register(self, "c10d-rank")
 
-    def serve(self, connection: "Connection[Any, Any]", files: RankFiles) -> NoReturn:
+    def serve(self, connection: "Connection[Any, Any]", files: RankFiles) -> None:
+        """Returns only in a spawned rank, which then has a pytest session of its own to end."""
         self._settle(connection, files)
         self._send(Report("start"))
+        self._take_orders()
+
+    def _take_orders(self) -> None:
         while True:
-            command = self._receive()
-            if isinstance(command, Leave):
-                self._leave(command)
-            elif isinstance(command, Job):
-                self._run(command)
+            order = self._receive()
+            if isinstance(order, Job):
+                self._run(order)
+            elif isinstance(order, Step):
+                # Only a thread that stands in for a stuck one gets these here.
+                assert self._item is not None
+                self._report(self._run_phase(self._item, order))
             else:
-                self._send(Report(command.phase))
+                self._leave(order)
+                if order.exit:
+                    return
 
     def _settle(self, connection: "Connection[Any, Any]", files: RankFiles) -> None:
         self._connection, self._files = connection, files
@@ -99,6 +127,8 @@ class Service:
         _log_to(files.path("log"), self._session.config)
         sys.breakpointhook = _refuse_breakpoint
         self._modules_seen = len(sys.modules)
+        self._interrupter = Interrupter()
+        self._inbox = Inbox(connection, self._on_urgent)
         if self._session.config.stash[SETTINGS].diagnose:
             # Now, while a rank that was forked ahead of its test has nothing else to do.
             self._trace()
@@ -110,26 +140,33 @@ class Service:
             self._sampler = Sampler(self._files.path("trace"))
 
     def _run(self, job: Job) -> None:
-        item = self._catalogue.items.get(job.test)
-        if item is None:
-            failure = Failure("error", self._catalogue.why_missing(job.test))
-            self._send(Report("join", "failed", (failure,)))
+        try:
+            item = portraits.match(self._catalogue.find(job.test), job.portrait)
+        except Misuse as error:
+            self._send(Report("join", "failed", (Failure("error", str(error)),)))
             return
-        self._job, self._item = job, item
+        self._job, self._item, self._has_set_up = job, item, False
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         # Only now has pytest handed over the warnings.
-        self._send(self._with_findings(self._teardown, item))
+        self._report(self._with_findings(self._teardown, item))
         _pytest_private.renew_request(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        self._dump_stack_after(self._job.seconds)
-        self._send(self._attempt("join", item, self._join))
-        has_set_up = False
-        while (step := self._receive()).phase != "teardown":
-            has_set_up = True
-            self._send(self._run_phase(item, step))
-        self._teardown = self._run_phase(item, step) if has_set_up else Report("teardown")
+        self._begin("join", self._job.seconds)
+        self._report(self._attempt("join", item, self._join))
+        while isinstance(order := self._receive(), Step) and order.phase != "teardown":
+            self._has_set_up = True
+            self._report(self._run_phase(item, order))
+        if isinstance(order, Step):
+            self._teardown = self._run_phase(item, order)
+            return True
+        # Told to leave at once, by a controller that listens to nothing else.
+        assert isinstance(order, Leave)
+        if self._has_set_up:
+            self._run_phase(item, Step("teardown", order.seconds))
+        self._owed.clear()
+        self._inbox.held.appendleft(order)
         return True
 
     def _join(self) -> None:
@@ -138,33 +175,52 @@ class Service:
         # Left from a test that the controller expected to come next.
         _pytest_private.tear_down_for(self._session, self._item)
         job = self._job
-        if job.trace:
-            self._trace()
-        with self._sampler.joining(job.rank, job.size) if self._sampler else nullcontext():
-            self._membership.join(job, marker.case_of(self._item))
+        with unpatched():
+            if job.trace:
+                self._trace()
+            with self._sampler.joining(job.rank, job.size) if self._sampler else nullcontext():
+                self._membership.join(job, marker.case_of(self._item))
 
     def _run_phase(self, item: pytest.Item, step: Step) -> Report:
-        self._dump_stack_after(step.seconds)
         hook = getattr(item.ihook, f"pytest_runtest_{step.phase}")
         arguments: dict[str, object] = {"item": item}
         if step.phase == "teardown":
             arguments["nextitem"] = step.next_test and self._catalogue.items.get(step.next_test)
         self._subtests.clear()
+        self._begin(step.phase, step.seconds)
         call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-            lambda: hook(**arguments), step.phase
+            lambda: self._interrupter.run(lambda: hook(**arguments)), step.phase
         )
+        self._interrupter.come_back()
+        if self._sampler:
+            self._sampler.tally()
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         record = reporting.to_record(step.phase, report, self._subtests)
+        if call.excinfo and any(failure.source != "test" for failure in record.failures):
+            first = self._failures(item, step.phase, causes.displaced_by(call.excinfo.value))
+            record = dataclasses.replace(record, failures=(*first, *record.failures))
         return dataclasses.replace(record, expectations=accepting.take())
+
+    def _failures(
+        self, item: pytest.Item, when: When, errors: Iterable[BaseException]
+    ) -> tuple[Failure, ...]:
+        """For exceptions that never reached pytest, the failures that they would have been."""
+        calls = (pytest.CallInfo.from_call(_raising(error), when) for error in errors)
+        reports = (item.ihook.pytest_runtest_makereport(item=item, call=call) for call in calls)
+        failures = filter(None, map(reporting.failure_of, reports))
+        return tuple(dataclasses.replace(failure, is_unwinding=True) for failure in failures)
 
     def _attempt(self, phase: Phase, item: pytest.Item, action: Callable[[], None]) -> Report:
         """Run something that is not one of pytest's phases, so that no plugin hears of it."""
         when: When = "setup" if phase == "join" else "teardown"
-        call: pytest.CallInfo[None] = pytest.CallInfo.from_call(action, when)
+        call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
+            lambda: self._interrupter.run(action), when
+        )
+        self._interrupter.come_back()
         if call.excinfo is None:
             return Report(phase)
         report = pytest.TestReport.from_item_and_call(item, call)
-        reporting.annotate(item.config, report, call)
+        reporting.annotate(item.config, report, call, self._files)
         return reporting.to_record(phase, report)
 
     def _with_findings(self, report: Report, item: pytest.Item) -> Report:
@@ -172,40 +228,77 @@ class Service:
         if len(sys.modules) != self._modules_seen:
             imported = list(itertools.islice(list(sys.modules), self._modules_seen, None))
             self._modules_seen = len(sys.modules)
-        recorded, self._warnings = self._warnings, []
         return dataclasses.replace(
             report,
             properties=reporting.plain_properties(item),
-            warnings=tuple(recorded),
+            warnings=self._take_warnings(),
             imported=warmup.worth_learning(imported),
             group_intact=self._membership.group_is_intact(),
+            group_calls=None if self._sampler else self._membership.group_calls(),
         )
 
-    def _leave(self, command: Leave) -> None:
+    def _take_warnings(self) -> tuple[RecordedWarning, ...]:
+        recorded, self._warnings = self._warnings, []
+        return tuple(recorded)
+
+    def _leave(self, order: Leave) -> None:
         def leave() -> None:
             __tracebackhide__ = True
             try:
-                if command.exit:
+                if order.exit:
                     _pytest_private.tear_down_for(self._session, None)
             finally:
-                if command.destroy:
-                    self._membership.leave()
+                if order.destroy:
+                    with unpatched():
+                        self._membership.leave()
+            if order.exit and not order.is_failed:
+                # Less than the controller's limit, so that this message comes first.
+                ending.settle(self._session.config, min(self._job.timeout, 0.8 * order.seconds))
 
-        self._dump_stack_after(command.seconds)
+        self._dump_stack_after(order.seconds)
         report = self._attempt("leave", self._item, leave) if self._item else Report("leave")
-        if command.exit:
-            _save_coverage()
-            atexit._run_exitfuncs()
-        self._send(report)
-        if command.exit:
-            os._exit(0)
+        report = dataclasses.replace(report, warnings=self._take_warnings())
+        if not order.exit:
+            self._send(report)
+            return
+        ending.save_coverage()
+        if self._is_forked or Real.thread_id() != self._interrupter.main:
+            _python_private.run_exit_handlers()
+            self._send(report)
+            Real.exit(0)
+        if self._sampler:
+            self._sampler.halt()
+        self._send(dataclasses.replace(report, will_exit=True))
+        self._dump_stack_after(order.seconds)
+        self.may_exit_in_full = order.destroy and report.outcome == "passed"
+
+    def _on_urgent(self, order: HangUp | Stop) -> None:
+        """The thread that calls this must stay free for further orders."""
+        if isinstance(order, HangUp):
+            Real.start_thread(_torch_private.hang_up, ())
+        elif phase := self._claim():
+            self._interrupter.expect_stop()
+            Real.start_thread(self._stop, (phase,))
+
+    def _stop(self, phase: Phase) -> None:
+        failures: tuple[Failure, ...] = ()
+        try:
+            if self._item and phase in ("setup", "call", "teardown"):
+                errors = _pytest_private.recorded_errors(self._item)
+                errors += causes.unwinding(self._interrupter.main)
+                failures = reporting.of_subtests(self._subtests)
+                failures += self._failures(self._item, phase, errors)
+        finally:
+            self._send(Report(phase, "stopped", failures))
+        if self._interrupter.interrupt(_torch_private.hang_up):
+            self._take_orders()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        reporting.annotate(item.config, report, call)
+        reporting.annotate(item.config, report, call, self._files)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -216,6 +309,21 @@ class Service:
         if when == "runtest":
             self._warnings.append(reporting.plain_warning(warning_message))
 
+    def _begin(self, phase: Phase, seconds: float) -> None:
+        self._dump_stack_after(seconds)
+        self._owed.append(phase)
+
+    def _claim(self) -> Phase | None:
+        try:
+            return self._owed.pop()
+        except IndexError:
+            return None
+
+    def _report(self, report: Report) -> None:
+        """Unless the phase has been reported as stopped."""
+        if self._claim():
+            self._send(report)
+
     def _dump_stack_after(self, seconds: float) -> None:
         # faulthandler's own thread: a Python one cannot run while a C call holds the GIL.
         faulthandler.dump_traceback_later(min(max(seconds, 1e-3), 1e6), file=self._stack_file)
@@ -223,23 +331,32 @@ class Service:
     def _send(self, report: Report) -> None:
         faulthandler.cancel_dump_traceback_later()
         for stream in (sys.__stdout__, sys.__stderr__):
-            if stream and not stream.closed:
-                stream.flush()
+            # A full disk is the controller's to name.
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()  # type: ignore[union-attr]
         try:
-            self._connection.send(report)
+            with self._sending:
+                self._connection.send(report)
         except OSError:
-            os._exit(1)
+            Real.exit(1)
 
-    def _receive(self) -> Any:
+    def _receive(self) -> Job | Step | Leave:
+        self._interrupter.come_back()
         if self._sampler:
             self._sampler.finished = True
         try:
-            return self._connection.recv()
-        except (EOFError, OSError):
-            os._exit(1)
+            return self._inbox.take()
         finally:
             if self._sampler:
                 self._sampler.finished = False
+
+
+def _raising(error: BaseException) -> Callable[[], None]:
+    def raise_it() -> NoReturn:
+        __tracebackhide__ = True
+        raise error
+
+    return raise_it
 
 
 def _log_to(path: str, config: pytest.Config) -> None:
@@ -255,13 +372,3 @@ def _log_to(path: str, config: pytest.Config) -> None:
 def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
     __tracebackhide__ = True
     pytest.fail(NO_DEBUGGER)
-
-
-def _save_coverage() -> None:
-    """Coverage saves in an exit handler, which `os._exit` does not run."""
-    coverage = sys.modules.get("coverage")
-    if coverage and (current := coverage.Coverage.current()):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            current.stop()
-            current.save()

@@ -1,6 +1,5 @@
 """The template: it has collected the tests, runs none, and forks a rank when asked."""
 
-import atexit
 import contextlib
 import gc
 import os
@@ -16,16 +15,17 @@ from typing import Any
 
 import psutil
 
+from ... import _python_private
 from ..files import RankFiles
 from ..launch import keeper
-from ..records import Fork, Import, Kill, Reaped, TemplateReady
+from ..records import Finish, Fork, Import, Kill, Reaped, TemplateReady
 from . import warmup
 
 
 def serve(
     control: "Connection[Any, Any]", *, traced: bool
-) -> tuple["Connection[Any, Any]", RankFiles]:
-    """Returns only in a forked rank, with that rank's channel and files."""
+) -> tuple["Connection[Any, Any]", RankFiles] | None:
+    """Returns a forked rank's channel and files in that rank, and None when told to finish."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
     wakeup = keeper.wake_on_child_exit()
     ranks: dict[int, Path] = {}
@@ -39,24 +39,30 @@ def serve(
         try:
             request = control.recv()
         except (EOFError, OSError):
-            os._exit(0)
+            os._exit(1)
         if isinstance(request, Import):
             control.send(_prepare(request.modules, traced))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
+        elif isinstance(request, Finish):
+            for pid in ranks:
+                keeper.kill_tree(pid)
+            break
         elif isinstance(request, Fork):
             channel = _receive_descriptor(control)
-            if pid := _fork():
-                os.close(channel)
-                ranks[pid] = request.stem
-                continue
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, on_child_exit)
-            control.close()
-            for descriptor in wakeup:
-                os.close(descriptor)
-            return Connection(channel), _become_rank(RankFiles(request.stem))
+            if not (pid := _fork()):
+                break
+            os.close(channel)
+            ranks[pid] = request.stem
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, on_child_exit)
+    for descriptor in wakeup:
+        os.close(descriptor)
+    if isinstance(request, Finish):
+        return None
+    control.close()
+    return Connection(channel), _become_rank(RankFiles(request.stem))
 
 
 def _prepare(modules: tuple[str, ...], traced: bool) -> TemplateReady:
@@ -112,7 +118,7 @@ def _fork() -> int:
 def _become_rank(files: RankFiles) -> RankFiles:
     os.setpgid(0, 0)
     # The template's exit handlers would undo things that the other ranks still share.
-    atexit._clear()
+    _python_private.forget_exit_handlers()
     for target, stream in ((1, "stdout"), (2, "stderr")):
         descriptor = files.open(stream)
         os.dup2(descriptor, target)

@@ -1,7 +1,6 @@
 """Imports and seeds that prepare a process to be a rank."""
 
 import importlib
-import os
 import random
 import sys
 import warnings
@@ -20,8 +19,7 @@ def import_torch() -> None:
         importlib.import_module(name)
     if sys.modules["torch.distributed"].is_available():
         importlib.import_module("pytest_c10d.diagnosis.sampler")
-        if sys.platform == "win32" and "GLOO_SOCKET_IFNAME" not in os.environ:
-            _torch_private.bind_gloo_to_address("127.0.0.1")
+        _torch_private.keep_gloo_on_loopback()
 
 
 def install_trace() -> None:

@@ -86,7 +86,7 @@ class Party:
         told = peers.share(self.world, topic, "", self.members) or {}
         if any(told.values()):
             # The rank that raised fails the test, and its error is the one to read.
-            peers.wait_to_be_stopped()
+            peers.wait_to_be_stopped(self.world)
         return None
 
     def must_refuse(self, what: object, action: Callable[[], object]) -> Exception:

@@ -8,6 +8,7 @@ from pytest_c10d import World
 LATE_SECONDS = 0.03
 # Patience is counted in polls of a millisecond, so it stretches when the machine is busy.
 PATIENCE = 3000
+_POLLS_BEFORE_WAITING = 100
 
 
 def eventually(condition: Callable[[], object], polls: int | None = None) -> bool:
@@ -19,8 +20,8 @@ def eventually(condition: Callable[[], object], polls: int | None = None) -> boo
     return True
 
 
-def wait_to_be_stopped() -> None:
-    eventually(lambda: False)
+def wait_to_be_stopped(world: World) -> None:
+    hear(world, "what nobody tells")
 
 
 def tell(world: World, news: str, text: str = "") -> None:
@@ -32,7 +33,12 @@ def heard(world: World, *news: str) -> bool:
 
 
 def hear(world: World, *news: str, polls: int | None = None) -> bool:
-    return eventually(lambda: heard(world, *news), polls)
+    if eventually(lambda: heard(world, *news), _POLLS_BEFORE_WAITING if polls is None else polls):
+        return True
+    if polls is None:
+        # Slower than polling, but the runner can tell it from work if a peer has failed.
+        world.store.wait([f"comm/{one}" for one in news])
+    return polls is None
 
 
 def share(

@@ -1,0 +1,29 @@
+"""Every use of Python's own private API, but for frames. A test fails if one moves."""
+
+import atexit
+import subprocess
+import sys
+import threading
+
+
+def interpreter_flags() -> list[str]:
+    """What makes a new interpreter behave as this one does."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That function knows only some of the -X options.
+    extra = (name if value is True else f"{name}={value}" for name, value in sys._xoptions.items())
+    return [*flags, *(f"-X{option}" for option in extra if option not in flags)]
+
+
+def handled_exception(thread: int) -> BaseException | None:
+    found = sys._current_exceptions().get(thread)
+    return found[1] if isinstance(found, tuple) else found
+
+
+def dismiss_idle_threads() -> None:
+    """As the interpreter does before it joins threads: this ends those of executors."""
+    for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        handler()
+
+
+run_exit_handlers = atexit._run_exitfuncs
+forget_exit_handlers = atexit._clear

@@ -1,0 +1,53 @@
+"""How a process that has used the backend ends."""
+
+import dataclasses
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from pytest_c10d import World
+
+from ..._torch_private import keep_gloo_on_loopback
+from .. import pickling
+from ..timeout.calls import select_device
+from .kit.marks import needing
+from .kit.party import Party
+
+_CANNOT_IMPORT = 77
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it.use_the_backend()"
+
+
+class ProcessExitTests:
+    @pytest.mark.ranks(init=False, timeout=300)
+    @needing("all_reduce")
+    def test_interpreter_exits_cleanly(self, world: World) -> None:
+        """After `destroy_process_group`, no destructor crashes and no thread holds up the exit.
+
+        This takes a new interpreter, since a forked rank ends without running destructors.
+        """
+        # A copy has not opened the store yet.
+        sent = pickling.dumps(dataclasses.replace(world))
+        command = [sys.executable, "-Xfaulthandler", "-c", _PROGRAM, *sys.path]
+        status = subprocess.run(command, input=sent).returncode
+        if status == _CANNOT_IMPORT:
+            pytest.skip(pickling.NOT_IMPORTABLE)
+        how = f"signal {-status}" if status < 0 else f"status {status}"
+        assert status == 0, f"a Python that had used {world.backend} ended with {how}"
+
+
+def use_the_backend() -> None:
+    try:
+        world: World = pickle.load(sys.stdin.buffer)
+    except (ImportError, AttributeError):
+        sys.exit(_CANNOT_IMPORT)
+    keep_gloo_on_loopback()
+    if world.backend.setup:
+        world.backend.setup()
+    select_device(world)
+    world.init_group()
+    party = Party(world)
+    party.check(party.call("all_reduce"))
+    party.share()
+    world.destroy_group()

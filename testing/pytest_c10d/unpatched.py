@@ -1,0 +1,48 @@
+"""The standard library as it was before any test could mock or freeze it."""
+
+import _thread
+import builtins
+import contextlib
+import io
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+
+class Real:
+    """For code that runs beside a test. In a class, since freezegun rewrites modules' names."""
+
+    monotonic = staticmethod(time.monotonic)
+    process_time = staticmethod(time.process_time)
+    sleep = staticmethod(time.sleep)
+    exit = staticmethod(os._exit)
+    thread_id = staticmethod(threading.get_ident)
+    threads = staticmethod(threading.enumerate)
+    start_thread = staticmethod(_thread.start_new_thread)
+    """Not a `threading.Thread`, so that a test which counts those does not see it."""
+
+
+_ORIGINALS = tuple((vars(module), dict(vars(module))) for module in (time, os, os.path, io))
+_ORIGINALS += ((vars(builtins), {"open": open}),)
+
+
+@contextlib.contextmanager
+def unpatched() -> Iterator[None]:
+    """Lifts mocks of `time`, `os` and `open`, for code that runs while no test's does."""
+    lifted = [
+        (names, name, original, names[name])
+        for names, originals in _ORIGINALS
+        # This runs several times for each test, and nearly always ends here.
+        if not all(map(operator.is_, map(names.get, originals), originals.values()))
+        for name, original in originals.items()
+        if callable(original) and names.get(name, original) is not original
+    ]
+    for names, name, original, _ in lifted:
+        names[name] = original
+    try:
+        yield
+    finally:
+        for names, name, _, mock in lifted:
+            names[name] = mock
