@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from pytest_c10d import GLOO, expectations
@@ -15,8 +13,5 @@ def pytest_collection_modifyitems(items):
 
 
 def _is_exhaustive(item):
-    if item.path.name == "test_reference_backend.py":
-        # What stays shows that the tests which gloo fails can be passed.
-        return not expectations.covering(item, GLOO)
-    is_spawned = "[spawn" in item.name and hasattr(os, "fork")
-    return is_spawned and item.path.name not in ("test_verdicts.py", "test_diagnosis.py")
+    # What stays shows that the tests which gloo fails can be passed.
+    return item.path.name == "test_reference_backend.py" and not expectations.covering(item, GLOO)

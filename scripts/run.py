@@ -1,12 +1,13 @@
 """Set up a virtual environment in .venv, then run something in it. Needs only Python.
 
 python scripts/run.py check [BACKEND] [args]   the conformance suite, on gloo by default
-python scripts/run.py test [pytest args]       this project's tests
+python scripts/run.py test [pytest args]       this project's tests, on all cores
 python scripts/run.py lint                     ruff and mypy
 python scripts/run.py benchmark [args]         the comparison with torch's harnesses
 """
 
 import hashlib
+import os
 import subprocess
 import sys
 import venv
@@ -16,13 +17,23 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 INSTALL = ["-c", "constraints.txt", "-e", ".[dev]", "-e", "examples/reference_backend"]
+MOST_WORKERS = 16
+
+
+def in_parallel(args: list[str]) -> list[str]:
+    """One worker more than there are cores, since many tests wait. A later -n wins."""
+    if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
+        return []
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # By file, since the tests of one share a run of a scenario.
+    return ["-n", str(min((cores or 1) + 1, MOST_WORKERS)), "--dist", "loadfile"]
 
 
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
     named_backend = bool(args) and not args[0].startswith("-")
     return {
         "check": [["-m", "pytest_c10d", "check", *([] if named_backend else ["gloo"]), *args]],
-        "test": [["-m", "pytest", *args]],
+        "test": [["-m", "pytest", *in_parallel(args), *args]],
         "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
         "benchmark": [["benchmarks/run.py", *args]],
     }.get(task)
