@@ -2,7 +2,7 @@
 
 python scripts/run.py check [BACKEND] [args]   the conformance suite, on gloo by default
 python scripts/run.py test [pytest args]       this project's tests, on all cores
-python scripts/run.py lint                     ruff and mypy
+python scripts/run.py lint                     ruff, mypy and the import contracts
 python scripts/run.py benchmark [args]         the comparison with torch's harnesses
 """
 
@@ -18,6 +18,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 INSTALL = ["-c", "constraints.txt", "-e", ".[dev]", "-e", "examples/reference_backend"]
 MOST_WORKERS = 16
+LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main()"
 
 
 def in_parallel(args: list[str]) -> list[str]:
@@ -34,7 +35,12 @@ def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
     return {
         "check": [["-m", "pytest_c10d", "check", *([] if named_backend else ["gloo"]), *args]],
         "test": [["-m", "pytest", *in_parallel(args), *args]],
-        "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
+        "lint": [
+            ["-m", "ruff", "check"],
+            ["-m", "ruff", "format", "--check"],
+            ["-m", "mypy"],
+            ["-c", LINT_IMPORTS],
+        ],
         "benchmark": [["benchmarks/run.py", *args]],
     }.get(task)
 

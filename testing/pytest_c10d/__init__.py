@@ -4,10 +4,13 @@ Importing this package does not import torch. A rank imports it before pytest st
 PYTEST_DONT_REWRITE
 """
 
-from .backend import Backend
-from .builtin import GLOO, NCCL
+from .backends.backend import Backend
+from .backends.gloo import GLOO
+from .backends.known_failure import KnownFailure
+from .backends.nccl import NCCL
 from .errors import RankCrash, RankHang
-from .gates import (
+from .marks import expectations as expectations  # For copies of this project's conftest.py.
+from .marks.gates import (
     requires_backend,
     requires_gloo,
     requires_nccl,
@@ -16,10 +19,9 @@ from .gates import (
     skip_if_rocm,
     skip_if_win32,
 )
-from .known_failure import KnownFailure
-from .runner.identity import is_rank
-from .testcase import MultiProcessTestCase
-from .world import World
+from .marks.identity import is_rank
+from .rank.testcase import MultiProcessTestCase
+from .rank.world import World
 
 __all__ = [
     "GLOO",

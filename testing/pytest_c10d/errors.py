@@ -19,3 +19,10 @@ class Misuse(Exception):
 
 class StartError(Exception):
     """No rank process could be started."""
+
+
+NO_DEBUGGER = (
+    "--pdb, --trace and breakpoint() cannot stop in a rank, which has no terminal. Instead use "
+    "--showlocals, or -s to see each rank's prints live, or raise --c10d-timeout and attach a "
+    "remote debugger such as debugpy to one rank."
+)

@@ -5,13 +5,16 @@ It goes by the threshold, since tests use `gc.disable()` for their own ends.
 
 # By name, since the sampler uses these while a test may have mocked `gc`.
 from gc import freeze, get_threshold, set_threshold
+from threading import Lock
+
+turn = Lock()
+"""The runner's threads pause one at a time, since each one's `resume` ends any pause."""
 
 
 def pause() -> int:
-    """Gives what `resume` needs. Threads may do this at once."""
+    """Gives what `resume` needs."""
     threshold = get_threshold()[0]
-    if threshold:
-        set_threshold(0)
+    set_threshold(0)
     return threshold
 
 

@@ -4,14 +4,17 @@ from collections.abc import Generator
 
 import pytest
 
-from . import _pytest_private, adopt, gates, marker, options, torchrun
-from . import world as worlds
+from ._compat import pytest_api
+from .adopt import torch_testcase
+from .controller.hooks import CONTROLLER, Controller
+from .controller.torchrun import TORCHRUN, TorchrunSession
+from .launch import torchrun_env
+from .marks import gates, marker, options
+from .marks.fingerprints import Fingerprinter
+from .marks.identity import is_rank, key_of
+from .rank import world as worlds
 from .report import plugin as reports
-from .runner.cluster.session import TORCHRUN, TorchrunSession
-from .runner.controller import CONTROLLER, Controller
-from .runner.identity import is_rank, key_of
-from .runner.portraits import Painter
-from .runner.summary import Summary
+from .report.summary import Summary
 
 pytest.register_assert_rewrite("pytest_c10d.common")
 
@@ -40,15 +43,15 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {description}")
     config.stash[options.SETTINGS] = options.read(config)
     reports.configure(config)
-    config.pluginmanager.register(Painter(), "c10d-painter")
-    if config.stash[options.SETTINGS].adopt:
-        config.pluginmanager.register(adopt.AdoptedRank() if is_rank(config) else adopt.Adoption())
+    config.pluginmanager.register(Fingerprinter(), "c10d-fingerprinter")
     if is_rank(config):
         return
+    if config.stash[options.SETTINGS].adopt:
+        config.pluginmanager.register(torch_testcase.Adoption())
     config.stash[CONTROLLER] = Controller(config)
     config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
     config.pluginmanager.register(Summary(config), "c10d-summary")
-    if launch := torchrun.launch():
+    if launch := torchrun_env.launch():
         config.stash[TORCHRUN] = TorchrunSession(config, launch)
         config.pluginmanager.register(config.stash[TORCHRUN], "c10d-torchrun")
 
@@ -67,7 +70,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-    _pytest_private.drop_frames_with_no_line(excinfo)
+    pytest_api.drop_frames_with_no_line(excinfo)
 
 
 @pytest.fixture

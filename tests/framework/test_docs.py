@@ -52,3 +52,9 @@ def test_every_known_defect_is_listed():
     defects = [entry.test for entry in entries if " is missing in " not in entry.reason]
     names = {re.search(r"test_\w+", test)[0] for test in defects}
     assert [name for name in names if f"`{name}`" not in read("docs/known-defects.md")] == []
+
+
+def test_the_architecture_names_every_folder():
+    package = ROOT / "testing" / "pytest_c10d"
+    folders = [path.parent.name for path in package.glob("*/__init__.py")]
+    assert [name for name in folders if f"| `{name}/` |" not in read("docs/architecture.md")] == []

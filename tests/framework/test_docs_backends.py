@@ -4,7 +4,8 @@ import dataclasses
 import re
 from pathlib import Path
 
-from pytest_c10d import Backend, KnownFailure, capabilities
+from pytest_c10d import Backend, KnownFailure
+from pytest_c10d.backends import capabilities
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "backends.md").read_text("utf-8")
 

@@ -1,16 +1,14 @@
 """`c10d-test check`: the conformance suite on one backend."""
 
-import shlex
-import subprocess
-import sys
 from collections.abc import Sequence
 
 import pytest
 from rich.console import Console
 
+from ..controller.rerun import as_typed
+from ..launch.torchrun_env import is_follower
 from ..report import terminal
 from ..report.records import Run
-from ..torchrun import is_follower
 from .plugin import command
 from .session import Session
 
@@ -41,7 +39,7 @@ def run(
     if session.show_why_it_could_not_start():
         return pytest.ExitCode.TESTS_FAILED
     terminal.show(result, console)
-    for line in _advice(result, prefix, in_detail=bool(only)):
+    for line in _next_steps(result, prefix, in_detail=bool(only)):
         terminal.say(console, line)
     terminal.show_verdict(result, console)
     if status == pytest.ExitCode.OK and result.verdict != "passed":
@@ -50,19 +48,15 @@ def run(
     return status
 
 
-def _advice(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
+def _next_steps(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
     if run.verdict == "empty":
         reasons = [test.reason for test in run.tests if test.reason]
         why = f"Every test was skipped: {reasons[0]}." if reasons else "No test was selected."
         return [f"No test ran on {prefix[2]}, so nothing was checked. {why}"]
     if in_detail or not run.failures:
         return []
-    lines = [f"For a failure's detail: {_join([*prefix, '--only', run.failures[0].name])}"]
+    lines = [f"For a failure's detail: {as_typed([*prefix, '--only', run.failures[0].name])}"]
     if any(test.kind == "error" and (test.dtype or test.reduce_op) for test in run.failures):
-        discover = _join([prefix[0], "discover", *prefix[2:]])
+        discover = as_typed([prefix[0], "discover", *prefix[2:]])
         lines.append(f"To declare what the backend refuses on purpose: {discover}")
     return lines
-
-
-def _join(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from .. import registry
+from ..backends import registry
 from ..errors import Misuse
 from ..report import terminal, wording
 from ..report.records import Result, Run

@@ -9,7 +9,8 @@ import pytest
 from rich.console import Console
 from rich.text import Text
 
-from .. import admission, machine, registry
+from ..backends import machine, registry
+from ..controller import admission
 from ..errors import Misuse, StartError
 from ..report import environment, terminal, wording
 from ..report.records import Result
@@ -58,7 +59,7 @@ def _section(console: Console, title: str, rows: Iterator[tuple[str, object]]) -
     terminal.say(console, title, "bold")
     for name, value in rows:
         text = wording.one_line(value, 1000)
-        style = "red" if text.startswith("FAILED") else "green" if text.startswith("ok:") else ""
+        style = value.style if isinstance(value, Text) else ""
         line = Text.assemble(f"  {wording.one_line(name):22} ", (text, style))
         console.print(line, soft_wrap=True)
 
@@ -94,13 +95,13 @@ def _machine() -> Iterator[tuple[str, object]]:
     yield _SHARED_MEMORY, text
 
 
-def _gpus() -> str:
+def _gpus() -> str | Text:
     import torch
 
     try:
         count = machine.device_count()
     except StartError as error:
-        return f"FAILED: {error}"
+        return Text(f"FAILED: {error}", "red")
     if count:
         # Ranks come from a fresh process, so it does no harm to wake the driver in this one.
         name_of = getattr(torch.get_device_module(), "get_device_name", str)
@@ -129,9 +130,9 @@ def _obstacle(name: str, setup: str | None) -> str | None:
     return obstacle.reason if obstacle else None
 
 
-def _verdict(test: Result) -> str:
+def _verdict(test: Result) -> str | Text:
     if test.outcome == "passed":
-        return "ok: all_reduce on 2 ranks gave the right sum"
+        return Text("ok: all_reduce on 2 ranks gave the right sum", "green")
     if test.outcome == "failed":
-        return f"FAILED ({test.kind}): {test.message}"
+        return Text(f"FAILED ({test.kind}): {test.message}", "red")
     return f"cannot run: {test.reason}"

@@ -12,8 +12,8 @@ import pytest
 from rich.console import Console
 
 from ..errors import Misuse, StartError
+from ..launch.torchrun_env import is_follower
 from ..report import environment, wording
-from ..torchrun import is_follower
 from . import check, discover, doctor
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"

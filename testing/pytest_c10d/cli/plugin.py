@@ -5,19 +5,19 @@ PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would
 
 import pytest
 
-from ..options import SETTINGS
+from ..controller.hooks import CONTROLLER
+from ..controller.rerun import RERUN_PREFIX
+from ..controller.torchrun import TORCHRUN
+from ..launch.torchrun_env import is_follower
+from ..marks.identity import is_rank
+from ..marks.options import SETTINGS
 from ..report import recorder
-from ..runner.advice import RERUN_PREFIX
-from ..runner.cluster.session import TORCHRUN
-from ..runner.controller import CONTROLLER
-from ..runner.identity import WORKER_PLUGIN
-from ..torchrun import is_follower
 from .preflight import Preflight
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if config.pluginmanager.has_plugin(WORKER_PLUGIN):
+    if is_rank(config):
         return
     settings = config.stash[SETTINGS]
     config.stash[RERUN_PREFIX] = command("check", " ".join(settings.backends), settings.setup)

@@ -1,20 +1,21 @@
 """Starts the backend once before the first test, so that one that cannot start fails once."""
 
-import dataclasses
 from collections.abc import Generator
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import pytest
 
-from .. import marker
-from ..errors import Misuse
-from ..options import SETTINGS
+from ..controller import rerun
+from ..controller.hooks import CONTROLLER
+from ..marks import marker
+from ..marks.options import SETTINGS
 from ..report import folding, recorder
 from ..report.records import Result
 
-TEST = "test_backend_starts"
+AREA = "start"
+_TEST = "test_backend_starts"
 _SECONDS = 20
-_MISUSE = f"{Misuse.__module__}.{Misuse.__name__}: "
 _FOR_CONTROLLER = "c10d_preflight"
 
 
@@ -27,13 +28,13 @@ class Preflight:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._items: list[pytest.Item] = []
-        self._notes: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        self._items = [item for item in items if item.name.partition("[")[0] == TEST]
+        self._items = [item for item in items if getattr(item, "originalname", "") == _TEST]
         items[:] = [item for item in items if item not in self._items]
         for item in self._items:
+            item.stash[rerun.CANNOT_BE_PICKED] = True
             item.add_marker(
                 pytest.mark.ranks(timeout=self._config.stash[SETTINGS].timeout or _SECONDS)
             )
@@ -53,15 +54,6 @@ class Preflight:
                 started.add(backend)
         return None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Hands on what the runner noted in the preflight's reports, which nobody hears of."""
-        report = yield
-        if self._notes:
-            report.c10d_notes = [*self._notes, *getattr(report, "c10d_notes", ())]  # type: ignore[attr-defined]
-            self._notes = []
-        return report
-
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if fields := getattr(node, "workeroutput", {}).get(_FOR_CONTROLLER):
@@ -73,22 +65,20 @@ class Preflight:
             reports.append(_phase(trial, "call"))
         goes_on = not any(report.failed for report in reports)
         reports.append(_phase(trial, "teardown", nextitem=following if goes_on else None))
-        self._notes = [note for report in reports for note in getattr(report, "c10d_notes", ())]
-        return folding.fold(reports)
+        # Nobody hears of these reports, so the next one has to carry their notes.
+        for note in (note for report in reports for note in getattr(report, "c10d_notes", ())):
+            self._config.stash[CONTROLLER].note(note)
+        result = folding.fold(reports)
+        misuse = next(filter(None, (getattr(one, "c10d_misuse", "") for one in reports)), "")
+        # Its message is the whole story, on any rank.
+        return replace(result, message=misuse, detail=misuse) if result and misuse else result
 
     def _fail(self, result: Result) -> str:
-        # No selection can pick this test, and the same command runs it again anyway.
-        lines = (result.detail or "").splitlines()
-        detail = "\n".join(line for line in lines if not line.startswith("Reproduce with:"))
-        result = dataclasses.replace(result, detail=detail.strip(), area="start")
+        result = replace(result, area=AREA)
         why = f"{result.backend or 'the backend'} cannot be checked"
-        if _MISUSE in (result.message or ""):
-            # Its message is the whole story, on any rank.
-            message = (result.message or "").partition(_MISUSE)[2]
-            result = dataclasses.replace(result, message=message, detail=message)
         recorder.of(self._config).stop(why, result)
         if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[_FOR_CONTROLLER] = dataclasses.asdict(result)
+            self._config.workeroutput[_FOR_CONTROLLER] = asdict(result)
         return why
 
 

@@ -4,7 +4,7 @@ import json
 import textwrap
 from collections.abc import Sequence
 
-from .. import registry
+from ..backends import registry
 from ..report import wording
 
 _WIDTH = 100

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from .. import _pytest_private, garbage
-from ..options import SETTINGS
+from .. import garbage
+from .._compat import pytest_api
+from ..launch.local import initial_start
+from ..launch.torchrun_env import is_follower
+from ..marks.options import SETTINGS
 from ..report import recorder, terminal, wording
 from ..report.records import Result, Run
-from ..runner.launch.local import initial_start
-from ..torchrun import is_follower
 from . import preflight
 from .progress import Meter
 
@@ -58,7 +59,7 @@ class Session:
 
     def show_why_it_could_not_start(self) -> bool:
         tests = self.run.tests if self.run else ()
-        failure = next((test for test in tests if test.name.startswith(preflight.TEST)), None)
+        failure = next((test for test in tests if test.area == preflight.AREA), None)
         if self.run and failure:
             if "\n" in (failure.detail or ""):
                 terminal.say(self._console, f"\n{failure.detail}\n")
@@ -75,7 +76,7 @@ class Session:
         self._recorder.listeners.append(self._finished)
         self._verbose = (self._verbose or _asks_for_pytests_output(config)) and not is_follower()
         if not self._verbose:
-            _pytest_private.silence_terminal(config)
+            pytest_api.silence_terminal(config)
             self._meter = Meter(self._console)
 
     @pytest.hookimpl(trylast=True)

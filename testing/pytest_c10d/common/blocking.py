@@ -7,29 +7,15 @@ from typing import Generic, TypeVar
 
 import pytest
 
-from pytest_c10d import World
+from .peers import PATIENCE, TICK, eventually, meet
+
+# Tests outside the package take the last two from here.
+__all__ = ["Call", "check_not_early", "eventually", "meet"]
 
 T = TypeVar("T")
 
-PATIENCE = 3.0
-"""How many seconds overdue a call may be."""
-_TICK = 0.01
 # Timers round, and Windows' clock moves in steps of 16 ms.
 _EARLIEST = 0.8
-
-
-def eventually(holds: Callable[[float], bool], seconds: float) -> bool:
-    """Poll `holds`, which may block for the time that it is given.
-
-    This counts ticks and not the clock, so a machine that starves its processes gets longer.
-    """
-    return any(holds(_TICK) for _ in range(round(seconds / _TICK) + 1))
-
-
-def meet(world: World, place: str) -> None:
-    """A barrier that uses neither the backend nor the store under test."""
-    world.store.set(f"meet/{place}/{world.rank}", "")
-    world.store.wait([f"meet/{place}/{rank}" for rank in range(world.size)])
 
 
 def check_not_early(what: str, ending: str, took: float, timeout: float) -> None:
@@ -68,7 +54,7 @@ class Call(Generic[T]):
     def check_blocked(self, why: str) -> None:
         """It has not ended, and does not in the next moment."""
         __tracebackhide__ = True
-        if self.ends_within(5 * _TICK):
+        if self.ends_within(5 * TICK):
             pytest.fail(f"{self._what} returned {self.result()!r:.80} although {why}")
 
     def result(self, seconds: float = PATIENCE) -> T:

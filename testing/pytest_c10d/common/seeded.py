@@ -23,6 +23,8 @@ _SUMS = ("SUM", "AVG", "PREMUL_SUM")
 
 
 class Wanted(NamedTuple):
+    """The values that a result must have, and how near."""
+
     values: torch.Tensor
     error: torch.Tensor | None = None
     """How far rounding may move each element. None asks for the very bits."""

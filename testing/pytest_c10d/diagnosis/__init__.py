@@ -1,1 +1,1 @@
-"""Finds deadlocks and mismatched collectives. See docs/diagnosis.md."""
+"""Pure: finds deadlocks, mismatches and unmatched calls in traces. See docs/diagnosis.md."""

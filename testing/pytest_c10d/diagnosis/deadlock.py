@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..protocol.trace import ANY_SOURCE, NEW_GROUP, Call, GroupKey, GroupState, Status
 from .ledger import Ledger
-from .records import ANY_SOURCE, NEW_GROUP, Call, GroupKey, GroupState, Status
 
 # No backend can finish these without hearing from every member.
 _NEED_EVERYONE = ("all_reduce", "all_gather", "all_gather_single", "barrier")
@@ -15,6 +15,8 @@ _NO = GroupState((), None)
 
 @dataclass(frozen=True)
 class Stuck:
+    """One rank's wait that cannot end."""
+
     rank: int
     call: Call | None
     """None for a collective issued from C++."""

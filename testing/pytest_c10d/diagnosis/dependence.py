@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
+from ..protocol.trace import ANY_SOURCE, Status
 from .ledger import Ledger
-from .records import ANY_SOURCE, Status
 
 
 def is_owed(rank: int, failed: Collection[int], ledger: Ledger) -> bool:

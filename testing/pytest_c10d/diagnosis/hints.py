@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Hint(NamedTuple):
+    """An error text, with its likely cause and what to try."""
+
     pattern: str
     cause: str
     remedy: str

@@ -1,10 +1,8 @@
-"""Pairs each rank's calls with its peers', in bounded memory, and notes the first mismatch."""
-
 import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .records import ANY_SOURCE, POINT_TO_POINT, Call, GroupKey, GroupState, Refusal, Tally
+from ..protocol.trace import ANY_SOURCE, POINT_TO_POINT, Call, GroupKey, GroupState, Refusal, Tally
 
 RECENT_CALLS = 5
 _MOST_UNPAIRED = 20_000
@@ -16,6 +14,8 @@ Inbox = tuple[GroupKey, int, int | None]
 
 @dataclass(frozen=True)
 class Mismatch:
+    """Ranks' calls of one collective that disagree."""
+
     aspect: str
     """The field of `Call` on which they disagree."""
     calls: dict[int, Call]
@@ -23,6 +23,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Transfer:
+    """One rank's send or receive."""
+
     rank: int
     call: Call
 
@@ -32,6 +34,8 @@ class Transfer:
 
 
 class Ledger:
+    """Pairs each rank's calls with its peers', in bounded memory, and notes the first mismatch."""
+
     def __init__(self, size: int) -> None:
         self.recent = [collections.deque[Call](maxlen=RECENT_CALLS) for _ in range(size)]
         self.mismatch: Mismatch | None = None

@@ -4,12 +4,14 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..protocol.trace import ANY_SOURCE, Call, GroupKey, GroupState
 from .ledger import Ledger, Transfer
-from .records import ANY_SOURCE, Call, GroupKey, GroupState
 
 
 @dataclass(frozen=True)
 class Unmatched:
+    """One rank's call that its peers never matched."""
+
     rank: int
     call: Call | None
     """None for a collective issued from C++."""

@@ -1,12 +1,10 @@
-"""Follows one test's traces from outside, and decides when a suspicion has stood long enough."""
-
 from collections.abc import Collection, Sequence
 from typing import Literal, Protocol
 
+from ..protocol.reports import Finding
+from ..protocol.trace import News, Status
 from . import deadlock, dependence, unmatched, wording
 from .ledger import Ledger
-from .records import Finding, Status
-from .ring import News
 
 _FRESH_SAMPLES = 3
 """From each rank, all unchanged: then there was a moment when all of them held at once."""
@@ -19,11 +17,15 @@ Hold = Literal["free", "suspected", "hang up", "stop"]
 
 
 class Trace(Protocol):
+    """Where one rank's records and status are read."""
+
     def news(self) -> News: ...
     def status(self) -> Status: ...
 
 
 class Watch:
+    """Follows one test's traces, and decides when a suspicion has stood long enough."""
+
     def __init__(self, traces: Sequence[Trace], *, checks: bool) -> None:
         self._traces = traces
         self._checks = checks

@@ -4,10 +4,11 @@ import linecache
 import os
 from collections.abc import Sequence
 
-from ..words import name_ranks
+from ..protocol.reports import Finding
+from ..protocol.trace import ANY_SOURCE, NEW_GROUP, Call, GroupKey, Line, Status
+from ..protocol.words import list_ranks, name_ranks
 from .deadlock import Stuck, other_tag
 from .ledger import Ledger, Mismatch, uneven_exchange
-from .records import ANY_SOURCE, NEW_GROUP, Call, Finding, Site, Status
 from .unmatched import Unmatched
 
 _ASPECTS = {"op": "operation", "reduce_op": "reduce op", "exchange": "split sizes"}
@@ -20,8 +21,8 @@ def deadlock(stuck: Sequence[Stuck], statuses: Sequence[Status], ledger: Ledger)
     rows = [("rank", "call", "at", "waits for")]
     for rank, status in enumerate(statuses):
         if one := by_rank.get(rank):
-            call = describe(one.call) if one.call else f"{_FROM_CPP} on {one.group[0]}"
-            rows.append((str(rank), call, _place(status.site), name_ranks(one.waits_for)))
+            call = describe(one.call) if one.call else f"{_FROM_CPP} on {_name(one.group)}"
+            rows.append((str(rank), call, _place(status.line), name_ranks(one.waits_for)))
         else:
             rows.append((str(rank), "(finished)", "", ""))
     headline = f"deadlock: {_cause(by_rank, statuses, ledger)}."
@@ -30,15 +31,15 @@ def deadlock(stuck: Sequence[Stuck], statuses: Sequence[Status], ledger: Ledger)
 
 def mismatch(found: Mismatch, ledger: Ledger) -> Finding:
     rows = [("rank", "call", "at")]
-    rows += [(str(r), describe(call), _place(call.site)) for r, call in sorted(found.calls.items())]
+    rows += [(str(r), describe(call), _place(call.line)) for r, call in sorted(found.calls.items())]
     return Finding("wrong", f"{_disagreement(found)}.", f"{_table(rows)}\n\n{last_calls(ledger)}")
 
 
 def unmatched(left: Sequence[Unmatched], ledger: Ledger) -> Finding:
     rows = [("rank", "call", "at", "not matched by")]
     for one in left[:_MOST_ROWS]:
-        call = describe(one.call) if one.call else f"{_FROM_CPP} on {one.group[0]}"
-        place = _place(one.call.site) if one.call else "?"
+        call = describe(one.call) if one.call else f"{_FROM_CPP} on {_name(one.group)}"
+        place = _place(one.call.line) if one.call else "?"
         rows.append((str(one.rank), call, place, name_ranks(one.absent)))
     first = left[0]
     headline = (
@@ -52,7 +53,8 @@ def last_calls(ledger: Ledger) -> str:
     alike: dict[str, list[int]] = {}
     for rank, calls in enumerate(ledger.recent):
         lines = (
-            f"  {_number(call)}{describe(call)} at {_place(call.site)}"
+            ("  " if call.position is None else f"  #{call.position + 1} ")
+            + f"{describe(call)} at {_place(call.line)}"
             + (f", while handling {call.handling}" if call.handling else "")
             for call in calls
         )
@@ -71,8 +73,8 @@ def describe(call: Call) -> str:
     if call.peer is not None:
         peer = "any" if call.peer == ANY_SOURCE else call.peer
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}, tag={call.tag}")
-    if call.group and call.group[0] != "the default group":
-        details.append(call.group[0])
+    if call.group and call.group[0]:
+        details.append(_name(call.group))
     return f"{call.title}({', '.join(details)})"
 
 
@@ -82,14 +84,14 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
     for one in stuck.values():
         if one.clash:
             return (
-                f"mismatch on {one.group[0]}: rank {one.rank} is in {one.clash[0]} where "
+                f"mismatch on {_name(one.group)}: rank {one.rank} is in {one.clash[0]} where "
                 f"{name_ranks(one.waits_for)} is in {one.clash[1]}{_ddp_advice(statuses)}"
             )
         if one.call and one.call.op == NEW_GROUP:
             waiting = name_ranks(rank for rank, it in stuck.items() if it.group == one.group)
             return (
                 f"{name_ranks(one.waits_for)} did not make the {one.call.title} call for "
-                f"{one.group[0]} that holds up {waiting}; every rank must make the same such "
+                f"{_name(one.group)} that holds up {waiting}; every rank must make the same such "
                 "calls in the same order"
             )
         if (
@@ -117,7 +119,7 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
 
 def _title(one: Stuck | Unmatched) -> str:
     title = one.call.title if one.call else _FROM_CPP
-    return title if one.group[0] == "the default group" else f"{title} on {one.group[0]}"
+    return f"{title} on {_name(one.group)}" if one.group[0] else title
 
 
 def _ddp_advice(statuses: Sequence[Status]) -> str:
@@ -129,9 +131,9 @@ def _ddp_advice(statuses: Sequence[Status]) -> str:
 def _disagreement(found: Mismatch) -> str:
     first = next(iter(found.calls.values()))
     assert first.group is not None and first.position is not None
-    what = _ASPECTS.get(found.aspect, found.aspect)
+    what, group = _ASPECTS.get(found.aspect, found.aspect), _name(first.group)
     of = "" if found.aspect == "op" else f" of {first.title}"
-    where = f"mismatch in the {what}{of} at collective #{first.position + 1} on {first.group[0]}"
+    where = f"mismatch in the {what}{of} at collective #{first.position + 1} on {group}"
     if found.aspect == "exchange":
         return next(
             f"{where}: rank {a} sends {sizes[0]} elements to rank {b}, which expects {sizes[1]}"
@@ -151,17 +153,17 @@ def _disagreement(found: Mismatch) -> str:
     return f"{where}: " + ", but ".join(f"{name_ranks(who)} {verb} {value}" for value, who in sides)
 
 
-def _number(call: Call) -> str:
-    return "" if call.position is None else f"#{call.position + 1} "
+def _name(group: GroupKey) -> str:
+    return f"group [{list_ranks(group[0])}]" if group[0] else "the default group"
 
 
-def _place(site: Site) -> str:
-    path, line = site
-    return f"{os.path.basename(path)}:{line}" if path else "?"
+def _place(line: Line) -> str:
+    path, number = line
+    return f"{os.path.basename(path)}:{number}" if path else "?"
 
 
-def source_line(site: Site) -> str:
-    return f"{_place(site)}: {linecache.getline(*site).strip()}".rstrip(": ")
+def source_line(line: Line) -> str:
+    return f"{_place(line)}: {linecache.getline(*line).strip()}".rstrip(": ")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

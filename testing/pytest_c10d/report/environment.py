@@ -7,7 +7,7 @@ from importlib import metadata
 
 import pytest
 
-from ..runner.site import seed_of
+from ..marks.options import seed_of
 
 
 def describe(config: pytest.Config) -> dict[str, object]:

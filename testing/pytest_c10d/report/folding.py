@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from .. import marker
 from ..errors import Misuse
-from ..words import cut
+from ..marks import gates, marker
+from ..protocol.words import cut
 from .records import Result
 
 _FACTS = "c10d_facts"
@@ -21,6 +21,7 @@ def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
     if call.excinfo and not hasattr(report, "c10d_kind"):
         is_wrong = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
         report.c10d_kind = "wrong" if is_wrong and call.when == "call" else "error"  # type: ignore[attr-defined]
+    report.c10d_unsupported = gates.unsupported_in(call)  # type: ignore[attr-defined]
     if call.when == "setup":
         setattr(report, _FACTS, _facts(item))
 
@@ -41,7 +42,7 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
     # A skipped subtest leaves its test to go on.
     called = any(report.when == "call" and report.passed for report in reports)
     if skipped and hasattr(skipped, "wasxfail"):
-        reason = skipped.wasxfail.removeprefix("known failure: ")
+        reason = getattr(skipped, "c10d_known", None) or skipped.wasxfail
         failure = _failure(skipped, reports[-1])
         return dataclasses.replace(result, outcome="known_failure", reason=reason, **failure)
     if skipped and not called:
@@ -62,9 +63,8 @@ def of_collector(report: pytest.CollectReport) -> Result:
 def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> Result:
     told = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else report.longreprtext
     reason = told.removeprefix("Skipped: ")
-    if reason.startswith("unsupported:"):
-        reason = reason.removeprefix("unsupported:").strip()
-        return dataclasses.replace(result, outcome="unsupported", reason=reason)
+    if lacking := getattr(report, "c10d_unsupported", None):
+        return dataclasses.replace(result, outcome="unsupported", reason=lacking)
     return dataclasses.replace(result, outcome="skipped", reason=reason)
 
 

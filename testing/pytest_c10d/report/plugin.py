@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from .. import options
 from ..errors import Misuse
-from ..runner.identity import WORKER_PLUGIN
-from ..torchrun import is_follower
+from ..launch.torchrun_env import is_follower
+from ..marks import options
+from ..marks.identity import is_rank
 from . import files, recorder
 
 _HELP = "write a report, as .json, .html or .md; repeatable"
@@ -25,23 +25,19 @@ def add_options(parser: pytest.Parser) -> None:
 
 def configure(config: pytest.Config) -> None:
     given = [name for text in options.given(config, "report") for name in _SEPARATOR.split(text)]
-    if not given or config.pluginmanager.has_plugin(WORKER_PLUGIN):
+    if not given or is_rank(config):
         return
     recorder.of(config)
-    if is_main_process(config):
+    if not (hasattr(config, "workerinput") or is_follower()):
         is_typed = config.getoption("c10d_report") or config.inipath is None
         base = config.invocation_params.dir if is_typed else Path(config.inipath or "").parent
         paths = [base / os.path.expanduser(name) for name in given if name]
         config.pluginmanager.register(_Writer(list(dict.fromkeys(paths))), "c10d-report")
 
 
-def is_main_process(config: pytest.Config) -> bool:
-    """Whether this is the one process of the run that hears of every test."""
-    is_worker = hasattr(config, "workerinput") or config.pluginmanager.has_plugin(WORKER_PLUGIN)
-    return not (is_worker or is_follower())
-
-
 class _Writer:
+    """Writes the report files as the session ends."""
+
     def __init__(self, paths: list[Path]) -> None:
         try:
             for path in paths:

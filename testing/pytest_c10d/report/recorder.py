@@ -1,11 +1,9 @@
-"""The plugin that follows a run and can tell, at any time, what has come of it."""
-
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
 
 import pytest
 
-from ..options import SETTINGS
+from ..marks.options import SETTINGS
 from ..unpatched import Real
 from . import environment, folding
 from .records import Result, Run
@@ -14,6 +12,8 @@ NAME = "c10d-recorder"
 
 
 class Recorder:
+    """The plugin that follows a run and can tell, at any time, what has come of it."""
+
     _session: pytest.Session
 
     def __init__(self, config: pytest.Config) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from ..known_failure import Kind
+from ..backends.known_failure import Kind
 
 Outcome = Literal["passed", "failed", "known_failure", "unsupported", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -42,6 +42,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Run:
+    """One whole run."""
+
     backends: tuple[str, ...]
     tests: tuple[Result, ...]
     selected: int

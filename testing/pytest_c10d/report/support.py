@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..capabilities.comm import DTYPES, OPERATIONS, REDUCE_OPS
+from ..backends.capabilities.comm import DTYPES, OPERATIONS, REDUCE_OPS
 from .records import BY_SEVERITY, Outcome, Result, Run, count
 
 OTHER = "other"
@@ -22,6 +22,8 @@ LEGEND = (
 
 @dataclass(frozen=True)
 class Table:
+    """Operations against dtypes or reduce ops."""
+
     title: str
     columns: Sequence[str]
     rows: dict[str, list[Result | None]]

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+from pytest_c10d import garbage
+
 pytestmark = pytest.mark.ranks(2)
 LONGER_THAN_ANY_SUSPICION = 2
 
@@ -129,8 +131,10 @@ def test_misbehaves_on_purpose(world):
 def test_garbage_is_collected_only_in_the_tests_own_thread(world):
     collectors = set()
     threshold = gc.get_threshold()
+    # Not in the middle of a pause, which setting it would end.
+    with garbage.turn:
+        gc.set_threshold(1)
     gc.callbacks.append(lambda phase, info: collectors.add(threading.get_ident()))
-    gc.set_threshold(1)
     if world.rank == 0:
         time.sleep(0.5)
     dist.barrier()

@@ -14,6 +14,8 @@ from pytest_c10d.common import compat
 
 @dataclass(frozen=True)
 class Use:
+    """One feature: how to use it, what that must give, and what it builds on."""
+
     run: Callable[[World], object]
     wanted: object = None
     """What `run` returns on each rank."""

@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from pytest_c10d import World
-from pytest_c10d.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
 from pytest_c10d.cli.suites import features
 from pytest_c10d.common.comm.kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS, Call
 from pytest_c10d.common.comm.kit.party import Party
@@ -32,6 +32,8 @@ _NOT_A_REFUSAL = re.compile(
 
 
 class Prober:
+    """Tries uses of a backend, and notes which worked."""
+
     def __init__(self, world: World) -> None:
         self.party = Party(world)
         self.seen: dict[str, bool] = {}

@@ -1,5 +1,3 @@
-"""Calls that are wrong in a way that a rank can see by itself."""
-
 from typing import Any
 
 import pytest
@@ -55,6 +53,8 @@ class _Caller:
 
 
 class ArgumentTests:
+    """Calls that are wrong in a way that a rank can see by itself."""
+
     @_refusing
     @each(["broadcast", "reduce", "gather", "scatter"])
     def test_bad_root(self, world: World, operation: str) -> None:

@@ -1,5 +1,3 @@
-"""Barriers."""
-
 from typing import Any
 
 import pytest
@@ -7,11 +5,13 @@ import torch.distributed as dist
 
 from pytest_c10d import World
 
-from .kit import peers
+from .. import peers
 from .kit.party import Party, subgroups
 
 
 class BarrierTests:
+    """Barriers."""
+
     @pytest.mark.ranks(1, 2, 3, 4, isolation="none")
     @pytest.mark.c10d_needs("barrier")
     def test_barrier(self, world: World) -> None:

@@ -1,5 +1,3 @@
-"""What holds for every operation: any length, any root, any order of arrival."""
-
 import itertools
 import zlib
 
@@ -19,6 +17,8 @@ _WIDTHS = ("int64", "uint8", "float16")
 
 
 class CollectiveTests:
+    """What holds for every operation: any length, any root, any order of arrival."""
+
     @pytest.mark.ranks(1, 2, 3, 4)
     @each(COLLECTIVES)
     def test_collective(self, world: World, operation: str) -> None:

@@ -1,5 +1,3 @@
-"""Collectives that return their result, take part in autograd, or are traced."""
-
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +15,8 @@ from .kit.party import Party, subgroups
 
 
 class _Case(NamedTuple):
+    """One functional collective, and what it must give."""
+
     needs: tuple[str, ...]
     run: Callable[[Any, Tensor, Party], Tensor]
     """From torch's module and this rank's input, which has a row for each rank."""
@@ -133,6 +133,8 @@ _three_ranks = pytest.mark.ranks(3, isolation="none", timeout=120)
 
 
 class FunctionalTests:
+    """Collectives that return their result, take part in autograd, or are traced."""
+
     @_three_ranks
     @_each(_FUNCTIONAL, "functional")
     def test_functional(self, world: World, function: str) -> None:
@@ -187,6 +189,8 @@ class FunctionalTests:
 
 
 class _Reducing(torch.nn.Module):
+    """A module with a collective in its forward pass."""
+
     def forward(self, x: Tensor) -> Tensor:
         doubled = 2 * x
         dist.all_reduce(doubled)

@@ -1,5 +1,3 @@
-"""Making, describing and destroying groups."""
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +9,8 @@ from .kit.party import Party
 
 
 class GroupTests:
+    """Making, describing and destroying groups."""
+
     @pytest.mark.ranks(1, 3, init=False)
     def test_init_process_group(self, world: World) -> None:
         """The default group reports the rank, size and backend that were asked for."""

@@ -1,5 +1,3 @@
-"""Shapes, offsets and strides."""
-
 from collections.abc import Callable
 
 import pytest
@@ -40,6 +38,8 @@ _UNEVEN = {
 
 
 class LayoutTests:
+    """Shapes, offsets and strides."""
+
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_contiguous(self, world: World, operation: str) -> None:

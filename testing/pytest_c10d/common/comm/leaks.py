@@ -1,5 +1,3 @@
-"""What calls and groups leave behind."""
-
 import ctypes
 import gc
 import sys
@@ -13,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from pytest_c10d import World
 
-from .kit import peers
+from .. import peers
 from .kit.call import OPERATIONS
 from .kit.marks import each, needing
 from .kit.party import Party
@@ -25,6 +23,8 @@ _many_groups = pytest.mark.ranks(timeout=120)
 
 
 class LeakTests:
+    """What calls and groups leave behind."""
+
     @_many_groups
     @needing("all_reduce", "subgroups")
     def test_new_group_leaks_nothing(self, world: World) -> None:
@@ -106,7 +106,7 @@ def _settles(condition: Callable[[], bool]) -> bool:
     if condition():
         return True
     gc.collect()
-    return peers.eventually(condition, polls=500)
+    return peers.soon(condition, 0.5)
 
 
 def _return_freed_memory() -> None:

@@ -1,5 +1,3 @@
-"""Collectives and transfers of Python objects."""
-
 import random
 from collections.abc import Callable
 from typing import Any
@@ -87,6 +85,8 @@ _each_function = pytest.mark.parametrize(
 
 
 class ObjectTests:
+    """Collectives and transfers of Python objects."""
+
     @pytest.mark.ranks(3, isolation="none")
     @_each_function
     def test_objects(self, world: World, function: str) -> None:

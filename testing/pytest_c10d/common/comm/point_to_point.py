@@ -1,5 +1,3 @@
-"""Which receive gets which message."""
-
 import itertools
 from typing import Any
 
@@ -9,9 +7,9 @@ import torch.distributed as dist
 
 from pytest_c10d import World
 
+from .. import peers
 from ..guarded import Guarded, poison
 from ..seeded import Wanted, seeded
-from .kit import peers
 from .kit.marks import needing
 from .kit.party import Party, subgroups
 
@@ -46,6 +44,8 @@ class _Mail:
 
 
 class PointToPointTests:
+    """Which receive gets which message."""
+
     @pytest.mark.ranks(4)
     @needing("send")
     def test_isend_irecv_all_pairs(self, world: World) -> None:

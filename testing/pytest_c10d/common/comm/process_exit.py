@@ -1,5 +1,3 @@
-"""How a process that has used the backend ends."""
-
 import dataclasses
 import pickle
 import subprocess
@@ -8,8 +6,8 @@ import sys
 import pytest
 
 from pytest_c10d import World
+from pytest_c10d._compat.torch_api import keep_gloo_on_loopback
 
-from ..._torch_private import keep_gloo_on_loopback
 from .. import pickling
 from ..timeout.calls import select_device
 from .kit.marks import needing
@@ -20,6 +18,8 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it
 
 
 class ProcessExitTests:
+    """How a process that has used the backend ends."""
+
     @pytest.mark.ranks(init=False, timeout=300)
     @needing("all_reduce")
     def test_interpreter_exits_cleanly(self, world: World) -> None:

@@ -1,5 +1,3 @@
-"""Many calls in a row, and many in flight."""
-
 import itertools
 import random
 
@@ -15,6 +13,8 @@ _MOST_USED = ("all_reduce", "broadcast", "all_gather", "reduce", "gather", "scat
 
 
 class SequenceTests:
+    """Many calls in a row, and many in flight."""
+
     @each(OPERATIONS)
     def test_long_sequence(self, world: World, operation: str) -> None:
         """Each of many hundred calls gets its own result. The first index is the call's."""

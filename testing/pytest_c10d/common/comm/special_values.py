@@ -1,5 +1,3 @@
-"""Reductions of values and tensors that are out of the ordinary."""
-
 import math
 
 import pytest
@@ -18,6 +16,8 @@ _three_ranks = pytest.mark.ranks(3, isolation="none")
 
 
 class SpecialValueTests:
+    """Reductions of values and tensors that are out of the ordinary."""
+
     @_three_ranks
     @pytest.mark.parametrize(
         "op", [pytest.param(op, marks=needing("all_reduce", op)) for op in ("SUM", "MIN", "MAX")]

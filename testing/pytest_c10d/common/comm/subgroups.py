@@ -1,5 +1,3 @@
-"""Operations in groups other than the world."""
-
 import warnings
 from datetime import timedelta
 
@@ -19,6 +17,8 @@ _TO_CONNECT = timedelta(seconds=0.9)
 
 
 class SubgroupTests:
+    """Operations in groups other than the world."""
+
     def test_new_group(self, world: World) -> None:
         """Groups of everyone and of one rank run collectives, or are declared and refused."""
         party = Party(world)

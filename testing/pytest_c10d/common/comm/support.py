@@ -1,5 +1,3 @@
-"""The support tables: each operation with each dtype, and with each reduce op."""
-
 import functools
 from collections.abc import Sequence
 
@@ -8,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
-from pytest_c10d.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
 
 from .kit.call import OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import needing, reusing_ranks
@@ -29,6 +27,8 @@ _DEFINED_ON = {
 
 
 class SupportTests:
+    """The support tables: each operation with each dtype, and with each reduce op."""
+
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize(
         "operation", [pytest.param(name, marks=reusing_ranks(name)) for name in OPERATIONS]

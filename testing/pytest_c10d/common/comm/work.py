@@ -1,5 +1,3 @@
-"""The handles of asynchronous calls."""
-
 from datetime import timedelta
 from typing import Any
 
@@ -8,8 +6,8 @@ import torch
 
 from pytest_c10d import World
 
+from .. import peers
 from ..compare import assert_values
-from .kit import peers
 from .kit.call import COLLECTIVES, FROM_ROOT, TRANSFERS
 from .kit.exchange import Exchange
 from .kit.marks import each, needing
@@ -17,10 +15,12 @@ from .kit.party import Party
 
 # Asynchronous coalesced calls return a future and not a Work.
 _COLLECTIVES = tuple(name for name in COLLECTIVES if not name.endswith("_coalesced"))
-_POLLS_TO_COMPLETE = 700
+_SECONDS_TO_COMPLETE = 0.7
 
 
 class WorkTests:
+    """The handles of asynchronous calls."""
+
     @each([*_COLLECTIVES, *TRANSFERS])
     def test_is_completed_waits_for_peer(self, world: World, operation: str) -> None:
         """`is_completed()` is false as long as the data cannot have come."""
@@ -29,11 +29,11 @@ class WorkTests:
         party.share()
         if party.rank == 1:
             # Not for ever, since a backend may block even in an asynchronous call.
-            peers.hear(world, "looked", polls=200)
+            peers.hear(world, "looked", seconds=0.2)
             peers.tell(world, "coming")
         exchange.start()
         if party.rank == 0:
-            early = peers.eventually(lambda: _completed(exchange.works), polls=10)
+            early = peers.soon(lambda: _completed(exchange.works), 0.01)
             early = early and not peers.heard(world, "coming")
             peers.tell(world, "looked")
             assert not early, f"{exchange} is_completed() on rank 0 before rank 1 has called it"
@@ -60,8 +60,8 @@ class WorkTests:
         exchange.start()
         if party.rank == 1:
             peers.tell(world, "started")
-        peers.eventually(lambda: _completed(exchange.works) or peers.heard(world, "started"))
-        if not peers.eventually(lambda: _completed(exchange.works), _POLLS_TO_COMPLETE):
+        peers.hear(world, "started")
+        if not peers.soon(lambda: _completed(exchange.works), _SECONDS_TO_COMPLETE):
             raise AssertionError(f"{exchange} is never is_completed() unless it is waited for")
         if world.device.type != "cpu":
             # Only `wait` orders the caller's stream after the backend's.

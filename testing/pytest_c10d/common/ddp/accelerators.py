@@ -1,5 +1,3 @@
-"""What depends on the model's device."""
-
 from typing import Any
 
 import pytest
@@ -16,6 +14,8 @@ from .trainer import Trainer, skip_on_cpu
 
 
 class _Sequences(nn.Linear):
+    """A model that takes packed sequences."""
+
     def __init__(self) -> None:
         super().__init__(WIDTH, 3)
 
@@ -26,6 +26,8 @@ class _Sequences(nn.Linear):
 
 
 class AcceleratorTests:
+    """What depends on the model's device."""
+
     def test_ddp_device_ids(self, world: World) -> None:
         """`device_ids` may be absent or empty, or name a GPU by index or as a device."""
         on_gpu = world.device.type != "cpu"

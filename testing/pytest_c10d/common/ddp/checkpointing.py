@@ -1,5 +1,3 @@
-"""Activation checkpointing, which runs parts of the forward pass again during backward."""
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +20,8 @@ _TWICE: Segments = [[0], [1], [0]]
 
 
 class _Checkpointed(nn.Module):
+    """A model whose layers run again in backward."""
+
     def __init__(self, reentrant: bool) -> None:
         super().__init__()
         self.reentrant = reentrant
@@ -51,6 +51,8 @@ def _trainer(
 
 
 class CheckpointingTests:
+    """Activation checkpointing, which runs parts of the forward pass again during backward."""
+
     @pytest.mark.parametrize("reentrant", [False, True], ids=["plain", "reentrant"])
     def test_ddp_checkpoint(self, world: World, reentrant: bool) -> None:
         """Gradients are right when no parameter is in more than one checkpoint."""

@@ -1,5 +1,3 @@
-"""Every rank ends a backward pass with the mean of all ranks' gradients."""
-
 import hashlib
 import inspect
 import time
@@ -23,6 +21,8 @@ _MIB = 2**20
 
 
 class GradientTests:
+    """Every rank ends a backward pass with the mean of all ranks' gradients."""
+
     @pytest.mark.ranks(1, 2, 3, 4)
     def test_ddp_matches_single_process(self, world: World) -> None:
         """Training on shards follows training on the whole batch, however it is bucketed."""

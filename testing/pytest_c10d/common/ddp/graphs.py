@@ -1,5 +1,3 @@
-"""Models and training loops that are more than one pass through every parameter."""
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +28,8 @@ class _Heads(nn.Module):
 
 @dataclass
 class _Record:
+    """A model's output that is not a tensor."""
+
     value: Any
 
 
@@ -38,6 +38,8 @@ def _using(choose: Callable[[Batch], list[int]]) -> training.Loss:
 
 
 class GraphTests:
+    """Models and training loops that are more than one pass through every parameter."""
+
     @pytest.mark.ranks(3)
     @pytest.mark.c10d_needs("all_reduce", "int32")
     def test_ddp_unused_parameters(self, world: World) -> None:

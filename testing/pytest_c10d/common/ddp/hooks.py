@@ -1,5 +1,3 @@
-"""Communication hooks, which take the place of DDP's own all-reduce."""
-
 from typing import Any
 
 import pytest
@@ -36,6 +34,8 @@ def _train_with(world: World, hook: Any, precision: torch.dtype) -> None:
 
 
 class HookTests:
+    """Communication hooks, which take the place of DDP's own all-reduce."""
+
     def test_ddp_hook_result_becomes_gradient(self, world: World) -> None:
         """The gradient is the value of the hook's future, after all its callbacks."""
 

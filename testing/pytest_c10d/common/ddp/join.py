@@ -1,5 +1,3 @@
-"""Ranks with unequal amounts of data."""
-
 import pytest
 from torch import nn
 
@@ -17,6 +15,8 @@ def _with_buffers() -> nn.Module:
 
 
 class JoinTests:
+    """Ranks with unequal amounts of data."""
+
     @pytest.mark.ranks(len(_STEPS))
     @pytest.mark.c10d_needs("all_reduce", "MAX", "int64")
     @pytest.mark.parametrize("divide_by", ["all_ranks", "active_ranks"])

@@ -1,5 +1,3 @@
-"""PowerSGD, whose callbacks start collectives and wait for them."""
-
 import itertools
 from typing import Any
 
@@ -48,6 +46,8 @@ def _hide_gpus_from_cpu_models(world: World, monkeypatch: pytest.MonkeyPatch) ->
 
 
 class PowerSGDTests:
+    """PowerSGD, whose callbacks start collectives and wait for them."""
+
     def test_ddp_powersgd_hook(self, world: World, monkeypatch: pytest.MonkeyPatch) -> None:
         """Gradients of low rank survive compression, under every mix of options."""
         _hide_gpus_from_cpu_models(world, monkeypatch)

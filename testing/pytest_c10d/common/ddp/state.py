@@ -1,5 +1,3 @@
-"""Construction, buffers, and saving and restoring a model."""
-
 import io
 
 import pytest
@@ -12,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_c10d import World
 
 from .. import compat, training
-from ..blocking import meet
 from ..compare import assert_values
+from ..peers import meet
 from ..training import WIDTH, Batch
 from .trainer import Trainer, Weights
 
@@ -46,6 +44,8 @@ def _assert_same(got: dict[str, Tensor], wanted: dict[str, Tensor], what: str) -
 
 
 class StateTests:
+    """Construction, buffers, and saving and restoring a model."""
+
     @pytest.mark.ranks(3)
     def test_ddp_starts_from_rank_0(self, world: World) -> None:
         """Construction gives every rank rank 0's parameters and buffers, bit for bit."""

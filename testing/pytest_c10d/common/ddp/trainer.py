@@ -18,6 +18,8 @@ TINY_BUCKETS = 1e-6
 
 
 class Trainer:
+    """Runs the model and its twin in step, and compares them."""
+
     def __init__(
         self,
         world: World,

@@ -1,5 +1,3 @@
-"""Making a mesh, above all from groups that exist already."""
-
 from typing import Any
 
 import pytest
@@ -27,6 +25,8 @@ def _assert_like_direct(world: World, mesh: DeviceMesh) -> None:
 
 
 class ConstructionTests:
+    """Making a mesh, above all from groups that exist already."""
+
     @pytest.mark.c10d_needs("init_device_mesh")
     def test_mesh_init_device_mesh(self, world: World) -> None:
         """`init_device_mesh` lays the ranks out in order, with a group along each dimension."""

@@ -1,5 +1,3 @@
-"""Tensors and models spread over a mesh."""
-
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +34,8 @@ def _local_part(whole: Tensor, placements: Sequence[Any], layout: Tensor, world:
 
 
 class ShardingTests:
+    """Tensors and models spread over a mesh."""
+
     @_needs_sharding
     @pytest.mark.c10d_needs("scatter")
     @pytest.mark.c10d_needs("broadcast")

@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from pytest_c10d import Backend, KnownFailure, World
+from pytest_c10d.marks.gates import skip_unsupported
 
 from . import features
 from .team import Team
@@ -20,6 +21,8 @@ three_users = pytest.mark.ranks(3)
 
 @pytest.mark.ranks(1, init=False, isolation="group", diagnose=False, timeout=30)
 class StoreTests:
+    """The base of each topic of store tests."""
+
     backend = Backend("store", backend="gloo")
     """Labels the tests. Only the test that makes a process group uses gloo."""
     unsupported: Collection[str] = ()
@@ -51,7 +54,7 @@ class StoreTests:
         __tracebackhide__ = True
         for feature in needed:
             if not self._has(feature):
-                pytest.skip(f"unsupported: this store has no {feature}")
+                skip_unsupported(f"this store has no {feature}")
 
 
 def check_value(what: str, got: object, wanted: bytes) -> None:

@@ -1,5 +1,3 @@
-"""Queues."""
-
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,6 +12,8 @@ from .values import ODD_VALUES
 
 
 class QueueTests(StoreTests):
+    """Queues."""
+
     def test_queue_order(self, store: Any) -> None:
         """First in, first out, for each queue apart. Length and check follow the contents."""
         self._need("queues")

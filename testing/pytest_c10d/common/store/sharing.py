@@ -1,5 +1,3 @@
-"""Several users at once."""
-
 import time
 from typing import Any
 
@@ -15,6 +13,8 @@ from .team import Team, User, run_threads
 
 
 class SharingTests(StoreTests):
+    """Several users at once."""
+
     @three_users
     def test_others_see_each_write(self, team: Team) -> None:
         """After a change nobody gets an old answer, not even a user who has asked before."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_c10d import World
 
+from .. import peers
 from ..blocking import Call
 
 _LEAST_TURNS = 30
@@ -19,15 +20,16 @@ _EXTRA_SECONDS = 2
 
 @dataclass(frozen=True)
 class User:
+    """One of those who use the store at once."""
+
     index: int
     store: Any
     _world: World
 
     def share(self, topic: str, value: Any) -> list[Any]:
         """Every user's value, once all have given one. It bypasses the store under test."""
-        side = self._world.store
-        side.set(f"{topic}/{self.index}", json.dumps(value))
-        return [json.loads(side.get(f"{topic}/{index}")) for index in range(self._world.size)]
+        told = peers.share(self._world, topic, json.dumps(value), own=self.index) or {}
+        return list(map(json.loads, told.values()))
 
     def meet(self, place: str) -> None:
         self.share(place, None)
@@ -38,21 +40,23 @@ class User:
         The race goes on a little longer for as long as `until` does not hold.
         """
         self.meet("race")
-        side, turns = self._world.store, count()
+        turns = count()
         end = time.monotonic() + _RACE_SECONDS
         while time.monotonic() < end + (0 if until() else _EXTRA_SECONDS):
             yield next(turns)
-        side.set(f"raced/{self.index}", "")
+        peers.tell(self._world, f"raced/{self.index}")
         # On a loaded machine another user may only now be starting.
         everyone = [f"raced/{index}" for index in range(self._world.size)]
         for turn in turns:
             yield turn
-            if turn >= _LEAST_TURNS and side.check(everyone):
+            if turn >= _LEAST_TURNS and peers.heard(self._world, *everyone):
                 return
 
 
 @dataclass(frozen=True)
 class Team:
+    """All of a store's users."""
+
     world: World
     store: Any
     threads: bool
@@ -65,7 +69,7 @@ class Team:
                 script(User(self.world.rank, self.store, self.world))
             finally:
                 # Or the others would race on against a user that has failed.
-                self.world.store.set(f"raced/{self.world.rank}", "")
+                peers.tell(self.world, f"raced/{self.world.rank}")
         elif self.world.rank == 0:
             run_threads(script, self.world, [self.store] * self.world.size)
 

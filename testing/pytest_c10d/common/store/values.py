@@ -1,5 +1,3 @@
-"""What one user writes and reads."""
-
 import random
 from functools import partial
 from typing import Any
@@ -22,6 +20,8 @@ _ODD_KEYS = (
 
 
 class ValueTests(StoreTests):
+    """What one user writes and reads."""
+
     def test_set_get(self, store: Any) -> None:
         """get gives the bytes that were last set, whatever they are, as often as it is asked."""
         for value in (*ODD_VALUES, *reversed(ODD_VALUES)):

@@ -1,5 +1,3 @@
-"""Calls that block: what wakes them, and when they give up."""
-
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -22,6 +20,8 @@ _WRITES: dict[str, Callable[[Any], object]] = {
 
 
 class WaitingTests(StoreTests):
+    """Calls that block: what wakes them, and when they give up."""
+
     @pytest.mark.parametrize("write", _WRITES)
     @three_users
     def test_write_wakes_every_waiter(self, team: Team, write: str) -> None:

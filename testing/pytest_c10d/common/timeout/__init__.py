@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import Backend, World, skip_if_win32
+from pytest_c10d.marks.gates import skip_unsupported
 
 from .. import loopback
-from ..blocking import Call, meet
+from ..blocking import Call
+from ..peers import meet
 from . import scenarios
 from .stall import check_stall
 
@@ -44,7 +46,7 @@ class AbstractTimeoutTest:
         """The timeout of init_process_group bounds a read from the store that it makes."""
         backend, timeout = world.backend, 0.3
         if backend.init:
-            pytest.skip(f"unsupported: {backend} is not made by init_process_group")
+            skip_unsupported(f"{backend} is not made by init_process_group")
         url = loopback.file_url(world.shared_dir / "rendezvous")
         if scheme == "tcp":
             # init_process_group joins this server, where its own would listen on every interface.
@@ -91,7 +93,7 @@ class AbstractTimeoutTest:
         """Work.wait(timeout) returns if the peer comes, and gives up if it does not."""
         names = [name for name in _FAMILIES[family] if world.backend.supports(name)]
         if not names:
-            pytest.skip(f"unsupported: {world.backend} has no {' or '.join(_FAMILIES[family])}")
+            skip_unsupported(f"{world.backend} has no {' or '.join(_FAMILIES[family])}")
         if not world.backend.supports("subgroups"):
             names = names[:1]
         check_stall(world, partial(scenarios.wait_with_timeout, names), absent=1)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pytest_c10d import World
 
 from .. import loopback
-from ..blocking import meet
+from ..peers import meet
 from . import calls
 from .stall import Stall
 

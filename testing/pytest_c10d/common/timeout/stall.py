@@ -12,7 +12,8 @@ import pytest
 
 from pytest_c10d import World
 
-from ..blocking import PATIENCE, Call, check_not_early, meet
+from ..blocking import Call, check_not_early
+from ..peers import PATIENCE, meet
 from . import calls
 from .stand_in import StandIn, stand_in
 
@@ -21,6 +22,8 @@ _TIME_TO_BLOCK = 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Stall:
+    """Calls that an absent rank holds up."""
+
     timeout: float
     calls: Mapping[str, Callable[[], object]]
     """What the ranks that are present call, all at once, by description."""

@@ -24,11 +24,15 @@ Part = Callable[[World, "Connection[Any, Any]"], None]
 
 @dataclasses.dataclass(frozen=True)
 class _Failed:
+    """Tells the rank that its child has failed."""
+
     text: str
 
 
 @dataclasses.dataclass(frozen=True)
 class StandIn:
+    """The rank's handle on its child."""
+
     process: BaseProcess
     pipe: "Connection[Any, Any]"
 

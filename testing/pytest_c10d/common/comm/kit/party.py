@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
-import pytest
 import torch.distributed as dist
 
 from pytest_c10d import Backend, World
+from pytest_c10d.marks.gates import skip_unsupported
 
-from . import peers
+from ... import peers
 from .call import ROOTED, Call, needs_of
 from .exchange import Exchange
 from .plans import PLANS
 
+_LATE_SECONDS = 0.03
 _USUAL_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8")
 _SUBGROUPS: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
 
@@ -66,7 +67,7 @@ class Party:
         """Wait for every member, and give each one's text by global rank."""
         return peers.share(self.world, next(self._topics), text, self.members) or {}
 
-    def let_be_late(self, rank: int, seconds: float = peers.LATE_SECONDS) -> None:
+    def let_be_late(self, rank: int, seconds: float = _LATE_SECONDS) -> None:
         self.share()
         if self.rank == rank:
             time.sleep(seconds)
@@ -78,7 +79,7 @@ class Party:
         try:
             action()
         except Exception as error:
-            told = peers.share(self.world, topic, "raised", self.members, peers.PATIENCE)
+            told = peers.share(self.world, topic, "raised", self.members, seconds=peers.PATIENCE)
             if told is None or not all(told.values()):
                 # The others hang or went on, so this is no clean refusal.
                 raise
@@ -137,7 +138,7 @@ class Party:
 
     def end_unsupported(self, what: str) -> NoReturn:
         __tracebackhide__ = True
-        pytest.skip(f"unsupported: {self.world.backend} has no {what}")
+        skip_unsupported(f"{self.world.backend} has no {what}")
 
     def check_or_confirm_unsupported(self, call: Call) -> None:
         __tracebackhide__ = True

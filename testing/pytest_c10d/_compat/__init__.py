@@ -1,0 +1,1 @@
+"""Private API of pytest, torch and Python, each in a module of its own."""

@@ -1,0 +1,124 @@
+"""Every use of pytest's private API. A test in tests/framework/_compat fails if one moves."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest import threadexception, unraisableexception
+from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
+from _pytest.skipping import xfailed_key
+from _pytest.warnings import catch_warnings_for_item
+
+
+def base_temp(config: pytest.Config) -> Path:
+    factory: pytest.TempPathFactory = config._tmp_path_factory  # type: ignore[attr-defined]
+    return factory.getbasetemp()
+
+
+def move_base_temp(config: pytest.Config, folder: Path) -> None:
+    """Have `tmp_path` made under a folder, which is itself made at first use."""
+    factory = config._tmp_path_factory  # type: ignore[attr-defined]
+    factory._given_basetemp, factory._basetemp = folder, None
+
+
+def tear_down_for(session: pytest.Session, next_item: pytest.Item | None) -> None:
+    """Finish the fixtures that `next_item` does not share."""
+    session._setupstate.teardown_exact(next_item)
+
+
+def renew_request(item: pytest.Item) -> None:
+    """Free the item's fixture values, and make it ready to run again."""
+    item._initrequest()  # type: ignore[attr-defined]
+
+
+def evaluated_xfail(item: pytest.Item) -> Any:
+    """The xfail mark whose condition holds, with `reason` and `raises`, or None."""
+    return item.stash.get(xfailed_key, None)
+
+
+def forget_xfail(item: pytest.Item) -> None:
+    """Keep pytest from judging a report that has been judged already."""
+    item.stash[xfailed_key] = None
+
+
+def redirect_terminal(config: pytest.Config, file: Any) -> Any:
+    """Gives the file that it wrote to until now, if there is a terminal."""
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        before, reporter._tw._file = reporter._tw._file, file
+        return before
+    return None
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    redirect_terminal(config, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+
+
+def drop_session_finish(config: pytest.Config, of: Callable[[object], bool]) -> None:
+    """Keep some plugins from hearing that the session ends, which is when they write reports."""
+    hook = config.hook.pytest_sessionfinish
+    for plugin in {id(one.plugin): one.plugin for one in hook.get_hookimpls()}.values():
+        if of(plugin):
+            hook._remove_plugin(plugin)
+    if coverage := config.pluginmanager.get_plugin("_cov"):
+        # pytest-cov writes its own at the end of the test loop.
+        coverage._disabled = True
+
+
+def raw_ini_value(config: pytest.Config, name: str) -> object:
+    """As the file has it. `getini` takes one TOML type for each option, and refuses the rest."""
+    values = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
+    return getattr(values[name], "value", values[name])
+
+
+def recorded_errors(item: pytest.Item) -> list[BaseException]:
+    """What a unittest case has raised so far, while its `tearDown` is still running."""
+    return [excinfo.value for excinfo in getattr(item, "_excinfo", None) or ()]
+
+
+def recording_warnings(config: pytest.Config) -> AbstractContextManager[None]:
+    """Applies the run's warning filters, and hands what passes them to the plugins."""
+    return catch_warnings_for_item(config, config.hook, "runtest", None)
+
+
+def warn_of_stray_exceptions(config: pytest.Config) -> None:
+    """Unraisable ones and those of threads. Before 8.4, pytest looks only within a phase."""
+    for module, name, queue in (
+        (unraisableexception, "collect_unraisable", "unraisable_exceptions"),
+        (threadexception, "collect_thread_exception", "thread_exceptions"),
+    ):
+        if hasattr(module, name) and getattr(module, queue) in config.stash:
+            getattr(module, name)(config)
+
+
+def log_formatter(config: pytest.Config) -> tuple[logging.Formatter, int | None] | None:
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    return (plugin.formatter, plugin.log_level) if plugin else None
+
+
+def join_tracebacks(parts: Sequence[Any], path: str, lineno: int, summary: str) -> Any:
+    """One failure representation out of texts and pytest's own representations."""
+    crash = ReprFileLocation(path, lineno, summary)
+    chain: list[Any] = []
+    for part in parts:
+        if hasattr(part, "reprtraceback"):
+            chain += getattr(part, "chain", [(part.reprtraceback, part.reprcrash, None)])
+        else:
+            chain.append((ReprTracebackNative([f"\n{part}\n"]), None, None))
+    chain[-1] = (chain[-1][0], crash, chain[-1][2])
+    return ExceptionChainRepr(chain)
+
+
+def make_skip(reason: str, *, at_item: bool) -> BaseException:
+    """`at_item` puts the test's own location in the summary, as a skip mark does."""
+    return pytest.skip.Exception(reason, _use_item_location=at_item)
+
+
+def drop_frames_with_no_line(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """Python can deliver a signal at a jump that has no line, and pytest crashes on showing it."""
+    excinfo.traceback = excinfo.traceback.filter(
+        lambda entry: entry._rawentry.tb_lineno not in (None, -1)
+    )

@@ -1,0 +1,1 @@
+"""Other harnesses' tests on this runner, one harness to a file."""

@@ -1,0 +1,1 @@
+"""What a backend is, what it can do, and the ones that are known."""

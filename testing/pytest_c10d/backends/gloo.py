@@ -1,0 +1,38 @@
+"""Gloo, on CPU."""
+
+from importlib import metadata
+
+from .backend import Backend
+from .capabilities.comm import OPERATIONS
+from .gloo_defects import comm, timeouts, training
+
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_ONLY_SENT = ("int16", "uint16", "uint32", "uint64", *_FLOAT8)
+_ANY_DTYPE = ("send", "recv", "batch_isend_irecv", "barrier", "monitored_barrier")
+
+
+def _installed_release() -> tuple[int, ...]:
+    """Read from the package's metadata, since importing torch takes seconds."""
+    try:
+        return tuple(int(part) for part in metadata.version("torch").split(".")[:2])
+    except (metadata.PackageNotFoundError, ValueError):
+        return (2, 13)
+
+
+def _unsupported(release: tuple[int, ...]) -> set[str]:
+    collectives = [name for name in OPERATIONS if name not in _ANY_DTYPE]
+    names = {f"{operation}+{dtype}" for operation in collectives for dtype in _ONLY_SENT}
+    names |= {"gather+complex64", "gather+complex128", "all_gather+uneven", "all_to_all+uneven"}
+    names |= {"PREMUL_SUM", "float16_avg_range", "min_max_keep_nan", "reduce_keeps_inputs"}
+    if release <= (2, 10):
+        names.add("all_to_all")
+    if release > (2, 13):
+        names -= {f"broadcast+{dtype}" for dtype in _FLOAT8}
+    return names
+
+
+GLOO = Backend(
+    "gloo",
+    unsupported=_unsupported(_installed_release()),
+    known_failures=(*comm.DEFECTS, *training.DEFECTS, *timeouts.DEFECTS),
+)

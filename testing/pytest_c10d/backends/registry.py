@@ -1,0 +1,143 @@
+"""From the name that a user typed to a `Backend`."""
+
+import dataclasses
+import functools
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from importlib import metadata
+
+from ..errors import Misuse
+from .backend import Backend
+from .gloo import GLOO
+from .nccl import NCCL
+
+ENTRY_POINT_GROUP = "pytest_c10d.backends"
+
+_BUILT_IN = {
+    "gloo": GLOO,
+    "nccl": NCCL,
+    "mpi": Backend("mpi"),
+    "ucc": Backend("ucc"),
+    "xccl": Backend("xccl", device="xpu"),
+}
+TORCH_BACKENDS = frozenset(_BUILT_IN)
+_DEVICE_TYPES = {"cpu", "cuda", "hpu", "mps", "mtia", "npu", "xla", "xpu"}
+
+
+@functools.cache
+def resolve(text: str, setup: str | None = None) -> Backend:
+    """Describe a name, a string like "cpu:gloo,cuda:nccl", or "module:ATTRIBUTE".
+
+    A name that nobody describes gets a bare description. Whether torch knows it is decided
+    later, by `check_known`, since a test module may still register it.
+    """
+    backend = _describe(text.strip())
+    if setup is None:
+        return backend
+    return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
+
+
+def split(text: str) -> list[str]:
+    """The backends in a list with commas or spaces. "cpu:gloo,cuda:nccl" is one."""
+    names: list[str] = []
+    for chain in re.sub(r"\s*([,:=])\s*", r"\1", text).split():
+        parts = list(filter(None, chain.split(",")))
+        for_devices = [part for part in parts if ":" in part and _is_device(part)]
+        if not for_devices:
+            names += (part if ":" in part else part.lower() for part in parts)
+        elif all(":" in part for part in parts) and _is_device(parts[0]):
+            names.append(",".join(parts).lower())
+        else:
+            raise Misuse(
+                f"{chain!r} mixes whole backends with ones for a device, like {for_devices[0]!r}; "
+                "put a space and no comma between backends"
+            )
+    if not names:
+        raise Misuse("a backend's name cannot be empty")
+    return list(dict.fromkeys(names))
+
+
+def _is_device(part: str) -> bool:
+    return part.partition(":")[0].strip().lower() in _DEVICE_TYPES
+
+
+def source_of(text: str) -> str | None:
+    """The "module:ATTRIBUTE" that holds a backend's description, if any does."""
+    name = text.strip().lower()
+    if name in _BUILT_IN:
+        return {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}.get(name)
+    if name in offered():
+        return f"{offered()[name].module}:{offered()[name].attr}"
+    is_reference = ":" in name and not _is_device(name)
+    return text.strip() if is_reference else None
+
+
+def check_known(backend: Backend) -> None:
+    """Refuse a backend that nothing has registered and nothing will."""
+    if backend.setup or backend.init:
+        return
+    known = TORCH_BACKENDS | registered_with_torch()
+    for name in backend.torch_backends:
+        if name not in known:
+            choices = ", ".join(sorted(known | set(offered())))
+            raise Misuse(
+                f"unknown backend {name!r}; choose from {choices}, "
+                "or give it a setup hook that registers it"
+            )
+
+
+def registered_with_torch() -> frozenset[str]:
+    # Nothing can have registered a backend without importing torch.
+    table = getattr(sys.modules.get("torch.distributed"), "Backend", None)
+    return frozenset(getattr(table, "backend_list", ())) - {"undefined"}
+
+
+@functools.cache
+def offered() -> dict[str, metadata.EntryPoint]:
+    """The descriptions that installed packages offer, by name."""
+    return {entry.name.lower(): entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _describe(text: str) -> Backend:
+    name = text.lower()
+    if not name:
+        raise Misuse("a backend's name cannot be empty")
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if source := source_of(text):
+        return _load(source)
+    if len(split(text)) > 1:
+        raise Misuse(f"{text!r} names several backends, where one is wanted")
+    if ":" not in name:
+        return Backend(name)
+    devices = [part.partition(":")[0].strip() for part in name.split(",")]
+    return Backend(name, device=next((device for device in devices if device != "cpu"), "cpu"))
+
+
+def _load(reference: str) -> Backend:
+    found = _import(reference, repr(reference))
+    if not isinstance(found, Backend):
+        raise Misuse(f"{reference!r} holds a {type(found).__name__}, not a pytest_c10d.Backend")
+    return found
+
+
+def _run_setup(reference: str, described: Callable[[], object] | None) -> None:
+    __tracebackhide__ = True
+    what = f"the setup hook {reference!r}"
+    found = _import(reference if ":" in reference else f"{reference}:", what)
+    if ":" in reference:
+        if not callable(found):
+            raise Misuse(f"{what} is a {type(found).__name__}, not a function")
+        found()
+    if described:
+        described()
+
+
+def _import(reference: str, what: str) -> object:
+    __tracebackhide__ = True
+    try:
+        return pkgutil.resolve_name(reference)
+    except (Exception, SystemExit) as error:
+        raise Misuse(f"cannot load {what}: {type(error).__name__}: {error}") from None

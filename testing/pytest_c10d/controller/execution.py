@@ -1,0 +1,243 @@
+"""One test on its ranks, from starting them to letting them go."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..diagnosis.watch import Watch
+from ..launch.files import STREAMS, label
+from ..marks.body import Body
+from ..marks.marker import Case
+from ..protocol.orders import Job, Leave, Phase, Step, Stop, TestKey, When
+from ..protocol.reports import Finding, PhaseResult, Report
+from ..protocol.trace import Status
+from ..protocol.words import name_ranks
+from ..verdict import notes
+from ..verdict.decision import Expected, Verdict, decide
+from . import edits
+from .gpus.placement import Placement
+from .pools import Pool, Pools
+from .supervisor import Supervisor
+
+CLEAN_UP_SECONDS = 5.0
+"""How long teardown may take once a test has been stopped."""
+_LEAST_GROUP_SECONDS = 20.0
+"""Making and destroying the group is not the test's time, so a short deadline does not apply."""
+
+Output = Callable[[str, str], None]
+"""Takes a stream's name and labelled text."""
+
+
+class Execution:
+    """Runs phases on all of a pool's ranks in step. Each method gives its last phase's verdict."""
+
+    def __init__(
+        self,
+        pools: Pools,
+        pool: Pool,
+        timeout: float,
+        *,
+        live: bool,
+        trace: bool = False,
+        diagnose: bool = False,
+        without: frozenset[int] = frozenset(),
+    ) -> None:
+        self._pools, self._pool, self._timeout = pools, pool, timeout
+        self._live, self._trace, self._diagnose = live, trace, diagnose
+        self._diagnosis = Watch([rank.files.trace for rank in pool.ranks], checks=diagnose)
+        watch = self._diagnosis if trace else None
+        self._supervisor = Supervisor(pool.ranks, self._tick, watch, without)
+        self._new = [rank for rank in pool.ranks if not rank.started]
+        self._phase: Phase = "leave"
+        self._deadline: float | None = None
+        self._has_failed = bool(without)
+        self._is_red = self._was_stopped = False
+        self._has_tags = True
+        self._store: str | None = None
+        self._torn_down: PhaseResult | None = None
+        self._evidence: tuple[list[Status], str] = ([], "")
+        """The ranks' statuses and stderr, from before the last of them were stopped."""
+        self.expected = Expected()
+        self.is_over = False
+        self.reports: list[Report] = []
+        """The ranks' reports that have not been passed on yet."""
+
+    def set_up(self, body: Body, case: Case, placement: Placement, seed: int) -> Verdict:
+        start_timeout = self._pools.workspace.start_timeout
+        verdict = self._decide(self._gather("start", start_timeout, start_timeout))
+        if verdict.causes:
+            return verdict
+        for rank in self._new:
+            # What a spawned rank printed while collecting, the controller has printed too.
+            rank.files.skip()
+        self._new = []
+        self._has_tags = case.backend.supports("tags")
+        leader, limit = self._pools.leader, self._group_seconds
+        folder = self._pools.workspace.new_path("world")
+        self._store, self._phase = f"{folder}.store", "join"
+        for number, rank in enumerate(self._pool.ranks):
+            job = Job(
+                *(body, number, case.size, seed, self._timeout, limit, folder.name, self._trace),
+                env={**(placement.env[number] if placement.env else {}), **case.env},
+                device=placement.devices[number] if placement.devices else None,
+                store_address=leader.store_address if leader else None,
+                hosts=leader.cluster.hosts(case.size) if leader else 1,
+            )
+            rank.send(job)
+            self._pool.last_tests[number] = body.test[1]
+        verdict = self._decide(self._gather("join", limit, limit))
+        self._pools.reap()
+        if verdict.outcome != "passed":
+            return verdict
+        self._deadline = time.monotonic() + self._timeout
+        return self._decide(self._step("setup"))
+
+    def call(self) -> Verdict:
+        result = self._step("call")
+        if finding := self._unmatched(result):
+            # A fixture's teardown may yet match the call. If it does not, the test is to blame.
+            self._torn_down = self._step("teardown")
+            if self._left_behind():
+                self._torn_down = replace(self._torn_down, finding=None, follows_failure=True)
+                result = replace(result, finding=finding)
+        return self._decide(result)
+
+    def tear_down(self, next_test: TestKey | None) -> Verdict:
+        if self._deadline is None:
+            return self.leave(exit=True)
+        keep = self._pool.isolation != "process" and not (self._has_failed or self._torn_down)
+        result = self._torn_down or self._step("teardown", next_test if keep else None)
+        verdict = self._decide(replace(result, finding=self._unmatched(result) or result.finding))
+        keep = keep and not verdict.causes
+        if not self._has_failed:
+            self._pool.launcher.learn(result.reports[0].imported)
+        if keep and self._pool.isolation == "none" and all(r.group_intact for r in result.reports):
+            # With no trace, unequal counts are the only sign of a call that is still open.
+            is_uneven = not self._trace and len({r.group_calls for r in result.reports}) > 1
+            keep = not (is_uneven or self._left_behind() or self._diagnosis.has_spoilt_a_group())
+            if keep:
+                self.is_over = True
+                return verdict
+        left = self.leave(exit=not keep)
+        is_worse = verdict.outcome == "passed" or verdict.outcome != left.outcome == "failed"
+        return left if is_worse else verdict
+
+    def leave(self, *, exit: bool, seconds: float | None = None) -> Verdict:
+        limit = seconds or self._group_seconds
+        # Destroying a group waits for its unfinished calls, which after a failure never finish.
+        self._supervisor.send(Leave(limit, exit, not self._has_failed, self._is_red))
+        verdict = self._decide(self._gather("leave", limit, limit))
+        if exit or self._has_failed:
+            self._pools.dismiss(self._pool)
+        if self._store:
+            with contextlib.suppress(OSError):
+                os.unlink(self._store)
+        self.is_over = True
+        return verdict
+
+    def abandon(self, *, gently: bool) -> None:
+        """The controller cannot go on. A second Ctrl-C cuts the gentle way short."""
+        try:
+            if gently and not self.is_over and self._phase != "start":
+                if self._phase not in ("teardown", "leave"):
+                    self._supervisor.send(Stop())
+                leave = Leave(CLEAN_UP_SECONDS, exit=True, destroy=False, is_failed=True)
+                self._supervisor.send(leave)
+                self._supervisor.await_exits(CLEAN_UP_SECONDS)
+        except KeyboardInterrupt:
+            self._pools.patience = 0
+            raise
+        finally:
+            for rank in self._pool.ranks:
+                rank.kill()
+            if not self.is_over:
+                self._pools.dismiss(self._pool)
+            self.is_over = True
+
+    def take_output(self, output: Output) -> None:
+        if self._live:
+            self._echo(unfinished=True)
+        for stream in ("log",) if self._live else STREAMS:
+            texts = [label(n, rank.files.take(stream)) for n, rank in enumerate(self._pool.ranks)]
+            if any(texts):
+                output(stream, "".join(texts))
+
+    @property
+    def _group_seconds(self) -> float:
+        least = _LEAST_GROUP_SECONDS + len(self._pool.ranks)
+        return least if self._is_red else max(self._timeout, least)
+
+    def _step(self, phase: When, next_test: TestKey | None = None) -> PhaseResult:
+        assert self._deadline is not None
+        left, limit = self._deadline - time.monotonic(), self._timeout
+        is_formality = self._was_stopped and self._is_red
+        if is_formality or (self._has_failed and left < CLEAN_UP_SECONDS):
+            left = limit = CLEAN_UP_SECONDS
+        self._phase = phase
+        self._supervisor.send(Step(phase, left, next_test))
+        result = self._gather(phase, left, limit)
+        if is_formality and result.expired:
+            slow = name_ranks(known.rank for known in result.ranks if known.stopped)
+            test = self._pool.last_tests[0]
+            self._pools.notes.append(f"{test}: teardown on {slow} was cut short after {limit:g} s")
+            return replace(result, expired=None)
+        return result
+
+    def _gather(self, phase: Phase, seconds: float, limit: float) -> PhaseResult:
+        """All that can be known of a phase. No rank is still busy with it afterwards."""
+        self._phase = phase
+        result = self._supervisor.watch(phase, seconds, limit, self.expected)
+        self._tick()
+        busy = any(known.stopped for known in result.ranks)
+        if phase != "start" and result.finding is None:
+            finding = self._diagnosis.conclude(interrupted=busy) or edits.disagreement(result)
+            result = replace(result, finding=finding)
+        if not result.is_clean:
+            stderr = "".join(rank.files.peek("stderr") for rank in self._pool.ranks)
+            self._evidence = self._diagnosis.statuses(), stderr
+            self._was_stopped |= busy
+            result = self._supervisor.stop(result)
+        self.reports += result.reports
+        return result
+
+    def _decide(self, result: PhaseResult) -> Verdict:
+        verdict = decide(result, self.expected)
+        if not verdict.causes:
+            return verdict
+        self._has_failed = True
+        self._is_red |= verdict.outcome == "failed"
+        if result.finding:
+            self._supervisor.failed.update(range(result.size))
+        self._diagnosis.stop_following()
+        is_unexplained = {"crash", "hang"} & set(verdict.kinds) and result.phase != "leave"
+        if is_unexplained or result.phase in ("start", "join"):
+            self._pools.workspace.check_has_room()
+        return notes.annotate(verdict, self._diagnosis, *self._evidence)
+
+    def _unmatched(self, result: PhaseResult) -> Finding | None:
+        """Only where nothing else has gone wrong, which would explain it."""
+        is_news = self._diagnose and result.is_clean and not self._has_failed
+        return self._left_behind() if is_news else None
+
+    def _left_behind(self) -> Finding | None:
+        return self._diagnosis.left_behind(has_tags=self._has_tags)
+
+    def _tick(self) -> None:
+        # Ranks can end without their folder.
+        if self._phase != "leave":
+            self._pools.workspace.check_exists()
+        if self._live:
+            self._echo()
+
+    def _echo(self, *, unfinished: bool = False) -> None:
+        for number, rank in enumerate(self._pool.ranks):
+            if rank in self._new:
+                continue
+            for stream, target in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+                if text := rank.files.take_lines(stream, unfinished=unfinished):
+                    encoding = target.encoding or "utf-8"
+                    target.write(label(number, text).encode(encoding, "replace").decode(encoding))
+                    target.flush()

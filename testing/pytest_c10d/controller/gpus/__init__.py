@@ -1,0 +1,1 @@
+"""Which devices a test gets, and keeping other runs off them."""

@@ -1,0 +1,235 @@
+import contextlib
+import functools
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .._compat import pytest_api
+from ..backends import registry
+from ..backends.backend import Backend
+from ..errors import NO_DEBUGGER, Misuse, StartError
+from ..launch.local import LocalLaunchers
+from ..launch.torchrun.leader import Leader
+from ..launch.workspace import Workspace, WorkspaceMaker
+from ..marks import expectations, gates, marker
+from ..marks.body import Body
+from ..marks.options import SETTINGS, chosen_options, seed_of
+from ..unpatched import unpatched
+from . import admission, reporting
+from .execution import CLEAN_UP_SECONDS
+from .pools import Pools
+from .ranked_test import RankedTest
+from .retirement import retire
+
+_RANKED = pytest.StashKey[RankedTest]()
+_WITHIN_CALL = pytest.StashKey[RankedTest]()
+
+
+class Controller:
+    """The hooks by which a pytest run hands its ranked tests to ranks."""
+
+    workspace_maker: WorkspaceMaker
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._collected: list[pytest.Function] = []
+        self._launchers = LocalLaunchers(self._settings, self._make_workspace)
+        self._pools = Pools(self._settings, self._launchers)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        self.workspace_maker = WorkspaceMaker(self._config)
+        self._config.add_cleanup(self._pools.close)
+
+    def lead(self, leader: Leader | None) -> None:
+        """Reach ranks through torchrun's other processes from now on, or no longer."""
+        self._pools.leader = leader
+        if leader:
+            leader.welcome(seed_of(self._config), chosen_options(self._config))
+
+    def warm_up(self) -> None:
+        """For a front end that is sure to use ranks: the template then collects while this does."""
+        with contextlib.suppress(OSError, StartError):
+            # The first test says what is wrong.
+            self._launchers.warm_up((), ())
+
+    def note(self, text: str) -> None:
+        """Have the run's summary say this, once."""
+        self._pools.notes.append(text)
+
+    def run_within_call(self, item: pytest.Function, case: marker.Case, body: Body) -> None:
+        """Run an unmarked item on ranks, from within its own call, and raise as that ended."""
+        __tracebackhide__ = True
+        item.stash[_WITHIN_CALL] = ranked = RankedTest(item, self._pools, (case, body))
+        ranked.run_whole()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        """Sees every parameter of a test, even when the command line picks one by its id."""
+        made = yield
+        several = made if isinstance(made, list) else [made]
+        self._collected += [item for item in several if isinstance(item, pytest.Function)]
+        return made
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if isinstance(item, pytest.Function) and marker.is_testcase(item):
+            # unittest's ids cannot hold parameters, but -k can still match them.
+            with contextlib.suppress(Misuse):
+                item.extra_keyword_matches.add(marker.case_of(item).label)
+            self._collected.append(item)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if not (session.testsfailed or hasattr(self._config, "workerinput")):
+            try:
+                self._check_names()
+                admission.check_requirements(self._settings)
+                expectations.check_all_match(self._tests)
+            except (Misuse, StartError) as error:
+                raise pytest.UsageError(str(error)) from None
+        return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """pytest-timeout's limit becomes the deadline, whose report has the ranks' stacks."""
+        if ranked := self._take_over(item):
+            ranked.outer_timeout = settings.timeout
+            return True
+        return None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_early(self, item: pytest.Item) -> Generator[None]:
+        if self._take_over(item) and self._wants_debugger:
+            self._pools.notes.append(NO_DEBUGGER)
+        return (yield)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """After pytest's own skip marks, and before the item is set up."""
+        __tracebackhide__ = True
+        ranked = item.stash.get(_RANKED, None)
+        if not ranked and not any(mark.name in gates.DESCRIPTIONS for mark in item.iter_markers()):
+            return
+        try:
+            obstacle = self._admit(item)
+        except (Misuse, StartError) as error:
+            if ranked:
+                ranked.refuse(str(error))
+            pytest_api.forget_xfail(item)
+            raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
+        if obstacle and obstacle.unsupported:
+            gates.skip_unsupported(obstacle.reason, at_item=True)
+        if obstacle:
+            raise pytest_api.make_skip(obstacle.reason, at_item=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        __tracebackhide__ = True
+        if ranked := item.stash.get(_RANKED, None):
+            ranked.next_item = nextitem
+        try:
+            return (yield)
+        finally:
+            if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                self._tidy(item, is_last=nextitem is None)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """The innermost wrapper, so that other plugins see the verdict in the report."""
+        report = yield
+        ranked = item.stash.get(_RANKED, None) or item.stash.get(_WITHIN_CALL, None)
+        if ranked and ranked.amend(report) and self._wants_debugger:
+            # pdb would open in the runner's frames, where there is nothing to see.
+            call.excinfo = None
+        if ranked:
+            report.c10d_is_ranked = True  # type: ignore[attr-defined]
+        if call.when == "teardown" and self._pools.problems:
+            reporting.add_problems(item, report, self._pools.problems)
+            self._pools.problems.clear()
+        if self._pools.notes:
+            report.c10d_notes = self._pools.notes.copy()  # type: ignore[attr-defined]
+            self._pools.notes.clear()
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Ranks are left only if the run was cut short."""
+        self._pools.patience = min(self._pools.patience, CLEAN_UP_SECONDS)
+        # A second Ctrl-C ends them at once, and the summary still follows.
+        with contextlib.suppress(KeyboardInterrupt):
+            self._tidy(session, is_last=True, seconds=self._pools.patience)
+        if self._pools.problems:
+            print("", *self._pools.problems, sep="\nc10d: ", file=sys.stderr)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def _tidy(
+        self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
+    ) -> None:
+        try:
+            if self._pools.patience:
+                retire(node, self._pools, everything=is_last, seconds=seconds)
+        except KeyboardInterrupt:
+            self._pools.patience = 0
+            raise
+        finally:
+            if is_last:
+                with unpatched():
+                    self._pools.close()
+
+    def _make_workspace(self) -> Workspace:
+        leader, maker = self._pools.leader, self.workspace_maker
+        return leader.make_workspace(maker) if leader else maker.make()
+
+    @property
+    def _wants_debugger(self) -> bool:
+        return any(self._config.getoption(name, False) for name in ("usepdb", "trace"))
+
+    def _take_over(self, item: pytest.Item) -> RankedTest | None:
+        if _RANKED in item.stash:
+            return item.stash[_RANKED]
+        if not marker.is_ranked(item) or self._config.getoption("setupplan", False):
+            return None
+        item.stash[_RANKED] = ranked = RankedTest(item, self._pools)  # type: ignore[arg-type]
+        # Replacing the whole protocol would skip the teardown of the modules around the item.
+        vars(item).update(setup=ranked.setup, runtest=ranked.runtest, teardown=ranked.teardown)
+        return ranked
+
+    @unpatched()
+    def _admit(self, item: pytest.Item) -> admission.Obstacle | None:
+        case = marker.case_of(item) if marker.is_ranked(item) else None
+        if hasattr(self._config, "workerinput") and (problem := self._stale_known_failures):
+            raise Misuse(problem)
+        for obstacle in admission.obstacles(item, case):
+            if name := admission.requirement_broken_by(obstacle, self._settings):
+                raise Misuse(f"--c10d-require {name}: {obstacle.reason}")
+            return obstacle
+        return None
+
+    def _check_names(self) -> None:
+        for name in self._settings.backends:
+            backend = registry.resolve(name, self._settings.setup)
+            # xdist's controller collects nothing, so has not seen what test modules register.
+            if not self._config.pluginmanager.has_plugin("dsession"):
+                registry.check_known(backend)
+
+    @property
+    def _tests(self) -> list[tuple[pytest.Function, Backend | None]]:
+        return [(item, marker.backend_of(item)) for item in self._collected]
+
+    @functools.cached_property
+    def _stale_known_failures(self) -> str | None:
+        """An xdist worker cannot end the run with a usage error, so its tests carry it."""
+        try:
+            expectations.check_all_match(self._tests)
+        except Misuse as error:
+            return str(error)
+        return None
+
+
+CONTROLLER = pytest.StashKey[Controller]()

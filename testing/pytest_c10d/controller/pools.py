@@ -1,0 +1,122 @@
+import dataclasses
+from dataclasses import dataclass, field
+
+from ..launch.base import Launcher, RankProcess
+from ..launch.local import LocalLaunchers, read_at_import
+from ..launch.torchrun.leader import Leader, TorchrunLauncher
+from ..launch.workspace import Workspace
+from ..marks.marker import Case
+from ..marks.options import Isolation, Settings
+from ..protocol.orders import Environment
+from .gpus.placement import Placement
+
+_MOST_POOLS = 4
+
+
+@dataclass
+class Pool:
+    """Ranks that were started alike. A test runs on the first of a pool that is kept."""
+
+    ranks: list[RankProcess]
+    isolation: Isolation
+    launcher: Launcher
+    started_with: Environment
+    key: object = None
+    """What a test must share with it to use it. None if it serves one test only."""
+    last_tests: dict[int, str] = field(default_factory=dict)
+    """By rank, the id of the last test that it ran."""
+    ended: frozenset[int] = frozenset()
+    """Ranks that have gone with a test which did not need the whole pool."""
+
+
+class Pools:
+    """The run's rank processes: which are new for a test, and which are kept between tests."""
+
+    def __init__(self, settings: Settings, local: LocalLaunchers) -> None:
+        self._settings = settings
+        self._local = local
+        self._kept: dict[object, Pool] = {}
+        self._leaving: list[RankProcess] = []
+        self._remains: list[Pool] = []
+        self.leader: Leader | None = None
+        """Under torchrun, the way to the other launched processes."""
+        self.notes = local.notes
+        """What the summary should say, and has not been told yet."""
+        self.problems = local.problems
+        """What went wrong outside any test, and has not failed the run yet."""
+        self.patience = 60.0
+        """How many seconds a template has to end its session."""
+
+    @property
+    def workspace(self) -> Workspace:
+        return self._local.workspace
+
+    def start_afresh(self) -> None:
+        """With new processes, since the old ones write to files that are gone."""
+        self.notes.append(f"the temp folder {self.workspace.folder} was removed, and made again")
+        self.workspace.make_folders()
+        self.close()
+
+    def acquire(self, case: Case, placement: Placement) -> Pool:
+        env = read_at_import(case.env)
+        if self.leader:
+            # So that their templates start while this one's does.
+            self.leader.tell_all("warm_up", env)
+        launcher = self._local.launcher(env, [pool.started_with for pool in self._kept.values()])
+        if self.leader:
+            launcher = TorchrunLauncher(self.leader, launcher, env)
+        default: Isolation = "process" if self._local.start == "fork" else "group"
+        isolation = case.isolation or self._settings.isolation or default
+        if isolation == "none" and not case.init:
+            isolation = "group"
+        if isolation == "process":
+            return Pool(launcher.start(case.size), isolation, launcher, env)
+        # Libraries cache what they read from the environment, a process keeps its device, and
+        # nothing undoes a backend's setup.
+        key: object = (tuple(sorted(case.env.items())), placement.devices, id(case.backend.setup))
+        if isolation == "none":
+            key = (key, case.backend, case.size)
+        pool = self._kept.pop(key, None) or Pool([], isolation, launcher, env, key)
+        self._kept[key] = pool
+        if len(pool.ranks) < case.size:
+            pool.ranks += launcher.start(case.size - len(pool.ranks))
+        return dataclasses.replace(pool, ranks=pool.ranks[: case.size], launcher=launcher)
+
+    def take_pools(self, *, everything: bool) -> list[Pool]:
+        """Gives up those that cannot serve again: broken ones, and the least recently used."""
+        surplus = list(self._kept)[:-_MOST_POOLS]
+        keys = [
+            key
+            for key, pool in self._kept.items()
+            if everything or key in surplus or any(rank.receive() for rank in pool.ranks)
+        ]
+        taken, self._remains = self._remains, []
+        return [*taken, *map(self._kept.pop, keys)]
+
+    def dismiss(self, used: Pool) -> None:
+        """Be done with a test's ranks. The rest of their pool is left to be retired."""
+        pool = self._kept.pop(used.key, used)
+        self._leaving += (rank for n, rank in enumerate(used.ranks) if n not in used.ended)
+        if len(pool.ranks) > len(used.ranks):
+            ended = frozenset(range(len(used.ranks)))
+            self._remains.append(dataclasses.replace(pool, key=None, ended=ended))
+
+    def reap(self) -> None:
+        """Make sure that dismissed ranks are gone, with whatever they held."""
+        leaving, self._leaving = self._leaving, []
+        for rank in leaving:
+            rank.kill()
+        for rank in leaving:
+            rank.close()
+            rank.files.discard()
+
+    def close(self) -> None:
+        for pool in self.take_pools(everything=True):
+            self.dismiss(pool)
+        try:
+            self._local.finish(self.patience)
+            if self.leader:
+                self.problems += self.leader.finish(self.patience)
+        finally:
+            self._local.finish(0)
+            self.reap()

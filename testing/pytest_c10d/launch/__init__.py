@@ -1,0 +1,1 @@
+"""Making and ending ranks' processes."""

@@ -1,0 +1,80 @@
+"""What every launcher offers."""
+
+import contextlib
+import select
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from ..protocol.orders import Order
+from ..protocol.reports import Exited, Report
+from .files import RankFiles
+
+
+class RankProcess(Protocol):
+    """A process that can be a rank. It first reports the phase "start"."""
+
+    files: RankFiles
+    started: bool
+
+    def send(self, command: Order) -> None:
+        """Never fails: a dead process shows in `receive`."""
+
+    def receive(self) -> Report | Exited | None:
+        """The next event, without waiting. Once the process has ended, always its exit."""
+
+    def waitables(self) -> Sequence[Any]:
+        """What to pass to `multiprocessing.connection.wait` to wake at the next event."""
+
+    def kill(self) -> None:
+        """Begin to end the process and all that it started."""
+
+    def close(self) -> object:
+        """Kill it, wait until it is gone, and free what was held for it."""
+
+
+class Launcher(Protocol):
+    """A way to start ranks: by fork, by spawn, or under torchrun's processes."""
+
+    def start(self, count: int) -> list[RankProcess]:
+        """Begin to start processes, without waiting for them."""
+
+    def learn(self, modules: Sequence[str]) -> None:
+        """Hear of modules that a rank had to import."""
+
+
+class Channel:
+    """One end of a pipe, which goes quiet instead of raising when the other end is gone."""
+
+    def __init__(self, connection: "Connection[Any, Any]") -> None:
+        self.connection = connection
+
+    @property
+    def is_open(self) -> bool:
+        return not self.connection.closed
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            return self.connection.recv() if self.is_open and self._is_ready() else None
+        except (EOFError, OSError):
+            self.close()
+            return None
+
+    def waitables(self) -> list[Any]:
+        return [self.connection] if self.is_open else []
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _is_ready(self) -> bool:
+        if sys.platform != "linux":
+            return self.connection.poll()
+        # Connection.poll builds a selector each time, which comes to a millisecond a test.
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return bool(poller.poll(0))

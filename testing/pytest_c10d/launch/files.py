@@ -1,0 +1,95 @@
+"""The files in which a rank leaves its output, so that it outlives the rank."""
+
+import contextlib
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..tracing.ring import Reader
+from . import stacks
+
+STREAMS = ("stdout", "stderr", "log")
+_HEAD_BYTES = 8_000
+_TAIL_BYTES = 16_000
+
+
+@dataclass
+class RankFiles:
+    """Files named `<stem>.<stream>`. The rank appends; its supervisor reads what is new."""
+
+    stem: Path
+    _read: dict[str, int] = field(default_factory=dict)
+    _named_in_a_report: bool = False
+
+    def path(self, suffix: str) -> str:
+        return f"{self.stem}.{suffix}"
+
+    @functools.cached_property
+    def trace(self) -> Reader:
+        return Reader(self.path("trace"))
+
+    def open(self, suffix: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        return os.open(self.path(suffix), flags, 0o666)
+
+    def take(self, stream: str) -> str:
+        """What is new, cut to a head and a tail."""
+        start, end = self._read.get(stream, 0), self._size(stream)
+        if end <= start:
+            return ""
+        self._read[stream] = end
+        if end - start <= _HEAD_BYTES + _TAIL_BYTES:
+            return _decode(self._bytes(stream, start, end))
+        self._named_in_a_report = True
+        head = _decode(self._bytes(stream, start, start + _HEAD_BYTES))
+        tail = _decode(self._bytes(stream, end - _TAIL_BYTES, end))
+        cut = end - start - _HEAD_BYTES - _TAIL_BYTES
+        return f"{head}\n... {cut:,} bytes cut; the whole is in {self.path(stream)}\n{tail}"
+
+    def take_lines(self, stream: str, *, unfinished: bool) -> str:
+        """What is new, uncut, up to the last line's end unless `unfinished` lines are wanted."""
+        start, end = self._read.get(stream, 0), self._size(stream)
+        data = self._bytes(stream, start, end) if end > start else b""
+        if not unfinished:
+            data = data[: data.rfind(b"\n") + 1]
+        self._read[stream] = start + len(data)
+        return _decode(data)
+
+    def peek(self, stream: str) -> str:
+        """The tail of what is new, which stays new."""
+        end = self._size(stream)
+        start = max(self._read.get(stream, 0), end - _TAIL_BYTES)
+        return _decode(self._bytes(stream, start, end)) if end > start else ""
+
+    def skip(self) -> None:
+        self._read = {stream: self._size(stream) for stream in STREAMS}
+
+    def stack(self) -> str:
+        size = self._size("stack")
+        return stacks.tidy(_decode(self._bytes("stack", 0, size))) if size else ""
+
+    def discard(self) -> None:
+        self.trace.close()
+        for suffix in ("stack", "trace", *(() if self._named_in_a_report else STREAMS)):
+            with contextlib.suppress(OSError):
+                os.unlink(self.path(suffix))
+
+    def _size(self, stream: str) -> int:
+        try:
+            return os.stat(self.path(stream)).st_size
+        except FileNotFoundError:
+            return 0
+
+    def _bytes(self, stream: str, start: int, end: int) -> bytes:
+        with open(self.path(stream), "rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+
+def label(rank: int, text: str) -> str:
+    return "".join(f"[rank {rank}] {line}\n" for line in text.splitlines())
+
+
+def _decode(data: bytes) -> str:
+    return data.decode("utf-8", errors="replace")

@@ -1,0 +1,240 @@
+"""Each rank is forked from a template: a process that has collected the tests and run none."""
+
+import multiprocessing
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from ..errors import StartError
+from ..protocol.orders import Order
+from ..protocol.reports import Exited, Report
+from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
+from .base import Channel, RankProcess
+from .files import RankFiles
+from .interpreter import Interpreter
+from .workspace import Workspace
+
+_MOST_SPARES = 4
+_REAP_SECONDS = 10
+
+
+class ForkLauncher:
+    """Forks ranks from a template, which it keeps fit for that."""
+
+    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
+        self._workspace = workspace
+        self._env = env
+        self._template = Template(workspace, env)
+        self._spares: list[ForkedRank] = []
+        self._learned: dict[str, None] = {}
+        self._unlearnable: set[str] = set()
+        self._pending: list[str] = []
+
+    def hazard(self) -> str | None:
+        """Why forking the template is unsafe, if it is. Waits until the template is ready."""
+        if self._template.has_failed():
+            self._restart()
+        return self._template.wait_until_ready().hazard
+
+    def start(self, count: int) -> list[RankProcess]:
+        was_safe = self.hazard() is None
+        if self._pending and was_safe:
+            self._import_pending()
+        if not all(spare.is_alive() for spare in self._spares):
+            self._drop_spares()
+        # The next test's ranks are forked while this one runs.
+        missing = count + min(count, _MOST_SPARES) - len(self._spares)
+        self._spares += [
+            self._template.fork(self._workspace.new_path("rank")) for _ in range(missing)
+        ]
+        ranks: list[RankProcess] = list(self._spares[:count])
+        del self._spares[:count]
+        return ranks
+
+    def learn(self, modules: Sequence[str]) -> None:
+        new = [name for name in modules if name not in self._learned]
+        self._learned |= dict.fromkeys(new)
+        self._pending += [name for name in new if name not in self._unlearnable]
+
+    def finish(self, seconds: float) -> str | None:
+        return self._template.finish(seconds)
+
+    def close(self) -> None:
+        self._template.close()
+        self._drop_spares()
+
+    def _import_pending(self) -> None:
+        modules, self._pending = self._pending, []
+        self._drop_spares()
+        try:
+            if self._template.import_modules(modules).hazard is None:
+                return
+        except StartError:
+            pass
+        # These imports spoiled the template. Ranks will make them for themselves.
+        self._unlearnable.update(modules)
+        # A hook that fails here fails again for the last template, which is reported.
+        self.finish(_REAP_SECONDS)
+        self._restart()
+        self._template.wait_until_ready()
+
+    def _restart(self) -> None:
+        self.close()
+        self._learned, self._pending = {}, []
+        self._template = Template(self._workspace, self._env)
+
+    def _drop_spares(self) -> None:
+        for spare in self._spares:
+            spare.close()
+            spare.files.discard()
+        self._spares = []
+
+
+class Template:
+    """The controller's handle on a template's process."""
+
+    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
+        self._interpreter = Interpreter(workspace, "template", env)
+        self._start_timeout = workspace.start_timeout
+        self._ready: TemplateReady | None = None
+        self._lost: Exited | None = None
+        self._reaped: dict[Path, Exited] = {}
+        self._asked = False
+
+    def has_failed(self) -> bool:
+        """Whether it is gone, with its death either reported or harmless to every test."""
+        if self._ready is not None:
+            self._listen()
+        return self._lost is not None
+
+    def wait_until_ready(self) -> TemplateReady:
+        if not self._asked:
+            # Only now does it import torch: it may have been started on a guess.
+            return self.import_modules(())
+        limit = time.monotonic() + self._start_timeout
+        while self._ready is None:
+            if self._lost is not None:
+                raise StartError(self._lost.note)
+            if time.monotonic() > limit:
+                self._lose(f"was not ready after {self._start_timeout:g} s (--c10d-start-timeout)")
+            else:
+                wait(self.waitables(), 0.1)
+                self._listen()
+        return self._ready
+
+    def import_modules(self, modules: Sequence[str]) -> TemplateReady:
+        self._ready, self._asked = None, True
+        self._interpreter.channel.send(Import(tuple(modules)))
+        return self.wait_until_ready()
+
+    def fork(self, stem: Path) -> "ForkedRank":
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._interpreter.channel.send(Fork(stem))
+            self._send_descriptor(theirs.fileno())
+        return ForkedRank(self, Channel(ours), RankFiles(stem))
+
+    def kill(self, stem: Path) -> None:
+        self._interpreter.channel.send(Kill(stem))
+
+    def exit_of(self, stem: Path) -> Exited | None:
+        self._listen()
+        return self._reaped.get(stem) or self._lost
+
+    def forget(self, stem: Path) -> None:
+        self._reaped.pop(stem, None)
+
+    def waitables(self) -> list[Any]:
+        return self._interpreter.channel.waitables()
+
+    def finish(self, seconds: float) -> str | None:
+        """Have it end its pytest session, which ends its ranks too."""
+        if self.has_failed():
+            return None
+        self._interpreter.channel.send(Finish())
+        limit = time.monotonic() + seconds
+        while self._lost is None and time.monotonic() < limit:
+            wait(self.waitables(), 0.1)
+            self._listen()
+        if self._lost is None:
+            self._lose(f"did not end its session within {seconds:g} s")
+        assert self._lost is not None
+        return None if self._interpreter.exited() == Exited(0) else self._lost.note
+
+    def close(self) -> None:
+        self._interpreter.close()
+        self._lost = self._lost or Exited(None, "its template was stopped")
+
+    def _send_descriptor(self, descriptor: int) -> None:
+        try:
+            control = self._interpreter.channel.connection.fileno()
+            with socket.fromfd(control, socket.AF_UNIX, socket.SOCK_STREAM) as carrier:
+                socket.send_fds(carrier, [b"\0"], [descriptor])
+        except OSError:
+            self._listen()
+
+    def _listen(self) -> None:
+        while message := self._interpreter.channel.receive():
+            if isinstance(message, Reaped):
+                self._reaped[message.stem] = Exited(message.status)
+            else:
+                self._ready = message
+        if self._lost is None and (
+            not self._interpreter.channel.is_open or self._interpreter.exited()
+        ):
+            self._lose(None)
+
+    def _lose(self, how: str | None) -> None:
+        if how is None:
+            limit = time.monotonic() + _REAP_SECONDS
+            while self._interpreter.exited() is None and time.monotonic() < limit:
+                time.sleep(0.005)
+        exited = self._interpreter.close()
+        note = f"the template that ranks are forked from {how or exited.describe()}"
+        output = self._interpreter.output()
+        self._lost = Exited(None, f"{note}. Its output:\n{output or '(none)'}")
+
+
+class ForkedRank:
+    """A rank that is a child of the template."""
+
+    def __init__(self, template: Template, channel: Channel, files: RankFiles) -> None:
+        self._template = template
+        self._channel = channel
+        self._exited: Exited | None = None
+        self.files = files
+        self.started = False
+
+    def is_alive(self) -> bool:
+        self._exited = self._exited or self._template.exit_of(self.files.stem)
+        return self._exited is None
+
+    def send(self, command: Order) -> None:
+        self._channel.send(command)
+
+    def receive(self) -> Report | Exited | None:
+        # The exit is read first: a report sent just before it must not be missed.
+        self.is_alive()
+        report: Report | None = self._channel.receive()
+        return report or self._exited
+
+    def waitables(self) -> Sequence[Any]:
+        return [*self._channel.waitables(), *self._template.waitables()]
+
+    def kill(self) -> None:
+        if self.is_alive():
+            self._template.kill(self.files.stem)
+
+    def close(self) -> None:
+        self.kill()
+        limit = time.monotonic() + _REAP_SECONDS
+        while self.is_alive():
+            if time.monotonic() > limit:
+                self._template.close()
+            else:
+                wait(self._template.waitables(), 0.1)
+        self._template.forget(self.files.stem)
+        self._channel.close()

@@ -1,0 +1,89 @@
+"""Chooses the launcher for ranks on this machine."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from ..marks.options import Settings
+from ..protocol.orders import Environment
+from .base import Launcher
+from .fork import ForkLauncher
+from .spawn import SpawnLauncher
+from .workspace import Workspace
+
+_MOST_LAUNCHERS = 3
+_FINISH_SECONDS = 60
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON")
+_READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_DEBUG", "TORCH_DIST_INIT_")
+
+
+def initial_start(settings: Settings) -> tuple[str, str]:
+    """How ranks start, and why, as far as can be known before collecting."""
+    if settings.start != "auto":
+        return settings.start, "chosen by --c10d-start"
+    if sys.platform == "linux":
+        return "fork", "safe on Linux, unless collecting starts threads or a GPU"
+    return "spawn", "fork is unsafe here" if hasattr(os, "fork") else "this platform has no fork"
+
+
+def read_at_import(env: Mapping[str, str]) -> Environment:
+    """The variables that must be set before the interpreter starts, not after a fork."""
+    return tuple(
+        (name, value)
+        for name, value in sorted(env.items())
+        if name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
+    )
+
+
+class LocalLaunchers:
+    """One launcher for each environment that has to be in place from the start."""
+
+    def __init__(self, settings: Settings, make_workspace: Callable[[], Workspace]) -> None:
+        self._insists_on_fork = settings.start == "fork"
+        self._make_workspace = make_workspace
+        self._launchers: dict[Environment, ForkLauncher | SpawnLauncher] = {}
+        self.start = initial_start(settings)[0]
+        self.notes: list[str] = []
+        self.problems: list[str] = []
+
+    @functools.cached_property
+    def workspace(self) -> Workspace:
+        return self._make_workspace()
+
+    def launcher(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
+        launcher = self.warm_up(env, in_use)
+        if isinstance(launcher, ForkLauncher) and (hazard := launcher.hazard()):
+            if self._insists_on_fork:
+                self.notes.append(f"ranks were forked as asked, which may hang them: {hazard}")
+                return launcher
+            self.notes.append(f"ranks were started by spawn, since fork is unsafe: {hazard}")
+            self.start = "spawn"
+            self._end(env, _FINISH_SECONDS)
+            return self.warm_up(env, in_use)
+        return launcher
+
+    def learn(self, env: Environment, modules: Sequence[str]) -> None:
+        if env in self._launchers:
+            self._launchers[env].learn(modules)
+
+    def finish(self, seconds: float) -> None:
+        """Give each template so long to end its session, or with 0 end it at once."""
+        for env in list(self._launchers):
+            self._end(env, seconds)
+
+    def _end(self, env: Environment, seconds: float) -> None:
+        if isinstance(launcher := self._launchers[env], ForkLauncher):
+            if seconds and (problem := launcher.finish(seconds)):
+                self.problems.append(problem)
+            launcher.close()
+        del self._launchers[env]
+
+    def warm_up(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
+        if env not in self._launchers:
+            idle = [key for key in self._launchers if key and key not in in_use]
+            if idle and len(self._launchers) >= _MOST_LAUNCHERS:
+                self._end(idle[0], _FINISH_SECONDS)
+            kind = ForkLauncher if self.start == "fork" else SpawnLauncher
+            self._launchers[env] = kind(self.workspace, dict(env))
+        return self._launchers[env]

@@ -1,0 +1,1 @@
+"""Ranks on several machines. See docs/torchrun.md."""

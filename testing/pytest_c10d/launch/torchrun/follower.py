@@ -1,0 +1,163 @@
+import operator
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...errors import StartError
+from ...marks import options
+from ...protocol.hosts import Answer, Event, Hello, Request
+from ...protocol.orders import Environment, Order
+from ...protocol.reports import Exited
+from ..base import RankProcess
+from ..local import LocalLaunchers
+from ..torchrun_env import Launch
+from ..workspace import Workspace, WorkspaceMaker
+from . import link as links
+from .leader import SAME_TESTS, for_host, host_folder
+
+_TICK = 0.05
+
+
+def connect(config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> "Follower":
+    seconds = config.stash[options.SETTINGS].start_timeout
+    try:
+        link = links.connect(launch, seconds)
+    except (OSError, EOFError, RuntimeError) as error:
+        raise StartError(
+            f"the process of rank 0 did not come within {seconds:g} s ({error}). {SAME_TESTS}"
+        ) from None
+    link.send(Hello(launch.position, socket.gethostname()))
+    threading.Thread(target=_beat, args=(link,), daemon=True).start()
+    return Follower(config, launch, link, maker)
+
+
+def _beat(link: links.Link) -> None:
+    while link.is_open:
+        link.send(links.HEARTBEAT)
+        time.sleep(1)
+
+
+class Follower:
+    """A launched process other than rank 0's: it looks after one rank, and reports nothing."""
+
+    def __init__(
+        self, config: pytest.Config, launch: Launch, link: links.Link, maker: WorkspaceMaker
+    ) -> None:
+        self._launch = launch
+        self._link = link
+        self._maker = maker
+        self._launchers = LocalLaunchers(config.stash[options.SETTINGS], self._make_workspace)
+        self._ranks: dict[int, tuple[RankProcess, Environment]] = {}
+        self._watched: set[int] = set()
+        self._folders: list[Path] = []
+        self._farewell: Answer | None = None
+
+    def serve(self) -> None:
+        """Until the leader says goodbye, or is lost."""
+        try:
+            self._relay()
+        finally:
+            self._close()
+
+    def linger(self) -> int:
+        """Wait until the leader's process has ended, and give the status to exit with.
+
+        That is 0 after a goodbye: any other makes torchrun end the leader before it has reported.
+        """
+        if not self._farewell:
+            address = self._launch.master_address
+            print(f"c10d: lost the process of rank 0 at {address}", file=sys.stderr)
+            return 1
+        self._link.send(self._farewell)
+        while self._link.is_open:
+            wait(self._link.waitables())
+            self._link.receive()
+        return 0
+
+    def _relay(self) -> None:
+        while self._link.is_open and not self._farewell:
+            each = [self._ranks[number][0].waitables() for number in self._watched]
+            waitables = {id(one): one for several in each for one in several}.values()
+            wait([*self._link.waitables(), *waitables], _TICK if all(each) else 0.002)
+            while (message := self._link.receive()) is not None:
+                self._handle(message)
+            for number in list(self._watched):
+                while number in self._watched and (event := self._ranks[number][0].receive()):
+                    self._link.send(Event(number, event))
+                    if isinstance(event, Exited):
+                        self._watched.remove(number)
+
+    def _close(self) -> None:
+        self._launchers.finish(0)
+        self._watched.clear()
+        while self._ranks:
+            self._ranks.popitem()[1][0].close()
+        for folder in self._folders:
+            # What is still there was named in a report, as the whole of a long output.
+            is_named = any(folder.glob("rank-*.std*")) or any(folder.glob("rank-*.exception"))
+            if not (is_named and self._farewell):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _handle(self, request: Request) -> None:
+        if request.action == "dismiss":
+            # Sent once this process has ended its session, since the leader's ends with it.
+            self._farewell = Answer(request.id, None)
+            return
+        self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
+
+    def _on_welcome(self, run_id: str, seed: int, chosen: dict[str, Any]) -> None:
+        self._run_id, self._as_the_leader = run_id, {"seed": seed, "options": chosen}
+
+    def _on_warm_up(self, env: Environment) -> None:
+        self._launchers.warm_up(env, self._in_use())
+
+    def _on_start(self, number: int, env: Environment) -> None:
+        try:
+            [rank] = self._launchers.launcher(env, self._in_use()).start(1)
+        except StartError as error:
+            self._link.send(Event(number, Exited(None, str(error))))
+            return
+        self._ranks[number] = (rank, env)
+        self._watched.add(number)
+
+    def _on_learn(self, env: Environment, modules: Sequence[str]) -> None:
+        self._launchers.learn(env, modules)
+
+    def _on_order(self, number: int, order: Order) -> None:
+        if number in self._ranks:
+            self._ranks[number][0].send(order)
+
+    def _on_invoke(self, number: int, method: str, args: Any, kwargs: Any) -> object:
+        """Calls a method of a rank's process, or of something that it has."""
+        if number not in self._ranks:
+            return None
+        rank = self._ranks[number][0]
+        if method == "close":
+            self._watched.discard(number)
+        elif method == "files.discard":
+            del self._ranks[number]
+        return operator.attrgetter(method)(rank)(*args, **kwargs)
+
+    def _on_finish(self, seconds: float) -> list[str]:
+        self._launchers.finish(seconds)
+        problems, self._launchers.problems = self._launchers.problems, []
+        return problems
+
+    def _in_use(self) -> list[Environment]:
+        return [env for _, env in self._ranks.values()]
+
+    def _make_workspace(self) -> Workspace:
+        folder = Path(tempfile.mkdtemp(prefix="c10d-"))
+        shared = host_folder(self._run_id, self._launch.position)
+        self._folders += [folder, shared]
+        workspace = self._maker.make(folder, links.interface_of(self._link.own_address))
+        return for_host(workspace, shared, **self._as_the_leader)

@@ -1,0 +1,229 @@
+import collections
+import functools
+import itertools
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from ...errors import StartError
+from ...protocol.hosts import Action, Answer, Event, Hello, Position, Request
+from ...protocol.orders import Environment, Order
+from ...protocol.reports import Exited, Report
+from ...protocol.trace import News, Status
+from ..base import Launcher, RankProcess
+from ..torchrun_env import Cluster, Launch
+from ..workspace import Workspace, WorkspaceMaker
+from . import link as links
+
+SAME_TESTS = "Every launched process must select the same tests."
+_ANSWER_SECONDS = 120
+
+
+def host_folder(run_id: str, position: Position) -> Path:
+    """Where the ranks of one host find their `shared_dir`."""
+    folder = Path(tempfile.gettempdir(), f"c10d-{run_id}-{position.host}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def for_host(workspace: Workspace, shared_root: Path, **changes: Any) -> Workspace:
+    changes |= {"shared_root": shared_root, "under_torchrun": True}
+    return replace(workspace, invocation=replace(workspace.invocation, **changes))
+
+
+class RemoteHost:
+    """The leader's end of the link to a follower, which has `seconds` for each request."""
+
+    def __init__(self, link: links.Link, seconds: float) -> None:
+        self._link, self._seconds = link, seconds
+        hello: Hello = link.connection.recv()
+        self.position = hello.position
+        self.name = f"{hello.host_name} (torchrun rank {hello.position.rank})"
+        self.events: dict[int, collections.deque[Report | Exited]] = {}
+        self._ids = itertools.count()
+        self._deadlines: dict[int, float] = {}
+        self._answers: dict[int, Any] = {}
+        self._heard_at = time.monotonic()
+
+    @property
+    def is_lost(self) -> bool:
+        self._listen()
+        return not self._link.is_open
+
+    def tell(self, action: Action, *args: Any) -> int:
+        request = Request(next(self._ids), action, args)
+        self._deadlines[request.id] = time.monotonic() + self._seconds
+        self._link.send(request)
+        return request.id
+
+    def ask(self, action: Action, *args: Any) -> Any:
+        """The answer, or None if the follower is lost."""
+        awaited = self.tell(action, *args)
+        while not self.is_lost and awaited in self._deadlines:
+            wait(self.waitables(), 0.1)
+        return self._answers.pop(awaited, None)
+
+    def waitables(self) -> list[Any]:
+        return self._link.waitables()
+
+    def _listen(self) -> None:
+        while (message := self._link.receive()) is not None:
+            self._heard_at = time.monotonic()
+            if isinstance(message, Answer):
+                if self._deadlines.pop(message.id, None) and message.value is not None:
+                    self._answers[message.id] = message.value
+            elif isinstance(message, Event) and message.process in self.events:
+                self.events[message.process].append(message.event)
+        silent_by = self._heard_at + links.SILENCE_SECONDS
+        if time.monotonic() > min([silent_by, *self._deadlines.values()]):
+            self._link.close()
+
+
+class Leader:
+    """Rank 0's launched process, which reaches the other ranks through its followers."""
+
+    # Followers end when their links close, which must not be before this process has.
+    _kept_until_exit: list[links.Link] = []  # noqa: RUF012
+
+    def __init__(self, launch: Launch, seconds: float) -> None:
+        self._launch = launch
+        self._numbers = itertools.count()
+        self.run_id = secrets.token_hex(4)
+        self._followers: dict[int, RemoteHost] = {}
+        self.interface = links.interface_of("127.0.0.1")
+        """The network interface that reaches the other hosts."""
+        try:
+            for link in links.accept(launch, seconds):
+                self._kept_until_exit.append(link)
+                # Starting a rank may take a template's start twice, and holds up the rest.
+                follower = RemoteHost(link, 2 * seconds + _ANSWER_SECONDS)
+                self._followers[follower.position.rank] = follower
+                if follower.position.host != launch.position.host:
+                    self.interface = links.interface_of(link.own_address)
+        except (OSError, EOFError, RuntimeError) as error:
+            came = f"{len(self._followers) + 1} of torchrun's {launch.size} processes came"
+            raise StartError(f"only {came} within {seconds:g} s ({error}). {SAME_TESTS}") from None
+        self.cluster = Cluster((launch.position, *(f.position for f in self._followers.values())))
+
+    def welcome(self, seed: int, options: dict[str, Any]) -> None:
+        self.tell_all("welcome", self.run_id, seed, options)
+
+    def tell_all(self, action: Action, *args: Any) -> None:
+        for follower in self._followers.values():
+            follower.tell(action, *args)
+
+    def make_workspace(self, maker: WorkspaceMaker) -> Workspace:
+        return for_host(maker.make(interface=self.interface), self.shared_root)
+
+    @functools.cached_property
+    def shared_root(self) -> Path:
+        return host_folder(self.run_id, self._launch.position)
+
+    @functools.cached_property
+    def store_address(self) -> tuple[str, int]:
+        """Of the store that stands in for the file store, since hosts share no files."""
+        import torch.distributed as dist
+
+        server = links.listen(self._launch)
+        address = links.leader_address(self._launch), server.getsockname()[1]
+        self._store = dist.TCPStore(
+            *address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return address
+
+    def lost(self) -> list[str]:
+        return [follower.name for follower in self._followers.values() if follower.is_lost]
+
+    def finish(self, seconds: float) -> list[str]:
+        """Have the followers' templates end their sessions. Gives what went wrong there."""
+        answers = [one.ask("finish", seconds) for one in self._followers.values()]
+        return [problem for answer in answers for problem in answer or ()]
+
+    def close(self) -> None:
+        for follower in self._followers.values():
+            follower.ask("dismiss")
+        shutil.rmtree(self.shared_root, ignore_errors=True)
+
+    def start_remote(self, position: Position, env: Environment) -> RankProcess:
+        return RemoteRank(self._followers[position.rank], next(self._numbers), env)
+
+
+class TorchrunLauncher:
+    """A launcher whose ranks are each under another launched process."""
+
+    def __init__(self, leader: Leader, local: Launcher, env: Environment) -> None:
+        self._leader = leader
+        self._local = local
+        self._env = env
+
+    def start(self, count: int) -> list[RankProcess]:
+        others = self._leader.cluster.positions_for(count)[1:]
+        return [*self._local.start(1), *(self._leader.start_remote(s, self._env) for s in others)]
+
+    def learn(self, modules: Sequence[str]) -> None:
+        if modules:
+            self._local.learn(modules)
+            self._leader.tell_all("learn", self._env, modules)
+
+
+class _Remote:
+    """Stands for an object in a follower. Once that is lost, its methods have nothing to give."""
+
+    def __init__(self, follower: RemoteHost, process: int, path: str, **nothing: Any) -> None:
+        self._follower = follower
+        self._process = process
+        self._path = path
+        self._nothing = nothing
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            value = self._follower.ask("invoke", self._process, self._path + name, args, kwargs)
+            return self._nothing.get(name, "") if value is None else value
+
+        return call
+
+
+class RemoteRank:
+    """A rank that a follower supervises."""
+
+    def __init__(self, follower: RemoteHost, number: int, env: Environment) -> None:
+        self._follower = follower
+        self._number = number
+        self._process = _Remote(follower, number, "")
+        self._exited: Exited | None = None
+        self._events = follower.events[number] = collections.deque[Report | Exited]()
+        files: Any = _Remote(follower, number, "files.")
+        files.trace = _Remote(follower, number, "files.trace.", news=News(), status=Status())
+        self.files = files
+        self.started = False
+        follower.tell("start", number, env)
+
+    def send(self, command: Order) -> None:
+        self._follower.tell("order", self._number, command)
+
+    def receive(self) -> Report | Exited | None:
+        is_lost = self._follower.is_lost
+        if self._events:
+            event = self._events.popleft()
+            self._exited = event if isinstance(event, Exited) else self._exited
+            return event
+        if is_lost and self._exited is None:
+            self._exited = Exited(None, f"the connection to {self._follower.name} broke")
+        return self._exited
+
+    def waitables(self) -> Sequence[Any]:
+        # Events that came while we waited for an answer will wake nobody.
+        return [] if self._events else self._follower.waitables()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._process.close()
+        self._follower.events.pop(self._number, None)

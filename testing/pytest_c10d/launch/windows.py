@@ -1,0 +1,94 @@
+import ctypes
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from ctypes import wintypes
+from typing import Any
+
+import psutil
+
+from ..protocol.reports import Exited
+
+assert sys.platform == "win32"
+
+_KILL_ON_JOB_CLOSE = 0x2000
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400
+_EXTENDED_LIMIT_INFORMATION = 9
+_CREATE_SUSPENDED = 0x4
+_PROCESS_SET_QUOTA_AND_TERMINATE = 0x0101
+
+_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+
+
+class _Limits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
+
+    _fields_ = (
+        ("time_limits", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("working_set", ctypes.c_size_t * 2),
+        ("process_limit", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("classes", wintypes.DWORD * 2),
+        ("io_counters", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+def _checked(result: Any) -> Any:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+class ProcessTree:
+    """A process tree on Windows that ends when the controller does: a Job Object."""
+
+    def __init__(self, command: Sequence[str], handle: int, **options: Any) -> None:
+        job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
+        self._job: wintypes.HANDLE | None = job
+        # Without the second flag, a crash waits for someone to close its dialog.
+        limits = _Limits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+        _checked(
+            _kernel.SetInformationJobObject(
+                job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
+            )
+        )
+        os.set_handle_inheritable(handle, True)
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+            # Suspended until it is in the job: a virtual environment's python.exe starts the
+            # real one at once. In a group of its own, Ctrl-C reaches only the controller.
+            creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP,
+            **options,
+        )
+        try:
+            self._enter(job)
+        except BaseException:
+            self._process.kill()
+            raise
+
+    def _enter(self, job: wintypes.HANDLE) -> None:
+        pid = self._process.pid
+        opened = _checked(_kernel.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, pid))
+        try:
+            _checked(_kernel.AssignProcessToJobObject(job, wintypes.HANDLE(opened)))
+        finally:
+            _kernel.CloseHandle(wintypes.HANDLE(opened))
+        psutil.Process(pid).resume()
+
+    def exited(self) -> Exited | None:
+        return None if self._process.poll() is None else self.wait()
+
+    def kill(self) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            _kernel.TerminateJobObject(job, 1)
+            _kernel.CloseHandle(job)
+
+    def wait(self) -> Exited:
+        return Exited(self._process.wait())

@@ -1,0 +1,138 @@
+"""The arguments, environment and folders with which this run's templates and ranks start."""
+
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from .._compat import pytest_api
+from ..errors import StartError
+from ..marks.options import SETTINGS, chosen_options, seed_of
+from ..protocol.orders import Invocation
+from ..tracing.ring import FILE_BYTES
+from . import torchrun_env
+
+_DEFAULT_ENV = {
+    # One thread each: ranks share the cores, and a process with threads cannot be forked.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Lets `torch.cuda.is_available()` answer without initialising CUDA.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+# A Unix socket's path holds 104 bytes on macOS, and multiprocessing adds 32 to the temp folder.
+_LONGEST_TEMP_PATH = 70
+_SPARE_BYTES = 64 * 1024
+
+
+@dataclass
+class Workspace:
+    """Where and how this run's templates and ranks start."""
+
+    invocation: Invocation
+    cwd: Path
+    env: Mapping[str, str]
+    folder: Path
+    start_timeout: float
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def new_path(self, prefix: str) -> Path:
+        return self.folder / f"{prefix}-{next(self._numbers)}"
+
+    def make_folders(self) -> None:
+        with self.naming_the_folder():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            Path(self.env["TMPDIR"]).mkdir(mode=0o700, exist_ok=True)
+
+    def check_exists(self) -> None:
+        if not os.path.isdir(self.folder):
+            raise StartError(f"the temp folder {self.folder} was removed while the test ran")
+
+    def check_has_room(self) -> None:
+        """For one more trace. Without that, ranks fail in ways that do not name the cause."""
+        with self.naming_the_folder(), tempfile.TemporaryFile(dir=self.folder) as file:
+            file.truncate(FILE_BYTES)
+            file.write(bytes(_SPARE_BYTES))
+
+    @contextlib.contextmanager
+    def naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StartError(
+                f"cannot write to the temp folder {self.folder}: {error.strerror or error}. "
+                "Make room there, or choose another with --basetemp."
+            ) from None
+
+
+class WorkspaceMaker:
+    """Notes the process's state before any test can change it; makes folders only when asked."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        is_launched = torchrun_env.launch() or "TORCHELASTIC_MAX_RESTARTS" in os.environ
+        dropped = torchrun_env.VARIABLES if is_launched else ()
+        self._env = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
+        self._sys_path = tuple(os.path.abspath(entry) for entry in sys.path)
+
+    def make(self, folder: Path | None = None, interface: str | None = None) -> Workspace:
+        """By default under pytest's temp folder, and on loopback."""
+        config = self._config
+        if folder is None:
+            folder = pytest_api.base_temp(config) / f"c10d-{secrets.token_hex(4)}"
+        workspace = Workspace(
+            self._invocation(folder),
+            config.invocation_params.dir,
+            self._environment(folder, interface),
+            folder,
+            config.stash[SETTINGS].start_timeout,
+        )
+        workspace.make_folders()
+        return workspace
+
+    def _invocation(self, folder: Path) -> Invocation:
+        config = self._config
+        xdist = getattr(config, "workerinput", None)
+        return Invocation(
+            args=tuple(map(str, config.invocation_params.args)),
+            sys_path=self._sys_path,
+            plugins=tuple(p for p in config.invocation_params.plugins or () if isinstance(p, str)),
+            seed=seed_of(config),
+            options=chosen_options(config),
+            shared_root=folder,
+            xdist_input=xdist and {k: v for k, v in xdist.items() if isinstance(v, (str, int))},
+        )
+
+    def _environment(self, folder: Path, interface: str | None) -> dict[str, str]:
+        env = dict(_DEFAULT_ENV)
+        loopback = _LOOPBACK.get(sys.platform)
+        if interface not in (None, loopback):
+            # Gloo would go by the host's name, which often means loopback. NCCL chooses well.
+            env["GLOO_SOCKET_IFNAME"] = str(interface)
+        elif loopback:
+            env |= dict.fromkeys(_INTERFACE_VARIABLES, loopback)
+        env |= self._env
+        if not env.get("PYTHONHASHSEED"):
+            # So that every rank orders a set alike, and a failure can be repeated.
+            env["PYTHONHASHSEED"] = "0"
+        env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+        return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
+
+    def _temp_folder(self, folder: Path) -> str:
+        """A killed rank cannot remove its temporary files, so they go where we can."""
+        inside = folder / "tmp"
+        if sys.platform == "win32" or len(os.fsencode(inside)) <= _LONGEST_TEMP_PATH:
+            return str(inside)
+        outside = tempfile.mkdtemp(prefix="c10d-")
+        self._config.add_cleanup(lambda: shutil.rmtree(outside, ignore_errors=True))
+        return outside

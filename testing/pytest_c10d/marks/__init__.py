@@ -1,0 +1,1 @@
+"""What a test declares, read alike by the controller and its ranks."""

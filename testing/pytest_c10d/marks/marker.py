@@ -1,0 +1,218 @@
+"""The `ranks` marker: from what a test declares to the one case that each item runs."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import pytest
+
+from ..backends import registry
+from ..backends.backend import Backend, is_environment, is_world_size
+from ..errors import Misuse
+from .options import SECONDS_WANTED, SETTINGS, Isolation, Settings, is_seconds
+
+DESCRIPTION = (
+    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=): "
+    "run the test on each of these numbers of torch.distributed ranks"
+)
+CASE_PARAMETER = "_c10d_case"
+_DEFAULT_SIZES = (2,)
+_KEYWORDS = ("backend", "timeout", "init", "isolation", "env", "diagnose")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test on one backend at one world size."""
+
+    backend: Backend
+    size: int
+    timeout: float | None = None
+    init: bool = True
+    isolation: Isolation | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    diagnose: bool | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name}-{self.size}"
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+class RankedClass:
+    """A base of unittest classes whose tests run on ranks, with what they may declare."""
+
+    world_size: int = 2
+    backend: Backend | str | None = None
+
+
+DRIVEN_BY_A_PLUGIN = pytest.StashKey[bool]()
+"""Set at collection on an item with no marker, whose own call will ask for ranks."""
+
+
+def is_ranked(item: pytest.Item) -> bool:
+    return is_testcase(item) or item.get_closest_marker("ranks") is not None
+
+
+def uses_ranks(item: pytest.Item) -> bool:
+    return is_ranked(item) or DRIVEN_BY_A_PLUGIN in item.stash
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker("ranks") is None:
+        return
+    defaults = _class_defaults(metafunc.cls)
+    marks = _closest_first(metafunc.definition, defaults)
+    try:
+        cases = _cases(marks, defaults, metafunc.config.stash[SETTINGS])
+    except Misuse:
+        # `case_of` says it again for this test alone, so that the rest of the file still runs.
+        return
+    metafunc.fixturenames.append(CASE_PARAMETER)
+    metafunc.parametrize(CASE_PARAMETER, cases, ids=[case.label for case in cases])
+
+
+def case_of(item: pytest.Item) -> Case:
+    """The item's case, with marks that came after parametrization taken into account."""
+    if not isinstance(item, pytest.Function):
+        raise Misuse("the ranks marker works on test functions only")
+    defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)
+    cases = _cases(_closest_first(item, defaults), defaults, item.config.stash[SETTINGS])
+    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    if isinstance(chosen, Case):
+        cases = [one for one in cases if (one.backend, one.size) == (chosen.backend, chosen.size)]
+        if not cases:
+            raise Misuse("sizes and backends belong on the function, not on one of its parameters")
+    if len(cases) > 1:
+        raise Misuse(
+            "this test cannot be parametrized, so it takes one size and one backend; "
+            f"it has {', '.join(case.label for case in cases)}"
+        )
+    return cases[0]
+
+
+def backend_of(item: pytest.Function) -> Backend | None:
+    """The backend of a well-formed ranked test."""
+    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    try:
+        if isinstance(chosen, Case):
+            return chosen.backend
+        return case_of(item).backend if is_ranked(item) else None
+    except Misuse:
+        return None
+
+
+def _closest_first(item: pytest.Function, defaults: dict[str, Any]) -> list[pytest.Mark]:
+    # A mark on a parameter comes after the function's own, yet it is the closer of the two.
+    marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
+    for node in reversed(item.listchain()):
+        is_class = isinstance(node, pytest.Class)
+        marks += _derived_first(node, defaults) if is_class else node.own_markers
+    return [mark for mark in marks if mark.name == "ranks"]
+
+
+def _derived_first(node: Any, defaults: dict[str, Any]) -> list[pytest.Mark]:
+    """pytest lists a base's marks before those of the class that derives from it."""
+    marks: list[pytest.Mark] = []
+    attributes: set[str] = set()
+    for cls in node.cls.__mro__:
+        own = vars(cls).get("pytestmark", [])
+        for entry in own if isinstance(own, (list, tuple)) else [own]:
+            mark: Any = getattr(entry, "mark", entry)
+            # A subclass's attributes are closer than its bases' marks.
+            if "backend" in attributes and "backend" in mark.kwargs and mark.name == "ranks":
+                marks.append(pytest.mark.ranks(backend=defaults.get("backend")).mark)
+            if "world_size" in attributes and mark.args and mark.name == "ranks":
+                marks.append(pytest.mark.ranks(*defaults.get("sizes", ())).mark)
+            marks.append(mark)
+        if cls is not RankedClass:
+            attributes.update(name for name in ("backend", "world_size") if vars(cls).get(name))
+    return [*marks, *(mark for mark in node.own_markers if all(mark is not m for m in marks))]
+
+
+def is_testcase(item: pytest.Item) -> bool:
+    cls = getattr(item, "cls", None)
+    return isinstance(cls, type) and issubclass(cls, RankedClass)
+
+
+def _class_defaults(cls: type | None) -> dict[str, Any]:
+    backend = getattr(cls, "backend", None)
+    return {"backend": backend} if isinstance(backend, (Backend, str)) else {}
+
+
+def _testcase_defaults(item: pytest.Function) -> dict[str, Any]:
+    try:
+        size, backend = item.instance.world_size, item.instance.backend
+    except Exception as error:
+        raise Misuse(f"reading world_size and backend raised {error!r}") from None
+    if backend is not None:
+        return {"sizes": (size,), "backend": backend}
+    if any("backend" in mark.kwargs for mark in item.iter_markers("ranks")):
+        return {"sizes": (size,)}
+    return {"sizes": (size,), "backend": item.config.stash[SETTINGS].backends[0], "init": False}
+
+
+def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Settings) -> list[Case]:
+    """Combine marks, given closest first: the closest value wins, and environments add up."""
+    values = dict(defaults)
+    env: dict[str, str] = {}
+    for mark in reversed(marks):
+        _check_keywords(mark.kwargs)
+        values |= {name: value for name, value in mark.kwargs.items() if value is not None}
+        env |= values.pop("env", {})
+        if mark.args:
+            values["sizes"] = mark.args
+    if "isolation" in values:
+        values["isolation"] = values["isolation"].lower()
+    sizes = values.pop("sizes", _DEFAULT_SIZES)
+    _check_sizes(sizes, settings.max_ranks)
+    cases = [
+        Case(backend, size, **values)
+        for backend in _backends(values.pop("backend", None), settings)
+        for size in dict.fromkeys(sizes)
+    ]
+    return [dataclasses.replace(case, env={**case.backend.env, **env}) for case in cases]
+
+
+def _backends(named: object, settings: Settings) -> Iterable[Backend]:
+    if named is None:
+        return dict.fromkeys(registry.resolve(text, settings.setup) for text in settings.backends)
+    several: Sequence[Any] = named if isinstance(named, (list, tuple)) else [named]
+    if not several or not all(isinstance(one, (Backend, str)) for one in several):
+        raise Misuse(f"backend is {named!r}; give a name, a Backend, or a list of them")
+    names = (registry.split(one) if isinstance(one, str) else [one] for one in several)
+    return dict.fromkeys(_described(one, settings) for listed in names for one in listed)
+
+
+def _described(backend: Backend | str, settings: Settings) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    chosen_by_option = backend.lower() in map(str.lower, settings.backends)
+    return registry.resolve(backend, settings.setup if chosen_by_option else None)
+
+
+def _check_sizes(sizes: Iterable[Any], limit: int) -> None:
+    for size in sizes:
+        if not is_world_size(size):
+            raise Misuse(f"a world size must be a whole number from 1 to {limit}; got {size!r}")
+        if size > limit:
+            raise Misuse(f"{size} ranks are over the limit of {limit}; --c10d-max-ranks raises it")
+
+
+def _check_keywords(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in _KEYWORDS:
+            raise Misuse(f"ranks() has no keyword {name!r}; choose from {', '.join(_KEYWORDS)}")
+    timeout, isolation, env = given.get("timeout"), given.get("isolation"), given.get("env")
+    if timeout is not None and not is_seconds(timeout):
+        raise Misuse(f"timeout is {reprlib.repr(timeout)}; {SECONDS_WANTED}")
+    if isolation is not None and str(isolation).lower() not in get_args(Isolation):
+        raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
+    if env is not None and not is_environment(env):
+        raise Misuse(f"env is {env!r}; give a mapping of text to text")
+    for name in ("init", "diagnose"):
+        if not isinstance(given.get(name, True), bool):
+            raise Misuse(f"{name} is {given[name]!r}; choose from True, False")

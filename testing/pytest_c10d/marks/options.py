@@ -1,0 +1,202 @@
+"""Command-line options and their ini twins."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar, cast, get_args
+
+import pytest
+
+from .._compat import pytest_api
+from ..backends import registry
+from ..errors import Misuse
+from ..protocol.words import cut
+
+Start = Literal["auto", "fork", "spawn"]
+Isolation = Literal["process", "group", "none"]
+
+DEFAULT_TIMEOUT = 120.0
+SECONDS_WANTED = "give a number of seconds above 0, from 0.001 to 1e19"
+# Room for sys.maxsize, by which people mean "no limit".
+_FEWEST_SECONDS, _MOST_SECONDS = 0.001, 1e19
+_LONGEST_WAIT = 1e6
+"""A socket's timeout cannot be much longer."""
+_MOST_RANKS = 10**9
+_LARGEST_SEED = 2**128
+_ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+
+_T = TypeVar("_T")
+
+_REPEATABLE = {
+    "backend": ("NAME", "backend for tests that name none; a list, or repeatable (default: gloo)"),
+    "require": (
+        "NAME[=DEVICES]",
+        "fail, instead of skipping, when this backend or its devices are missing; repeatable",
+    ),
+}
+_SINGLE = {
+    "setup": ("MODULE[:FUNC]", "import or call this in each rank, to register --c10d-backend"),
+    "start": ("auto|fork|spawn", "how a rank's process is made (default: auto)"),
+    "isolation": (
+        "process|group|none",
+        "what is new for each test (default: process with fork, group with spawn)",
+    ),
+    "timeout": ("SECONDS", f"a ranked test's deadline (default: {DEFAULT_TIMEOUT:g})"),
+    "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
+    "start-timeout": ("SECONDS", "how long a rank may take to start and collect (default: 300)"),
+    "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
+    "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
+}
+_FLAGS = {
+    "adopt": "run subclasses of torch's own MultiProcessTestCase on this runner",
+    "share-gpu": "let several ranks share a GPU when there are too few",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The run's options, parsed."""
+
+    backends: tuple[str, ...]
+    required: dict[str, int | None]
+    """Required backends, each with the number of devices promised, if one was given."""
+    setup: str | None
+    start: Start
+    isolation: Isolation | None
+    timeout: float | None
+    diagnose: bool
+    start_timeout: float
+    max_ranks: int
+    seed: int | None
+    adopt: bool
+    share_gpu: bool
+
+
+SETTINGS = pytest.StashKey[Settings]()
+
+
+def add(parser: pytest.Parser) -> None:
+    group = parser.getgroup("c10d", "tests on several torch.distributed ranks")
+    for name, (metavar, text) in _REPEATABLE.items():
+        group.addoption(f"--c10d-{name}", action="append", metavar=metavar, help=text)
+        parser.addini(_key(name), text, type="args")
+    for name, (metavar, text) in _SINGLE.items():
+        group.addoption(f"--c10d-{name}", metavar=metavar, help=text)
+        parser.addini(_key(name), text)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--c10d-{name}", action="store_true", default=None, help=text)
+        parser.addini(_key(name), text, type="bool", default=False)
+
+
+def read(config: pytest.Config) -> Settings:
+    def one(name: str, parse: Callable[[str], _T]) -> _T | None:
+        texts = given(config, name)
+        return _parse(name, " ".join(texts), parse) if any(texts) else None
+
+    def several(name: str, parse: Callable[[str], _T]) -> list[_T]:
+        texts = given(config, name)
+        listed = _parse(name, " ".join(texts), registry.split) if texts else []
+        return [_parse(name, text, parse) for text in listed]
+
+    return Settings(
+        backends=tuple(several("backend", str)) or ("gloo",),
+        required=dict(several("require", _promise)),
+        setup=one("setup", str),
+        start=cast(Start, one("start", _start) or "auto"),
+        isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
+        timeout=one("timeout", _seconds),
+        diagnose=one("diagnose", _switch) is not False,
+        start_timeout=min(one("start-timeout", _seconds) or 300.0, _LONGEST_WAIT),
+        max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
+        seed=one("seed", _whole_number(0, _LARGEST_SEED)),
+        adopt=bool(one("adopt", _switch)),
+        share_gpu=bool(one("share-gpu", _switch)),
+    )
+
+
+def given(config: pytest.Config, name: str) -> list[str]:
+    """An option's values as text, from the command line or else from the ini."""
+    value = config.getoption(_key(name))
+    if value is None:
+        try:
+            value = config.getini(_key(name))
+        except (TypeError, ValueError, pytest.UsageError):
+            value = pytest_api.raw_ini_value(config, _key(name))
+    return list(map(str, value)) if isinstance(value, list) else [str(value)]
+
+
+def is_seconds(value: object) -> bool:
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    return is_number and _FEWEST_SECONDS <= cast(float, value) <= _MOST_SECONDS
+
+
+def _key(name: str) -> str:
+    return f"c10d_{name.replace('-', '_')}"
+
+
+def _parse(name: str, text: str, parse: Callable[[str], _T]) -> _T:
+    try:
+        return parse(text.strip())
+    except (ValueError, Misuse) as error:
+        shown = repr(cut(text, 200))
+        raise pytest.UsageError(f"--c10d-{name} ({_key(name)}) is {shown}; {error}") from None
+
+
+def _choice(choices: object) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in get_args(choices):
+            raise ValueError(f"choose from {', '.join(get_args(choices))}")
+        return text.lower()
+
+    return parse
+
+
+def _start(text: str) -> str:
+    if text.lower() == "fork" and not hasattr(os, "fork"):
+        raise ValueError("this platform has no fork; choose from auto, spawn")
+    return _choice(Start)(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError("choose from on, off")
+    return text.lower() in _ON
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 100 and least <= int(text) <= most):
+            raise ValueError(f"give a whole number from {least} up, and at most {most:,}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not is_seconds(seconds):
+        raise ValueError(SECONDS_WANTED)
+    return seconds
+
+
+def _promise(text: str) -> tuple[str, int | None]:
+    name, separator, devices = text.partition("=")
+    return name.strip(), _whole_number(1, _MOST_RANKS)(devices.strip()) if separator else None
+
+
+def seed_of(config: pytest.Config) -> int:
+    chosen = config.stash[SETTINGS].seed
+    if chosen is not None:
+        return chosen
+    shuffled = getattr(config.option, "randomly_seed", None)
+    return shuffled if isinstance(shuffled, int) else 0
+
+
+def chosen_options(config: pytest.Config) -> dict[str, object]:
+    """Options whose values were drawn as the run started."""
+    shuffled = getattr(config.option, "randomly_seed", None)
+    return {"randomly_seed": shuffled} if isinstance(shuffled, int) else {}

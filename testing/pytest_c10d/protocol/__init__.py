@@ -1,0 +1,1 @@
+"""Pure: the messages and records that cross between processes."""

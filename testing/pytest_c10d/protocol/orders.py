@@ -1,0 +1,84 @@
+"""What the controller tells a rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Environment = tuple[tuple[str, str], ...]
+When = Literal["setup", "call", "teardown"]
+Phase = Literal["start", "join", "setup", "call", "teardown", "leave"]
+"""pytest's three phases, after starting the process and making the group, and before undoing it."""
+
+TestKey = tuple[str, str]
+"""A test's file, relative to the root folder, and its node id."""
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How to repeat the controller's pytest run in another process."""
+
+    args: tuple[str, ...]
+    sys_path: tuple[str, ...]
+    plugins: tuple[str, ...]
+    seed: int
+    options: dict[str, Any]
+    """Options whose values the controller chose as it started."""
+    xdist_input: dict[str, Any] | None
+    shared_root: Path
+    """Where this host's ranks keep what they share."""
+    under_torchrun: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """Tells a rank to join a test's world."""
+
+    body: Any
+    """A `marks.body.Body`, which gives the rank its test."""
+    rank: int
+    size: int
+    seed: int
+    timeout: float
+    seconds: float
+    world_name: str
+    """Names the test's store and its shared folder."""
+    trace: bool
+    env: dict[str, str]
+    device: int | None = None
+    store_address: tuple[str, int] | None = None
+    """Of a TCP store to meet in, where a file will not do."""
+    hosts: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """Tells a rank to run the next phase, within `seconds`."""
+
+    phase: When
+    seconds: float
+    next_test: TestKey | None = None
+    """Teardown keeps the fixtures that this test shares."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Tells a rank to destroy its groups, and perhaps to end."""
+
+    seconds: float
+    exit: bool
+    destroy: bool = True
+    is_failed: bool = False
+    """The test has failed already, so nothing more is waited for or looked into."""
+
+
+@dataclass(frozen=True)
+class HangUp:
+    """Tells a rank that has failed to break its connections, which frees those who wait for it."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Tells a busy rank to report its phase as stopped, and to get ready for teardown."""
+
+
+Order = Job | Step | Leave | HangUp | Stop

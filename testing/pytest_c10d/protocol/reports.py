@@ -1,0 +1,163 @@
+"""What a rank says of a phase, and what else the controller knows of it."""
+
+import signal
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..backends.known_failure import Kind
+from .orders import Phase
+
+_WINDOWS_STATUSES = {
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "DLL not found",
+    0xC000013A: "Ctrl-C",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort or stack buffer overrun",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One exception in one rank."""
+
+    kind: Kind
+    message: str
+    """Such as "ValueError: no good"."""
+    path: str = ""
+    lineno: int = 0
+    traceback: Any = ""
+    """pytest's rendering: text, or a serialized exception chain."""
+    expected: str | None = None
+    """The reason of the xfail that covers this exception, if one does."""
+    subtest: str = ""
+    exception: str = ""
+    """The name of its class."""
+    misuse: str = ""
+    """Our own message about a wrong marker or description, if that is the whole story."""
+    source: Literal["test", "communication", "lost peer"] = "test"
+    """Whether it came out of `torch.distributed`, and there from a broken connection."""
+    is_unwinding: bool = False
+    """The rank was still in a `finally`, an `__exit__` or a `tearDown` because of it."""
+    whole_in: str | None = None
+    """The file that has all of a traceback which was cut."""
+
+
+@dataclass(frozen=True)
+class RecordedWarning:
+    """A warning, without its class."""
+
+    message: str
+    module: str
+    category: str
+    builtin_base: str
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """One expecttest assertion, met while accepting."""
+
+    path: str
+    lineno: int
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a rank says of one phase."""
+
+    phase: Phase
+    outcome: Literal["passed", "failed", "skipped", "stopped"] = "passed"
+    failures: tuple[Failure, ...] = ()
+    skip: tuple[str, int, str] | None = None
+    unsupported: str | None = None
+    """What the backend lacks, if that is why it skipped."""
+    xpass: tuple[str, bool] | None = None
+    """The reason and strictness of an xfail that this rank's pass did not meet."""
+    properties: tuple[tuple[str, object], ...] = ()
+    expectations: tuple[Expectation, ...] = ()
+    warnings: tuple[RecordedWarning, ...] = ()
+    imported: tuple[str, ...] = ()
+    group_intact: bool = False
+    group_calls: int | None = None
+    """How many calls the backend has counted on the default group."""
+    will_exit: bool = False
+    """Its process now ends as any Python does, and the exit status is part of the result."""
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A rank's process has ended. A negative status is a signal; None is unknown."""
+
+    status: int | None
+    note: str = ""
+
+    def describe(self) -> str:
+        status = self.status
+        if status is None:
+            return f"was lost: {self.note}"
+        if status < 0:
+            names = {member.value: member.name for member in signal.Signals}
+            return f"was killed by {names.get(-status, f'signal {-status}')}"
+        if status >= 0x80000000:
+            return (
+                f"crashed with 0x{status:08X} ({_WINDOWS_STATUSES.get(status, 'Windows status')})"
+            )
+        return f"exited with code {status}"
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """All that is known of one rank in one phase. With no report and no exit, it was busy."""
+
+    rank: int
+    report: Report | None = None
+    exited: Exited | None = None
+    stack: str = ""
+    stopped: Literal["", "busy", "waiting"] = ""
+    """What it was when the controller gave up on it. It is `waiting` only for a failed rank."""
+    after_hang_up: bool = False
+    """Connections had been broken on purpose, which explains any error of communication."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault of the ranks together, which no single one reports."""
+
+    kind: Kind
+    headline: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class PhaseResult:
+    """All that is known of one phase, which is what a verdict is made from."""
+
+    phase: Phase
+    size: int
+    ranks: tuple[RankResult, ...]
+    """In the order in which they became known."""
+    expired: float | None = None
+    """The limit that passed, in seconds, if one did."""
+    finding: Finding | None = None
+    absent: frozenset[int] = frozenset()
+    """Ranks that take no part, having ended earlier."""
+    follows_failure: bool = False
+    """An earlier phase has failed, which explains lost peers and waits in this one."""
+
+    @property
+    def reports(self) -> list[Report]:
+        """In rank order."""
+        ordered = sorted(self.ranks, key=lambda known: known.rank)
+        return [known.report for known in ordered if known.report]
+
+    @property
+    def is_clean(self) -> bool:
+        """Every rank has reported a pass by itself, and nothing speaks against that."""
+        passed = [r for r in self.ranks if r.report and r.report.outcome == "passed"]
+        return not self.finding and sum(not (r.exited or r.stopped) for r in passed) == self.size

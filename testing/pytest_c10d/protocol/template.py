@@ -1,0 +1,46 @@
+"""What the controller and a template tell each other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TemplateReady:
+    """The template has imported what it was asked to."""
+
+    hazard: str | None
+    """Why forking the template is unsafe, if it is."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Asks the template for a rank. The descriptor of the rank's channel follows."""
+
+    stem: Path
+
+
+@dataclass(frozen=True)
+class Kill:
+    """Asks the template to end a rank."""
+
+    stem: Path
+
+
+@dataclass(frozen=True)
+class Import:
+    """Asks the template to import modules, torch among them."""
+
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Tells the template to end its pytest session."""
+
+
+@dataclass(frozen=True)
+class Reaped:
+    """A forked rank has ended."""
+
+    stem: Path
+    status: int

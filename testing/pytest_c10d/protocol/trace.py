@@ -1,0 +1,109 @@
+"""What a rank publishes about its calls. Tuples of plain values, so that they marshal fast."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+GroupKey = tuple[tuple[int, ...], str, int]
+"""Its ranks, or none for the default group; torch's name; how many such groups came before."""
+Line = tuple[str, int]
+
+ANY_SOURCE = -1
+NEW_GROUP = "new_group"
+STORE = "store"
+POINT_TO_POINT = ("send", "recv")
+
+
+class Call(NamedTuple):
+    """One call. None means unknown, or free to differ between ranks."""
+
+    op: str
+    """What the backend was asked for."""
+    group: GroupKey | None = None
+    """None if the call cannot be matched with other ranks' calls."""
+    group_size: int = 0
+    position: int | None = None
+    """How many collectives came before it on the group."""
+    hidden: int = 0
+    """How many of those came from C++, unseen."""
+    name: str = ""
+    """The `torch.distributed` function that the user called, if it was another."""
+    line: Line = ("", 0)
+    shape: Any = None
+    size: int | tuple[int, ...] | None = None
+    dtype: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None
+    tag: int | None = None
+    exchange: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
+    """For all-to-all: own index in the group, elements sent to each, and expected from each."""
+    serial: int = 0
+    timeout: float | None = None
+    """The call's own, in seconds."""
+    handling: str = ""
+    """The exception that the rank was handling as it made the call."""
+
+    @property
+    def title(self) -> str:
+        return self.name or self.op
+
+
+class Refusal(NamedTuple):
+    """The call with this serial raised as it was issued."""
+
+    serial: int
+
+
+class GroupState(NamedTuple):
+    """One rank's account of a group."""
+
+    members: tuple[int, ...]
+    issued: int | None
+    """Collectives so far, from Python or C++. None once an error has put that in doubt."""
+    hidden: int = 0
+    timeout: float | None = None
+    destroyed: bool = False
+    oldest_unfinished: tuple[int, str] | None = None
+    """Its position and the backend's name for it, where the backend records them."""
+    gave_up: bool = False
+    """A wait on it may have raised, so its calls need not add up, and it may be unusable."""
+
+
+class Tally(NamedTuple):
+    """A rank's account of its groups at the end of a phase."""
+
+    groups: dict[GroupKey, GroupState]
+
+
+class Status(NamedTuple):
+    """What a rank is doing, sampled by a thread of its own."""
+
+    state: Literal["running", "waiting", "inside_torch", "finished"] = "running"
+    """`inside_torch` is a stop in torch's C++, which may or may not be a wait for a peer."""
+    progress: object = None
+    """Changes whenever the rank has moved."""
+    call: Call | None = None
+    line: Line = ("", 0)
+    gives_up_in: float | None = None
+    """Seconds until the wait's own timeout."""
+    groups: dict[GroupKey, GroupState] | None = None
+    lists_all_groups: bool = True
+    in_ddp: bool = False
+    blocked_in: Literal["call", "store", "torch", "device"] | None = None
+    """What holds the test's own thread, whatever its other threads do."""
+    peers: tuple[int, ...] = ()
+    """The ranks that could end a wait in a call, if they are known."""
+    has_help: bool = False
+    """Another thread of the test is not waiting, and so might end this wait."""
+    sample: int = 0
+    clock: float = 0.0
+    cpu: float = 0.0
+
+
+@dataclass
+class News:
+    """The records since the last look."""
+
+    records: list[Call | Refusal | Tally] = field(default_factory=list)
+    lost: bool = False
+    """Some records were overwritten before they were read."""

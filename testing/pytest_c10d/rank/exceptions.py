@@ -1,0 +1,98 @@
+"""What an exception says about whose fault it is."""
+
+import ast
+import dis
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Literal
+
+from .._compat import python_api
+
+Source = Literal["test", "communication", "lost peer"]
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (peer|remote peer)|Broken pipe|Connection was likely closed"
+    r"|remote process exited|Socket (unexpectedly )?closed|connectFullMesh failed|pair closure"
+)
+_COMMUNICATING = ("torch.distributed.distributed_c10d", "pytest_c10d.tracing.hooks")
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+
+def source_of(error: BaseException) -> Source:
+    """An error that arose from one of communication, as by wrapping it, counts as that one."""
+    if isinstance(members := getattr(error, "exceptions", None), tuple) and members:
+        sources = set(map(source_of, members))
+        return sources.pop() if len(sources) == 1 else "test"
+    found = [one for one in _chain(error) if _is_of_communication(one)]
+    if any(_LOST_PEER.search(str(one)) for one in found):
+        return "lost peer"
+    return "communication" if found else "test"
+
+
+def unwinding(thread: int) -> list[BaseException]:
+    """The exceptions that are on their way up another thread."""
+    lines = dict(traceback.walk_stack(sys._current_frames()[thread]))
+    return _unwinding(python_api.handled_exception(thread), lines)
+
+
+def displaced_by(error: BaseException) -> list[BaseException]:
+    """The exceptions that were on their way up when their clean-up raised this one."""
+    return _unwinding(error.__context__, dict(traceback.walk_tb(error.__traceback__)))
+
+
+def _unwinding(handled: BaseException | None, lines: dict[FrameType, int]) -> list[BaseException]:
+    found = []
+    for error in _chain(handled):
+        if (head := error.__traceback__) and head.tb_frame in lines:
+            is_news = isinstance(error, Exception) or type(error).__name__ == "Failed"
+            is_caught = _is_caught(head.tb_frame, head.tb_lineno, lines[head.tb_frame])
+            if is_news and not is_caught and source_of(error) == "test":
+                found.append(error)
+        lines |= traceback.walk_tb(error.__traceback__)
+    return found[:1]
+
+
+def _is_caught(frame: FrameType, came_from: int, now_at: int) -> bool:
+    """Whether the frame is in an `except` block for it, and one that does not raise."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return False
+    return any(
+        handler.lineno <= now_at <= (handler.end_lineno or 0)
+        and not any(isinstance(inner, ast.Raise) for inner in ast.walk(handler))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try) and node.handlers
+        if node.lineno <= came_from < node.handlers[0].lineno
+        for handler in node.handlers
+    )
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_of_communication(error: BaseException) -> bool:
+    last = error.__traceback__
+    if not isinstance(error, RuntimeError) or last is None:
+        return False
+    dist = sys.modules["torch.distributed"]
+    ours = tuple(filter(None, (getattr(dist, n, None) for n in ("ProcessGroup", "Work", "Store"))))
+    for frame, _ in traceback.walk_tb(last):
+        is_backend = isinstance(frame.f_locals.get("self"), ours)
+        if is_backend or frame.f_globals.get("__name__") in _COMMUNICATING:
+            return True
+    while last.tb_next:
+        last = last.tb_next
+    # DDP's reducer and untraced waits raise from C++, at any line.
+    if last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE:
+        return False
+    return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))

@@ -1,0 +1,124 @@
+import ctypes
+import functools
+import os
+import sys
+import zlib
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from .._compat import torch_api
+from ..backends.backend import Backend
+from ..marks.marker import Case
+from ..protocol.orders import Invocation, Job
+from ..unpatched import unpatched
+from . import warmup
+from . import world as worlds
+
+# Longer than the deadline, whose report says more than a backend's timeout does.
+_GROUP_TIMEOUT = timedelta(minutes=30)
+
+
+class Membership:
+    """A rank's place in a test's world: its environment, device, seed and default group."""
+
+    def __init__(self, run: Invocation) -> None:
+        self._shared_root = run.shared_root
+        self._set_up: set[Backend] = set()
+        self._world: worlds.World | None = None
+        self._group: object = None
+
+    def join(self, job: Job, case: Case) -> None:
+        __tracebackhide__ = True
+        import torch.distributed as dist
+
+        if job.env:
+            os.environ.update(job.env)
+            dist.set_debug_level_from_env()
+        if case.backend not in self._set_up:
+            if case.backend.setup:
+                case.backend.setup()
+            self._set_up.add(case.backend)
+        self._world = worlds.World(
+            job.rank,
+            job.size,
+            _select_device(case.backend, job),
+            case.backend,
+            job.hosts,
+            functools.partial(_store, job, self._shared_root),
+            functools.partial(_shared_dir, job, self._shared_root),
+            _timeout(job),
+        )
+        worlds.set_current(self._world)
+        if case.init and not self.group_is_intact():
+            self._world.init_group()
+            self._group = dist.group.WORLD
+        # By rank: equal random numbers would let a test of a broadcast pass without one.
+        warmup.seed(
+            zlib.crc32(f"{job.seed} {job.body.test[1]}".encode(errors="replace")) + job.rank
+        )
+
+    def group_is_intact(self) -> bool:
+        dist = sys.modules["torch.distributed"]
+        return self._group is not None and dist.group.WORLD is self._group
+
+    def group_calls(self) -> int | None:
+        return None if self._group is None else torch_api.sequence_number(self._group)
+
+    def leave(self) -> None:
+        __tracebackhide__ = True
+        world, self._world, self._group = self._world, None, None
+        try:
+            if world:
+                world.destroy_group()
+        finally:
+            worlds.set_current(None)
+
+
+def _timeout(job: Job) -> timedelta:
+    return max(_GROUP_TIMEOUT, timedelta(seconds=min(job.timeout, 1e6) + 60))
+
+
+def _select_device(backend: Backend, job: Job) -> Any:
+    import torch
+
+    if backend.device == "cpu" or job.device is None:
+        return torch.device("cpu")
+    torch.get_device_module(backend.device).set_device(job.device)
+    return torch.device(backend.device, job.device)
+
+
+@unpatched()
+def _store(job: Job, root: Path) -> Any:
+    import torch.distributed as dist
+
+    if job.store_address:
+        client = dist.TCPStore(*job.store_address, timeout=_timeout(job))
+        return dist.PrefixStore(job.world_name, client)
+    store = dist.FileStore(str(_for_file_store(root) / f"{job.world_name}.store"), job.size)
+    store.set_timeout(_timeout(job))
+    return store
+
+
+@unpatched()
+def _shared_dir(job: Job, root: Path) -> Path:
+    # Tests make file stores of their own in it.
+    folder = _for_file_store(root) / job.world_name
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _for_file_store(folder: Path) -> Path:
+    """Another name for an existing folder. On Windows, FileStore opens only ASCII paths."""
+    if sys.platform == "win32" and not str(folder).isascii():
+        buffer = ctypes.create_unicode_buffer(32768)
+        ctypes.windll.kernel32.GetShortPathNameW(str(folder), buffer, len(buffer))
+        if buffer.value and buffer.value.isascii():
+            return Path(buffer.value)
+        if folder.drive == Path.cwd().drive and os.path.relpath(folder).isascii():
+            return Path(os.path.relpath(folder))
+        raise OSError(
+            f"torch's FileStore cannot open {folder}, which is not ASCII and has no short name; "
+            "choose another folder with --basetemp"
+        )
+    return folder

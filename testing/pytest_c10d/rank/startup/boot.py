@@ -1,0 +1,47 @@
+"""Where a template or a spawned rank begins: it repeats the controller's pytest run."""
+
+import faulthandler
+import os
+import sys
+import traceback
+from multiprocessing import connection as connections
+from typing import Any
+
+import pytest
+
+from ..._compat import python_api
+from ...launch.files import RankFiles
+from .. import accepting
+from .collection import RankPlugin
+
+
+def main() -> None:
+    role, handle = sys.argv[1], int(sys.argv[2])
+    connection = _inherit(handle)
+    invocation, stem = connection.recv()
+    faulthandler.enable()
+    sys.path[:] = invocation.sys_path
+    sys.argv = ["pytest", *invocation.args]
+    accepting.intercept()
+    plugin = RankPlugin(role, connection, invocation, RankFiles(stem))
+    try:
+        status = pytest.main(list(invocation.args), plugins=[*invocation.plugins, plugin])
+        # pytest's own status speaks of tests, and this process has reported none to it.
+        is_sound = plugin.has_served and status != pytest.ExitCode.INTERNAL_ERROR
+        status = 0 if is_sound else status or 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    if plugin.may_exit_in_full:
+        # Destructors run only then, and may crash.
+        sys.exit(status)
+    python_api.run_exit_handlers()
+    os._exit(status)
+
+
+def _inherit(handle: int) -> Any:
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return connections.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return connections.Connection(handle)

@@ -1,0 +1,145 @@
+import os
+import sys
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import pytest
+
+from ... import garbage
+from ..._compat import pytest_api
+from ...launch.files import RankFiles
+from ...marks import identity
+from ...marks.options import SETTINGS
+from ...protocol.orders import Invocation
+from .. import warmup
+from ..service import Catalogue, Service
+
+# Options that would make this process repeat, undo or wait for what the controller does.
+_RESET: dict[str, Any] = {
+    "basetemp": None,
+    "cacheclear": False,
+    "capture": "no",
+    "collectonly": False,
+    "debug": None,
+    "dist": "no",
+    "distload": False,
+    "failedfirst": False,
+    "htmlpath": None,
+    "json_report": False,
+    "lf": False,
+    "log_file": os.devnull,
+    "looponfail": False,
+    "maxfail": 0,
+    "newfirst": False,
+    "numprocesses": 0,
+    "pastebin": None,
+    # It would give every rank the same random numbers.
+    "randomly_reset_seed": False,
+    "report_log": None,
+    "stepwise": False,
+    "stepwise_reset": False,
+    "stepwise_skip": False,
+    "trace": False,
+    "tx": [],
+    "usepdb": False,
+    "xmlpath": None,
+}
+
+
+class RankPlugin:
+    """The plugin that turns a pytest run into a template or a rank, once it has collected."""
+
+    __name__ = identity.RANK_PLUGIN
+
+    def __init__(
+        self, role: str, connection: "Connection[Any, Any]", run: Invocation, files: RankFiles
+    ) -> None:
+        self._role = role
+        self._connection = connection
+        self._invocation = run
+        self._files = files
+        self._catalogue = Catalogue()
+        self.has_served = self.may_exit_in_full = False
+        # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
+        self._threshold = garbage.pause()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        # pytest-cov starts here, and would erase what other ranks have measured.
+        early_config.known_args_namespace.cov_append = True
+        early_config.known_args_namespace.capture = "no"
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        for name, value in {**_RESET, **self._invocation.options}.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        if reruns := config.pluginmanager.get_plugin("rerunfailures"):
+            # Reruns are the controller's business, and its server thread would rule out fork.
+            config.pluginmanager.unregister(reruns)
+            config.addinivalue_line("markers", "flaky: rerun by the controller")
+        if getattr(config.option, "hypothesis_seed", "") is None:
+            # A fixed seed also turns the example database off.
+            config.option.hypothesis_seed = str(self._invocation.seed)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        pytest_api.silence_terminal(session.config)
+        pytest_api.move_base_temp(session.config, self._files.stem)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._role == "rank" or self._invocation.under_torchrun:
+            # These ranks do not come from one collection, yet must draw the same parameters.
+            warmup.import_torch()
+            warmup.seed(self._invocation.seed)
+        try:
+            return (yield)
+        finally:
+            # Reports and caches are the controller's to write.
+            identity.leave_reports_to_others(session.config)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._catalogue.items[identity.key_of(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._catalogue.problems[report.nodeid] = str(report.longrepr)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        """The controller keeps the time."""
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self, excrepr: object) -> None:
+        """The terminal would tell of it, but is silenced."""
+        print(excrepr, file=sys.stderr)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        print(excinfo.getrepr(style="short"), file=sys.stderr)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        config = session.config
+        if self._invocation.xdist_input is not None:
+            # Set this late so that only fixtures such as worker_id see it.
+            config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
+        is_forked = self._role == "template"
+        service = Service(session, self._catalogue, self._invocation, is_forked=is_forked)
+        place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
+        if is_forked:
+            from . import template  # Only POSIX can import it.
+
+            place = template.serve(self._connection, traced=config.stash[SETTINGS].diagnose)
+        garbage.freeze_and_resume(self._threshold)
+        if place:
+            service.serve(*place)
+        self.has_served, self.may_exit_in_full = True, service.may_exit_in_full
+        # The hooks that finish see what those that started saw.
+        vars(config).pop("workerinput", None)
+        return True

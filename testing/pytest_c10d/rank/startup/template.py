@@ -1,0 +1,134 @@
+"""The template: it has collected the tests, runs none, and forks a rank when asked."""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..._compat import python_api
+from ...launch import keeper
+from ...launch.files import RankFiles
+from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
+from .. import warmup
+
+
+def serve(
+    control: "Connection[Any, Any]", *, traced: bool
+) -> tuple["Connection[Any, Any]", RankFiles] | None:
+    """Returns a forked rank's channel and files in that rank, and None when told to finish."""
+    on_child_exit = signal.getsignal(signal.SIGCHLD)
+    wakeup = keeper.wake_on_child_exit()
+    ranks: dict[int, Path] = {}
+    while True:
+        ready = select.select([control.fileno(), wakeup[0]], [], [])[0]
+        if wakeup[0] in ready:
+            os.read(wakeup[0], 4096)
+            _reap(ranks, control)
+        if control.fileno() not in ready:
+            continue
+        try:
+            request = control.recv()
+        except (EOFError, OSError):
+            os._exit(1)
+        if isinstance(request, Import):
+            control.send(_prepare(request.modules, traced))
+        elif isinstance(request, Kill):
+            for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
+                keeper.kill_tree(pid)
+        elif isinstance(request, Finish):
+            for pid in ranks:
+                keeper.kill_tree(pid)
+            break
+        elif isinstance(request, Fork):
+            channel = _receive_descriptor(control)
+            if not (pid := _fork()):
+                break
+            os.close(channel)
+            ranks[pid] = request.stem
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, on_child_exit)
+    for descriptor in wakeup:
+        os.close(descriptor)
+    if isinstance(request, Finish):
+        return None
+    control.close()
+    return Connection(channel), _become_rank(RankFiles(request.stem))
+
+
+def _prepare(modules: tuple[str, ...], traced: bool) -> TemplateReady:
+    warmup.import_torch()
+    if traced:
+        warmup.install_trace()
+    warmup.import_quietly(modules)
+    # A collection in a rank would otherwise write to, and so copy, every page with an object.
+    gc.freeze()
+    return TemplateReady(_hazard())
+
+
+def _hazard() -> str | None:
+    import torch
+
+    process = psutil.Process()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "collecting the tests made a process group"
+    if torch.cuda.is_initialized() or _has_opened_a_gpu():
+        return "collecting the tests initialised a GPU driver"
+    if (others := process.num_threads() - 1) > 0:
+        named = [t.name for t in threading.enumerate() if t is not threading.main_thread()]
+        which = ", ".join(named) or "native ones, as a tensor operation at import starts"
+        return f"collecting the tests left {others} other thread(s) running ({which})"
+    return None
+
+
+def _has_opened_a_gpu() -> bool:
+    """`torch.cuda.is_available()` does this, and `is_initialized()` does not show it."""
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor).startswith(("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")):
+                return True
+    return False
+
+
+def _receive_descriptor(control: "Connection[Any, Any]") -> int:
+    with socket.fromfd(control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as carrier:
+        descriptor = socket.recv_fds(carrier, 1, 1)[1][0]
+    os.set_inheritable(descriptor, False)
+    return descriptor
+
+
+def _fork() -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with warnings.catch_warnings():
+        # Python warns of other threads, which are there only if the user insisted on fork.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _become_rank(files: RankFiles) -> RankFiles:
+    os.setpgid(0, 0)
+    # The template's exit handlers would undo things that the other ranks still share.
+    python_api.forget_exit_handlers()
+    for target, stream in ((1, "stdout"), (2, "stderr")):
+        descriptor = files.open(stream)
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    return files
+
+
+def _reap(ranks: dict[int, Path], control: "Connection[Any, Any]") -> None:
+    for pid in list(ranks):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            keeper.kill_group(pid)
+            control.send(Reaped(ranks.pop(pid), os.waitstatus_to_exitcode(status)))

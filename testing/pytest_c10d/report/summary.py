@@ -1,0 +1,66 @@
+from collections.abc import Sequence
+
+import pytest
+
+from ..controller import edits
+from ..launch.local import initial_start
+from ..launch.torchrun_env import CLUSTER
+from ..marks import marker
+from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
+from ..protocol.reports import Expectation
+
+
+class Summary:
+    """What the run says about itself, after collection and at the end. Not in xdist's workers."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._notes: dict[str, None] = {}
+        self._expectations: list[Expectation] = []
+        self._has_described = self._has_used_ranks = False
+
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        """Not in the header, where it is not yet known whether the run uses ranks at all."""
+        return self._describe() if any(map(marker.uses_ranks, items)) else []
+
+    def _describe(self) -> list[str]:
+        is_quiet = self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header")
+        if self._has_described or is_quiet:
+            return []
+        self._has_described = True
+        settings = self._config.stash[SETTINGS]
+        start, why = initial_start(settings)
+        isolation = settings.isolation or ("process" if start == "fork" else "group")
+        facts = [
+            f"start={start} ({why})",
+            f"isolation={isolation}",
+            f"backend={'+'.join(settings.backends)}",
+            f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s",
+            f"seed={seed_of(self._config)}",
+        ]
+        if cluster := self._config.stash.get(CLUSTER, None):
+            launched = len(cluster.positions)
+            facts.append(f"torchrun={launched} processes on {cluster.hosts(launched)} host(s)")
+        return [f"c10d: {', '.join(facts)}"]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
+        self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
+        self._expectations += [
+            Expectation(*met) for met in getattr(report, "c10d_expectations", ())
+        ]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # Not before: a rank started after an edit would count the file's lines differently.
+        if self._expectations and not hasattr(self._config, "workerinput"):
+            problems = edits.write(self._expectations)
+            self._notes |= dict.fromkeys(problems)
+            if problems and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        # xdist's controller collects nothing, so it learns only now.
+        for line in self._describe() if self._has_used_ranks else ():
+            terminalreporter.write_line(line)
+        for note in self._notes:
+            terminalreporter.write_line(f"c10d: {note}", yellow=True)

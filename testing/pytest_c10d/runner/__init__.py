@@ -1,1 +1,0 @@
-"""Runs a test on its ranks and merges what they report. See docs/architecture.md."""

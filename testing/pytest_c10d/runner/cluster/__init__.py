@@ -1,1 +1,0 @@
-"""Ranks on several machines, under torchrun. See docs/torchrun.md."""

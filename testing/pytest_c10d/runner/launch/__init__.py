@@ -1,1 +1,0 @@
-"""The ways to make a rank's process, as the controller sees them."""

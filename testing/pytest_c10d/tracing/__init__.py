@@ -1,0 +1,1 @@
+"""A rank's process: wraps torch's calls, and writes the trace."""

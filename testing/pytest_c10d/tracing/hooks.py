@@ -1,0 +1,162 @@
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat import torch_api
+from .arguments import METHODS, Reader
+from .tracer import Tracer, Wait
+
+Method = Callable[..., Any]
+
+_STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
+_STORE_WAITS = ("barrier", "get", "multi_get", "queue_pop", "wait")
+
+
+class _OnlyForTheClassItself:
+    """A wrapped method that subclasses do not inherit.
+
+    C++ takes any Python function on a subclass for an override, and would call it in a circle.
+    """
+
+    def __init__(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+        self._cls = cls
+        self._original = getattr(cls, name)
+        self._descriptor = inspect.getattr_static(cls, name)
+        self._wrapped = wrap(self._original)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if type(instance) is self._cls:
+            return types.MethodType(self._wrapped, instance)
+        return self._descriptor.__get__(instance, owner)
+
+
+@functools.cache
+def install() -> Tracer:
+    """Wrap the methods, once in a process and its forks."""
+    tracer = Tracer()
+    _Hooks(tracer).install()
+    return tracer
+
+
+class _Hooks:
+    """Wraps the methods through which every call from Python passes, and every wait."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._seen: set[type] = {dist.ProcessGroup, dist.Work, type(None), object}
+        self._group_methods: dict[str, Callable[[Method], Method]] = {
+            name: functools.partial(self._traced_call, op, read)
+            for name, (op, read) in METHODS.items()
+        } | {"shutdown": self._traced_end, "abort": self._traced_end}
+
+    def install(self) -> None:
+        for name, wrap in self._group_methods.items():
+            if hasattr(dist.ProcessGroup, name):
+                _replace(dist.ProcessGroup, name, wrap)
+        _replace(dist.Work, "wait", self._traced_wait)
+        _replace(torch_api.future_class(), "wait", self._traced_future)
+        in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
+        for store, name in itertools.product(_STORES, _STORE_WAITS):
+            if hasattr(getattr(dist, store, None), name):
+                _replace(getattr(dist, store), name, in_a_store)
+        torch_api.watch_group_making(self._tracer.begin_group, self._end_making)
+        torch_api.hide_from_dynamo(_OnlyForTheClassItself.__get__)
+
+    def _wrap_overrides(self, cls: type, methods: dict[str, Callable[[Method], Method]]) -> None:
+        for ancestor in cls.__mro__:
+            if ancestor in self._seen:
+                continue
+            self._seen.add(ancestor)
+            for name, wrap in methods.items():
+                if inspect.isfunction(method := vars(ancestor).get(name)):
+                    setattr(ancestor, name, functools.wraps(method)(wrap(method)))
+
+    def _traced_call(self, op: str, read: Reader, method: Method) -> Method:
+        tracer, seen = self._tracer, self._seen
+
+        def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            given = (*args, *kwargs.values()) if kwargs else args
+            # With several keywords their order says nothing of their meaning.
+            wait = tracer.begin_call(group, op, read if len(kwargs) < 2 else _nothing, given)
+            if wait is None:
+                return method(group, *args, **kwargs)
+            try:
+                work = method(group, *args, **kwargs)
+            except BaseException:
+                tracer.fail_call(group, wait)
+                raise
+            tracer.end_call(group, wait, work)
+            if type(work) not in seen:
+                self._wrap_overrides(type(work), {"wait": self._traced_wait})
+            return work
+
+        torch_api.hide_from_dynamo(traced)
+        return traced
+
+    def _traced_wait(self, method: Method) -> Method:
+        return self._as_wait(self._tracer.begin_wait, method)
+
+    def _as_wait(
+        self, begin: Callable[[Any, tuple[Any, ...]], Wait | None], method: Method
+    ) -> Method:
+        tracer = self._tracer
+
+        def traced(work: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            wait = begin(work, (*args, *kwargs.values()) if kwargs else args)
+            if wait is None:
+                return method(work, *args, **kwargs)
+            raised = True
+            try:
+                result = method(work, *args, **kwargs)
+                raised = False
+            finally:
+                tracer.end_wait(wait, raised=raised)
+            return result
+
+        torch_api.hide_from_dynamo(traced)
+        return traced
+
+    def _traced_future(self, method: Method) -> Method:
+        """Its frame also shows the sampler that the thread is inside torch."""
+
+        def wait(future: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return method(future)
+            except Exception:
+                self._tracer.fail_future()
+                raise
+
+        torch_api.hide_from_dynamo(wait)
+        return wait
+
+    def _traced_end(self, method: Method) -> Method:
+        def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            self._tracer.end_of_group(group)
+            return method(group, *args, **kwargs)
+
+        return traced
+
+    def _end_making(self, wait: Wait, made: object) -> None:
+        group = made if isinstance(made, dist.ProcessGroup) else None
+        if group is not None:
+            self._wrap_overrides(type(group), self._group_methods)
+        # C++ reaches a backend written in Python through the methods just wrapped.
+        in_python = inspect.isfunction(getattr(type(group), "allreduce", None))
+        self._tracer.end_group(wait, group, sees_every_call=in_python)
+
+
+def _replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    setattr(cls, name, _OnlyForTheClassItself(cls, name, wrap))
+
+
+def _nothing(*arguments: Any) -> dict[str, Any]:
+    return {}

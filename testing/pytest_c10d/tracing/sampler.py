@@ -1,0 +1,209 @@
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from .. import garbage
+from .._compat import torch_api
+from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, Status
+from ..unpatched import Real
+from . import hooks, lines
+from .ring import Writer
+from .tracer import Group, Wait
+
+_INTERVAL = 0.05
+_SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
+# Housekeeping threads, which never communicate.
+_HARMLESS_MODULES = ("tqdm.", "torch._inductor.compile_worker", "pytest_c10d.rank.inbox")
+# Bound now, since tests mock them.
+_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
+_has_default_group = dist.is_initialized
+
+
+class Sampler:
+    """A thread in each rank that publishes what the rank is doing, even while it is blocked."""
+
+    def __init__(self, path: str) -> None:
+        self.tracer = hooks.install()
+        self.tracer.writer = Writer(path)
+        self.finished = False
+        """The rank is waiting for the controller."""
+        self._main = Real.thread_id()
+        self._backend_threads: set[threading.Thread] = set()
+        self._progress: object = None
+        self._still_since = 0.0
+        self._still_samples = 0
+        Real.start_thread(self._run, ())
+
+    @contextlib.contextmanager
+    def joining(self, rank: int, size: int) -> Iterator[None]:
+        """Threads that start in here are the backend's, and say nothing about the test."""
+        self.tracer.place = (rank, size)
+        if not _has_default_group():
+            self.tracer.forget_groups()
+        before = set(Real.threads())
+        yield
+        now = set(Real.threads())
+        self._backend_threads = (self._backend_threads & now) | (now - before)
+
+    def tally(self) -> None:
+        """Call it as a phase ends."""
+        groups = self._group_states(None, [])
+        if any(state.hidden for state in groups.values()):
+            groups = self._group_states(None, torch_api.unfinished_collectives())
+        self.tracer.writer.tally(groups)
+
+    def halt(self) -> None:
+        """A thread that is inside torch as the interpreter ends would abort the process."""
+        garbage.turn.acquire()
+
+    def _run(self) -> None:
+        for sample in itertools.count(1):
+            Real.sleep(_INTERVAL)
+            # A collection in this thread would run the test's finalizers here, and meanwhile
+            # its own gc.collect() would do nothing.
+            garbage.turn.acquire()
+            threshold = garbage.pause()
+            self._publish(sample)
+            garbage.resume(threshold)
+            garbage.turn.release()
+
+    def _publish(self, sample: int) -> None:
+        try:
+            status = self._look()
+        except Exception:
+            # The rank moved under us, which shows that it is not stuck.
+            status = Status()
+        clocks = {"sample": sample, "clock": Real.monotonic(), "cpu": Real.process_time()}
+        self.tracer.writer.publish(status._replace(**clocks))  # type: ignore[arg-type]
+
+    def _look(self) -> Status:
+        frames = sys._current_frames()
+        del frames[Real.thread_id()]
+        frame = frames.pop(self._main)
+        finished, waits = self.finished, dict(self.tracer.waits)
+        wait = waits.get(self._main)
+        where = wait.since if wait else (id(frame), id(frame.f_code), frame.f_lasti)
+        progress = (self.tracer.serial, finished, where)
+        status = Status(progress=progress, line=lines.locate(frame)[1])
+        others = self._other_threads(frames)
+        has_moved = progress != self._progress
+        if not (has_moved or finished):
+            status = _with_block(status, frame, wait, [waits.get(thread) for thread in others])
+        if has_moved or others:
+            self._progress, self._still_since, self._still_samples = progress, Real.monotonic(), 0
+            return status
+        self._still_samples += 1
+        if finished:
+            status = status._replace(state="finished")
+        elif wait:
+            status = status._replace(state="waiting")
+        elif status.blocked_in == "torch":
+            status = status._replace(state="inside_torch", in_ddp=_is_in_ddp(frame))
+        else:
+            return status
+        asks = not finished and self._still_samples >= _SAMPLES_BEFORE_ASKING_THE_BACKEND
+        groups = self._group_states(wait, torch_api.unfinished_collectives() if asks else [])
+        return status._replace(
+            progress=(progress, tuple(state.issued for state in groups.values())),
+            groups=groups,
+            lists_all_groups=self.tracer.lists_all_groups,
+        )
+
+    def _other_threads(self, frames: dict[int, FrameType]) -> list[int]:
+        threads = {thread.ident: thread for thread in Real.threads()}
+        return [
+            ident
+            for ident, frame in frames.items()
+            if threads.get(ident) not in self._backend_threads and not _is_harmless(frame)
+        ]
+
+    def _group_states(
+        self, wait: Wait | None, unfinished: list[tuple[str, int, str]]
+    ) -> dict[GroupKey, GroupState]:
+        waited = Real.monotonic() - self._still_since
+        return {
+            key: _state(
+                group, bool(wait and wait.issuing and wait.group is group), unfinished, waited
+            )._replace(gave_up=group.gave_up, destroyed=group.destroyed)
+            for key, group in list(self.tracer.groups.items())
+        }
+
+
+def _with_block(
+    status: Status, frame: FrameType, wait: Wait | None, of_others: list[Wait | None]
+) -> Status:
+    status = status._replace(has_help=None in of_others)
+    if wait is None and frame.f_globals.get("__name__") == "threading":
+        # It may be joining a thread that waits. Only if all do is that certain.
+        wait = next(filter(None, of_others), None)
+        if status.has_help:
+            return status._replace(blocked_in="call" if wait else None)
+    if wait:
+        call = wait.call
+        peers = wait.group.members if wait.group else ()
+        return status._replace(
+            blocked_in="store" if call.op == STORE else "call",
+            call=call,
+            peers=peers if call.peer is None or call.peer == ANY_SOURCE else (call.peer,),
+            gives_up_in=_time_left(wait),
+        )
+    if _uses_cuda():
+        return status._replace(blocked_in="device")
+    return status._replace(blocked_in="torch" if lines.is_inside_torch(frame.f_code) else None)
+
+
+def _state(
+    group: Group, issuing: bool, unfinished: list[tuple[str, int, str]], waited: float
+) -> GroupState:
+    if not group.trusted:
+        return GroupState(group.members, None)
+    process_group = None if group.destroyed else group.reference()
+    if process_group is None:
+        return GroupState(group.members, group.issued, group.hidden, group.timeout)
+    # While a call of ours is being issued, what the backend has counted since is that call.
+    unseen = 0 if issuing else group.unseen(process_group)
+    issued = group.issued + unseen
+    oldest = None
+    if group.sequence is not None:
+        latest = group.sequence + unseen
+        own = [entry for entry in unfinished if entry[0] == group.key[1] and entry[1] <= latest]
+        if own:
+            oldest = (issued - 1 - (latest - own[0][1]), own[0][2].partition(":")[2])
+    timeout = _timeout(group)
+    left = None if timeout is None else timeout - waited
+    return GroupState(group.members, issued, group.hidden + unseen, left, False, oldest)
+
+
+def _timeout(group: Group) -> float | None:
+    process_group = group.reference()
+    told = None if process_group is None else torch_api.group_timeout(process_group)
+    return min(filter(None, (told, group.timeout)), default=None)
+
+
+def _time_left(wait: Wait) -> float | None:
+    limits = (wait.timeout, wait.call.timeout, _timeout(wait.group) if wait.group else None)
+    limit = min(filter(None, limits), default=None)
+    return None if limit is None else limit - (Real.monotonic() - wait.since)
+
+
+def _modules(frame: FrameType | None) -> Iterator[str]:
+    while frame is not None:
+        yield frame.f_globals.get("__name__", "")
+        frame = frame.f_back
+
+
+def _is_harmless(frame: FrameType) -> bool:
+    return any(module.startswith(_HARMLESS_MODULES) for module in _modules(frame))
+
+
+def _is_in_ddp(frame: FrameType) -> bool:
+    return any(
+        module == "torch.nn.parallel.distributed" or module.startswith("torch.autograd")
+        for module in _modules(frame)
+    )

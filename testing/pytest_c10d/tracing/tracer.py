@@ -1,0 +1,237 @@
+import collections
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._compat import torch_api
+from ..protocol.trace import ANY_SOURCE, NEW_GROUP, POINT_TO_POINT, STORE, Call, GroupKey
+from ..protocol.words import cut
+from ..unpatched import Real
+from . import lines
+from .arguments import Reader, own_timeout
+from .ring import Writer
+
+_MOST_GROUPS = 256
+_MOST_WORKS = 4096
+
+
+@dataclass
+class Group:
+    """A process group that this rank is in."""
+
+    key: GroupKey
+    members: tuple[int, ...]
+    timeout: float | None
+    reference: Callable[[], Any] = lambda: None
+    sequence: int | None = None
+    """The backend's own count after the last call that we saw, if it keeps one."""
+    issued: int = 0
+    hidden: int = 0
+    trusted: bool = True
+    """Whether positions on this group line up with the other members'."""
+    destroyed: bool = False
+    gave_up: bool = False
+
+    def unseen(self, process_group: Any) -> int:
+        """How many calls the backend has counted that we have not."""
+        now = None if self.sequence is None else torch_api.sequence_number(process_group)
+        return 0 if now is None or self.sequence is None else max(now - self.sequence, 0)
+
+
+@dataclass(slots=True)
+class Wait:
+    """A call or a wait that a thread is inside."""
+
+    call: Call
+    group: Group | None
+    timeout: float | None
+    """The wait's own, apart from its call's and its group's."""
+    since: float
+    issuing: bool
+
+
+class Tracer:
+    """Keeps a rank's account of its groups and calls. `hooks` feeds it, `sampler` reads it."""
+
+    writer: Writer
+    """Set by the sampler, since a template makes the tracer before there is a rank."""
+
+    def __init__(self) -> None:
+        self.groups: dict[GroupKey, Group] = {}
+        self.lists_all_groups = True
+        self.waits: dict[int, Wait] = {}
+        """What each thread is in. A call made from within another is the backend's own."""
+        self.serial = 0
+        self.place = (0, 0)
+        """This rank's number and world size, as the runner knows them."""
+        self._serials = itertools.count(1)
+        self._by_id: dict[int, Group] = {}
+        self._made: collections.Counter[tuple[tuple[int, ...], str]] = collections.Counter()
+        self._works: dict[int, tuple[weakref.ref[Any], Call, Group | None]] = {}
+        self._world_is_the_runners = False
+
+    def forget_groups(self) -> None:
+        """Kept ranks have served different tests, and must count the next one's groups alike."""
+        self.groups, self.lists_all_groups = {}, True
+        self._made.clear()
+
+    def begin_call(
+        self, process_group: Any, op: str, read: Reader, arguments: tuple[Any, ...]
+    ) -> Wait | None:
+        thread = Real.thread_id()
+        if thread in self.waits:
+            return None
+        try:
+            fields = read(*arguments)
+        except Exception:
+            # The backend is about to refuse these arguments, in words of its own.
+            fields = {}
+        name, fields["line"] = lines.locate(sys._getframe(2))
+        if name != op:
+            fields["name"] = name
+        group = self._by_id.get(id(process_group))
+        if group is not None and group.trusted:
+            self._place_call(group, process_group, op, fields)
+        else:
+            fields.pop("exchange", None)
+        # The last but one, for monitored_barrier.
+        fields["timeout"] = own_timeout(arguments[-2:])
+        if (handled := sys.exc_info()[1]) is not None:
+            fields["handling"] = _first_line(handled)
+        self.serial = fields["serial"] = next(self._serials)
+        call = Call(op, **fields)
+        self.writer.append(tuple(call))
+        self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True)
+        return wait
+
+    def end_call(self, process_group: Any, wait: Wait, work: Any) -> None:
+        self._catch_up(process_group, wait)
+        del self.waits[Real.thread_id()]
+        if len(self._works) >= _MOST_WORKS:
+            del self._works[next(iter(self._works))]
+        if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
+            self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
+
+    def fail_call(self, process_group: Any, wait: Wait) -> None:
+        self.writer.append((wait.call.serial,))
+        if (group := wait.group) and wait.call.group:
+            if group.sequence is None or group.unseen(process_group):
+                group.trusted, group.gave_up = False, True
+            elif wait.call.position is not None:
+                group.issued -= 1
+        del self.waits[Real.thread_id()]
+
+    def begin_wait(self, work: Any, arguments: tuple[Any, ...]) -> Wait | None:
+        thread = Real.thread_id()
+        known = self._works.get(id(work))
+        if thread in self.waits or known is None or known[0]() is not work:
+            return None
+        return self._wait(known[1], known[2], own_timeout(arguments))
+
+    def begin_store_wait(self, store: Any, arguments: tuple[Any, ...]) -> Wait | None:
+        if Real.thread_id() in self.waits:
+            return None
+        return self._wait(Call(STORE), None, own_timeout((*arguments[-1:], store)))
+
+    def fail_future(self) -> None:
+        """A future does not tell which group's call it stands for."""
+        for group in self.groups.values():
+            group.gave_up = True
+
+    def end_wait(self, wait: Wait, *, raised: bool) -> None:
+        if raised and wait.group:
+            wait.group.trusted, wait.group.gave_up = False, True
+        del self.waits[Real.thread_id()]
+
+    def begin_group(
+        self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any
+    ) -> Wait:
+        is_default = not ranks
+        if is_default:
+            self._world_is_the_runners = (rank, size) == self.place
+        members = tuple(range(size) if is_default else map(int, ranks))
+        label = () if is_default else members
+        group = None
+        if self._world_is_the_runners and self.place[0] in members:
+            key = (label, str(name), self._made[label, name])
+            self._made[label, name] += 1
+            self.groups[key] = group = Group(key, members, timeout and timeout.total_seconds())
+            if len(self.groups) > _MOST_GROUPS:
+                self._forget_a_group()
+        function, line = lines.locate(sys._getframe(2))
+        self.serial = next(self._serials)
+        known_as = group.key if group else None
+        call = Call(NEW_GROUP, known_as, name=function, line=line, serial=self.serial)
+        if not lines.is_the_runners(line):
+            self.writer.append(tuple(call))
+        return self._wait(call, group, None)
+
+    def end_group(self, wait: Wait, process_group: Any, *, sees_every_call: bool) -> None:
+        self.end_wait(wait, raised=process_group is None)
+        if (group := wait.group) is None or process_group is None:
+            return
+        identity = id(process_group)
+        self._by_id[identity] = group
+        group.reference = weakref.ref(process_group, lambda _: self._by_id.pop(identity, None))
+        group.sequence = torch_api.sequence_number(process_group)
+        # Otherwise calls from C++ would pass uncounted, and put every later position wrong.
+        group.trusted = sees_every_call or group.sequence is not None
+
+    def end_of_group(self, process_group: Any) -> None:
+        if group := self._by_id.get(id(process_group)):
+            unseen = group.unseen(process_group)
+            group.issued, group.hidden = group.issued + unseen, group.hidden + unseen
+            group.sequence, group.destroyed = None, True
+
+    def _wait(self, call: Call, group: Group | None, timeout: float | None) -> Wait:
+        self.waits[Real.thread_id()] = wait = Wait(call, group, timeout, Real.monotonic(), False)
+        return wait
+
+    def _place_call(
+        self, group: Group, process_group: Any, op: str, fields: dict[str, Any]
+    ) -> None:
+        if unseen := group.unseen(process_group):
+            assert group.sequence is not None
+            group.sequence += unseen
+            group.issued += unseen
+            group.hidden += unseen
+        members = group.members
+        for role in ("root", "peer"):
+            if role in fields and 0 <= fields[role] < len(members):
+                fields[role] = members[fields[role]]
+            elif role in fields and (role, fields[role]) != ("peer", ANY_SOURCE):
+                del fields[role]
+        if fields.get("exchange"):
+            fields["exchange"] = (members.index(self.place[0]), *fields["exchange"])
+        fields["group"], fields["group_size"], fields["hidden"] = (
+            group.key,
+            len(members),
+            group.hidden,
+        )
+        if op not in POINT_TO_POINT:
+            fields["position"] = group.issued
+            group.issued += 1
+
+    def _catch_up(self, process_group: Any, wait: Wait) -> None:
+        group = wait.group
+        if group is None or group.sequence is None:
+            return
+        counted = group.unseen(process_group)
+        group.sequence += counted
+        # Gloo makes some collectives out of several, and monitored_barrier out of transfers.
+        if counted > 1 and wait.call.position is not None and wait.call.op != "monitored_barrier":
+            group.issued += counted - 1
+
+    def _forget_a_group(self) -> None:
+        gone = (key for key, group in self.groups.items() if group.destroyed)
+        del self.groups[next(gone, next(iter(self.groups)))]
+        self.lists_all_groups = False
+
+
+def _first_line(error: BaseException) -> str:
+    # Its arguments, since its `__str__` is the test's code.
+    text = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return cut(f"{type(error).__name__}: {text}".partition("\n")[0].rstrip(": "), 200)

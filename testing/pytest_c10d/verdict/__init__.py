@@ -1,0 +1,1 @@
+"""Pure: from the ranks' reports to one verdict, and its words."""

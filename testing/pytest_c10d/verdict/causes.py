@@ -1,0 +1,132 @@
+"""What went wrong in a phase, told from what only followed."""
+
+from dataclasses import dataclass
+
+from ..backends.known_failure import Kind
+from ..protocol.reports import Failure, Finding, PhaseResult, RankResult
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The same exception, from the same line, in one rank or several."""
+
+    failures: tuple[tuple[int, Failure], ...]
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(sorted({rank for rank, _ in self.failures}))
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Ranks whose processes ended in the same way."""
+
+    results: tuple[RankResult, ...]
+
+
+@dataclass(frozen=True)
+class SomeSkipped:
+    """Ranks that skipped, while others did not."""
+
+    results: tuple[RankResult, ...]
+
+
+@dataclass(frozen=True)
+class Silent:
+    """Ranks that were still busy at the deadline, or gave no report for no known reason."""
+
+    results: tuple[RankResult, ...]
+
+
+Cause = Raised | Ended | SomeSkipped | Silent | Finding
+
+
+def kinds_of(cause: Cause) -> tuple[Kind, ...]:
+    if isinstance(cause, Raised):
+        return tuple(failure.kind for _, failure in cause.failures)
+    if isinstance(cause, Finding):
+        return (cause.kind,)
+    if isinstance(cause, Ended):
+        return ("crash",)
+    return ("hang",) if isinstance(cause, Silent) else ("error",)
+
+
+def blame(phase: PhaseResult) -> tuple[list[Cause], list[RankResult]]:
+    """The causes, the first one first, and the ranks that only suffered from them."""
+    heard = {result.rank for result in phase.ranks} | phase.absent
+    results = [*phase.ranks, *(RankResult(rank) for rank in range(phase.size) if rank not in heard)]
+    if phase.finding is None and set(map(outcome_of, results)) in ({"passed"}, {"skipped"}):
+        return [], []
+    causes = _group([(result, _own_failures(result)) for result in results])
+    if skipped := tuple(result for result in results if outcome_of(result) == "skipped"):
+        causes.append(SomeSkipped(skipped))
+    is_deadlock = phase.finding is not None and phase.finding.kind == "hang"
+    if phase.finding:
+        # A mismatch explains the wrong values and aborts that follow it, but not an exception
+        # that sent a rank into its clean-up.
+        causes.insert(len(causes) if is_deadlock else 0, phase.finding)
+        causes.sort(key=lambda cause: not _is_unwinding(cause))
+    busy = [result for result in results if outcome_of(result) == "busy"]
+    running = [result for result in busy if result.stopped != "waiting"]
+    if running and phase.expired is not None:
+        causes.append(Silent(tuple(running)))
+    if not causes and phase.follows_failure and all(result.stopped for result in running):
+        return [], []
+    causes = causes or _group([(r, _failures(r)) for r in results]) or [Silent(tuple(busy))]
+    # A deadlock's own report says what each rank was doing.
+    told = {rank for cause in causes for rank in _ranks_of(cause)}
+    told |= {result.rank for result in busy if is_deadlock}
+    rest = (r for r in results if r.rank not in told and outcome_of(r) != "passed")
+    return causes, sorted(rest, key=lambda result: result.rank)
+
+
+def _own_failures(result: RankResult) -> tuple[Failure, ...]:
+    """Those that another rank's failure cannot have caused."""
+    excused = ("lost peer", "communication") if result.after_hang_up else ("lost peer",)
+    return tuple(failure for failure in _failures(result) if failure.source not in excused)
+
+
+def _failures(result: RankResult) -> tuple[Failure, ...]:
+    report = result.report
+    if report and report.outcome == "failed" and not report.failures:
+        return (Failure("error", "reported a failure, with no exception"),)
+    return report.failures if report else ()
+
+
+def outcome_of(result: RankResult) -> str:
+    if result.exited:
+        return "ended"
+    if result.stopped or result.report is None or result.report.outcome == "stopped":
+        return "busy"
+    return "failed" if result.report.failures else result.report.outcome
+
+
+def _is_unwinding(cause: Cause) -> bool:
+    return isinstance(cause, Raised) and any(failure.is_unwinding for _, failure in cause.failures)
+
+
+def _ranks_of(cause: Cause) -> tuple[int, ...]:
+    if isinstance(cause, Raised):
+        return cause.ranks
+    return () if isinstance(cause, Finding) else tuple(result.rank for result in cause.results)
+
+
+def _group(results: list[tuple[RankResult, tuple[Failure, ...]]]) -> list[Cause]:
+    raised: dict[object, list[tuple[int, Failure]]] = {}
+    ended: dict[object, list[RankResult]] = {}
+    order: dict[object, None] = {}
+    for result, failures in results:
+        for failure in failures:
+            exception = "" if failure.kind == "wrong" else failure.exception
+            key = (failure.kind, exception, failure.path, failure.lineno, failure.subtest)
+            raised.setdefault(key, []).append((result.rank, failure))
+            order[key] = None
+        if result.exited:
+            ended.setdefault(result.exited, []).append(result)
+            order[result.exited] = None
+    return [
+        Raised(tuple(sorted(raised[key], key=lambda pair: pair[0])))
+        if key in raised
+        else Ended(tuple(sorted(ended[key], key=lambda result: result.rank)))
+        for key in order
+    ]

@@ -1,0 +1,121 @@
+"""The one place where a phase is decided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..backends.known_failure import Kind, KnownFailure
+from ..protocol.reports import Finding, PhaseResult, RankResult
+from .causes import Cause, Raised, blame, kinds_of, outcome_of
+
+_KNOWN = "known failure: "
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The failures that a test may have. Ranks match an xfail's `raises=` themselves."""
+
+    xfail_reason: str | None = None
+    """None without an xfail mark."""
+    any_exception: bool = False
+    kinds: frozenset[str] = frozenset()
+    """The hangs and crashes that the mark opts into."""
+    known: Sequence[KnownFailure] = ()
+    torch_version: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What came of one phase. Keeping or replacing ranks, and every report, go by this alone."""
+
+    outcome: Literal["passed", "skipped", "failed", "xfailed", "xpassed"]
+    result: PhaseResult
+    causes: Sequence[Cause] = ()
+    """The first cause first. With any, expected or not, the ranks are out of step."""
+    consequences: Sequence[RankResult] = ()
+    reason: str = ""
+    """Why it was expected to fail, or why that expectation does not excuse it."""
+    known: KnownFailure | None = None
+    notes: Sequence[str] = ()
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return tuple(dict.fromkeys(kind for cause in self.causes for kind in kinds_of(cause)))
+
+
+def decide(result: PhaseResult, expected: Expected) -> Verdict:
+    if result.phase in ("start", "join"):
+        # A defect excuses the test, not a backend that cannot even start.
+        expected = Expected()
+    causes, consequences = blame(result)
+    if causes:
+        return _weigh(Verdict("failed", result, causes, consequences), expected)
+    if {outcome_of(known) for known in result.ranks} == {"skipped"}:
+        return Verdict("skipped", result)
+    return _weigh_pass(result, expected) if result.phase == "call" else Verdict("passed", result)
+
+
+def is_lost(so_far: PhaseResult, expected: Expected) -> bool:
+    """Whether a phase that is still running fails, whatever its other ranks report."""
+    return decide(so_far, expected).outcome == "failed"
+
+
+def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
+    known = expected.known
+    is_ending = verdict.result.phase in ("teardown", "leave")
+    if is_ending and any(isinstance(cause, Raised) for cause in verdict.causes):
+        # A backend's defect may show as it ends, but does not answer for the test's fixtures.
+        known = ()
+
+    def is_expected(cause: Cause) -> bool:
+        is_known = any(set(kinds_of(cause)) <= entry.kinds for entry in known)
+        return is_known or _excuse(cause, expected) is not None
+
+    # What nobody expected is what the reader has to see.
+    verdict = replace(verdict, causes=sorted(verdict.causes, key=is_expected))
+    if any(outcome_of(one) == "busy" and one.stopped != "waiting" for one in verdict.consequences):
+        # What that rank would have done is not known.
+        return verdict
+    for entry in known:
+        if set(verdict.kinds) <= entry.kinds:
+            return replace(
+                verdict, outcome="xfailed", reason=_KNOWN + entry.describe(), known=entry
+            )
+    reasons = [_excuse(cause, expected) for cause in verdict.causes]
+    if None not in reasons:
+        return replace(verdict, outcome="xfailed", reason=reasons[0] or "")
+    if known:
+        wanted, seen = " or ".join(sorted(known[0].kinds)), " and ".join(verdict.kinds)
+        reason = f"The known failure here is of kind {wanted}; this is {seen}."
+        return replace(verdict, reason=reason)
+    if expected.xfail_reason is not None and {"hang", "crash"} & set(verdict.kinds):
+        reason = (
+            "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash."
+        )
+        return replace(verdict, reason=reason)
+    return verdict
+
+
+def _weigh_pass(result: PhaseResult, expected: Expected) -> Verdict:
+    for entry in expected.known:
+        if entry.is_strict(expected.torch_version):
+            reason = f"passed, so remove the known failure {entry.test!r}: {entry.reason}"
+            return Verdict("failed", result, reason=f"[XPASS(strict)] {reason}")
+    if unmet := [report.xpass for report in result.reports if report.xpass]:
+        reason, is_strict = max(unmet, key=lambda xpass: xpass[1])
+        if is_strict:
+            return Verdict("failed", result, reason=f"[XPASS(strict)] {reason}")
+        return Verdict("xpassed", result, reason=reason)
+    if expected.known:
+        return Verdict("xpassed", result, reason=_KNOWN + expected.known[0].describe())
+    return Verdict("passed", result)
+
+
+def _excuse(cause: Cause, expected: Expected) -> str | None:
+    if set(kinds_of(cause)) <= expected.kinds:
+        return expected.xfail_reason
+    if isinstance(cause, Raised):
+        reasons = [f.expected if f.kind != "crash" else None for _, f in cause.failures]
+        return None if None in reasons else reasons[0]
+    is_mismatch = isinstance(cause, Finding) and cause.kind == "wrong"
+    return expected.xfail_reason if is_mismatch and expected.any_exception else None

@@ -1,0 +1,160 @@
+"""Leases and placement, with real processes and make-believe devices."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pytest_c10d import NCCL
+from pytest_c10d.backends import machine
+from pytest_c10d.controller.gpus import placement
+from pytest_c10d.controller.gpus.leases import Lease
+from pytest_c10d.marks.marker import Case
+
+HOLDER = """
+import pathlib, random, sys
+from pytest_c10d.controller.gpus.leases import Lease
+
+folder, seed = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+chance = random.Random(seed)
+for _ in range(15):
+    names = chance.sample("abcd", 4)
+    lease = Lease(folder, names, chance.randint(1, 4))
+    claims = [folder / f"using-{names[index]}" for index in lease.indices]
+    for claim in claims:
+        claim.touch(exist_ok=False)
+    sum(range(100_000))
+    for claim in claims:
+        claim.unlink()
+    lease.release()
+"""
+THREE_GPUS = """
+    import pytest, torch
+    from pytest_c10d.backends import machine
+
+    machine.devices = lambda kind="gpu": ("a", "b", "c")
+    torch.cuda.set_device = lambda index: None
+"""
+
+
+def test_leases_in_any_order_neither_overlap_nor_deadlock(tmp_path):
+    holders = [subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path, str(n)]) for n in range(4)]
+    try:
+        assert [holder.wait(300) for holder in holders] == [0] * 4
+    finally:
+        for holder in holders:
+            holder.kill()
+
+
+def test_a_killed_holders_lease_is_free(tmp_path):
+    script = (
+        "import pathlib, sys, os, time; "
+        "from pytest_c10d.controller.gpus.leases import Lease; "
+        "lease = Lease(pathlib.Path(sys.argv[1]), 'ab', 1); print(flush=True); time.sleep(600)"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        other = Lease(tmp_path, "ab", 1)
+        other.release()
+        holder.kill()
+    both = Lease(tmp_path, "ab", 2)
+    both.release()
+    assert (other.indices, both.indices) == ((1,), (0, 1))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such modes")
+def test_only_a_folder_that_was_made_for_leases_is_opened_to_all(tmp_path):
+    tmp_path.chmod(0o700)
+    for folder in (tmp_path, tmp_path / "new"):
+        Lease(folder, "a", 1).release()
+    assert [folder.stat().st_mode & 0o777 for folder in (tmp_path, tmp_path / "new")] == [
+        0o700,
+        0o777,
+    ]
+
+
+def test_a_lease_says_whom_it_waits_for(tmp_path):
+    first, said = Lease(tmp_path, "a", 1, "test_first"), []
+    Lease(
+        tmp_path, "a", 1, "test_second", lambda text: (said.append(text), first.release())
+    ).release()
+    process = f"process {os.getpid()}"
+    assert said == [
+        f"{process} (test_second) is waiting for 1 GPU(s), behind {process} (test_first)"
+    ]
+
+
+def test_under_xdist_tests_never_share_and_waiting_is_not_on_their_deadline(project):
+    project.write("conftest.py", THREE_GPUS)
+    project.write(
+        "test_it.py",
+        """
+        import json, time, pytest, torch.distributed as dist
+        from pytest_c10d import Backend
+
+        PRETEND = Backend("pretend", backend="gloo", device="cuda")
+
+        @pytest.mark.ranks(2, backend=PRETEND, timeout=3)
+        @pytest.mark.parametrize("turn", range(4))
+        def test_it(world, turn):
+            begun = time.time()
+            time.sleep(1.6)
+            with open(f"use-{turn}-{world.rank}", "w") as file:
+                json.dump([world.device.index, begun, time.time()], file)
+
+        @pytest.mark.ranks(4, backend=PRETEND)
+        def test_too_few(): pass
+        """,
+    )
+    run = project.run("-n", "3", env={"PYTEST_C10D_LEASE_DIR": str(project.temp / "leases")})
+    assert sorted(run.outcomes().values()) == ["passed"] * 4 + ["skipped"], run.output
+    assert "needs 4 GPU(s) (cuda), found 3" in run["test_too_few"].text
+    assert "is waiting for 2 GPU(s), behind process" in run.output
+    uses = [json.loads(path.read_text()) for path in project.folder.glob("use-*")]
+    assert len(uses) == 8
+    for (one, begun, ended), (other, also_begun, also_ended) in itertools.combinations(uses, 2):
+        assert one != other or ended <= also_begun or also_ended <= begun
+
+
+def test_require_fails_for_missing_gpus_and_sharing_makes_do(project):
+    project.write("conftest.py", THREE_GPUS)
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+
+        @pytest.mark.ranks(4)
+        def test_it(world):
+            assert world.device.index == world.rank % 3
+        """,
+    )
+    env = {"PYTEST_C10D_LEASE_DIR": str(project.temp / "leases")}
+    chosen = "--c10d-backend=cuda:gloo"
+    missing = project.run(chosen, "--c10d-require=cuda:gloo", env=env)
+    assert (missing.status, missing["test_it"].outcome) == (1, "failed")
+    assert "needs 4 GPU(s) (cuda), found 3" in missing["test_it"].text
+    promised = project.run(chosen, "--c10d-require=cuda:gloo=3", env=env)
+    assert (promised.status, promised["test_it"].outcome) == (0, "skipped")
+    project.run(chosen, "--c10d-share-gpu", env=env).assert_all_passed(1)
+
+
+@pytest.mark.parametrize(
+    ("version", "variable", "distinct"),
+    [((2, 29, 7), "NCCL_HOSTID", 2), ((2, 30, 1), "NCCL_MULTI_RANK_GPU_ENABLE", 1)],
+)
+def test_nccl_is_told_to_share_in_the_way_that_it_knows(
+    monkeypatch, tmp_path, version, variable, distinct
+):
+    monkeypatch.setenv("PYTEST_C10D_LEASE_DIR", str(tmp_path))
+    monkeypatch.setattr(machine, "devices", lambda kind: ("only",))
+    monkeypatch.setattr(machine, "nccl_version", lambda: version)
+    monkeypatch.setattr(machine, "is_rocm", lambda: False)
+    placed = placement.place(Case(NCCL, 2), 0, True, "a test", print)
+    placed.lease.release()
+    assert placed.devices == (0, 0)
+    assert len({env[variable] for env in placed.env}) == distinct

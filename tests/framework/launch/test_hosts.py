@@ -1,0 +1,38 @@
+"""The leader's requests, over a real socket, to a follower that this test plays."""
+
+import socket
+
+import pytest
+
+from pytest_c10d.launch.torchrun.leader import RemoteHost
+from pytest_c10d.launch.torchrun.link import HEARTBEAT, Link
+from pytest_c10d.protocol.hosts import Answer, Hello, Position
+
+
+@pytest.fixture
+def links():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        follower = Link(socket.create_connection(server.getsockname()))
+        leader = Link(server.accept()[0])
+    follower.send(Hello(Position(1, 0, 1, 1), "there"))
+    yield leader, follower
+    leader.close()
+    follower.close()
+
+
+def test_an_answer_goes_to_the_request_with_its_id(links):
+    leader, follower = links
+    host = RemoteHost(leader, 60)
+    first = host.tell("warm_up", ())
+    follower.send(Answer(first + 1, "to the second"))
+    follower.send(Answer(first, "to the first"))
+    assert host.ask("finish", 1) == "to the second"
+    assert not host.is_lost
+
+
+def test_a_follower_that_lives_but_does_not_answer_is_lost(links):
+    leader, follower = links
+    host = RemoteHost(leader, 0.05)
+    follower.send(HEARTBEAT)
+    assert host.ask("finish", 1) is None
+    assert host.is_lost
