@@ -4,14 +4,19 @@ import argparse
 import functools
 import os
 import platform
+import socket
 import statistics
 import tempfile
+import time
 from importlib import metadata
 
 from harness import WORKLOADS, ours, python, timed, torchs
 
 MIB = 2**20
 TORCHS_SUITE = "../../tests/framework/scenarios/torchs_suite.py"
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+NO_DNS = "attempts:0"
+"""torchrun's store asks DNS for loopback's name, and a wait for that is not its fault."""
 
 
 @functools.cache
@@ -83,6 +88,31 @@ def adopt():
     yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.0f}x faster"
 
 
+def script():
+    def launched():
+        with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = f"--master-port={probe.getsockname()[1]}"
+            probe.close()
+            begun = time.perf_counter()
+            python(*TORCHRUN, port, WORKLOADS / "script.py", folder=folder, RES_OPTIONS=NO_DNS)
+            return time.perf_counter() - begun
+
+    peer = statistics.median(launched() for _ in range(3))
+    own = ours("scripts.py", TESTS=101).each_further()
+    title = "Each further `run_ranks.script`, against `torchrun`"
+    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+
+
+def imports():
+    top, inside = (ours("heavy_import.py", TESTS=100, WHERE=where) for where in ("top", "inside"))
+    first, second = (run.each_further(first=1) * 1000 for run in (top, inside))
+    title = "Each test after the second, with `transformers` imported at the top and inside"
+    yield title, "", f"{first:.0f} and {second:.0f} ms", f"{second / first:.2f}x"
+    both = f"{top.seconds:.1f} and {inside.seconds:.1f} s"
+    yield "The whole run of those 100 tests", "", both, f"{inside.seconds / top.seconds:.2f}x"
+
+
 def memory():
     forked, spawned = (
         max(ours("probes.py", "-k", "private", f"--c10d-start={start}").recorded("private")) / MIB
@@ -128,7 +158,7 @@ def long_run():
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt),
+        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, script, imports),
         *(memory, scale, tracing, long_run),
     )
 }

@@ -8,7 +8,7 @@ from .backends.backend import Backend
 from .backends.gloo import GLOO
 from .backends.known_failure import KnownFailure
 from .backends.nccl import NCCL
-from .errors import RankCrash, RankHang
+from .errors import RankCrash, RankFailure, RankHang
 from .marks import expectations as expectations  # For copies of this project's conftest.py.
 from .marks.gates import (
     requires_backend,
@@ -20,6 +20,7 @@ from .marks.gates import (
     skip_if_win32,
 )
 from .marks.identity import is_rank
+from .marks.shared import shared_fixture
 from .rank.testcase import MultiProcessTestCase
 from .rank.world import World
 
@@ -30,6 +31,7 @@ __all__ = [
     "KnownFailure",
     "MultiProcessTestCase",
     "RankCrash",
+    "RankFailure",
     "RankHang",
     "World",
     "is_rank",
@@ -37,6 +39,7 @@ __all__ = [
     "requires_gloo",
     "requires_nccl",
     "requires_nccl_version",
+    "shared_fixture",
     "skip_if_lt_x_gpu",
     "skip_if_rocm",
     "skip_if_win32",

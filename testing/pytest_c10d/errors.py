@@ -2,7 +2,7 @@
 
 
 class RankFailure(Exception):
-    """A ranked test did not pass."""
+    """Ranks did not pass. `run_ranks` raises it, or one of its subclasses."""
 
 
 class RankCrash(RankFailure):
@@ -19,10 +19,3 @@ class Misuse(Exception):
 
 class StartError(Exception):
     """No rank process could be started."""
-
-
-NO_DEBUGGER = (
-    "--pdb, --trace and breakpoint() cannot stop in a rank, which has no terminal. Instead use "
-    "--showlocals, or -s to see each rank's prints live, or raise --c10d-timeout and attach a "
-    "remote debugger such as debugpy to one rank."
-)

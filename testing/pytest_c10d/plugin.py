@@ -9,12 +9,13 @@ from .adopt import torch_testcase
 from .controller.hooks import CONTROLLER, Controller
 from .controller.torchrun import TORCHRUN, TorchrunSession
 from .launch import torchrun_env
-from .marks import gates, marker, options
+from .marks import gates, marker, options, shared
 from .marks.fingerprints import Fingerprinter
 from .marks.identity import is_rank, key_of
 from .rank import world as worlds
 from .report import plugin as reports
 from .report.summary import Summary
+from .run_ranks.fixture import RunRanks
 
 pytest.register_assert_rewrite("pytest_c10d.common")
 
@@ -77,6 +78,8 @@ def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> N
 def world(request: pytest.FixtureRequest) -> worlds.World:
     """This rank's `rank`, `size`, `device`, `backend`, `store` and `shared_dir`."""
     current = worlds.current()
+    if current is None and marker.is_ranked(request.node):
+        pytest.fail(f"{request.node.nodeid}: {shared.NO_WORLD}", pytrace=False)
     if current is None:
         pytest.fail(
             f"{request.node.nodeid}: the world fixture needs the ranks marker, "
@@ -84,3 +87,11 @@ def world(request: pytest.FixtureRequest) -> worlds.World:
             pytrace=False,
         )
     return current
+
+
+@pytest.fixture(scope="session")
+def run_ranks(pytestconfig: pytest.Config) -> RunRanks:
+    """Runs a function, or with `.script` a file, on fresh ranks."""
+    if is_rank(pytestconfig):
+        pytest.fail(shared.NO_NESTING, pytrace=False)
+    return RunRanks(pytestconfig)

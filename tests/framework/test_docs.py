@@ -20,13 +20,16 @@ def blocks(page, language):
 
 
 def test_the_examples_run(project):
-    project.write("test_sum.py", *blocks("README.md", "python"))
-    for number, code in enumerate(blocks("docs/writing-tests.md", "python")):
+    first, *rest = blocks("README.md", "python")
+    project.write("test_sum.py", first)
+    project.write("train.py", "print('loss')")
+    rest += blocks("docs/writing-tests.md", "python") + blocks("docs/training.md", "python")
+    for number, code in enumerate(rest):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
     told, [shown] = run.results.pop("test_sum_twice[gloo-2]").text, blocks("README.md", "text")
     assert told.partition("Reproduce with")[0] == shown.partition("Reproduce with")[0]
-    assert list(run.outcomes().values()) == ["passed"] * 3, run.output
+    assert list(run.outcomes().values()) == ["passed"] * 8, run.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,32 @@ def renew_request(item: pytest.Item) -> None:
     item._initrequest()  # type: ignore[attr-defined]
 
 
+def fixture_definitions(item: Any, name: str) -> Sequence[Any]:
+    """Those of a name that the item is known to need. The last overrides the rest."""
+    info = getattr(item, "_fixtureinfo", None)
+    return info.name2fixturedefs.get(name, ()) if info else ()
+
+
+def requested_names(item: Any) -> Sequence[str]:
+    """The fixtures that the item itself asks for, or gets automatically."""
+    return tuple(item._fixtureinfo.initialnames)
+
+
+def fixture_value(item: Any, name: str) -> object:
+    __tracebackhide__ = True
+    return item._request.getfixturevalue(name)
+
+
+def set_fixture_names(item: Any, names: list[str]) -> None:
+    item.fixturenames = names
+
+
+def replace_fixture(item: Any, definition: Any, function: Callable[[], object]) -> None:
+    """Also ends the value that it has, and what depends on that."""
+    definition.finish(item._request)
+    definition.func, definition.argnames = function, ()
+
+
 def evaluated_xfail(item: pytest.Item) -> Any:
     """The xfail mark whose condition holds, with `reason` and `raises`, or None."""
     return item.stash.get(xfailed_key, None)
@@ -51,6 +77,19 @@ def redirect_terminal(config: pytest.Config, file: Any) -> Any:
         before, reporter._tw._file = reporter._tw._file, file
         return before
     return None
+
+
+@contextmanager
+def at_the_terminal(config: pytest.Config) -> Iterator[None]:
+    """Lifts capturing, that of stdin too."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    if capture:
+        capture.suspend(in_=True)
+    try:
+        yield
+    finally:
+        if capture:
+            capture.resume()
 
 
 def silence_terminal(config: pytest.Config) -> None:

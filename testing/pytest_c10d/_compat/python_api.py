@@ -4,6 +4,7 @@ import atexit
 import subprocess
 import sys
 import threading
+import warnings
 
 
 def interpreter_flags() -> list[str]:
@@ -25,5 +26,11 @@ def dismiss_idle_threads() -> None:
         handler()
 
 
+def print_warnings() -> None:
+    """Undoes `catch_warnings(record=True)`."""
+    vars(warnings)["_showwarnmsg_impl"] = _print_warning
+
+
+_print_warning = vars(warnings)["_showwarnmsg_impl"]
 run_exit_handlers = atexit._run_exitfuncs
 forget_exit_handlers = atexit._clear

@@ -94,6 +94,26 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
     setattr(distributed_c10d, _GROUP_MAKER, watched)
 
 
+def watch_rendezvous(find: Callable[[int, int], Any]) -> None:
+    """For env:// and tcp://. `find` gets the port and the size, and gives a store or None."""
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    create = module._create_c10d_store
+
+    def create_store(host: str, port: int, rank: int, size: int, *args: Any, **more: Any) -> Any:
+        __tracebackhide__ = True
+        store = find(port, size)
+        return create(host, port, rank, size, *args, **more) if store is None else store
+
+    module._create_c10d_store = create_store
+    # Otherwise code that picks a port of its own would wait for an agent to serve it.
+    module._torchelastic_use_agent_store = lambda: False
+
+
+def replace_debugger(make: Callable[[], Any]) -> None:
+    """The one of `torch.distributed.breakpoint`, whose name differs between releases."""
+    vars(sys.modules["torch.distributed"]).update(_make_distributed_pdb=make, _DistributedPdb=make)
+
+
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` out of a function and what it calls, without importing dynamo."""
     import torch

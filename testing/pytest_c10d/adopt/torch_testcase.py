@@ -9,7 +9,7 @@ import os
 import sys
 import unittest
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pytest
 
@@ -17,6 +17,7 @@ from .._compat import torch_harness
 from ..backends.backend import Backend
 from ..controller.hooks import CONTROLLER
 from ..marks import marker
+from ..marks.body import Catalogue
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
 from ..protocol.orders import TestKey
@@ -73,7 +74,7 @@ class Adoption:
                 body = replace(body, exit=int(test.special_return_code_checks[function]))
             timeout = item.config.stash[SETTINGS].timeout or _harness().get_timeout(test.id())
             case = marker.Case(_NO_BACKEND, size, timeout, False, "process", env)
-            item.config.stash[CONTROLLER].run_within_call(item, case, body)
+            item.config.stash[CONTROLLER].run_as_the_call(item, case, body)
 
         torch_harness.replace_processes(test, start_processes, join_processes)
 
@@ -82,6 +83,7 @@ class Adoption:
 class AdoptedTest:
     """Its body in a rank: only `_run`, with no fixtures and no `setUp`, as in torch's processes."""
 
+    is_program: ClassVar[bool] = False
     test: TestKey
     file_name: str
     fake_pg: bool
@@ -90,7 +92,8 @@ class AdoptedTest:
     exit: int | Literal["any"] | None = None
     """How its processes are meant to die, if they are."""
 
-    def load(self, collected: pytest.Item) -> tuple[pytest.Item, marker.Case]:
+    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+        collected = catalogue.find(self.test)
         assert isinstance(collected, pytest.Function)
         nothing = torch_harness.nothing
         vars(collected).update(setup=nothing, teardown=nothing)

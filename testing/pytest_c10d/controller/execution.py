@@ -3,11 +3,12 @@
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
 from ..diagnosis.watch import Watch
+from ..launch.agent import Agent
 from ..launch.files import STREAMS, label
 from ..marks.body import Body
 from ..marks.marker import Case
@@ -16,6 +17,7 @@ from ..protocol.reports import Finding, PhaseResult, Report
 from ..protocol.trace import Status
 from ..protocol.words import name_ranks
 from ..verdict import notes
+from ..verdict.causes import Raised, outcome_of
 from ..verdict.decision import Expected, Verdict, decide
 from . import edits
 from .gpus.placement import Placement
@@ -49,14 +51,16 @@ class Execution:
         self._live, self._trace, self._diagnose = live, trace, diagnose
         self._diagnosis = Watch([rank.files.trace for rank in pool.ranks], checks=diagnose)
         watch = self._diagnosis if trace else None
-        self._supervisor = Supervisor(pool.ranks, self._tick, watch, without)
+        self._supervisor = Supervisor(pool.ranks, self._tick, watch, without, pools.console)
+        self._clock = pools.console.clock
+        self._agent: Agent | None = None
         self._new = [rank for rank in pool.ranks if not rank.started]
         self._phase: Phase = "leave"
         self._deadline: float | None = None
         self._has_failed = bool(without)
         self._is_red = self._was_stopped = False
         self._has_tags = True
-        self._store: str | None = None
+        self._stores: list[str] = []
         self._torn_down: PhaseResult | None = None
         self._evidence: tuple[list[Status], str] = ([], "")
         """The ranks' statuses and stderr, from before the last of them were stopped."""
@@ -77,14 +81,24 @@ class Execution:
         self._has_tags = case.backend.supports("tags")
         leader, limit = self._pools.leader, self._group_seconds
         folder = self._pools.workspace.new_path("world")
-        self._store, self._phase = f"{folder}.store", "join"
+        self._stores, self._phase = [f"{folder}.store"], "join"
+        self._supervisor.may_exit = body.is_program
+        if case.torchrun_env:
+            self._agent = Agent(self._nodes(case), leader.listen() if leader else None)
+            self._stores.append(f"{folder}.agent")
         for number, rank in enumerate(self._pool.ranks):
             job = Job(
                 *(body, number, case.size, seed, self._timeout, limit, folder.name, self._trace),
-                env={**(placement.env[number] if placement.env else {}), **case.env},
+                env={
+                    **(self._agent.variables(number) if self._agent else {}),
+                    **(placement.env[number] if placement.env else {}),
+                    **case.env,
+                },
+                debugging=self._pools.console.debugging,
                 device=placement.devices[number] if placement.devices else None,
                 store_address=leader.store_address if leader else None,
                 hosts=leader.cluster.hosts(case.size) if leader else 1,
+                agent_port=self._agent.port if self._agent else None,
             )
             rank.send(job)
             self._pool.last_tests[number] = body.test[1]
@@ -92,7 +106,7 @@ class Execution:
         self._pools.reap()
         if verdict.outcome != "passed":
             return verdict
-        self._deadline = time.monotonic() + self._timeout
+        self._deadline = self._clock() + self._timeout
         return self._decide(self._step("setup"))
 
     def call(self) -> Verdict:
@@ -111,9 +125,11 @@ class Execution:
         keep = self._pool.isolation != "process" and not (self._has_failed or self._torn_down)
         result = self._torn_down or self._step("teardown", next_test if keep else None)
         verdict = self._decide(replace(result, finding=self._unmatched(result) or result.finding))
-        keep = keep and not verdict.causes
-        if not self._has_failed:
-            self._pool.launcher.learn(result.reports[0].imported)
+        keep = keep and not (verdict.causes or result.departed)
+        # Often only one rank imports a thing.
+        for imports in () if self._has_failed else (report.imported for report in result.reports):
+            if imports:
+                self._pool.launcher.learn(imports)
         if keep and self._pool.isolation == "none" and all(r.group_intact for r in result.reports):
             # With no trace, unequal counts are the only sign of a call that is still open.
             is_uneven = not self._trace and len({r.group_calls for r in result.reports}) > 1
@@ -128,15 +144,36 @@ class Execution:
     def leave(self, *, exit: bool, seconds: float | None = None) -> Verdict:
         limit = seconds or self._group_seconds
         # Destroying a group waits for its unfinished calls, which after a failure never finish.
-        self._supervisor.send(Leave(limit, exit, not self._has_failed, self._is_red))
+        is_whole = not (self._has_failed or self._supervisor.departed)
+        self._end_the_frozen()
+        self._supervisor.send(Leave(limit, exit, is_whole, self._is_red))
         verdict = self._decide(self._gather("leave", limit, limit))
-        if exit or self._has_failed:
+        if exit or self._has_failed or self._supervisor.departed:
             self._pools.dismiss(self._pool)
-        if self._store:
+        for store in self._stores:
             with contextlib.suppress(OSError):
-                os.unlink(self._store)
+                os.unlink(store)
         self.is_over = True
         return verdict
+
+    def debug(self, verdict: Verdict, why: str) -> None:
+        """Open the debugger on the first cause, or else on a rank that it held up."""
+        cause, console = verdict.causes[0], self._pools.console
+        places = [(n, it.message) for n, it in cause.failures] if isinstance(cause, Raised) else []
+        troubled = (r.rank for r in verdict.result.ranks if outcome_of(r) in ("busy", "failed"))
+        if verdict.result.phase in get_args(When):
+            for n, message in (*places, *((rank, None) for rank in sorted(troubled))):
+                is_there = n not in self._supervisor.absent
+                if is_there and console.post_mortem(n, self._pool.ranks[n], message, why):
+                    return
+        self._pools.notes.append(f"{self._pool.last_tests.get(0)}: no rank was left for --pdb")
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
+
+    def whole_output(self) -> list[tuple[str, str]]:
+        return [(r.files.whole("stdout"), r.files.whole("stderr")) for r in self._pool.ranks]
 
     def abandon(self, *, gently: bool) -> None:
         """The controller cannot go on. A second Ctrl-C cuts the gentle way short."""
@@ -170,13 +207,25 @@ class Execution:
         least = _LEAST_GROUP_SECONDS + len(self._pool.ranks)
         return least if self._is_red else max(self._timeout, least)
 
+    def _nodes(self, case: Case) -> list[int]:
+        if case.nodes is None and (leader := self._pools.leader):
+            return [position.host for position in leader.cluster.positions_for(case.size)]
+        return [rank * (case.nodes or 1) // case.size for rank in range(case.size)]
+
+    def _end_the_frozen(self) -> None:
+        """Clean-up would otherwise wait for them."""
+        for number in self._supervisor.departed:
+            self._pool.ranks[number].kill()
+
     def _step(self, phase: When, next_test: TestKey | None = None) -> PhaseResult:
         assert self._deadline is not None
-        left, limit = self._deadline - time.monotonic(), self._timeout
+        left, limit = self._deadline - self._clock(), self._timeout
         is_formality = self._was_stopped and self._is_red
         if is_formality or (self._has_failed and left < CLEAN_UP_SECONDS):
             left = limit = CLEAN_UP_SECONDS
         self._phase = phase
+        if phase == "teardown":
+            self._end_the_frozen()
         self._supervisor.send(Step(phase, left, next_test))
         result = self._gather(phase, left, limit)
         if is_formality and result.expired:
@@ -209,7 +258,7 @@ class Execution:
             return verdict
         self._has_failed = True
         self._is_red |= verdict.outcome == "failed"
-        if result.finding:
+        if any(isinstance(cause, Finding) for cause in verdict.causes):
             self._supervisor.failed.update(range(result.size))
         self._diagnosis.stop_following()
         is_unexplained = {"crash", "hang"} & set(verdict.kinds) and result.phase != "leave"
@@ -229,6 +278,8 @@ class Execution:
         # Ranks can end without their folder.
         if self._phase != "leave":
             self._pools.workspace.check_exists()
+        if self._agent:
+            self._agent.serve_if_called()
         if self._live:
             self._echo()
 

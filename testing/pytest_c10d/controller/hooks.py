@@ -1,7 +1,10 @@
 import contextlib
 import functools
+import os
 import sys
+import traceback
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -9,15 +12,18 @@ import pytest
 from .._compat import pytest_api
 from ..backends import registry
 from ..backends.backend import Backend
-from ..errors import NO_DEBUGGER, Misuse, StartError
+from ..diagnosis.wording import source_line
+from ..errors import Misuse, RankFailure, StartError
 from ..launch.local import LocalLaunchers
+from ..launch.stacks import is_plumbing
 from ..launch.torchrun.leader import Leader
 from ..launch.workspace import Workspace, WorkspaceMaker
-from ..marks import expectations, gates, marker
+from ..marks import expectations, gates, marker, shared
 from ..marks.body import Body
 from ..marks.options import SETTINGS, chosen_options, seed_of
 from ..unpatched import unpatched
 from . import admission, reporting
+from .console import Console
 from .execution import CLEAN_UP_SECONDS
 from .pools import Pools
 from .ranked_test import RankedTest
@@ -25,6 +31,9 @@ from .retirement import retire
 
 _RANKED = pytest.StashKey[RankedTest]()
 _WITHIN_CALL = pytest.StashKey[RankedTest]()
+_PASSED_CALLS = pytest.StashKey[list[RankedTest]]()
+_HAS_USED_RANKS = pytest.StashKey[bool]()
+_DECIDED_BY = "c10d_decided_by"
 
 
 class Controller:
@@ -37,7 +46,11 @@ class Controller:
         self._settings = config.stash[SETTINGS]
         self._collected: list[pytest.Function] = []
         self._launchers = LocalLaunchers(self._settings, self._make_workspace)
-        self._pools = Pools(self._settings, self._launchers)
+        self._pools = Pools(self._settings, self._launchers, Console(config, self._launchers.notes))
+        self.current: pytest.Item | None = None
+        """The test that is being set up, called or torn down."""
+        self.environment = dict(os.environ)
+        """As it was after collection, which a rank repeats."""
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -60,11 +73,42 @@ class Controller:
         """Have the run's summary say this, once."""
         self._pools.notes.append(text)
 
-    def run_within_call(self, item: pytest.Function, case: marker.Case, body: Body) -> None:
+    def run_as_the_call(self, item: pytest.Function, case: marker.Case, body: Body) -> None:
         """Run an unmarked item on ranks, from within its own call, and raise as that ended."""
         __tracebackhide__ = True
         item.stash[_WITHIN_CALL] = ranked = RankedTest(item, self._pools, (case, body))
         ranked.run_whole()
+
+    def run_for(self, item: pytest.Function, case: marker.Case, body: Body) -> RankedTest:
+        """Run a body on ranks for an unmarked item, which may catch a failure and go on."""
+        __tracebackhide__ = True
+        _skip_for(self._admit(item, case))
+        ranked = RankedTest(item, self._pools, (case, body), is_the_whole_test=False)
+        item.stash[_HAS_USED_RANKS] = True
+        try:
+            ranked.run_whole()
+        except (RankFailure, pytest.skip.Exception) as ended:
+            verdict = ranked.verdict
+            assert verdict is not None
+            error: BaseException = ended
+            if verdict.outcome != "skipped":
+                ranked.verdict = verdict = replace(verdict, notes=(*verdict.notes, _caller()))
+                error = reporting.exception_for(verdict, reporting.as_text(verdict, self._config))
+            setattr(error, _DECIDED_BY, ranked)
+            raise error from None
+        ranked.verdict = None
+        item.stash.setdefault(_PASSED_CALLS, []).append(ranked)
+        return ranked
+
+    def refusal(self, item: pytest.Function, message: str) -> RankFailure:
+        """What to raise for a call that is wrong, so that no xfail mark excuses it."""
+        error, ranked = RankFailure(message), RankedTest(item, self._pools)
+        ranked.verdict = reporting.refusal(message)
+        setattr(error, _DECIDED_BY, ranked)
+        return error
+
+    def pytest_collection_finish(self) -> None:
+        self.environment = dict(os.environ)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -102,27 +146,25 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_early(self, item: pytest.Item) -> Generator[None]:
-        if self._take_over(item) and self._wants_debugger:
-            self._pools.notes.append(NO_DEBUGGER)
+        self.current = item
+        self._take_over(item)
         return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """After pytest's own skip marks, and before the item is set up."""
         __tracebackhide__ = True
         ranked = item.stash.get(_RANKED, None)
-        if not ranked and not any(mark.name in gates.DESCRIPTIONS for mark in item.iter_markers()):
-            return
         try:
-            obstacle = self._admit(item)
+            shared.check(item, is_ranked=ranked is not None)
+            if not (ranked or any(mark.name in gates.DESCRIPTIONS for mark in item.iter_markers())):
+                return
+            obstacle = self._admit(item, marker.case_of(item) if marker.is_ranked(item) else None)
         except (Misuse, StartError) as error:
             if ranked:
                 ranked.refuse(str(error))
             pytest_api.forget_xfail(item)
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
-        if obstacle and obstacle.unsupported:
-            gates.skip_unsupported(obstacle.reason, at_item=True)
-        if obstacle:
-            raise pytest_api.make_skip(obstacle.reason, at_item=True)
+        _skip_for(obstacle)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(
@@ -143,11 +185,15 @@ class Controller:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """The innermost wrapper, so that other plugins see the verdict in the report."""
         report = yield
+        passed_calls = item.stash.get(_PASSED_CALLS, [])
+        while passed_calls:
+            passed_calls.pop().amend(report)
         ranked = item.stash.get(_RANKED, None) or item.stash.get(_WITHIN_CALL, None)
+        ranked = getattr(call.excinfo and call.excinfo.value, _DECIDED_BY, ranked)
         if ranked and ranked.amend(report) and self._wants_debugger:
             # pdb would open in the runner's frames, where there is nothing to see.
             call.excinfo = None
-        if ranked:
+        if ranked or _HAS_USED_RANKS in item.stash:
             report.c10d_is_ranked = True  # type: ignore[attr-defined]
         if call.when == "teardown" and self._pools.problems:
             reporting.add_problems(item, report, self._pools.problems)
@@ -201,8 +247,7 @@ class Controller:
         return ranked
 
     @unpatched()
-    def _admit(self, item: pytest.Item) -> admission.Obstacle | None:
-        case = marker.case_of(item) if marker.is_ranked(item) else None
+    def _admit(self, item: pytest.Item, case: marker.Case | None) -> admission.Obstacle | None:
         if hasattr(self._config, "workerinput") and (problem := self._stale_known_failures):
             raise Misuse(problem)
         for obstacle in admission.obstacles(item, case):
@@ -230,6 +275,20 @@ class Controller:
         except Misuse as error:
             return str(error)
         return None
+
+
+def _caller() -> str:
+    """A test may ask for ranks several times."""
+    places = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(2)))
+    return f"Started at {source_line(next(p for p in places if not is_plumbing(p[0])))}"
+
+
+def _skip_for(obstacle: admission.Obstacle | None) -> None:
+    __tracebackhide__ = True
+    if obstacle and obstacle.unsupported:
+        gates.skip_unsupported(obstacle.reason, at_item=True)
+    if obstacle:
+        raise pytest_api.make_skip(obstacle.reason, at_item=True)
 
 
 CONTROLLER = pytest.StashKey[Controller]()

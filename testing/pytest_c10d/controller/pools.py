@@ -2,12 +2,13 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from ..launch.base import Launcher, RankProcess
-from ..launch.local import LocalLaunchers, read_at_import
+from ..launch.local import LocalLaunchers
 from ..launch.torchrun.leader import Leader, TorchrunLauncher
 from ..launch.workspace import Workspace
 from ..marks.marker import Case
 from ..marks.options import Isolation, Settings
 from ..protocol.orders import Environment
+from .console import Console
 from .gpus.placement import Placement
 
 _MOST_POOLS = 4
@@ -32,9 +33,10 @@ class Pool:
 class Pools:
     """The run's rank processes: which are new for a test, and which are kept between tests."""
 
-    def __init__(self, settings: Settings, local: LocalLaunchers) -> None:
+    def __init__(self, settings: Settings, local: LocalLaunchers, console: Console) -> None:
         self._settings = settings
         self._local = local
+        self.console = console
         self._kept: dict[object, Pool] = {}
         self._leaving: list[RankProcess] = []
         self._remains: list[Pool] = []
@@ -58,14 +60,16 @@ class Pools:
         self.close()
 
     def acquire(self, case: Case, placement: Placement) -> Pool:
-        env = read_at_import(case.env)
+        env = self._local.needed_from_the_start(case.env)
         if self.leader:
             # So that their templates start while this one's does.
             self.leader.tell_all("warm_up", env)
         launcher = self._local.launcher(env, [pool.started_with for pool in self._kept.values()])
         if self.leader:
             launcher = TorchrunLauncher(self.leader, launcher, env)
-        default: Isolation = "process" if self._local.start == "fork" else "group"
+        # Libraries remember for good what a launcher has told them.
+        is_fresh = self._local.start == "fork" or case.torchrun_env
+        default: Isolation = "process" if is_fresh else "group"
         isolation = case.isolation or self._settings.isolation or default
         if isolation == "none" and not case.init:
             isolation = "group"
@@ -74,6 +78,8 @@ class Pools:
         # Libraries cache what they read from the environment, a process keeps its device, and
         # nothing undoes a backend's setup.
         key: object = (tuple(sorted(case.env.items())), placement.devices, id(case.backend.setup))
+        if case.torchrun_env:
+            key = (key, case.size, case.nodes)
         if isolation == "none":
             key = (key, case.backend, case.size)
         pool = self._kept.pop(key, None) or Pool([], isolation, launcher, env, key)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import pytest
 
 from ..errors import Misuse, StartError
-from ..marks import fingerprints, marker
+from ..marks import fingerprints, marker, shared
 from ..marks.body import Body, MarkedTest
 from ..marks.identity import key_of
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
@@ -29,21 +29,36 @@ class RankedTest:
     """An item's phases as the controller runs them. Unless `given` one, it has a marked body."""
 
     def __init__(
-        self, item: pytest.Function, pools: Pools, given: tuple[marker.Case, Body] | None = None
+        self,
+        item: pytest.Function,
+        pools: Pools,
+        given: tuple[marker.Case, Body] | None = None,
+        *,
+        is_the_whole_test: bool = True,
     ) -> None:
         self._item, self._pools, self._given = item, pools, given
+        self._is_the_whole_test = is_the_whole_test
         self._execution: Execution | None = None
         self._placement = Placement()
-        self._verdict: Verdict | None = None
         self._expectations: list[Expectation] = []
+        self._has_debugged = False
+        self.verdict: Verdict | None = None
+        """Of the last phase, until it has been put in a report."""
+        self.returned: list[bytes | None] = []
+        self.output: list[tuple[str, str]] = []
+        """Each rank's stdout and stderr, if the body is a program."""
         self.outer_timeout: float | None = None
         """pytest-timeout's limit for this test."""
         self.next_item: pytest.Item | None = None
 
-    @unpatched()
     def setup(self) -> None:
         __tracebackhide__ = True
-        self._run("setup", self._set_up)
+        produced = {} if self._given else shared.produce(self._item)
+        if produced:
+            # The ranks must be done with a shared fixture before that is torn down.
+            self._item.addfinalizer(self.teardown)
+        with unpatched():
+            self._run("setup", functools.partial(self._set_up, produced))
 
     @unpatched()
     def runtest(self) -> None:
@@ -61,6 +76,10 @@ class RankedTest:
                 self._run("teardown", lambda: execution.tear_down(next_test))
         finally:
             self._execution = None
+            if execution:
+                execution.close()
+                if self._given and self._given[1].is_program:
+                    self.output = execution.whole_output()
             if self._placement.lease:
                 # The next holder needs the memory that ending ranks still have.
                 self._pools.reap()
@@ -73,33 +92,36 @@ class RankedTest:
             self.setup()
             self.runtest()
         finally:
-            first = self._verdict
+            first = self.verdict
             try:
                 self.teardown()
             finally:
-                failed = (one for one in (first, self._verdict) if one and one.outcome == "failed")
-                self._verdict = next(failed, first)
+                both = [one for one in (first, self.verdict) if one]
+                failed = (one for one in both if one.outcome == "failed")
+                self.verdict = next(failed, next((one for one in both if one.causes), first))
 
     def refuse(self, message: str) -> None:
         __tracebackhide__ = True
-        self._verdict = reporting.refusal(message)
-        reporting.raise_for(self._verdict)
+        self.verdict = reporting.refusal(message)
+        reporting.raise_for(self.verdict)
 
     def amend(self, report: pytest.TestReport) -> bool:
         """Put the verdict in the controller's report. False if the ranks had no part in it."""
-        found, self._verdict = self._verdict, None
+        found, self.verdict = self.verdict, None
         if found:
             reporting.apply(found, self._item, report)
         if self._expectations:
             edits = [dataclasses.astuple(met) for met in dict.fromkeys(self._expectations)]
-            report.c10d_expectations = edits  # type: ignore[attr-defined]
+            vars(report).setdefault("c10d_expectations", []).extend(edits)
             self._expectations = []
         return found is not None
 
-    def _set_up(self) -> Verdict:
+    def _set_up(self, produced: dict[str, object]) -> Verdict:
         item, pools, settings = self._item, self._pools, self._item.config.stash[SETTINGS]
-        marked = MarkedTest(key_of(item), fingerprints.of(item))
-        case, body = self._given or (marker.case_of(item), marked)
+        case, body = self._given or (
+            marker.case_of(item),
+            MarkedTest(key_of(item), fingerprints.of(item), shared.pack(produced)),
+        )
         is_folder_gone = not pools.workspace.folder.is_dir()
         retire(item, pools, everything=is_folder_gone)
         if is_folder_gone:
@@ -121,7 +143,10 @@ class RankedTest:
             trace=settings.diagnose or diagnose,
             diagnose=diagnose,
         )
-        self._execution.expected = reporting.expected_of(item, case.backend)
+        expected = reporting.expected_of(item, case.backend)
+        # A known failure is of a whole test: one call of several need not show it.
+        is_whole = self._is_the_whole_test
+        self._execution.expected = expected if is_whole else dataclasses.replace(expected, known=())
         return self._execution.set_up(body, case, self._placement, seed_of(item.config))
 
     def _say(self, text: str) -> None:
@@ -130,18 +155,29 @@ class RankedTest:
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\nc10d: {text}", file=sys.stderr, flush=True)
 
+    def _debug(self, verdict: Verdict) -> None:
+        console = self._pools.console
+        is_due = console.debugging.after_failure and verdict.outcome == "failed" and verdict.causes
+        if is_due and self._execution and not (self._has_debugged or console.has_quit):
+            self._has_debugged = True
+            self._execution.debug(verdict, reporting.as_text(verdict, self._item.config))
+        if console.has_quit:
+            self._item.session.shouldstop = "the debugger was quit"
+
     def _run(self, when: When, phases: Callable[[], Verdict]) -> None:
         __tracebackhide__ = True
         item = self._item
         try:
             verdict = phases()
+            self._debug(verdict)
         except BaseException as error:
             is_ctrl_c = isinstance(error, KeyboardInterrupt)
             if self._execution:
                 self._execution.abandon(gently=is_ctrl_c)
             if isinstance(error, (Misuse, StartError)):
                 self.refuse(str(error))
-            if not is_ctrl_c:
+            # pytest-timeout raises a failure from its signal handler.
+            if not (is_ctrl_c or isinstance(error, pytest.fail.Exception)):
                 # No mark expects the runner itself to fail.
                 self.refuse(f"the runner failed:\n{traceback.format_exc()}")
             raise
@@ -151,7 +187,11 @@ class RankedTest:
         execution.take_output(functools.partial(item.add_report_section, section))
         reports, execution.reports = execution.reports, []
         reporting.pass_on(item, reports)
+        if when == "call":
+            by_rank = {known.rank: known.report for known in verdict.result.ranks}
+            each = map(by_rank.get, range(verdict.result.size))
+            self.returned = [report.returned if report else None for report in each]
         if verdict.result.is_clean:
             self._expectations = [met for report in reports for met in report.expectations]
-        self._verdict = verdict
+        self.verdict = verdict
         reporting.raise_for(verdict)

@@ -11,7 +11,7 @@ import pytest
 from .._compat import pytest_api
 from ..backends import machine
 from ..backends.backend import Backend
-from ..errors import NO_DEBUGGER, RankCrash, RankFailure, RankHang
+from ..errors import RankCrash, RankFailure, RankHang
 from ..marks import expectations, gates
 from ..protocol.reports import PhaseResult, RecordedWarning, Report
 from ..verdict.causes import Raised
@@ -47,7 +47,17 @@ def raise_for(verdict: Verdict) -> None:
         # Not pytest.xfail, which --runxfail disables.
         pytest.skip(verdict.reason)
     if verdict.outcome == "failed":
-        raise _OPT_INS.get(_kind(verdict), RankFailure)(explain(verdict)[0])
+        raise exception_for(verdict, explain(verdict)[0])
+
+
+def exception_for(verdict: Verdict, text: str) -> RankFailure:
+    return _OPT_INS.get(_kind(verdict), RankFailure)(text)
+
+
+def as_text(verdict: Verdict, config: pytest.Config) -> str:
+    summary, parts = explain(verdict)
+    shown = pytest_api.join_tracebacks([_revive(config, part) for part in parts], "", 0, summary)
+    return str(shown).strip()
 
 
 def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
@@ -58,11 +68,11 @@ def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
         report.wasxfail = verdict.reason
     if verdict.outcome not in ("failed", "xfailed"):
         return
+    report.outcome = "failed" if verdict.outcome == "failed" else "skipped"
     summary, parts = explain(verdict)
     if not verdict.result.size:
         parts = [f"{item.nodeid}: {summary}"]
     elif rerun.CANNOT_BE_PICKED not in item.stash:
-        parts += [NO_DEBUGGER] * bool(item.config.getoption("usepdb", False))
         parts.append(f"Reproduce with: {rerun.rerun_command(item)}")
     cause = next(iter(verdict.causes), None)
     first = cause.failures[0][1] if isinstance(cause, Raised) else None

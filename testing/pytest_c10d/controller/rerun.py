@@ -30,6 +30,7 @@ def rerun_command(item: pytest.Item) -> str:
         if given := config.getoption(f"c10d_{name.replace('-', '_')}"):
             words.append(f"--c10d-{name}={given}")
     words += ["--c10d-adopt"] * settings.adopt + ["--c10d-share-gpu"] * settings.share_gpu
+    words += ["--c10d-torchrun-env"] * settings.torchrun_env
     words.append(f"--c10d-seed={seed_of(config)}")
     return as_typed(words)
 

@@ -6,9 +6,10 @@ from typing import get_args
 
 from ..diagnosis.watch import Hold, Watch
 from ..launch.base import RankProcess
-from ..protocol.orders import HangUp, Order, Phase, Stop, When
-from ..protocol.reports import Exited, PhaseResult, RankResult, Report
+from ..protocol.orders import Extend, HangUp, Order, Phase, Stop, When
+from ..protocol.reports import Departure, Exited, PhaseResult, RankResult, Report, Said
 from ..verdict.decision import Expected, is_lost
+from .console import Console
 
 _TICK = 0.05
 _GRACE = 2.5
@@ -30,16 +31,22 @@ class Supervisor:
         on_tick: Callable[[], None],
         diagnosis: Watch | None,
         without: Collection[int],
+        console: Console,
     ) -> None:
         """`diagnosis` is None if ranks are not traced."""
         self._ranks = ranks
         self._on_tick = on_tick
+        self._console = console
         self._diagnosis = diagnosis
         self._hung_up: set[int] = set()
         self.absent = set(without)
         """Ranks that have ended."""
         self.failed = set(without)
         """Ranks that failed or were stopped in an earlier phase."""
+        self.departed: dict[int, Departure] = diagnosis.departed if diagnosis else {}
+        self.may_exit = False
+        """Whether exit 0 in the call is a pass."""
+        self._has_paused = False
 
     def send(self, order: Order) -> None:
         for number, rank in enumerate(self._ranks):
@@ -55,13 +62,16 @@ class Supervisor:
         results: dict[int, RankResult] = {}
         if phase == "start":
             results = {n: RankResult(n, Report(phase)) for n, r in self._present() if r.started}
-        began = time.monotonic()
+        began = self._console.clock()
         deadline, next_look = began + seconds, began + _TICK
         failed_at = began if self.failed else None
         give_up: float | None = None
         while True:
-            now = time.monotonic()
             has_news = self._collect(phase, results)
+            now = self._console.clock()
+            if self._has_paused:
+                self._has_paused = False
+                self.send(Extend(deadline - now))
             busy = [n for n, _ in self._present() if not _is_done(results.get(n))]
             if not busy:
                 return self._result(phase, results)
@@ -97,9 +107,13 @@ class Supervisor:
             while awaited and time.monotonic() < give_up:
                 self._sleep(list(awaited.values()))
                 for number, rank in list(awaited.items()):
-                    if event := rank.receive():
+                    event = rank.receive()
+                    if event and not isinstance(event, Said):
                         del awaited[number]
                         heard = self._record(number, event)
+                        if isinstance(event, Report) and event.departure:
+                            self.departed[number] = event.departure
+                            self.absent.add(number)
                         stack = results[number].stack or heard.stack
                         results[number] = dataclasses.replace(
                             heard, stopped=results[number].stopped, stack=stack
@@ -148,8 +162,19 @@ class Supervisor:
             # One that has reported may still die while it waits for the rest, unless it may go.
             if known and (known.exited or (phase == "leave" and _is_done(known))):
                 continue
-            if not (event := rank.receive()):
+            event = rank.receive()
+            while isinstance(event, Said):
+                self._has_paused = True
+                event = self._console.converse(number, rank, event)
+            if self.may_exit and phase == "call" and event == Exited(0) and not known:
+                event = Report(phase, departure="exited")
+            if not event:
                 continue
+            if isinstance(event, Report) and event.departure:
+                self.departed[number] = event.departure
+                self.absent.add(number)
+                if known or not (event.failures or event.departure == "exited"):
+                    continue
             if isinstance(event, Report):
                 assert event.phase == phase, f"rank {number} reported {event.phase} in {phase}"
                 rank.started = True
@@ -184,6 +209,7 @@ class Supervisor:
             tuple(known.values()),
             absent=frozenset(self.absent.union(unheard)),
             follows_failure=bool(self.failed),
+            departed=dict(self.departed),
         )
 
     def _expire(

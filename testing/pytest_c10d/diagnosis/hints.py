@@ -57,6 +57,16 @@ _HINTS = (
         "meet through world.store or a file, or bind port 0 and keep the socket",
     ),
     Hint(
+        r"(environment variable |KeyError: ')((LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT))\b",
+        "this code expects the variables that a launcher sets, and ranks get none by default",
+        "use ranks(torchrun_env=True), or --c10d-torchrun-env for the whole project",
+    ),
+    Hint(
+        r"initialize the default process group twice",
+        "the default group was made for the test already",
+        "use ranks(init=False) for code that makes its own",
+    ),
+    Hint(
         r"Cannot re-initialize CUDA in forked subprocess",
         "CUDA was touched while the tests were imported, before the rank was forked",
         "move that call into a test or fixture, or use --c10d-start=spawn",

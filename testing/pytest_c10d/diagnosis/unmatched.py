@@ -1,7 +1,7 @@
 """The calls that a test leaves behind: some ranks made them, and the others never did."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ..protocol.trace import ANY_SOURCE, Call, GroupKey, GroupState
@@ -20,7 +20,7 @@ class Unmatched:
     """The ranks that did not match it."""
 
 
-def find(ledger: Ledger, *, has_tags: bool) -> list[Unmatched]:
+def find(ledger: Ledger, *, has_tags: bool, departed: Collection[int] = ()) -> list[Unmatched]:
     """Call it when every rank has ended a phase."""
     groups: dict[GroupKey, dict[int, GroupState]] = {}
     for rank, tally in ledger.tallies.items():
@@ -28,7 +28,8 @@ def find(ledger: Ledger, *, has_tags: bool) -> list[Unmatched]:
             groups.setdefault(key, {})[rank] = state
     found: list[Unmatched] = []
     for key, states in groups.items():
-        if not any(state.issued is None or state.gave_up for state in states.values()):
+        is_whole = not any(rank in departed for one in states.values() for rank in one.members)
+        if is_whole and not any(one.issued is None or one.gave_up for one in states.values()):
             found += _collectives(key, states, ledger)
             # Otherwise a transfer's other half may have come from C++.
             if len({state.hidden for state in states.values()}) == 1:

@@ -1,7 +1,7 @@
 from collections.abc import Collection, Sequence
 from typing import Literal, Protocol
 
-from ..protocol.reports import Finding
+from ..protocol.reports import Departure, Finding
 from ..protocol.trace import News, Status
 from . import deadlock, dependence, unmatched, wording
 from .ledger import Ledger
@@ -34,12 +34,14 @@ class Watch:
         self._first_held: dict[int, Status] = {}
         self._is_following = True
         self.ledger = Ledger(len(traces))
+        self.departed: dict[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
         """Call it often while a phase runs. `finished` are the ranks that have reported it."""
         # Statuses first, so that the ledger has every call that they speak of.
         statuses = self.statuses()
         self._read()
+        finished = {*finished, *self.departed}
         is_still = all(
             status.state != "running" and (status.state == "finished") == (rank in finished)
             for rank, status in enumerate(statuses)
@@ -50,13 +52,18 @@ class Watch:
         if [status.progress for status in self._first] != [s.progress for s in statuses]:
             self._first = statuses
         pairs = list(zip(self._first, statuses, strict=True))
-        if any(now.sample - first.sample < _FRESH_SAMPLES for first, now in pairs):
+        living = [pair for rank, pair in enumerate(pairs) if rank not in self.departed]
+        if any(now.sample - first.sample < _FRESH_SAMPLES for first, now in living):
             return None
         self.ledger.settle()
         stuck = deadlock.find(self.ledger, statuses, seconds_left)
+        # The backend may notice a dead member at any moment, and raise.
+        dead = {rank for rank, how in self.departed.items() if how != "froze"}
+        if any(dead.intersection(self._members(one)) for one in stuck):
+            return None
         # One rank that can never move is not enough: the others might yet come to its aid.
         if not (stuck and all(one.proven for one in stuck)):
-            if any(now.clock - first.clock < _DWELL for first, now in pairs):
+            if any(now.clock - first.clock < _DWELL for first, now in living):
                 return None
             unproven = [pairs[one.rank] for one in stuck if not one.proven]
             if not stuck or not all(_is_idle(*pair) for pair in unproven):
@@ -98,7 +105,7 @@ class Watch:
 
     def left_behind(self, *, has_tags: bool) -> Finding | None:
         """The calls that are unmatched now that a phase has ended, whether or not checks are on."""
-        left = unmatched.find(self.ledger, has_tags=has_tags)
+        left = unmatched.find(self.ledger, has_tags=has_tags, departed=self.departed)
         return wording.unmatched(left, self.ledger) if left else None
 
     def has_spoilt_a_group(self) -> bool:
@@ -114,7 +121,14 @@ class Watch:
         return self._mismatch() if self._checks else None
 
     def statuses(self) -> list[Status]:
-        return [trace.status() for trace in self._traces]
+        statuses = [trace.status() for trace in self._traces]
+        for rank, how in self.departed.items():
+            groups = self.ledger.tallies.get(rank, {})
+            statuses[rank] = Status("finished", groups=groups, is_frozen=how == "froze")
+        return statuses
+
+    def _members(self, stuck: deadlock.Stuck) -> Collection[int]:
+        return stuck.group[0] or range(len(self._traces))
 
     def _mismatch(self) -> Finding | None:
         if self.ledger.mismatch is None or self._has_told_mismatch:

@@ -24,7 +24,7 @@ def deadlock(stuck: Sequence[Stuck], statuses: Sequence[Status], ledger: Ledger)
             call = describe(one.call) if one.call else f"{_FROM_CPP} on {_name(one.group)}"
             rows.append((str(rank), call, _place(status.line), name_ranks(one.waits_for)))
         else:
-            rows.append((str(rank), "(finished)", "", ""))
+            rows.append((str(rank), "(frozen)" if status.is_frozen else "(finished)", "", ""))
     headline = f"deadlock: {_cause(by_rank, statuses, ledger)}."
     return Finding("hang", headline, f"{_table(rows)}\n\n{last_calls(ledger)}")
 
@@ -104,6 +104,11 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
                 f"but rank {one.call.peer} calls {other.title} with tag {other.tag}"
             )
     for one in stuck.values():
+        if frozen := [rank for rank in one.waits_for if statuses[rank].is_frozen]:
+            return (
+                f"rank {one.rank} waits in {_title(one)} for {name_ranks(frozen)}, which froze, "
+                "and no timeout ends that wait before the deadline"
+            )
         if done := [rank for rank in one.waits_for if rank not in stuck]:
             return (
                 f"rank {one.rank} waits in {_title(one)} for {name_ranks(done)}, which finished "

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from ..protocol.orders import Order
-from ..protocol.reports import Exited, Report
+from ..protocol.reports import Heard, Imports
 from .files import RankFiles
 
 
@@ -21,7 +21,7 @@ class RankProcess(Protocol):
     def send(self, command: Order) -> None:
         """Never fails: a dead process shows in `receive`."""
 
-    def receive(self) -> Report | Exited | None:
+    def receive(self) -> Heard | None:
         """The next event, without waiting. Once the process has ended, always its exit."""
 
     def waitables(self) -> Sequence[Any]:
@@ -40,7 +40,7 @@ class Launcher(Protocol):
     def start(self, count: int) -> list[RankProcess]:
         """Begin to start processes, without waiting for them."""
 
-    def learn(self, modules: Sequence[str]) -> None:
+    def learn(self, imports: Imports) -> None:
         """Hear of modules that a rank had to import."""
 
 

@@ -20,6 +20,7 @@ class RankFiles:
 
     stem: Path
     _read: dict[str, int] = field(default_factory=dict)
+    _skipped: dict[str, int] = field(default_factory=dict)
     _named_in_a_report: bool = False
 
     def path(self, suffix: str) -> str:
@@ -63,7 +64,13 @@ class RankFiles:
         return _decode(self._bytes(stream, start, end)) if end > start else ""
 
     def skip(self) -> None:
-        self._read = {stream: self._size(stream) for stream in STREAMS}
+        self._skipped = {stream: self._size(stream) for stream in STREAMS}
+        self._read = dict(self._skipped)
+
+    def whole(self, stream: str) -> str:
+        """All that it has written as a rank, whether taken or not."""
+        start, end = self._skipped.get(stream, 0), self._size(stream)
+        return _decode(self._bytes(stream, start, end)) if end > start else ""
 
     def stack(self) -> str:
         size = self._size("stack")

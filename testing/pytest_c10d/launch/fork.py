@@ -3,15 +3,16 @@
 import multiprocessing
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from ..errors import StartError
 from ..protocol.orders import Order
-from ..protocol.reports import Exited, Report
+from ..protocol.reports import Exited, Heard, Imports
 from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
+from . import torchrun_env
 from .base import Channel, RankProcess
 from .files import RankFiles
 from .interpreter import Interpreter
@@ -24,14 +25,16 @@ _REAP_SECONDS = 10
 class ForkLauncher:
     """Forks ranks from a template, which it keeps fit for that."""
 
-    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
-        self._workspace = workspace
-        self._env = env
+    def __init__(self, workspace: Workspace, env: Mapping[str, str], notes: list[str]) -> None:
+        self._workspace, self._env, self._notes = workspace, env, notes
         self._template = Template(workspace, env)
         self._spares: list[ForkedRank] = []
-        self._learned: dict[str, None] = {}
+        self._offered: set[str] = set()
         self._unlearnable: set[str] = set()
         self._pending: list[str] = []
+        self._varying = set(torchrun_env.FOR_EACH_RANK)
+        self.variables_read: frozenset[str] = frozenset()
+        """By the packages that the template has learnt, as they loaded."""
 
     def hazard(self) -> str | None:
         """Why forking the template is unsafe, if it is. Waits until the template is ready."""
@@ -54,10 +57,20 @@ class ForkLauncher:
         del self._spares[:count]
         return ranks
 
-    def learn(self, modules: Sequence[str]) -> None:
-        new = [name for name in modules if name not in self._learned]
-        self._learned |= dict.fromkeys(new)
-        self._pending += [name for name in new if name not in self._unlearnable]
+    def learn(self, imports: Imports) -> None:
+        for name in sorted(imports.variables & self.variables_read):
+            self._notes.append(
+                f"a rank set {name} too late for a package that its template had imported ahead, "
+                "and that reads it as it loads. Give it with env= instead"
+            )
+        new = [
+            name
+            for name in imports.modules
+            if name not in self._offered and name.partition(".")[0] not in self._unlearnable
+        ]
+        self._offered.update(new)
+        self._pending += new
+        self._varying |= imports.variables
 
     def finish(self, seconds: float) -> str | None:
         return self._template.finish(seconds)
@@ -70,12 +83,18 @@ class ForkLauncher:
         modules, self._pending = self._pending, []
         self._drop_spares()
         try:
-            if self._template.import_modules(modules).hazard is None:
-                return
+            ready = self._template.import_modules(modules, self._varying)
         except StartError:
-            pass
-        # These imports spoiled the template. Ranks will make them for themselves.
-        self._unlearnable.update(modules)
+            ready = None
+        if ready and ready.hazard is None:
+            self.variables_read |= ready.variables
+            if ready.refused:
+                self._unlearnable.add(ready.refused)
+                # Ranks will name again what came after it.
+                self._offered.difference_update(modules)
+            return
+        # They spoiled the template, though not its trial copy. Ranks import them for themselves.
+        self._unlearnable.update(name.partition(".")[0] for name in modules)
         # A hook that fails here fails again for the last template, which is reported.
         self.finish(_REAP_SECONDS)
         self._restart()
@@ -83,7 +102,7 @@ class ForkLauncher:
 
     def _restart(self) -> None:
         self.close()
-        self._learned, self._pending = {}, []
+        self._offered, self._pending, self.variables_read = set(), [], frozenset()
         self._template = Template(self._workspace, self._env)
 
     def _drop_spares(self) -> None:
@@ -125,9 +144,11 @@ class Template:
                 self._listen()
         return self._ready
 
-    def import_modules(self, modules: Sequence[str]) -> TemplateReady:
+    def import_modules(
+        self, modules: Sequence[str], varying: Collection[str] = ()
+    ) -> TemplateReady:
         self._ready, self._asked = None, True
-        self._interpreter.channel.send(Import(tuple(modules)))
+        self._interpreter.channel.send(Import(tuple(modules), frozenset(varying)))
         return self.wait_until_ready()
 
     def fork(self, stem: Path) -> "ForkedRank":
@@ -215,10 +236,10 @@ class ForkedRank:
     def send(self, command: Order) -> None:
         self._channel.send(command)
 
-    def receive(self) -> Report | Exited | None:
+    def receive(self) -> Heard | None:
         # The exit is read first: a report sent just before it must not be missed.
         self.is_alive()
-        report: Report | None = self._channel.receive()
+        report: Heard | None = self._channel.receive()
         return report or self._exited
 
     def waitables(self) -> Sequence[Any]:

@@ -3,10 +3,11 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 from ..marks.options import Settings
-from ..protocol.orders import Environment
+from ..protocol.orders import UNTAUGHT, Environment
+from ..protocol.reports import Imports
 from .base import Launcher
 from .fork import ForkLauncher
 from .spawn import SpawnLauncher
@@ -27,7 +28,7 @@ def initial_start(settings: Settings) -> tuple[str, str]:
     return "spawn", "fork is unsafe here" if hasattr(os, "fork") else "this platform has no fork"
 
 
-def read_at_import(env: Mapping[str, str]) -> Environment:
+def _read_at_import(env: Mapping[str, str]) -> Environment:
     """The variables that must be set before the interpreter starts, not after a fork."""
     return tuple(
         (name, value)
@@ -63,9 +64,17 @@ class LocalLaunchers:
             return self.warm_up(env, in_use)
         return launcher
 
-    def learn(self, env: Environment, modules: Sequence[str]) -> None:
+    def needed_from_the_start(self, env: Mapping[str, str]) -> Environment:
+        """Of a test's variables, what picks its launcher."""
+        needed = _read_at_import(env)
+        launcher = self._launchers.get(needed)
+        if isinstance(launcher, ForkLauncher) and not launcher.variables_read.isdisjoint(env):
+            return (*needed, (UNTAUGHT, "1"))
+        return needed
+
+    def learn(self, env: Environment, imports: Imports) -> None:
         if env in self._launchers:
-            self._launchers[env].learn(modules)
+            self._launchers[env].learn(imports)
 
     def finish(self, seconds: float) -> None:
         """Give each template so long to end its session, or with 0 end it at once."""
@@ -84,6 +93,9 @@ class LocalLaunchers:
             idle = [key for key in self._launchers if key and key not in in_use]
             if idle and len(self._launchers) >= _MOST_LAUNCHERS:
                 self._end(idle[0], _FINISH_SECONDS)
-            kind = ForkLauncher if self.start == "fork" else SpawnLauncher
-            self._launchers[env] = kind(self.workspace, dict(env))
+            self._launchers[env] = (
+                ForkLauncher(self.workspace, dict(env), self.notes)
+                if self.start == "fork"
+                else SpawnLauncher(self.workspace, dict(env))
+            )
         return self._launchers[env]

@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..protocol.orders import Order
-from ..protocol.reports import Exited, Report
+from ..protocol.reports import Heard, Imports
 from .base import RankProcess
 from .interpreter import Interpreter
 from .workspace import Workspace
@@ -18,7 +18,7 @@ class SpawnLauncher:
     def start(self, count: int) -> list[RankProcess]:
         return [SpawnedRank(self._workspace, "rank", self._env) for _ in range(count)]
 
-    def learn(self, modules: Sequence[str]) -> None:
+    def learn(self, imports: Imports) -> None:
         """A spawned rank imports for itself."""
 
 
@@ -30,10 +30,10 @@ class SpawnedRank(Interpreter):
     def send(self, command: Order) -> None:
         self.channel.send(command)
 
-    def receive(self) -> Report | Exited | None:
+    def receive(self) -> Heard | None:
         # The exit is read first: a report sent just before the exit must not be missed.
         exited = self.exited()
-        report: Report | None = self.channel.receive()
+        report: Heard | None = self.channel.receive()
         return report or exited
 
     def waitables(self) -> Sequence[Any]:

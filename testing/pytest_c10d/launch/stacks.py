@@ -6,7 +6,8 @@ import re
 _FRAME = re.compile(r'\s*File "(?P<path>.*)", line (?P<line>\S+) in (?P<function>.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PLUMBING = re.compile(
-    r"[\\/](_pytest|pluggy|pytest_c10d[\\/](rank|tracing|adopt|_compat))[\\/]|[\\/]unittest[\\/]case\.py"
+    r"[\\/](_pytest|pluggy|pytest_c10d[\\/](rank|run_ranks|tracing|adopt|_compat))[\\/]"
+    r"|[\\/]unittest[\\/]case\.py"
     r"|[\\/]c10d_logger\.py|pytest_c10d[\\/]unpatched\.py|^<frozen (runpy|importlib)|^<string>"
 )
 
@@ -27,9 +28,13 @@ def tidy(dump: str) -> str:
     return "\n  In another thread:\n".join(filter(None, shown))
 
 
+def is_plumbing(path: str) -> bool:
+    return bool(_PLUMBING.search(path))
+
+
 def _format(frame: re.Match[str]) -> str:
     path = frame["path"]
-    if _PLUMBING.search(path):
+    if is_plumbing(path):
         return ""
     path = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), path)
     source = linecache.getline(path, int(frame["line"])) if frame["line"].isdecimal() else ""

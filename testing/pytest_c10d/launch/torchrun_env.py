@@ -13,6 +13,12 @@ VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
 )
 """How its variables' names begin. Ranks do not get them: a test's world is not the launch's."""
+FOR_EACH_RANK = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", MARK),
+)
+"""Those whose values depend on the rank or on the launch."""
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,15 @@ from ..errors import Misuse
 from .options import SECONDS_WANTED, SETTINGS, Isolation, Settings, is_seconds
 
 DESCRIPTION = (
-    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=): "
+    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "
+    "nodes=): "
     "run the test on each of these numbers of torch.distributed ranks"
 )
 CASE_PARAMETER = "_c10d_case"
+_BACKEND_PARAMETER = "_c10d_backend"
+RUN_RANKS = "run_ranks"
 _DEFAULT_SIZES = (2,)
-_KEYWORDS = ("backend", "timeout", "init", "isolation", "env", "diagnose")
+_KEYWORDS = ("backend", "timeout", "init", "isolation", "env", "diagnose", "torchrun_env", "nodes")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Case:
     isolation: Isolation | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     diagnose: bool | None = None
+    torchrun_env: bool = False
+    nodes: int | None = None
 
     @property
     def label(self) -> str:
@@ -58,11 +63,16 @@ def is_ranked(item: pytest.Item) -> bool:
 
 
 def uses_ranks(item: pytest.Item) -> bool:
-    return is_ranked(item) or DRIVEN_BY_A_PLUGIN in item.stash
+    asks_later = DRIVEN_BY_A_PLUGIN in item.stash or RUN_RANKS in getattr(item, "fixturenames", ())
+    return asks_later or is_ranked(item)
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
     if metafunc.definition.get_closest_marker("ranks") is None:
+        backends = metafunc.config.stash[SETTINGS].backends
+        if RUN_RANKS in metafunc.fixturenames and len(backends) > 1:
+            metafunc.fixturenames.append(_BACKEND_PARAMETER)
+            metafunc.parametrize(_BACKEND_PARAMETER, backends)
         return
     defaults = _class_defaults(metafunc.cls)
     marks = _closest_first(metafunc.definition, defaults)
@@ -92,6 +102,19 @@ def case_of(item: pytest.Item) -> Case:
             f"it has {', '.join(case.label for case in cases)}"
         )
     return cases[0]
+
+
+def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -> Case:
+    """The case that an unmarked test asks for as it runs, in the marker's own terms."""
+    chosen = item.callspec.params.get(_BACKEND_PARAMETER) if hasattr(item, "callspec") else None
+    settings = item.config.stash[SETTINGS]
+    mark = pytest.mark.ranks.with_args(size, **keywords).mark
+    case, *others = _cases([mark], {"backend": chosen or settings.backends[0]}, settings)
+    if others:
+        raise Misuse("one call takes one backend; parametrize the test to use several")
+    if case.isolation not in (None, "process"):
+        raise Misuse(f"isolation is {case.isolation!r}, but each call gets fresh processes")
+    return dataclasses.replace(case, isolation="process")
 
 
 def backend_of(item: pytest.Function) -> Backend | None:
@@ -169,6 +192,9 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
         values["isolation"] = values["isolation"].lower()
     sizes = values.pop("sizes", _DEFAULT_SIZES)
     _check_sizes(sizes, settings.max_ranks)
+    if "nodes" in values:
+        _check_nodes(values, sizes)
+    values.setdefault("torchrun_env", settings.torchrun_env or "nodes" in values)
     cases = [
         Case(backend, size, **values)
         for backend in _backends(values.pop("backend", None), settings)
@@ -202,6 +228,17 @@ def _check_sizes(sizes: Iterable[Any], limit: int) -> None:
             raise Misuse(f"{size} ranks are over the limit of {limit}; --c10d-max-ranks raises it")
 
 
+def _check_nodes(values: Mapping[str, Any], sizes: Iterable[int]) -> None:
+    nodes = values["nodes"]
+    if not is_world_size(nodes):
+        raise Misuse(f"nodes is {reprlib.repr(nodes)}; give a whole number from 1 up")
+    if values.get("torchrun_env") is False:
+        raise Misuse("nodes needs torchrun's variables, which torchrun_env=False withholds")
+    for size in sizes:
+        if size % nodes:
+            raise Misuse(f"nodes={nodes} does not divide {size} ranks evenly")
+
+
 def _check_keywords(given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in _KEYWORDS:
@@ -213,6 +250,6 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
         raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
     if env is not None and not is_environment(env):
         raise Misuse(f"env is {env!r}; give a mapping of text to text")
-    for name in ("init", "diagnose"):
+    for name in ("init", "diagnose", "torchrun_env"):
         if not isinstance(given.get(name, True), bool):
             raise Misuse(f"{name} is {given[name]!r}; choose from True, False")

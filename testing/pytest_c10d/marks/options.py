@@ -51,6 +51,7 @@ _SINGLE = {
 _FLAGS = {
     "adopt": "run subclasses of torch's own MultiProcessTestCase on this runner",
     "share-gpu": "let several ranks share a GPU when there are too few",
+    "torchrun-env": "give ranks the variables that torchrun would, unless a test's marker says no",
 }
 
 
@@ -71,6 +72,7 @@ class Settings:
     seed: int | None
     adopt: bool
     share_gpu: bool
+    torchrun_env: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -112,6 +114,7 @@ def read(config: pytest.Config) -> Settings:
         seed=one("seed", _whole_number(0, _LARGEST_SEED)),
         adopt=bool(one("adopt", _switch)),
         share_gpu=bool(one("share-gpu", _switch)),
+        torchrun_env=bool(one("torchrun-env", _switch)),
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .reports import Exited, Report
+from .reports import Heard
 
 Action = Literal["welcome", "warm_up", "start", "learn", "order", "invoke", "finish", "dismiss"]
 """The methods of a follower that the leader may call."""
@@ -48,4 +48,4 @@ class Event:
     """What a follower has heard from one of its ranks."""
 
     process: int
-    event: Report | Exited
+    event: Heard

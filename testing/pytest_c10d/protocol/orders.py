@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 Environment = tuple[tuple[str, str], ...]
+UNTAUGHT = "PYTEST_C10D_UNTAUGHT"
+"""Set for a template whose tests have variables that other packages read as they load."""
 When = Literal["setup", "call", "teardown"]
 Phase = Literal["start", "join", "setup", "call", "teardown", "leave"]
 """pytest's three phases, after starting the process and making the group, and before undoing it."""
@@ -30,6 +32,16 @@ class Invocation:
 
 
 @dataclass(frozen=True)
+class Debugging:
+    """What a rank's debugger may do."""
+
+    obstacle: str | None
+    """Why the user cannot be reached, if they cannot."""
+    at_start: bool = False
+    after_failure: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     """Tells a rank to join a test's world."""
 
@@ -44,10 +56,13 @@ class Job:
     """Names the test's store and its shared folder."""
     trace: bool
     env: dict[str, str]
+    debugging: Debugging
     device: int | None = None
     store_address: tuple[str, int] | None = None
     """Of a TCP store to meet in, where a file will not do."""
     hosts: int = 1
+    agent_port: int | None = None
+    """The MASTER_PORT that it is given, if it gets torchrun's variables."""
 
 
 @dataclass(frozen=True)
@@ -81,4 +96,27 @@ class Stop:
     """Tells a busy rank to report its phase as stopped, and to get ready for teardown."""
 
 
-Order = Job | Step | Leave | HangUp | Stop
+@dataclass(frozen=True)
+class Extend:
+    """Tells a rank what is left of its phase's time, after a pause for a debugger."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """Tells a rank to open the debugger on the failure with this message, or where it stopped."""
+
+    message: str | None
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A line for a rank's debugger."""
+
+    line: str
+
+
+Urgent = HangUp | Stop | Extend
+"""These are heard even while the rank is busy."""
+Order = Job | Step | Leave | PostMortem | Typed | Urgent

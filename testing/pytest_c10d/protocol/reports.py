@@ -1,7 +1,8 @@
 """What a rank says of a phase, and what else the controller knows of it."""
 
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..backends.known_failure import Kind
@@ -17,6 +18,9 @@ _WINDOWS_STATUSES = {
     0xC0000374: "heap corruption",
     0xC0000409: "abort or stack buffer overrun",
 }
+
+Departure = Literal["died", "froze", "exited"]
+"""How a rank has left its test on purpose. A program may exit with 0."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,15 @@ class Expectation:
 
 
 @dataclass(frozen=True)
+class Imports:
+    """What a rank had to import, so that its template can learn it."""
+
+    modules: tuple[str, ...] = ()
+    variables: frozenset[str] = frozenset()
+    """Those that it had set otherwise than the template."""
+
+
+@dataclass(frozen=True)
 class Report:
     """What a rank says of one phase."""
 
@@ -82,7 +95,10 @@ class Report:
     properties: tuple[tuple[str, object], ...] = ()
     expectations: tuple[Expectation, ...] = ()
     warnings: tuple[RecordedWarning, ...] = ()
-    imported: tuple[str, ...] = ()
+    imported: Imports | None = None
+    returned: bytes | None = None
+    departure: Departure | None = None
+    """It is about to leave, and this is its last report."""
     group_intact: bool = False
     group_calls: int | None = None
     """How many calls the backend has counted on the default group."""
@@ -109,6 +125,17 @@ class Exited:
                 f"crashed with 0x{status:08X} ({_WINDOWS_STATUSES.get(status, 'Windows status')})"
             )
         return f"exited with code {status}"
+
+
+@dataclass(frozen=True)
+class Said:
+    """What a rank's debugger has written, and what it does next."""
+
+    text: str
+    then: Literal["prompt", "step", "continue", "quit"]
+
+
+Heard = Report | Said | Exited
 
 
 @dataclass(frozen=True)
@@ -149,6 +176,7 @@ class PhaseResult:
     """Ranks that take no part, having ended earlier."""
     follows_failure: bool = False
     """An earlier phase has failed, which explains lost peers and waits in this one."""
+    departed: Mapping[int, Departure] = field(default_factory=dict)
 
     @property
     def reports(self) -> list[Report]:
@@ -158,6 +186,8 @@ class PhaseResult:
 
     @property
     def is_clean(self) -> bool:
-        """Every rank has reported a pass by itself, and nothing speaks against that."""
+        """Every rank that stayed has reported a pass by itself, and nothing speaks against it."""
+        gone = set(self.departed).difference(known.rank for known in self.ranks)
         passed = [r for r in self.ranks if r.report and r.report.outcome == "passed"]
-        return not self.finding and sum(not (r.exited or r.stopped) for r in passed) == self.size
+        count = sum(not (known.exited or known.stopped) for known in passed)
+        return not self.finding and count + len(gone) == self.size

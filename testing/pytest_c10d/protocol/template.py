@@ -10,6 +10,10 @@ class TemplateReady:
 
     hazard: str | None
     """Why forking the template is unsafe, if it is."""
+    refused: str | None = None
+    """A package that it did not import, since that would have spoilt it. It stopped there."""
+    variables: frozenset[str] = frozenset()
+    """Those that installed packages have read as it imported them."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Import:
     """Asks the template to import modules, torch among them."""
 
     modules: tuple[str, ...]
+    varying: frozenset[str] = frozenset()
+    """Variables that differ between ranks or tests, which the modules must not read."""
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,7 @@ class Status(NamedTuple):
     """The ranks that could end a wait in a call, if they are known."""
     has_help: bool = False
     """Another thread of the test is not waiting, and so might end this wait."""
+    is_frozen: bool = False
     sample: int = 0
     clock: float = 0.0
     cpu: float = 0.0

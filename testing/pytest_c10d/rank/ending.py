@@ -18,7 +18,7 @@ def settle(config: pytest.Config, seconds: float) -> None:
     """Wait for the tests' threads, and bring to light what finalizers raise."""
     __tracebackhide__ = True
     with pytest_api.recording_warnings(config):
-        _join_threads(seconds)
+        join_threads(seconds)
         # A finalizer can make more garbage.
         for _ in range(_MOST_COLLECTIONS):
             if not gc.collect():
@@ -36,7 +36,7 @@ def save_coverage() -> None:
             current.save()
 
 
-def _join_threads(seconds: float) -> None:
+def join_threads(seconds: float) -> None:
     __tracebackhide__ = True
     limit = Real.monotonic() + seconds
     if _lasting():

@@ -1,8 +1,10 @@
+import collections
 import ctypes
 import functools
 import os
 import sys
 import zlib
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,23 @@ from .._compat import torch_api
 from ..backends.backend import Backend
 from ..marks.marker import Case
 from ..protocol.orders import Invocation, Job
+from ..protocol.reports import Departure
 from ..unpatched import unpatched
 from . import warmup
 from . import world as worlds
 
 # Longer than the deadline, whose report says more than a backend's timeout does.
 _GROUP_TIMEOUT = timedelta(minutes=30)
+_LONGEST_SECONDS = 1e6
 
 
 class Membership:
     """A rank's place in a test's world: its environment, device, seed and default group."""
 
-    def __init__(self, run: Invocation) -> None:
+    def __init__(self, run: Invocation, depart: Callable[[Departure], None]) -> None:
+        self._depart = depart
+        self._agent: _AgentStore | None = None
+        self._watches_rendezvous = False
         self._shared_root = run.shared_root
         self._set_up: set[Backend] = set()
         self._world: worlds.World | None = None
@@ -35,6 +42,10 @@ class Membership:
         if job.env:
             os.environ.update(job.env)
             dist.set_debug_level_from_env()
+        self._agent = _AgentStore(job, self._shared_root) if job.agent_port else None
+        if self._agent and not self._watches_rendezvous:
+            torch_api.watch_rendezvous(lambda *asked: self._agent and self._agent.find(*asked))
+            self._watches_rendezvous = True
         if case.backend not in self._set_up:
             if case.backend.setup:
                 case.backend.setup()
@@ -48,6 +59,7 @@ class Membership:
             functools.partial(_store, job, self._shared_root),
             functools.partial(_shared_dir, job, self._shared_root),
             _timeout(job),
+            self._depart,
         )
         worlds.set_current(self._world)
         if case.init and not self.group_is_intact():
@@ -75,8 +87,28 @@ class Membership:
             worlds.set_current(None)
 
 
+class _AgentStore:
+    """What `init_process_group` gets in place of the store at MASTER_PORT."""
+
+    def __init__(self, job: Job, root: Path) -> None:
+        self._port = job.agent_port
+        self._open = functools.cache(functools.partial(_store, job, root, "agent"))
+        self._made: collections.Counter[int] = collections.Counter()
+
+    def find(self, port: int, size: int) -> Any:
+        if port != self._port:
+            return None
+        # A later group would otherwise read the addresses that an earlier one left.
+        self._made[size] += 1
+        return sys.modules["torch.distributed"].PrefixStore(
+            f"{size}-{self._made[size]}", self._open()
+        )
+
+
 def _timeout(job: Job) -> timedelta:
-    return max(_GROUP_TIMEOUT, timedelta(seconds=min(job.timeout, 1e6) + 60))
+    # A wait cannot be paused, so it has to outlast any stay in a debugger.
+    seconds = job.timeout if job.debugging.obstacle else _LONGEST_SECONDS
+    return max(_GROUP_TIMEOUT, timedelta(seconds=min(seconds, _LONGEST_SECONDS) + 60))
 
 
 def _select_device(backend: Backend, job: Job) -> Any:
@@ -89,13 +121,13 @@ def _select_device(backend: Backend, job: Job) -> Any:
 
 
 @unpatched()
-def _store(job: Job, root: Path) -> Any:
+def _store(job: Job, root: Path, kind: str = "store") -> Any:
     import torch.distributed as dist
 
     if job.store_address:
         client = dist.TCPStore(*job.store_address, timeout=_timeout(job))
-        return dist.PrefixStore(job.world_name, client)
-    store = dist.FileStore(str(_for_file_store(root) / f"{job.world_name}.store"), job.size)
+        return dist.PrefixStore(f"{job.world_name}.{kind}", client)
+    store = dist.FileStore(str(_for_file_store(root) / f"{job.world_name}.{kind}"), job.size)
     store.set_timeout(_timeout(job))
     return store
 

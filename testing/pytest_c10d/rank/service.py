@@ -1,6 +1,5 @@
 import dataclasses
 import faulthandler
-import itertools
 import logging
 import os
 import sys
@@ -9,19 +8,33 @@ import warnings
 from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from .._compat import pytest_api, python_api, torch_api
-from ..errors import NO_DEBUGGER, Misuse
+from ..errors import Misuse
 from ..launch.files import RankFiles
-from ..marks import marker
+from ..marks import marker, shared
+from ..marks.body import RETURNED, Catalogue
 from ..marks.options import SETTINGS
-from ..protocol.orders import HangUp, Invocation, Job, Leave, Phase, Step, Stop, TestKey, When
-from ..protocol.reports import Failure, RecordedWarning, Report
+from ..protocol.orders import (
+    Extend,
+    HangUp,
+    Invocation,
+    Job,
+    Leave,
+    Phase,
+    PostMortem,
+    Step,
+    Urgent,
+    When,
+)
+from ..protocol.reports import Departure, Failure, RecordedWarning, Report, Said
 from ..unpatched import Real, unpatched
 from . import accepting, ending, exceptions, reporting, warmup
+from .debugger import Debugger, Line
 from .inbox import Inbox
 from .interruption import Interrupter
 from .membership import Membership
@@ -29,26 +42,6 @@ from .membership import Membership
 if TYPE_CHECKING:
     # It imports torch, which a template puts off until it is needed.
     from ..tracing.sampler import Sampler
-
-
-@dataclasses.dataclass
-class Catalogue:
-    """What this process has collected."""
-
-    items: dict[TestKey, pytest.Item] = dataclasses.field(default_factory=dict)
-    problems: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The reports of collectors that failed or skipped, by node id."""
-
-    def find(self, test: TestKey) -> pytest.Item:
-        if test in self.items:
-            return self.items[test]
-        problems = [text for nodeid, text in self.problems.items() if test[1].startswith(nodeid)]
-        if problems:
-            raise Misuse("\n".join(["could not collect this test:", *problems]))
-        raise Misuse(
-            f"did not collect {test[1]}. Every process must collect the same test ids: "
-            "look for parameters that depend on time, chance or the process."
-        )
 
 
 class Service:
@@ -61,20 +54,21 @@ class Service:
     _stack_file: int
     _job: Job
     _case: marker.Case
+    _debugger: Debugger
+    _imports: warmup.ImportWatch
 
-    def __init__(
-        self, session: pytest.Session, catalogue: Catalogue, run: Invocation, *, is_forked: bool
-    ) -> None:
-        self._session = session
+    def __init__(self, catalogue: Catalogue, run: Invocation, *, is_forked: bool) -> None:
+        self._session = session = catalogue.session
         self._catalogue = catalogue
         self._is_forked = is_forked
-        self._membership = Membership(run)
+        self._membership = Membership(run, self._depart)
         self._item: pytest.Item | None = None
         self._has_set_up = False
         self._subtests: list[pytest.TestReport] = []
         self._warnings: list[RecordedWarning] = []
         self._teardown = Report("teardown")
-        self._modules_seen = 0
+        self._raised: dict[str, BaseException] = {}
+        """For --pdb, the last phase's exceptions by message."""
         self._sampler: Sampler | None = None
         self._owed: list[Phase] = []
         """The phase that has yet to be reported. Whichever thread takes it out does that."""
@@ -113,10 +107,10 @@ class Service:
         faulthandler.enable(self._stack_file)
         pytest_api.move_base_temp(self._session.config, files.stem)
         _log_to(files.path("log"), self._session.config)
-        sys.breakpointhook = _refuse_breakpoint
-        self._modules_seen = len(sys.modules)
         self._interrupter = Interrupter()
         self._inbox = Inbox(connection, self._on_urgent)
+        self._debugger = Debugger(Line(self._transmit, self._inbox.take_line))
+        self._imports = warmup.ImportWatch()
         if self._session.config.stash[SETTINGS].diagnose:
             # Now, while a rank that was forked ahead of its test has nothing else to do.
             self._trace()
@@ -129,11 +123,12 @@ class Service:
 
     def _run(self, job: Job) -> None:
         try:
-            item, self._case = job.body.load(self._catalogue.find(job.body.test))
+            item, self._case = job.body.load(self._catalogue)
         except Misuse as error:
             self._send(Report("join", "failed", (Failure("error", str(error)),)))
             return
         self._job, self._item, self._has_set_up = job, item, False
+        self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         # Only now has pytest handed over the warnings.
         self._report(self._with_findings(self._teardown, item))
@@ -174,12 +169,19 @@ class Service:
         arguments: dict[str, object] = {"item": item}
         if step.phase == "teardown":
             arguments["nextitem"] = step.next_test and self._catalogue.items.get(step.next_test)
+        if step.phase == "call" and self._job.debugging.at_start:
+            assert isinstance(item, pytest.Function)
+            item.obj = self._debugger.from_the_start(item.obj)
         self._subtests.clear()
+        self._raised.clear()
         self._begin(step.phase, step.seconds)
         call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
             lambda: self._interrupter.run(lambda: hook(**arguments)), step.phase
         )
+        self._debugger.end_stepping()
         self._interrupter.come_back()
+        if step.phase == "call":
+            self._imports.look()
         if self._sampler:
             self._sampler.tally()
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
@@ -187,7 +189,8 @@ class Service:
         if call.excinfo and any(failure.source != "test" for failure in record.failures):
             first = self._failures(item, step.phase, exceptions.displaced_by(call.excinfo.value))
             record = dataclasses.replace(record, failures=(*first, *record.failures))
-        return dataclasses.replace(record, expectations=accepting.take())
+        returned = item.stash.get(RETURNED, None) if step.phase == "call" else None
+        return dataclasses.replace(record, expectations=accepting.take(), returned=returned)
 
     def _failures(
         self, item: pytest.Item, when: When, errors: Iterable[BaseException]
@@ -212,15 +215,11 @@ class Service:
         return reporting.to_record(phase, report)
 
     def _with_findings(self, report: Report, item: pytest.Item) -> Report:
-        imported = []
-        if len(sys.modules) != self._modules_seen:
-            imported = list(itertools.islice(list(sys.modules), self._modules_seen, None))
-            self._modules_seen = len(sys.modules)
         return dataclasses.replace(
             report,
             properties=reporting.plain_properties(item),
             warnings=self._take_warnings(),
-            imported=warmup.worth_learning(imported),
+            imported=self._imports.take(has_setup=self._case.backend.setup is not None),
             group_intact=self._membership.group_is_intact(),
             group_calls=None if self._sampler else self._membership.group_calls(),
         )
@@ -239,7 +238,7 @@ class Service:
                 if order.destroy:
                     with unpatched():
                         self._membership.leave()
-            if order.exit and not order.is_failed:
+            if order.exit and not (order.is_failed or self._job.body.is_program):
                 # Less than the controller's limit, so that this message comes first.
                 ending.settle(self._session.config, min(self._job.timeout, 0.8 * order.seconds))
 
@@ -260,10 +259,26 @@ class Service:
         self._dump_stack_after(order.seconds)
         self.may_exit_in_full = order.destroy and report.outcome == "passed"
 
-    def _on_urgent(self, order: HangUp | Stop) -> None:
+    def _depart(self, how: Departure) -> None:
+        """Any thread may call it, between phases too."""
+        failures = reporting.of_subtests(self._subtests) if (phase := self._claim()) else ()
+        if self._sampler:
+            self._sampler.tally()
+        ending.save_coverage()
+        outcome: Any = "failed" if failures else "passed"
+        self._send(Report(phase or "leave", outcome, failures, departure=how))
+
+    def _on_urgent(self, order: Urgent) -> None:
         """The thread that calls this must stay free for further orders."""
         if isinstance(order, HangUp):
             Real.start_thread(torch_api.hang_up, ())
+        elif isinstance(order, Extend):
+            # The old limit may have passed meanwhile, and left a dump.
+            faulthandler.cancel_dump_traceback_later()
+            with unpatched():
+                os.ftruncate(self._stack_file, 0)
+            if self._owed:
+                self._dump_stack_after(order.seconds)
         elif phase := self._claim():
             self._interrupter.expect_stop()
             Real.start_thread(self._stop, (phase,))
@@ -287,7 +302,15 @@ class Service:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         reporting.annotate(item.config, report, call, self._files)
+        if self._job.debugging.after_failure and call.excinfo:
+            failure = reporting.failure_of(report)
+            self._raised.setdefault(failure.message if failure else "", call.excinfo.value)
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
+        __tracebackhide__ = True
+        shared.refuse_to_run(fixturedef)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """A rank logs no report of its own, so this is a subtest's."""
@@ -318,13 +341,16 @@ class Service:
 
     def _send(self, report: Report) -> None:
         faulthandler.cancel_dump_traceback_later()
+        self._transmit(report)
+
+    def _transmit(self, message: Report | Said) -> None:
         for stream in (sys.__stdout__, sys.__stderr__):
             # A full disk is the controller's to name.
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()  # type: ignore[union-attr]
         try:
             with self._sending:
-                self._connection.send(report)
+                self._connection.send(message)
         except OSError:
             Real.exit(1)
 
@@ -333,10 +359,17 @@ class Service:
         if self._sampler:
             self._sampler.finished = True
         try:
-            return self._inbox.take()
+            while isinstance(order := self._inbox.take(), PostMortem):
+                self._debugger.post_mortem(self._place_of(order.message))
+            return order
         finally:
             if self._sampler:
                 self._sampler.finished = False
+
+    def _place_of(self, message: str | None) -> BaseException | FrameType | None:
+        if message not in self._raised and Real.thread_id() != self._interrupter.main:
+            return sys._current_frames()[self._interrupter.main]
+        return self._raised.get(message or "") or next(iter(self._raised.values()), None)
 
 
 def _raising(error: BaseException) -> Callable[[], None]:
@@ -355,8 +388,3 @@ def _log_to(path: str, config: pytest.Config) -> None:
         handler.setFormatter(formatter)
         handler.setLevel(level or logging.NOTSET)
         logging.getLogger().addHandler(handler)
-
-
-def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
-    __tracebackhide__ = True
-    pytest.fail(NO_DEBUGGER)

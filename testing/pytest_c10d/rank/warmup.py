@@ -1,17 +1,83 @@
 """Imports and seeds that prepare a process to be a rank."""
 
+import functools
 import importlib
+import inspect
+import itertools
+import os
 import random
+import site
 import sys
+import sysconfig
 import warnings
-from collections.abc import Iterable
 
 from .._compat import torch_api
+from ..protocol.orders import UNTAUGHT
+from ..protocol.reports import Imports
 
-# Only these are imported on a rank's behalf: a user's module may do anything as it loads.
-_LEARNABLE = ("torch.", "sympy", "mpmath", "numpy.", "networkx", "einops")
+_TORCHS_OWN = ("torch", "sympy", "mpmath", "numpy", "networkx", "einops")
+"""torch, and what it imports when first needed."""
 # Importing torch's test helpers initialises CUDA and changes global settings.
 _NEVER_LEARNED = ("torch.testing._internal",)
+_SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
+
+PLAIN_FILTERS = tuple(warnings.filters)
+"""Python's own: a rank imports this before pytest starts."""
+read_ahead: set[str] = set()
+"""The variables that packages read as the template learnt them."""
+_environment: dict[str, str] = {}
+
+
+def note_environment() -> None:
+    """In the template, so that no rank has to."""
+    _environment.clear()
+    _environment.update(os.environ)
+
+
+class ImportWatch:
+    """Notes what a rank imports, and which variables it has changed by then."""
+
+    def __init__(self) -> None:
+        self._seen = len(sys.modules)
+        self._changed: set[str] = set()
+
+    def look(self) -> None:
+        """Call it before teardown, which undoes changes."""
+        if _environment and (read_ahead or len(sys.modules) != self._seen):
+            self._changed.update(name for name, _ in os.environ.items() ^ _environment.items())
+
+    def take(self, *, has_setup: bool) -> Imports | None:
+        """What one backend's `setup` imports must not reach the tests of another."""
+        new = []
+        if len(sys.modules) != self._seen:
+            new = list(itertools.islice(list(sys.modules), self._seen, None))
+            self._seen = len(sys.modules)
+        is_wary = has_setup or UNTAUGHT in os.environ
+        modules = tuple(
+            name
+            for name in new
+            if is_torchs_own(name) or (not is_wary and _is_installed(sys.modules.get(name)))
+            if not name.startswith(_NEVER_LEARNED)
+        )
+        changed, self._changed = frozenset(self._changed - {_SET_BY_PYTEST}), set()
+        return Imports(modules, changed) if modules or changed & read_ahead else None
+
+
+def is_torchs_own(module: str) -> bool:
+    return module.partition(".")[0] in _TORCHS_OWN
+
+
+def _is_installed(module: object) -> bool:
+    """The user's own modules are left alone, since they may do anything as they load."""
+    # Not by getattr, which lazy modules answer by importing.
+    path = inspect.getattr_static(module, "__file__", None)
+    return isinstance(path, str) and path.startswith(_package_folders())
+
+
+@functools.cache
+def _package_folders() -> tuple[str, ...]:
+    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
+    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def import_torch() -> None:
@@ -25,25 +91,6 @@ def import_torch() -> None:
 def install_trace() -> None:
     if sys.modules["torch.distributed"].is_available():
         importlib.import_module("pytest_c10d.tracing.hooks").install()
-
-
-def import_quietly(modules: Iterable[str]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in modules:
-            try:
-                importlib.import_module(name)
-            except Exception:
-                # Some entries of sys.modules are made by their parent, and cannot be imported.
-                continue
-
-
-def worth_learning(modules: Iterable[str]) -> tuple[str, ...]:
-    return tuple(
-        name
-        for name in modules
-        if name.startswith(_LEARNABLE) and not name.startswith(_NEVER_LEARNED)
-    )
 
 
 def seed(value: int) -> None:

@@ -7,15 +7,20 @@ import sys
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
 
 from ..backends.backend import Backend
+from ..unpatched import Real, unpatched
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     import torch
     from torch.distributed import Store
+
+    from ..protocol.reports import Departure
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,7 @@ class World:
     _make_store: Callable[[], Store] = field(repr=False)
     _make_shared_dir: Callable[[], Path] = field(repr=False)
     _group_timeout: timedelta = field(repr=False)
+    _depart: Callable[[Departure], None] | None = field(repr=False, default=None)
     _used_stores: list[Store] = field(default_factory=list, init=False, repr=False)
 
     @functools.cached_property
@@ -89,6 +95,24 @@ class World:
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
+
+    def die(self) -> NoReturn:
+        """End this rank at once, as SIGKILL does. The other ranks' results decide the test."""
+        with unpatched():
+            self._announce("died")
+            psutil.Process().kill()
+        Real.exit(1)
+
+    def freeze(self) -> NoReturn:
+        """Stop all of this rank's threads for good, with its connections open, as SIGSTOP does."""
+        with unpatched():
+            self._announce("froze")
+            while True:
+                psutil.Process().suspend()
+
+    def _announce(self, how: Departure) -> None:
+        if self._depart:
+            self._depart(how)
 
 
 _current: World | None = None

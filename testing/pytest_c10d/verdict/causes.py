@@ -39,6 +39,9 @@ class Silent:
 
 
 Cause = Raised | Ended | SomeSkipped | Silent | Finding
+_NOBODY_LEFT = Finding(
+    "crash", "every rank died or froze on purpose, so none is left to decide the test."
+)
 
 
 def kinds_of(cause: Cause) -> tuple[Kind, ...]:
@@ -55,8 +58,9 @@ def blame(phase: PhaseResult) -> tuple[list[Cause], list[RankResult]]:
     """The causes, the first one first, and the ranks that only suffered from them."""
     heard = {result.rank for result in phase.ranks} | phase.absent
     results = [*phase.ranks, *(RankResult(rank) for rank in range(phase.size) if rank not in heard)]
-    if phase.finding is None and set(map(outcome_of, results)) in ({"passed"}, {"skipped"}):
-        return [], []
+    is_deserted = sum(how != "exited" for how in phase.departed.values()) == phase.size
+    if phase.finding is None and set(map(outcome_of, results)) in ({"passed"}, {"skipped"}, set()):
+        return [_NOBODY_LEFT] if is_deserted and not phase.follows_failure else [], []
     causes = _group([(result, _own_failures(result)) for result in results])
     if skipped := tuple(result for result in results if outcome_of(result) == "skipped"):
         causes.append(SomeSkipped(skipped))

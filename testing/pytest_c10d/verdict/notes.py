@@ -10,6 +10,8 @@ from ..protocol.trace import Status
 from .causes import Ended, Raised, Silent
 from .decision import Verdict
 
+_DEPARTURES = {"died": "died on purpose", "froze": "froze on purpose", "exited": "exited with 0"}
+
 
 def annotate(verdict: Verdict, watch: Watch, statuses: list[Status], stderr: str) -> Verdict:
     """`statuses` are from before the ranks were stopped."""
@@ -26,6 +28,11 @@ def annotate(verdict: Verdict, watch: Watch, statuses: list[Status], stderr: str
         else:
             continue
         notes += hints.for_text(text, functools.partial(_first_rank, rank, result, watch, statuses))
+    notes += (
+        f"Before that, rank {rank} {_DEPARTURES[how]}."
+        for rank, how in sorted(result.departed.items())
+        if len(result.departed) < result.size
+    )
     return dataclasses.replace(verdict, notes=tuple(dict.fromkeys(notes)))
 
 

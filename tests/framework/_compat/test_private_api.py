@@ -16,9 +16,9 @@ from pytest_c10d._compat import pytest_api, python_api, torch_api
 def test_the_public_names():
     assert pytest_c10d.__all__ == [
         *("GLOO", "NCCL", "Backend", "KnownFailure", "MultiProcessTestCase"),
-        *("RankCrash", "RankHang", "World", "is_rank"),
+        *("RankCrash", "RankFailure", "RankHang", "World", "is_rank"),
         *("requires_backend", "requires_gloo", "requires_nccl", "requires_nccl_version"),
-        *("skip_if_lt_x_gpu", "skip_if_rocm", "skip_if_win32"),
+        *("shared_fixture", "skip_if_lt_x_gpu", "skip_if_rocm", "skip_if_win32"),
     ]
 
 

@@ -71,15 +71,6 @@ def test_exitfirst_then_last_failed_then_the_rerun_command(project):
     assert project.run(*command).outcomes() == {"test_bad[gloo-2]": "failed"}
 
 
-def test_pdb_says_what_to_do_instead(project):
-    project.write("test_it.py", FAILS_ON_ONE + "    def test_stop(): breakpoint()\n")
-    run = project.run("--pdb")
-    assert "cannot stop in a rank" in run["test_bad"].text
-    assert "cannot stop in a rank" in run["test_stop"].text
-    assert "(Pdb)" not in run.output
-    assert run["test_after"].outcome == "passed"
-
-
 def test_output_is_live_with_s(project):
     project.write(
         "test_it.py",

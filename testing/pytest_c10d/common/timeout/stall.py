@@ -13,7 +13,7 @@ import pytest
 from pytest_c10d import World
 
 from ..blocking import Call, check_not_early
-from ..peers import PATIENCE, meet
+from ..peers import PATIENCE, meet, share
 from . import calls
 from .stand_in import StandIn, stand_in
 
@@ -43,24 +43,29 @@ def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = F
     """
     __tracebackhide__ = True
     is_absent = world.rank == absent
-    if world.backend.supports("timeout_errors") and not (is_absent and dies):
+    if is_absent and dies:
+        # It may hold what the others connect to.
+        _held = scenario(world)
+        meet(world, "ready")
+        time.sleep(_TIME_TO_BLOCK)
+        world.die()
+    staying = [rank for rank in range(world.size) if not (dies and rank == absent)]
+    if world.backend.supports("timeout_errors"):
         stall = scenario(world)
-        with _together(world, stall if is_absent and stall.made_up_later else None) as since:
+        make_up = stall if is_absent and stall.made_up_later else None
+        with _together(world, staying, make_up) as since:
             if not is_absent:
                 _check_calls(world, stall, None if dies else since)
         return
     with stand_in(world, functools.partial(_take_part, scenario)) as child:
         timeout = child.receive()
-        with _together(world) as since:
+        with _together(world, staying) as since:
             if not is_absent:
                 _check_child(child, timeout, None if dies else since)
-            elif dies:
-                time.sleep(_TIME_TO_BLOCK)
-                child.process.kill()
 
 
 @contextlib.contextmanager
-def _together(world: World, make_up: Stall | None = None) -> Iterator[float]:
+def _together(world: World, staying: list[int], make_up: Stall | None = None) -> Iterator[float]:
     """Gives a moment before any rank's call, since one rank's timeout may end another's call.
 
     No rank leaves before all have given up, since leaving would end their calls too.
@@ -70,11 +75,11 @@ def _together(world: World, make_up: Stall | None = None) -> Iterator[float]:
     try:
         yield since
     finally:
-        meet(world, "given up")
+        share(world, "given up", among=staying)
         # Whether these succeed after a timeout is up to the backend.
         for call in _start_calls(world, make_up) if make_up else ():
             call.ends_within(PATIENCE)
-        meet(world, "over")
+        share(world, "over", among=staying)
 
 
 def _start_calls(world: World, stall: Stall) -> list[Call[object]]:

@@ -1,4 +1,4 @@
-"""A child process that takes a rank's place in a group, so that it can die and the rank cannot."""
+"""A child process that takes a rank's place in a group, for a watchdog to end in its stead."""
 
 import contextlib
 import dataclasses
@@ -52,8 +52,8 @@ class StandIn:
 @contextlib.contextmanager
 def stand_in(world: World, part: Part) -> Iterator[StandIn]:
     """Run `part` in a child, and kill it afterwards. This rank must not have a group."""
-    # A copy has not opened the store yet.
-    role = (dataclasses.replace(world), part)
+    # A copy has not opened the store yet. It gets no way to speak in this rank's name.
+    role = (dataclasses.replace(world, _depart=None), part)
     context: Any = multiprocessing.get_context("fork" if _can_fork(world) else "spawn")
     ours, theirs = context.Pipe()
     process = context.Process(

@@ -5,7 +5,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ...errors import StartError
 from ...marks import options
 from ...protocol.hosts import Answer, Event, Hello, Request
 from ...protocol.orders import Environment, Order
-from ...protocol.reports import Exited
+from ...protocol.reports import Exited, Imports
 from ..base import RankProcess
 from ..local import LocalLaunchers
 from ..torchrun_env import Launch
@@ -129,8 +128,8 @@ class Follower:
         self._ranks[number] = (rank, env)
         self._watched.add(number)
 
-    def _on_learn(self, env: Environment, modules: Sequence[str]) -> None:
-        self._launchers.learn(env, modules)
+    def _on_learn(self, env: Environment, imports: Imports) -> None:
+        self._launchers.learn(env, imports)
 
     def _on_order(self, number: int, order: Order) -> None:
         if number in self._ranks:

@@ -3,6 +3,7 @@ import functools
 import itertools
 import secrets
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from typing import Any
 from ...errors import StartError
 from ...protocol.hosts import Action, Answer, Event, Hello, Position, Request
 from ...protocol.orders import Environment, Order
-from ...protocol.reports import Exited, Report
+from ...protocol.reports import Exited, Heard, Imports
 from ...protocol.trace import News, Status
 from ..base import Launcher, RankProcess
 from ..torchrun_env import Cluster, Launch
@@ -45,7 +46,7 @@ class RemoteHost:
         hello: Hello = link.connection.recv()
         self.position = hello.position
         self.name = f"{hello.host_name} (torchrun rank {hello.position.rank})"
-        self.events: dict[int, collections.deque[Report | Exited]] = {}
+        self.events: dict[int, collections.deque[Heard]] = {}
         self._ids = itertools.count()
         self._deadlines: dict[int, float] = {}
         self._answers: dict[int, Any] = {}
@@ -130,12 +131,16 @@ class Leader:
         """Of the store that stands in for the file store, since hosts share no files."""
         import torch.distributed as dist
 
-        server = links.listen(self._launch)
-        address = links.leader_address(self._launch), server.getsockname()[1]
+        host, server = self.listen()
+        address = host, server.getsockname()[1]
         self._store = dist.TCPStore(
             *address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
         )
         return address
+
+    def listen(self) -> tuple[str, socket.socket]:
+        """A new socket that every host can reach, and the address to reach it by."""
+        return links.leader_address(self._launch), links.listen(self._launch)
 
     def lost(self) -> list[str]:
         return [follower.name for follower in self._followers.values() if follower.is_lost]
@@ -166,10 +171,9 @@ class TorchrunLauncher:
         others = self._leader.cluster.positions_for(count)[1:]
         return [*self._local.start(1), *(self._leader.start_remote(s, self._env) for s in others)]
 
-    def learn(self, modules: Sequence[str]) -> None:
-        if modules:
-            self._local.learn(modules)
-            self._leader.tell_all("learn", self._env, modules)
+    def learn(self, imports: Imports) -> None:
+        self._local.learn(imports)
+        self._leader.tell_all("learn", self._env, imports)
 
 
 class _Remote:
@@ -197,7 +201,7 @@ class RemoteRank:
         self._number = number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
-        self._events = follower.events[number] = collections.deque[Report | Exited]()
+        self._events = follower.events[number] = collections.deque[Heard]()
         files: Any = _Remote(follower, number, "files.")
         files.trace = _Remote(follower, number, "files.trace.", news=News(), status=Status())
         self.files = files
@@ -207,7 +211,7 @@ class RemoteRank:
     def send(self, command: Order) -> None:
         self._follower.tell("order", self._number, command)
 
-    def receive(self) -> Report | Exited | None:
+    def receive(self) -> Heard | None:
         is_lost = self._follower.is_lost
         if self._events:
             event = self._events.popleft()

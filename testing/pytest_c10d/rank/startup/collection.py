@@ -10,10 +10,11 @@ from ... import garbage
 from ..._compat import pytest_api
 from ...launch.files import RankFiles
 from ...marks import identity
+from ...marks.body import Catalogue
 from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
 from .. import warmup
-from ..service import Catalogue, Service
+from ..service import Service
 
 # Options that would make this process repeat, undo or wait for what the controller does.
 _RESET: dict[str, Any] = {
@@ -51,6 +52,7 @@ class RankPlugin:
     """The plugin that turns a pytest run into a template or a rank, once it has collected."""
 
     __name__ = identity.RANK_PLUGIN
+    _catalogue: Catalogue
 
     def __init__(
         self, role: str, connection: "Connection[Any, Any]", run: Invocation, files: RankFiles
@@ -59,7 +61,6 @@ class RankPlugin:
         self._connection = connection
         self._invocation = run
         self._files = files
-        self._catalogue = Catalogue()
         self.has_served = self.may_exit_in_full = False
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
         self._threshold = garbage.pause()
@@ -87,6 +88,7 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        self._catalogue = Catalogue(session)
         pytest_api.silence_terminal(session.config)
         pytest_api.move_base_temp(session.config, self._files.stem)
         return (yield)
@@ -130,7 +132,7 @@ class RankPlugin:
             # Set this late so that only fixtures such as worker_id see it.
             config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
         is_forked = self._role == "template"
-        service = Service(session, self._catalogue, self._invocation, is_forked=is_forked)
+        service = Service(self._catalogue, self._invocation, is_forked=is_forked)
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.

@@ -1,25 +1,22 @@
 """The template: it has collected the tests, runs none, and forks a rank when asked."""
 
-import contextlib
 import gc
 import os
 import select
 import signal
 import socket
 import sys
-import threading
 import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from ..._compat import python_api
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
 from .. import warmup
+from . import learning
 
 
 def serve(
@@ -41,7 +38,7 @@ def serve(
         except (EOFError, OSError):
             os._exit(1)
         if isinstance(request, Import):
-            control.send(_prepare(request.modules, traced))
+            control.send(_prepare(request, traced))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
@@ -65,38 +62,16 @@ def serve(
     return Connection(channel), _become_rank(RankFiles(request.stem))
 
 
-def _prepare(modules: tuple[str, ...], traced: bool) -> TemplateReady:
+def _prepare(request: Import, traced: bool) -> TemplateReady:
     warmup.import_torch()
     if traced:
         warmup.install_trace()
-    warmup.import_quietly(modules)
+    ready = learning.learn(request)
+    warmup.read_ahead.update(ready.variables)
+    warmup.note_environment()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()
-    return TemplateReady(_hazard())
-
-
-def _hazard() -> str | None:
-    import torch
-
-    process = psutil.Process()
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return "collecting the tests made a process group"
-    if torch.cuda.is_initialized() or _has_opened_a_gpu():
-        return "collecting the tests initialised a GPU driver"
-    if (others := process.num_threads() - 1) > 0:
-        named = [t.name for t in threading.enumerate() if t is not threading.main_thread()]
-        which = ", ".join(named) or "native ones, as a tensor operation at import starts"
-        return f"collecting the tests left {others} other thread(s) running ({which})"
-    return None
-
-
-def _has_opened_a_gpu() -> bool:
-    """`torch.cuda.is_available()` does this, and `is_initialized()` does not show it."""
-    for descriptor in Path("/proc/self/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(descriptor).startswith(("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")):
-                return True
-    return False
+    return ready
 
 
 def _receive_descriptor(control: "Connection[Any, Any]") -> int:

@@ -1,0 +1,56 @@
+"""Pickles the user's own values, closures and lambdas among them, for another process."""
+
+import io
+import marshal
+import pickle
+import sys
+import types
+from typing import Any
+
+from ..errors import Misuse
+
+
+def dumps(value: object, what: str, done: str, *, on_cpu: bool = False) -> bytes:
+    """If it cannot be pickled, the error says that `what` could not be `done`, and why."""
+    # Late, so that a run which sends no value does not pay for it.
+    import cloudpickle
+
+    file = io.BytesIO()
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Keeps code whole, and may turn tensors into copies on the CPU."""
+
+        def reducer_override(self, part: object) -> Any:
+            if isinstance(part, types.CodeType):
+                # cloudpickle would drop the file's name, which tracebacks need.
+                return marshal.loads, (marshal.dumps(part),)
+            copy = _cpu_copy(part) if on_cpu else None
+            if copy is None:
+                return super().reducer_override(part)
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    try:
+        Pickler(file).dump(value)
+    except Exception as error:
+        raise Misuse(
+            f"{what}, of type {_name(type(value))}, could not be {done}, since it cannot be "
+            f"pickled: {type(error).__name__}: {error}"
+        ) from None
+    return file.getvalue()
+
+
+def _cpu_copy(part: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(part, torch.Tensor) or part.is_meta:
+        return None
+    if hasattr(part, "full_tensor"):
+        raise TypeError("a DTensor needs its mesh; take its full_tensor() or to_local()")
+    if type(part) is torch.nn.Parameter:
+        return torch.nn.Parameter(part.detach().to("cpu", copy=True), part.requires_grad)
+    # The result of a functional collective becomes a plain tensor once it is waited for.
+    plain = part.wait() if hasattr(part, "trigger_wait") else part
+    return plain.detach().to("cpu", copy=True)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -1,0 +1,105 @@
+"""The two things that `run_ranks` can run, as a rank runs them."""
+
+import importlib.machinery
+import inspect
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+
+from ..errors import Misuse
+from ..marks import marker
+from ..marks.body import RETURNED, Catalogue
+from ..protocol import values
+from ..protocol.orders import TestKey
+from ..rank import world
+from . import program
+from .errand import Errand
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """A function and its arguments."""
+
+    is_program: ClassVar[bool] = False
+    errand: Errand
+    pickled: bytes
+
+    @property
+    def test(self) -> TestKey:
+        return self.errand.test
+
+    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+        return self.errand.begin(catalogue, self._prepare)
+
+    def _prepare(self, item: pytest.Item) -> Callable[[], None]:
+        __tracebackhide__ = True
+        function, *args = pickle.loads(self.pickled)
+
+        def call() -> None:
+            __tracebackhide__ = True
+            item.stash[RETURNED] = _pack(function(world.current(), *args))
+
+        return call
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file to run as `__main__`."""
+
+    is_program: ClassVar[bool] = True
+    errand: Errand
+    argv: tuple[str, ...]
+
+    @property
+    def test(self) -> TestKey:
+        return self.errand.test
+
+    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+        return self.errand.begin(catalogue, self._prepare)
+
+    def _prepare(self, item: pytest.Item) -> Callable[[], None]:
+        __tracebackhide__ = True
+        path = self.argv[0]
+        folder = os.path.dirname(os.path.realpath(path))
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+        _forget_modules_of(folder)
+        # Not runpy, which takes the module away again before exit handlers have run.
+        main = types.ModuleType("__main__")
+        main.__file__ = path
+        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+
+        def run() -> None:
+            __tracebackhide__ = True
+            sys.modules["__main__"], sys.argv = main, list(self.argv)
+            sys.path.insert(0, folder)
+            with program.as_a_whole_process():
+                exec(code, vars(main))
+
+        return run
+
+
+def _pack(value: object) -> bytes:
+    if inspect.iscoroutine(value):
+        value.close()
+        pytest.fail("run_ranks takes no async function; wrap it in asyncio.run", pytrace=False)
+    try:
+        return values.dumps(value, "its value", "returned", on_cpu=True)
+    except Misuse as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _forget_modules_of(folder: str) -> None:
+    """The script's neighbours load afresh: the tests' copies had no RANK, or are namesakes."""
+    entries = list(os.scandir(folder))
+    names = {entry.name.removesuffix(".py") for entry in entries if entry.name.endswith(".py")}
+    names.update(e.name for e in entries if os.path.isfile(os.path.join(e.path, "__init__.py")))
+    names -= sys.stdlib_module_names
+    for name in [name for name in sys.modules if name.partition(".")[0] in names]:
+        del sys.modules[name]
