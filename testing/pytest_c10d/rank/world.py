@@ -110,6 +110,10 @@ class World:
             while True:
                 psutil.Process().suspend()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process is no rank, and has no controller to tell."""
+        return vars(self) | {"_depart": None}
+
     def _announce(self, how: Departure) -> None:
         if self._depart:
             self._depart(how)
