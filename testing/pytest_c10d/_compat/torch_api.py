@@ -74,12 +74,12 @@ def future_class() -> type:
 
 
 def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
-    """`begin` gets name, ranks, size, rank and timeout. `end` gets its result, and the group."""
+    """`begin` gets name, ranks, size, rank, timeout and store; `end` its result and the group."""
     from torch.distributed import distributed_c10d
 
     make = getattr(distributed_c10d, _GROUP_MAKER)
     signature = inspect.signature(make)
-    names = ("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout")
+    names = ("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store")
 
     @functools.wraps(make)
     def watched(*args: Any, **kwargs: Any) -> Any:

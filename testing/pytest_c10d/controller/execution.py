@@ -14,7 +14,7 @@ from ..marks.body import Body
 from ..marks.marker import Case
 from ..protocol.orders import Job, Leave, Phase, Step, Stop, TestKey, When
 from ..protocol.reports import Finding, PhaseResult, Report
-from ..protocol.trace import Status
+from ..protocol.trace import Line, Status
 from ..protocol.words import name_ranks
 from ..verdict import notes
 from ..verdict.causes import Raised, outcome_of
@@ -59,7 +59,6 @@ class Execution:
         self._deadline: float | None = None
         self._has_failed = bool(without)
         self._is_red = self._was_stopped = False
-        self._has_tags = True
         self._stores: list[str] = []
         self._torn_down: PhaseResult | None = None
         self._evidence: tuple[list[Status], str] = ([], "")
@@ -78,7 +77,7 @@ class Execution:
             # What a spawned rank printed while collecting, the controller has printed too.
             rank.files.skip()
         self._new = []
-        self._has_tags = case.backend.supports("tags")
+        self._diagnosis.ledger.has_tags = case.backend.supports("tags")
         leader, limit = self._pools.leader, self._group_seconds
         folder = self._pools.workspace.new_path("world")
         self._stores, self._phase = [f"{folder}.store"], "join"
@@ -172,6 +171,9 @@ class Execution:
         if self._agent:
             self._agent.close()
 
+    def take_warnings(self) -> list[tuple[str, Line]]:
+        return self._diagnosis.take_warnings()
+
     def whole_output(self) -> list[tuple[str, str]]:
         return [(r.files.whole("stdout"), r.files.whole("stderr")) for r in self._pool.ranks]
 
@@ -240,14 +242,14 @@ class Execution:
         self._phase = phase
         result = self._supervisor.watch(phase, seconds, limit, self.expected)
         self._tick()
-        busy = any(known.stopped for known in result.ranks)
+        busy = [known.rank for known in result.ranks if known.stopped]
         if phase != "start" and result.finding is None:
-            finding = self._diagnosis.conclude(interrupted=busy) or edits.disagreement(result)
+            finding = self._diagnosis.conclude(busy) or edits.disagreement(result)
             result = replace(result, finding=finding)
         if not result.is_clean:
             stderr = "".join(rank.files.peek("stderr") for rank in self._pool.ranks)
             self._evidence = self._diagnosis.statuses(), stderr
-            self._was_stopped |= busy
+            self._was_stopped |= bool(busy)
             result = self._supervisor.stop(result)
         self.reports += result.reports
         return result
@@ -272,7 +274,7 @@ class Execution:
         return self._left_behind() if is_news else None
 
     def _left_behind(self) -> Finding | None:
-        return self._diagnosis.left_behind(has_tags=self._has_tags)
+        return self._diagnosis.left_behind()
 
     def _tick(self) -> None:
         # Ranks can end without their folder.

@@ -12,7 +12,7 @@ import pytest
 from .._compat import pytest_api
 from ..backends import registry
 from ..backends.backend import Backend
-from ..diagnosis.wording import source_line
+from ..diagnosis.tables import source_line
 from ..errors import Misuse, RankFailure, StartError
 from ..launch.local import LocalLaunchers
 from ..launch.stacks import is_plumbing
@@ -280,7 +280,8 @@ class Controller:
 def _caller() -> str:
     """A test may ask for ranks several times."""
     places = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(2)))
-    return f"Started at {source_line(next(p for p in places if not is_plumbing(p[0])))}"
+    path, number = next(place for place in places if not is_plumbing(place[0]))
+    return f"Started at {source_line((path, number, ''))}"
 
 
 def _skip_for(obstacle: admission.Obstacle | None) -> None:

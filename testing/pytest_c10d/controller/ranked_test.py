@@ -193,5 +193,5 @@ class RankedTest:
             self.returned = [report.returned if report else None for report in each]
         if verdict.result.is_clean:
             self._expectations = [met for report in reports for met in report.expectations]
-        self.verdict = verdict
+        self.verdict = verdict = reporting.warn(execution.take_warnings(), verdict)
         reporting.raise_for(verdict)

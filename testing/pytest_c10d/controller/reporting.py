@@ -4,6 +4,7 @@ import builtins
 import copy
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -13,7 +14,8 @@ from ..backends import machine
 from ..backends.backend import Backend
 from ..errors import RankCrash, RankFailure, RankHang
 from ..marks import expectations, gates
-from ..protocol.reports import PhaseResult, RecordedWarning, Report
+from ..protocol.reports import Finding, PhaseResult, RecordedWarning, Report
+from ..protocol.trace import Line
 from ..verdict.causes import Raised
 from ..verdict.decision import Expected, Verdict
 from ..verdict.wording import explain
@@ -107,6 +109,20 @@ def pass_on(item: pytest.Item, reports: Sequence[Report]) -> None:
                 "location": None,
             }
         )
+
+
+def warn(found: Sequence[tuple[str, Line]], verdict: Verdict) -> Verdict:
+    """Issue the diagnosis's warnings. The test's filters may turn one into a failure."""
+    for text, (path, number, _) in found:
+        try:
+            warnings.warn_explicit(text, RuntimeWarning, path, number)
+        except RuntimeWarning:
+            told = f"RuntimeWarning: {text}"
+            if verdict.outcome == "failed":
+                verdict = replace(verdict, notes=(*verdict.notes, told))
+            elif not verdict.causes:
+                verdict = Verdict("failed", verdict.result, [Finding("wrong", told)])
+    return verdict
 
 
 def _kind(verdict: Verdict) -> str:

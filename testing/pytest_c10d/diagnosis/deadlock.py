@@ -115,7 +115,9 @@ def _mismatched_peers(rank: int, call: Call, ledger: Ledger) -> tuple[int, ...]:
         return ()
     calls, aspect = ledger.mismatch.calls, ledger.mismatch.aspect
     own = calls.get(rank)
-    if own is None or own.group != call.group or (own.position or 0) > (call.position or 0):
+    if own is None or own.position is None or own.group != call.group:
+        return ()
+    if own.position > (call.position or 0):
         return ()
     return tuple(sorted(r for r, c in calls.items() if getattr(c, aspect) != getattr(own, aspect)))
 

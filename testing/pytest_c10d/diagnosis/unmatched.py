@@ -20,7 +20,7 @@ class Unmatched:
     """The ranks that did not match it."""
 
 
-def find(ledger: Ledger, *, has_tags: bool, departed: Collection[int] = ()) -> list[Unmatched]:
+def find(ledger: Ledger, departed: Collection[int] = ()) -> list[Unmatched]:
     """Call it when every rank has ended a phase."""
     groups: dict[GroupKey, dict[int, GroupState]] = {}
     for rank, tally in ledger.tallies.items():
@@ -33,7 +33,7 @@ def find(ledger: Ledger, *, has_tags: bool, departed: Collection[int] = ()) -> l
             found += _collectives(key, states, ledger)
             # Otherwise a transfer's other half may have come from C++.
             if len({state.hidden for state in states.values()}) == 1:
-                found += _transfers(key, states, ledger, has_tags)
+                found += _transfers(key, states, ledger)
     return found
 
 
@@ -56,19 +56,19 @@ def _collectives(
             yield Unmatched(rank, call, key, absent)
 
 
-def _transfers(
-    key: GroupKey, states: dict[int, GroupState], ledger: Ledger, has_tags: bool
-) -> Iterator[Unmatched]:
+def _transfers(key: GroupKey, states: dict[int, GroupState], ledger: Ledger) -> Iterator[Unmatched]:
     by_receiver: dict[int, list[Transfer]] = {}
     for (group, receiver, _), waiting in ledger.transfers.items():
         if group == key:
             by_receiver.setdefault(receiver, []).extend(waiting)
     # The backend may then have paired them otherwise than the ledger, and only the counts tell.
-    is_loose = not has_tags or key in ledger.any_source_groups
+    is_loose = not ledger.has_tags or key in ledger.any_source_groups
     for left in by_receiver.values():
         counts = collections.Counter(one.call.op for one in left)
         for one in left if not is_loose or counts["send"] != counts["recv"] else ():
             assert one.call.peer is not None
             others = tuple(rank for rank in sorted(states) if rank != one.rank)
             absent = others if one.call.peer == ANY_SOURCE else (one.call.peer,)
-            yield Unmatched(one.rank, one.call, key, absent)
+            # A rank with no account of the group may have used it untraced.
+            if absent and all(rank in states for rank in absent):
+                yield Unmatched(one.rank, one.call, key, absent)

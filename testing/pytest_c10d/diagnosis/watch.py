@@ -2,8 +2,8 @@ from collections.abc import Collection, Sequence
 from typing import Literal, Protocol
 
 from ..protocol.reports import Departure, Finding
-from ..protocol.trace import News, Status
-from . import deadlock, dependence, unmatched, wording
+from ..protocol.trace import Line, News, Status
+from . import deadlock, dependence, obstacles, unmatched, wording
 from .ledger import Ledger
 
 _FRESH_SAMPLES = 3
@@ -33,6 +33,7 @@ class Watch:
         self._has_told_mismatch = False
         self._first_held: dict[int, Status] = {}
         self._is_following = True
+        self._warnings_told = 0
         self.ledger = Ledger(len(traces))
         self.departed: dict[int, Departure] = {}
 
@@ -56,6 +57,9 @@ class Watch:
         if any(now.sample - first.sample < _FRESH_SAMPLES for first, now in living):
             return None
         self.ledger.settle()
+        if self.ledger.mismatch and self.ledger.mismatch.aspect == "making":
+            # Whether such ranks wait, and for whom, depends on who came first to the store.
+            return self._mismatch()
         stuck = deadlock.find(self.ledger, statuses, seconds_left)
         # The backend may notice a dead member at any moment, and raise.
         dead = {rank for rank, how in self.departed.items() if how != "froze"}
@@ -103,21 +107,29 @@ class Watch:
         self._is_following = False
         self._first_held = {}
 
-    def left_behind(self, *, has_tags: bool) -> Finding | None:
+    def left_behind(self) -> Finding | None:
         """The calls that are unmatched now that a phase has ended, whether or not checks are on."""
-        left = unmatched.find(self.ledger, has_tags=has_tags, departed=self.departed)
+        left = unmatched.find(self.ledger, self.departed)
         return wording.unmatched(left, self.ledger) if left else None
 
     def has_spoilt_a_group(self) -> bool:
         tallies = self.ledger.tallies.values()
         return any(s.gave_up and not s.destroyed for tally in tallies for s in tally.values())
 
-    def conclude(self, *, interrupted: bool) -> Finding | None:
-        """Call it when a phase has ended, or has been `interrupted` with ranks still busy."""
+    def take_warnings(self) -> list[tuple[str, Line]]:
+        fresh = list(self.ledger.oversized.values())[self._warnings_told :] if self._checks else []
+        self._warnings_told += len(fresh)
+        return [(wording.oversized(send, receive), receive.call.line) for send, receive in fresh]
+
+    def why_unproven(self, statuses: Sequence[Status]) -> str:
+        return obstacles.explain(statuses, self.ledger) if self._checks else ""
+
+    def conclude(self, busy: Collection[int]) -> Finding | None:
+        """Call it when a phase has ended, or has been given up with ranks still `busy`."""
         self._first = []
         self._read()
-        if not interrupted or all(status.state != "running" for status in self.statuses()):
-            self.ledger.settle()
+        statuses = self.statuses() if busy else []
+        self.ledger.settle(but_for=[rank for rank in busy if statuses[rank].state == "running"])
         return self._mismatch() if self._checks else None
 
     def statuses(self) -> list[Status]:

@@ -5,8 +5,23 @@ from typing import Any, Literal, NamedTuple
 
 GroupKey = tuple[tuple[int, ...], str, int]
 """Its ranks, or none for the default group; torch's name; how many such groups came before."""
-Line = tuple[str, int]
+Line = tuple[str, int, str]
+"""The user's file and line, and the library's function that it calls, if that made the call."""
+Purpose = Literal[
+    "gradients",
+    "buckets",
+    "buffers",
+    "evaluation",
+    "wrapping",
+    "fsdp",
+    "dtensor",
+    "full tensor",
+    "state dict",
+    "functional",
+]
+"""What torch itself made a call for. `diagnosis.advice` has the words for each."""
 
+NOWHERE: Line = ("", 0, "")
 ANY_SOURCE = -1
 NEW_GROUP = "new_group"
 STORE = "store"
@@ -27,7 +42,7 @@ class Call(NamedTuple):
     """How many of those came from C++, unseen."""
     name: str = ""
     """The `torch.distributed` function that the user called, if it was another."""
-    line: Line = ("", 0)
+    line: Line = NOWHERE
     shape: Any = None
     size: int | tuple[int, ...] | None = None
     dtype: str | None = None
@@ -42,6 +57,9 @@ class Call(NamedTuple):
     """The call's own, in seconds."""
     handling: str = ""
     """The exception that the rank was handling as it made the call."""
+    purpose: Purpose | None = None
+    making: tuple[GroupKey, str, tuple[int, ...]] | None = None
+    """For `new_group`: the default group, and the new one's name and members."""
 
     @property
     def title(self) -> str:
@@ -83,12 +101,15 @@ class Status(NamedTuple):
     progress: object = None
     """Changes whenever the rank has moved."""
     call: Call | None = None
-    line: Line = ("", 0)
+    line: Line = NOWHERE
     gives_up_in: float | None = None
     """Seconds until the wait's own timeout."""
     groups: dict[GroupKey, GroupState] | None = None
     lists_all_groups: bool = True
-    in_ddp: bool = False
+    has_finished: bool = False
+    """The test's own thread has ended the phase, whatever its other threads do."""
+    threads: tuple[tuple[str, Line], ...] = ()
+    """The names and lines of other threads that might yet make a call."""
     blocked_in: Literal["call", "store", "torch", "device"] | None = None
     """What holds the test's own thread, whatever its other threads do."""
     peers: tuple[int, ...] = ()

@@ -15,10 +15,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def list_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(set(ranks))
+    is_short = len(ordered) <= _MOST_NAMED_SINGLY
+    return ", ".join(map(str, ordered)) if is_short else in_ranges(ordered)
+
+
+def in_ranges(ranks: Iterable[int]) -> str:
     members = set(ranks)
     ordered = sorted(members)
-    if len(ordered) <= _MOST_NAMED_SINGLY:
-        return ", ".join(map(str, ordered))
     starts = [rank for rank in ordered if rank - 1 not in members]
     ends = [rank for rank in ordered if rank + 1 not in members]
     return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

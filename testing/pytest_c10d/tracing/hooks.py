@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from .._compat import torch_api
 from .arguments import METHODS, Reader
+from .operators import Operators
 from .tracer import Tracer, Wait
 
 Method = Callable[..., Any]
@@ -40,6 +41,7 @@ def install() -> Tracer:
     """Wrap the methods, once in a process and its forks."""
     tracer = Tracer()
     _Hooks(tracer).install()
+    Operators(tracer).install()
     return tracer
 
 

@@ -1,34 +1,84 @@
-"""Finds the line of the user's code behind a call."""
+"""Finds the line of the user's code behind a call, and what the libraries between made it for."""
 
+import functools
 import os
+import sysconfig
 from types import CodeType, FrameType
+from typing import Literal
 
 import torch
 
-from ..protocol.trace import Line
+from ..protocol.trace import NOWHERE, Line, Purpose
+from . import purposes
+
+Owner = Literal["c10d", "plumbing", "torch", "library", "runner", "user"]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_TORCH, _OURS + "tracing", _OURS + "_compat", os.path.join(_OURS, "rank", "world.py"))
-_C10D = _TORCH + os.path.join("distributed", "distributed_c10d.py")
+_TRACER = (_OURS + "tracing", _OURS + "_compat")
+_OWNERS: dict[str | tuple[str, ...], Owner] = {
+    _TORCH + os.path.join("distributed", "distributed_c10d.py"): "c10d",
+    _TORCH + os.path.join("distributed", "c10d_logger.py"): "plumbing",
+    (*_TRACER, _OURS + os.path.join("rank", "world.py")): "plumbing",
+    _TORCH: "torch",
+    (_OURS + "common", _OURS + "cli"): "user",
+    _OURS: "runner",
+}
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
+_INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+_GENERATED = f"{os.sep}torchinductor_"
 
 
-def locate(frame: FrameType | None) -> tuple[str, Line]:
-    """The outermost `torch.distributed` function called, if any, and the user's line."""
+@functools.cache
+def owner_of(path: str) -> Owner:
+    for prefix, owner in _OWNERS.items():
+        if path.startswith(prefix):
+            return owner
+    if any(folder in path for folder in _INSTALLED):
+        return "library"
+    return "plumbing" if path.startswith(_PYTHON) or _GENERATED in path else "user"
+
+
+def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
+    """The outermost `torch.distributed` function called, if any, the user's line, and why."""
     name = ""
+    between: list[FrameType] = []
     while frame is not None:
-        path = frame.f_code.co_filename
-        if path == _C10D:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner == "user":
+            if not between:
+                return name, (frame.f_code.co_filename, frame.f_lineno, ""), None
+            break
+        if owner == "runner":
+            break
+        if owner == "c10d":
             name = frame.f_code.co_name
-        elif not path.startswith(_PLUMBING) and not path.endswith("contextlib.py"):
-            return name, (path, frame.f_lineno)
+        elif owner != "plumbing":
+            between.append(frame)
         frame = frame.f_back
-    return name, ("", 0)
+    if frame is None or owner != "user":
+        # The test itself is in an installed package, or the thread is a library's.
+        owners = [owner_of(one.f_code.co_filename) for one in between]
+        if "library" in owners:
+            frame, between = between[owners.index("library")], between[: owners.index("library")]
+    line = (frame.f_code.co_filename, frame.f_lineno, _entry(between)) if frame else NOWHERE
+    return name, line, purposes.of(between)
+
+
+def _entry(frames: list[FrameType]) -> str:
+    """The library's function that the user called, past its decorators and dispatchers."""
+    for frame in reversed(frames):
+        code = frame.f_code
+        name: str = getattr(code, "co_qualname", code.co_name)
+        is_public = not code.co_name.startswith("_") or code.co_name in ("__init__", "__iter__")
+        if is_public and "<" not in name:
+            return f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s {name}"
+    return ""
 
 
 def is_inside_torch(code: CodeType) -> bool:
-    return code.co_filename.startswith(_PLUMBING[:3])
+    return code.co_filename.startswith((_TORCH, *_TRACER))
 
 
 def is_the_runners(line: Line) -> bool:
-    return line[0].startswith(_OURS + "rank")
+    return owner_of(line[0]) == "runner"

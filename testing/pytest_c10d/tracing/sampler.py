@@ -12,14 +12,15 @@ from .. import garbage
 from .._compat import torch_api
 from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, Status
 from ..unpatched import Real
-from . import hooks, lines
+from . import hooks, lines, threads
 from .ring import Writer
 from .tracer import Group, Wait
 
 _INTERVAL = 0.05
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
-# Housekeeping threads, which never communicate.
-_HARMLESS_MODULES = ("tqdm.", "torch._inductor.compile_worker", "pytest_c10d.rank.inbox")
+_SAMPLES_FOR_A_HANDOVER = 10
+"""A worker that has just been given work looks idle until it gets its turn."""
+_MOST_THREADS_TOLD = 3
 # Bound now, since tests mock them.
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 _has_default_group = dist.is_initialized
@@ -90,8 +91,14 @@ class Sampler:
         wait = waits.get(self._main)
         where = wait.since if wait else (id(frame), id(frame.f_code), frame.f_lasti)
         progress = (self.tracer.serial, finished, where)
-        status = Status(progress=progress, line=lines.locate(frame)[1])
-        others = self._other_threads(frames)
+        others, has_idle_workers = self._other_threads(frames)
+        told = list(others.items())[:_MOST_THREADS_TOLD]
+        status = Status(
+            progress=progress,
+            line=lines.locate(frame)[1],
+            has_finished=finished,
+            threads=tuple((name, lines.locate(frames[ident])[1]) for ident, name in told),
+        )
         has_moved = progress != self._progress
         if not (has_moved or finished):
             status = _with_block(status, frame, wait, [waits.get(thread) for thread in others])
@@ -99,12 +106,14 @@ class Sampler:
             self._progress, self._still_since, self._still_samples = progress, Real.monotonic(), 0
             return status
         self._still_samples += 1
+        if has_idle_workers and self._still_samples < _SAMPLES_FOR_A_HANDOVER:
+            return status
         if finished:
             status = status._replace(state="finished")
         elif wait:
             status = status._replace(state="waiting")
         elif status.blocked_in == "torch":
-            status = status._replace(state="inside_torch", in_ddp=_is_in_ddp(frame))
+            status = status._replace(state="inside_torch")
         else:
             return status
         asks = not finished and self._still_samples >= _SAMPLES_BEFORE_ASKING_THE_BACKEND
@@ -115,13 +124,17 @@ class Sampler:
             lists_all_groups=self.tracer.lists_all_groups,
         )
 
-    def _other_threads(self, frames: dict[int, FrameType]) -> list[int]:
-        threads = {thread.ident: thread for thread in Real.threads()}
-        return [
-            ident
+    def _other_threads(self, frames: dict[int, FrameType]) -> tuple[dict[int, str], bool]:
+        """The names of those that might make a call, and whether any waits to be given work."""
+        known = {thread.ident: thread for thread in Real.threads()}
+        roles = {
+            ident: threads.role_of(frame)
             for ident, frame in frames.items()
-            if threads.get(ident) not in self._backend_threads and not _is_harmless(frame)
-        ]
+            if known.get(ident) not in self._backend_threads
+        }
+        busy = (ident for ident, role in roles.items() if role == "busy")
+        names = {ident: str(getattr(known.get(ident), "name", "unnamed")) for ident in busy}
+        return names, "idle" in roles.values()
 
     def _group_states(
         self, wait: Wait | None, unfinished: list[tuple[str, int, str]]
@@ -190,20 +203,3 @@ def _time_left(wait: Wait) -> float | None:
     limits = (wait.timeout, wait.call.timeout, _timeout(wait.group) if wait.group else None)
     limit = min(filter(None, limits), default=None)
     return None if limit is None else limit - (Real.monotonic() - wait.since)
-
-
-def _modules(frame: FrameType | None) -> Iterator[str]:
-    while frame is not None:
-        yield frame.f_globals.get("__name__", "")
-        frame = frame.f_back
-
-
-def _is_harmless(frame: FrameType) -> bool:
-    return any(module.startswith(_HARMLESS_MODULES) for module in _modules(frame))
-
-
-def _is_in_ddp(frame: FrameType) -> bool:
-    return any(
-        module == "torch.nn.parallel.distributed" or module.startswith("torch.autograd")
-        for module in _modules(frame)
-    )

@@ -10,7 +10,7 @@ from .._compat import torch_api
 from ..protocol.trace import ANY_SOURCE, NEW_GROUP, POINT_TO_POINT, STORE, Call, GroupKey
 from ..protocol.words import cut
 from ..unpatched import Real
-from . import lines
+from . import lines, roster
 from .arguments import Reader, own_timeout
 from .ring import Writer
 
@@ -71,7 +71,10 @@ class Tracer:
         self._by_id: dict[int, Group] = {}
         self._made: collections.Counter[tuple[tuple[int, ...], str]] = collections.Counter()
         self._works: dict[int, tuple[weakref.ref[Any], Call, Group | None]] = {}
-        self._world_is_the_runners = False
+        self._world: Group | None = None
+        """The default group, if its members are known."""
+        self._unplaced: Callable[[], Group | None] | None = None
+        """Finds them, once a default group that is not the runner's has been made."""
 
     def forget_groups(self) -> None:
         """Kept ranks have served different tests, and must count the next one's groups alike."""
@@ -79,7 +82,13 @@ class Tracer:
         self._made.clear()
 
     def begin_call(
-        self, process_group: Any, op: str, read: Reader, arguments: tuple[Any, ...]
+        self,
+        process_group: Any,
+        op: str,
+        read: Reader,
+        arguments: tuple[Any, ...],
+        *,
+        is_functional: bool = False,
     ) -> Wait | None:
         thread = Real.thread_id()
         if thread in self.waits:
@@ -89,7 +98,11 @@ class Tracer:
         except Exception:
             # The backend is about to refuse these arguments, in words of its own.
             fields = {}
-        name, fields["line"] = lines.locate(sys._getframe(2))
+        name, fields["line"], purpose = lines.locate(sys._getframe(1))
+        if is_functional and purpose in (None, "gradients"):
+            purpose = "functional"
+        if purpose:
+            fields["purpose"] = purpose
         if name != op:
             fields["name"] = name
         group = self._by_id.get(id(process_group))
@@ -147,31 +160,33 @@ class Tracer:
         del self.waits[Real.thread_id()]
 
     def begin_group(
-        self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any
+        self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any, store: Any
     ) -> Wait:
-        is_default = not ranks
-        if is_default:
-            self._world_is_the_runners = (rank, size) == self.place
-        members = tuple(range(size) if is_default else map(int, ranks))
-        label = () if is_default else members
-        group = None
-        if self._world_is_the_runners and self.place[0] in members:
-            key = (label, str(name), self._made[label, name])
-            self._made[label, name] += 1
-            self.groups[key] = group = Group(key, members, timeout and timeout.total_seconds())
-            if len(self.groups) > _MOST_GROUPS:
-                self._forget_a_group()
-        function, line = lines.locate(sys._getframe(2))
-        self.serial = next(self._serials)
+        seconds, making = timeout and timeout.total_seconds(), None
+        if not ranks:
+            group = self._world = self._begin_world(str(name), size, rank, seconds, store)
+        elif world := self._world:
+            members = tuple(world.members[member] for member in ranks)
+            making = (world.key, str(name), members)
+            is_member = self.place[0] in members
+            group = self._add_group(members, str(name), members, seconds) if is_member else None
+        else:
+            group = None
+        function, line, _ = lines.locate(sys._getframe(2))
+        self.serial = serial = next(self._serials)
         known_as = group.key if group else None
-        call = Call(NEW_GROUP, known_as, name=function, line=line, serial=self.serial)
+        call = Call(NEW_GROUP, known_as, name=function, line=line, serial=serial, making=making)
         if not lines.is_the_runners(line):
             self.writer.append(tuple(call))
         return self._wait(call, group, None)
 
     def end_group(self, wait: Wait, process_group: Any, *, sees_every_call: bool) -> None:
         self.end_wait(wait, raised=process_group is None)
-        if (group := wait.group) is None or process_group is None:
+        group, find, self._unplaced = wait.group, self._unplaced, None
+        if find and process_group is not None:
+            group = self._world = find()
+            self.lists_all_groups &= group is not None
+        if group is None or process_group is None:
             return
         identity = id(process_group)
         self._by_id[identity] = group
@@ -185,6 +200,33 @@ class Tracer:
             unseen = group.unseen(process_group)
             group.issued, group.hidden = group.issued + unseen, group.hidden + unseen
             group.sequence, group.destroyed = None, True
+
+    def _begin_world(
+        self, name: str, size: int, rank: int, timeout: float | None, store: Any
+    ) -> Group | None:
+        if (rank, size) == self.place:
+            return self._add_group((), name, tuple(range(size)), timeout)
+        is_signed = 1 < size <= self.place[1]
+        if is_signed:
+            roster.sign(store, rank, self.place[0])
+
+        def find() -> Group | None:
+            alone = (self.place[0],) if size == 1 else ()
+            members = roster.read(store, size) if is_signed else alone
+            return self._add_group(members, name, members, timeout) if members else None
+
+        self._unplaced = find
+        return None
+
+    def _add_group(
+        self, label: tuple[int, ...], name: str, members: tuple[int, ...], timeout: float | None
+    ) -> Group:
+        key = (label, name, self._made[label, name])
+        self._made[label, name] += 1
+        self.groups[key] = group = Group(key, members, timeout)
+        if len(self.groups) > _MOST_GROUPS:
+            self._forget_a_group()
+        return group
 
     def _wait(self, call: Call, group: Group | None, timeout: float | None) -> Wait:
         self.waits[Real.thread_id()] = wait = Wait(call, group, timeout, Real.monotonic(), False)

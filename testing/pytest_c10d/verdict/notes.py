@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+from typing import get_args
 
-from ..diagnosis import hints, wording
+from ..diagnosis import hints, tables
 from ..diagnosis.watch import Watch
+from ..protocol.orders import When
 from ..protocol.reports import PhaseResult
 from ..protocol.trace import Status
 from .causes import Ended, Raised, Silent
@@ -23,8 +25,11 @@ def annotate(verdict: Verdict, watch: Watch, statuses: list[Status], stderr: str
         elif isinstance(cause, (Ended, Silent)):
             # C++ tells why it aborts, or what it waits for, only on stderr.
             rank, text = cause.results[0].rank, stderr
-            if any(watch.ledger.recent):
-                notes.append(wording.last_calls(watch.ledger))
+            if isinstance(cause, Silent) and result.phase in get_args(When):
+                notes.append(watch.why_unproven(statuses))
+            # A finding's own report has them.
+            if any(watch.ledger.recent) and not (result.finding and result.finding.detail):
+                notes.append(tables.last_calls(watch.ledger))
         else:
             continue
         notes += hints.for_text(text, functools.partial(_first_rank, rank, result, watch, statuses))
@@ -50,5 +55,5 @@ def _first_rank(rank: int, result: PhaseResult, watch: Watch, statuses: list[Sta
     elif known and known.report:
         doing = "had finished"
     else:
-        doing = f"was busy at {wording.source_line(statuses[first].line)}"
+        doing = f"was busy at {tables.source_line(statuses[first].line)}"
     return f"That is rank {first}, which {doing}."

@@ -77,6 +77,30 @@ def test_torch_internals():
     torch_api.hide_from_dynamo(lambda: None)
 
 
+@pytest.mark.ranks(1, isolation="process", diagnose=False)
+def test_a_kernel_sees_a_call_from_cpp():
+    import torch
+    import torch.distributed as dist
+
+    from pytest_c10d._compat import dispatcher
+
+    operator, seen = dispatcher.operators("c10d")["allreduce_coalesced_"], []
+
+    def around(proceed, args):
+        given = dict(zip(dispatcher.parameters(operator), args, strict=False))
+        seen.append(dispatcher.unbox_group(given["process_group"]))
+        seen.append(dispatcher.unbox_reduce_op(given["reduce_op"]))
+        seen.append(type(dispatcher.unbox_work(result := proceed())))
+        return result
+
+    kernels = dispatcher.Kernels()
+    kernels.add(operator, around)
+    options = dist.AllreduceCoalescedOptions()
+    options.reduceOp = dist.ReduceOp.MAX
+    dist.group.WORLD.allreduce_coalesced([torch.ones(1)], options).wait()
+    assert seen == [dist.group.WORLD, dist.ReduceOp.MAX.value, dist.Work]
+
+
 @pytest.mark.ranks(2)
 def test_unfinished_collectives(world):
     import torch

@@ -1,6 +1,7 @@
 """The analysis against a simulator of ranks. Seeded; no process is started."""
 
 import collections
+import itertools
 import random
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,9 @@ class Step:
     peer: int | None = None
     tag: int | None = None
     from_cpp: bool = False
+    dtype: str = "float32"
+    members: tuple = ()
+    """Of a new_group, which here never blocks."""
 
 
 def correct_programs(chance, *, with_cpp):
@@ -37,6 +41,10 @@ def correct_programs(chance, *, with_cpp):
         group = chance.choice(groups)
         op = chance.choice(["all_reduce", "broadcast", "barrier", "gather", "transfer"])
         call = Step(op, label, group, chance.randint(1, 2))
+        if chance.random() < 0.15:
+            making = Step("new_group", -label - 1, members=chance.choice(groups))
+            for program in programs:
+                program.append(making)
         if op == "transfer":
             source, target = chance.sample(group, 2)
             call = replace(call, tag=chance.randint(0, 1))
@@ -57,16 +65,21 @@ def correct_programs(chance, *, with_cpp):
 
 def spoil(programs, chance):
     program = chance.choice([program for program in programs if program])
-    issues = [at for at, step in enumerate(program) if step.op != "wait"]
-    at = chance.choice(issues)
+    at = chance.choice([at for at, step in enumerate(program) if step.op != "wait"])
+    issues = [at for at, step in enumerate(program) if step.op not in ("wait", "new_group")]
     step, how = program[at], chance.choice(["drop", "swap", "change"])
-    if how == "swap" and len(issues) > 1:
+    if step.members:
+        how = chance.choice(["drop", "members"])
+    if how == "members":
+        program[at] = replace(step, members=step.members[1:])
+    elif how == "swap" and len(issues) > 1:
         other = chance.choice([index for index in issues if index != at])
         first, second = program[at], program[other]
         program[at] = replace(second, label=first.label)
         program[other] = replace(first, label=second.label)
     elif how == "change" and step.tag is not None:
-        program[at] = replace(step, tag=step.tag + 2)
+        changes = [{"tag": step.tag + 2}, {"size": step.size + 2}, {"dtype": "int32"}]
+        program[at] = replace(step, **chance.choice(changes))
     elif how == "change":
         other_op = replace(step, op="all_gather", root=None)
         program[at] = chance.choice([replace(step, size=step.size + 2), other_op])
@@ -83,6 +96,7 @@ class Simulation:
         self.ledger = Ledger(len(programs))
         self.queues = collections.defaultdict(list)
         self.issued = [{} for _ in programs]
+        self.made = [[] for _ in programs]
 
     def queue(self, rank, step):
         if step.tag is None:
@@ -112,6 +126,11 @@ class Simulation:
         step = self.programs[rank].popleft()
         if step.op == "wait":
             return
+        if step.members:
+            making = (key_of(()), str(len(self.made[rank])), step.members)
+            self.ledger.add(rank, Call("new_group", making=making))
+            self.made[rank].append(step.members)
+            return
         queue = self.queue(rank, step)
         call = Call(
             step.op,
@@ -120,6 +139,8 @@ class Simulation:
             position=len(queue) if step.tag is None else None,
             hidden=self.state(rank, step.group).hidden,
             size=step.size,
+            shape=(step.size,),
+            dtype=step.dtype,
             root=step.root,
             peer=step.peer,
             tag=step.tag,
@@ -145,7 +166,21 @@ class Simulation:
             return Status("inside_torch", groups=groups)
         return Status("waiting", call=call, groups=groups)
 
+    def transfers(self):
+        """Each send that has met its receive, with it."""
+        return [
+            (step, receive)
+            for rank, issued in enumerate(self.issued)
+            for step, index, _ in issued.values()
+            if step.op == "send"
+            for receive in filter(None, self.partners(rank, step, index))
+        ]
+
     def is_mismatched(self):
+        if any(len(set(lists) - {None}) > 1 for lists in itertools.zip_longest(*self.made)):
+            return True
+        if any(a.dtype != b.dtype or a.size > b.size for a, b in self.transfers()):
+            return True
         return any(
             len({(one.op, one.root, one.size) for one in self.partners(rank, step, index) if one})
             > 1
@@ -185,6 +220,7 @@ def test_correct_programs_never_raise_an_alarm(with_cpp):
                 )
                 assert not (stuck and all(one.proven for one in stuck)), seed
                 assert simulation.ledger.mismatch is None, seed
+                assert not simulation.ledger.oversized, seed
             assert not any(simulation.programs), seed
 
 
@@ -205,6 +241,13 @@ def test_spoilt_programs_are_flagged_exactly_when_stuck_or_mismatched():
             told = wording.deadlock(stuck, simulation.statuses, simulation.ledger)
             assert told.headline.startswith("deadlock: ")
         seen[is_stuck, mismatched] += 1
+        is_oversized = any(a.size < b.size for a, b in simulation.transfers())
+        assert bool(simulation.ledger.oversized) == is_oversized, seed
+        seen["oversized"] += is_oversized
+        if found := simulation.ledger.mismatch:
+            assert wording.mismatch(found, simulation.ledger).headline.startswith("mismatch in ")
+            seen[found.aspect, next(iter(found.calls.values())).tag is not None] += 1
+    assert all(seen[it] for it in ["oversized", ("making", False), ("dtype", True), ("size", True)])
     assert min(seen[case] for case in [(True, True), (True, False), (False, True)]) > 20
 
 

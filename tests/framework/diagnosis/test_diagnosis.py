@@ -2,21 +2,16 @@
 
 import re
 import sys
-from importlib import metadata
 
 import pytest
 from expecttest import assert_expected_inline
 
 from pytest_c10d.diagnosis import hints
 
-# Before 2.13, gloo does not record the collectives that come from C++.
-RECORDS_CPP_CALLS = tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 13)
-
 
 @pytest.fixture(scope="module")
 def run(new_project, start):
-    chosen = [] if RECORDS_CPP_CALLS else ["-k", "not then_barrier"]
-    return new_project().add("deadlocks").run(start, *chosen)
+    return new_project().add("deadlocks").run(start)
 
 
 def report(run, name):
@@ -49,11 +44,7 @@ def report(run, name):
         ("test_future", "rank 0 waits in all_reduce for rank 1, which finished"),
         ("test_new_group", "rank 2 did not make the new_group call for group [0, 1, 2]"),
         ("test_ddp_steps", "every rank must take the same number of steps"),
-        pytest.param(
-            "test_ddp_steps_then_barrier",
-            "rank 0 is in all_reduce where rank 1 is in barrier; under DDP",
-            marks=pytest.mark.skipif(not RECORDS_CPP_CALLS, reason="needs the Flight Recorder"),
-        ),
+        ("test_ddp_steps_then_barrier", "rank 1's barrier() met DDP's gradient reduction"),
     ],
 )
 def test_a_deadlock_is_named_in_its_first_line(run, name, cause):

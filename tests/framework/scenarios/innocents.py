@@ -1,5 +1,6 @@
 """Each of these looks stuck or mismatched for a while, and is not."""
 
+import concurrent.futures
 import ctypes
 import gc
 import sys
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 from pytest_c10d import garbage
+from pytest_c10d.common import compat
 
 pytestmark = pytest.mark.ranks(2)
 LONGER_THAN_ANY_SUSPICION = 2
@@ -51,6 +53,50 @@ def test_late_thread(world, threads):
         threads[0].start()
     else:
         dist.barrier()
+
+
+def test_work_queued_for_an_executor(world):
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        if world.rank == 1:
+            executor.submit(time.sleep, LONGER_THAN_ANY_SUSPICION)
+            executor.submit(dist.send, torch.ones(1), 0)
+        else:
+            dist.recv(torch.ones(1), 1)
+        dist.barrier()
+
+
+def test_each_rank_makes_its_own_group_of_one(world):
+    dist.all_reduce(torch.ones(1), group=dist.new_group([world.rank]))
+
+
+@pytest.mark.ranks(3)
+def test_senders_of_different_sizes_to_any_source(world):
+    if world.rank == 0:
+        dist.recv(torch.ones(2))
+        world.store.set("first is in", "")
+        dist.recv(torch.ones(1))
+    else:
+        world.store.wait(["first is in"] if world.rank == 1 else [])
+        dist.send(torch.ones(world.rank), 0)
+
+
+@pytest.mark.ranks(3)
+def test_a_second_world_in_which_two_ranks_swap(world):
+    world.destroy_group()
+    store = dist.PrefixStore("swapped", world.store)
+    dist.init_process_group("gloo", store=store, rank=-world.rank % 3, world_size=3)
+    time.sleep(LONGER_THAN_ANY_SUSPICION * (world.rank == 1))
+    dist.barrier()
+    if dist.get_rank() < 2:
+        (dist.recv if world.rank else dist.send)(torch.ones(1), 1 - dist.get_rank())
+
+
+def test_functional_gather_meets_a_plain_one(world):
+    if world.rank == 0:
+        gather = compat.function("all_gather_single_coalesced", functional)
+        gather([torch.ones(2)], dist.group.WORLD)[0].wait()
+    else:
+        compat.function("all_gather_single")(torch.ones(4), torch.ones(2))
 
 
 def test_own_wait_timeout(world):

@@ -1,0 +1,43 @@
+"""Says what kept a deadlock from being proven, once a test has run to its deadline."""
+
+from collections.abc import Iterator, Sequence
+
+from ..protocol.trace import Status
+from ..protocol.words import name_ranks
+from . import tables
+from .ledger import Ledger
+
+_MOST_LINES = 10
+
+
+def explain(statuses: Sequence[Status], ledger: Ledger) -> str:
+    alike: dict[str, list[int]] = {}
+    for rank, status in enumerate(statuses):
+        for reason in _of_rank(status):
+            alike.setdefault(reason, []).append(rank)
+    for rank, call in ledger.open_calls():
+        if call.timeout:
+            reason = f"its {call.title} at {tables.place(call.line)} has a timeout of its own"
+            alike.setdefault(reason, []).append(rank)
+    lines = [f"  {name_ranks(ranks)}: {reason}" for reason, ranks in alike.items()]
+    otherwise = "  every rank waits, but for calls that the trace shows to be matched or under way"
+    return "\n".join(["No deadlock could be proven:", *(lines[:_MOST_LINES] or [otherwise])])
+
+
+def _of_rank(status: Status) -> Iterator[str]:
+    for name, line in status.threads:
+        at = f" at {tables.place(line)}" if line[0] else ""
+        yield f"its thread {name!r}{at} might yet make the missing call"
+    where, call = tables.place(status.line), status.call
+    if status.blocked_in == "store":
+        yield f"it waits in a store at {where}, and any process may set the key"
+    elif status.blocked_in == "device":
+        yield f"it is running, or waits for its device, at {where}"
+    elif call and call.group is None:
+        yield f"it waits in {call.title} at {where}, on a group whose calls cannot be counted"
+    elif call and status.gives_up_in is not None and status.gives_up_in < 0:
+        yield f"its {call.title} at {where} should have timed out by itself"
+    elif status.blocked_in is None and not status.has_finished:
+        yield f"it was still running, at {where}"
+    elif status.state == "inside_torch":
+        yield f"it is inside torch at {where}, where it may be computing"

@@ -1,0 +1,85 @@
+"""How reports show calls, lines and the ranks' rows."""
+
+import linecache
+import os
+from collections.abc import Iterable, Sequence
+
+from ..protocol.trace import ANY_SOURCE, Call, GroupKey, Line
+from ..protocol.words import in_ranges, list_ranks, name_ranks
+from .advice import NAMES
+from .ledger import Ledger
+
+_MOST_ROWS = 20
+_MOST_HISTORIES = 8
+_FEWEST_TO_SHARE_A_ROW = 3
+
+
+def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) -> str:
+    """Ranks in the same state share a row."""
+    alike: dict[tuple[str, ...], set[int]] = {}
+    for rank, cells in rows:
+        alike.setdefault(tuple(cells), set()).add(rank)
+    merged: list[tuple[int, tuple[str, ...]]] = []
+    for cells, ranks in alike.items():
+        if len(ranks) >= _FEWEST_TO_SHARE_A_ROW:
+            merged.append((min(ranks), (f"ranks {in_ranges(ranks)}", *cells)))
+        else:
+            merged += [(rank, (str(rank), *cells)) for rank in ranks]
+    merged.sort(key=lambda row: row[0])
+    shown = [("rank", *headings), *(cells for _, cells in merged[:_MOST_ROWS])]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+    more = [f"... and {len(merged) - _MOST_ROWS} more rows"] if len(merged) > _MOST_ROWS else []
+    return "\n".join([*lines, *more])
+
+
+def last_calls(ledger: Ledger) -> str:
+    alike: dict[str, list[int]] = {}
+    for rank, calls in enumerate(ledger.recent):
+        lines = (
+            ("  " if call.position is None else f"  #{call.position + 1} ")
+            + f"{describe(call)} at {place(call.line)}"
+            + (f", while handling {call.handling}" if call.handling else "")
+            for call in calls
+        )
+        alike.setdefault("\n".join(lines) or "  (none)", []).append(rank)
+    told = [f"Last calls of {name_ranks(ranks)}:\n{text}" for text, ranks in alike.items()]
+    if rest := [rank for ranks in list(alike.values())[_MOST_HISTORIES:] for rank in ranks]:
+        told[_MOST_HISTORIES:] = [f"Those of {name_ranks(rest)} differ again, and are left out."]
+    return "\n".join(told)
+
+
+def describe(call: Call) -> str:
+    return signature(call) + (f" for {NAMES[call.purpose]}" if call.purpose else "")
+
+
+def signature(call: Call) -> str:
+    details = []
+    if call.dtype:
+        details.append(f"{call.dtype}{list(call.shape)}")
+    if call.reduce_op:
+        details.append(call.reduce_op)
+    if call.root is not None:
+        details.append(f"root={call.root}")
+    if call.peer is not None:
+        peer = "any" if call.peer == ANY_SOURCE else call.peer
+        details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}, tag={call.tag}")
+    if call.making:
+        details.append(f"group [{list_ranks(call.making[2])}]")
+    elif call.group and call.group[0]:
+        details.append(name_group(call.group))
+    return f"{call.title}({', '.join(details)})"
+
+
+def name_group(group: GroupKey) -> str:
+    return f"group [{list_ranks(group[0])}]" if group[0] else "the default group"
+
+
+def place(line: Line) -> str:
+    path, number, function = line
+    where = f"{os.path.basename(path)}:{number}" if path else "?"
+    return f"{where}, in {function}" if function else where
+
+
+def source_line(line: Line) -> str:
+    return f"{place(line)}: {linecache.getline(*line[:2]).strip()}".rstrip(": ")

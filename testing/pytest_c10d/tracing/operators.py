@@ -1,0 +1,103 @@
+"""Sees the calls that C++ makes, where they pass through torch's dispatcher.
+
+That also slows Python's calls by a few microseconds, so it begins only with a process's first
+DDP model or functional collective.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from .._compat import dispatcher, torch_api
+from ..unpatched import Real, unpatched
+from .arguments import METHODS
+from .tracer import Tracer
+
+# Each operator's `ProcessGroup` method, whose reader then gets the same arguments.
+_METHODS = {
+    "allreduce_": "allreduce",
+    "allreduce_coalesced_": "allreduce_coalesced",
+    "broadcast_": "broadcast",
+    "allgather_": "allgather",
+    "_allgather_base_": "_allgather_base",
+    "allgather_into_tensor_coalesced_": "allgather_into_tensor_coalesced",
+    "_reduce_scatter_base_": "_reduce_scatter_base",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
+    "alltoall_base_": "alltoall_base",
+    "send": "send",
+    "recv_": "recv",
+}
+_OPTIONS = ("reduce_op", "root_rank", "sparse_indices", "root_tensor", "async_op", "timeout")
+
+
+class Operators:
+    """The tracer's kernels."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._kernels = dispatcher.Kernels()
+        self._waiting = {n: op for n, op in dispatcher.operators("c10d").items() if n in _METHODS}
+        self._functional: set[int] = set()
+        """The threads that are inside a functional collective."""
+
+    def install(self) -> None:
+        for name, operator in dispatcher.operators("_c10d_functional").items():
+            if name != "wait_tensor":
+                self._kernels.add(operator, self._around_functional)
+        model: Any = torch.nn.parallel.DistributedDataParallel
+
+        # Not `__init__`, whose warnings would then point at the wrapper.
+        def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            self._begin()
+            return super(model, cls).__new__(cls)
+
+        torch_api.hide_from_dynamo(new)
+        new.__wrapped__ = model.__init__  # type: ignore[attr-defined]
+        model.__new__ = staticmethod(new)
+
+    def _begin(self) -> None:
+        while self._waiting:
+            name, operator = self._waiting.popitem()
+            around = functools.partial(self._around_call, name, dispatcher.parameters(operator))
+            with unpatched():
+                self._kernels.add(operator, around)
+
+    def _around_functional(self, proceed: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        self._begin()
+        self._functional.add(Real.thread_id())
+        try:
+            return proceed()
+        finally:
+            self._functional.discard(Real.thread_id())
+
+    def _around_call(
+        self, name: str, parameters: list[str], proceed: Callable[[], Any], args: tuple[Any, ...]
+    ) -> Any:
+        __tracebackhide__ = True
+        tracer, thread = self._tracer, Real.thread_id()
+        if thread in tracer.waits:
+            return proceed()
+        given = dict(zip(parameters, args, strict=False))
+        group = dispatcher.unbox_group(given.pop("process_group"))
+        options = types.SimpleNamespace(
+            reduceOp=dispatcher.unbox_reduce_op(given.get("reduce_op")),
+            rootRank=given.get("root_rank"),
+            timeout=timedelta(milliseconds=given.get("timeout", 0)),
+        )
+        plain = (*(value for key, value in given.items() if key not in _OPTIONS), options)
+        wait = tracer.begin_call(
+            group, *METHODS[_METHODS[name]], plain, is_functional=thread in self._functional
+        )
+        assert wait is not None
+        try:
+            result = proceed()
+        except BaseException:
+            tracer.fail_call(group, wait)
+            raise
+        tracer.end_call(group, wait, dispatcher.unbox_work(result))
+        return result

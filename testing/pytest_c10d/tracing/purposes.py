@@ -1,0 +1,44 @@
+"""Tells, from the frames of torch that made a call, what it was made for."""
+
+from collections.abc import Sequence
+from types import FrameType
+
+from ..protocol.trace import Purpose
+
+_DDP = "torch.nn.parallel.distributed"
+# The first that fits any frame wins: a module's name or its start, and a function's or any.
+_ANYWHERE: tuple[tuple[str, str | None, Purpose], ...] = (
+    ("torch.distributed.checkpoint", None, "state dict"),
+    ("torch.distributed._state_dict_utils", None, "state dict"),
+    ("torch.distributed.fsdp", "optim_state_dict", "state dict"),
+    ("torch.distributed.optim", "consolidate_state_dict", "state dict"),
+    ("torch.nn.modules.module", "state_dict", "state dict"),
+    ("torch.distributed.tensor", "full_tensor", "full tensor"),
+    ("torch.distributed.fsdp", None, "fsdp"),
+    ("torch.distributed.tensor", None, "dtensor"),
+    ("torch.distributed.algorithms.ddp_comm_hooks", None, "gradients"),
+    (_DDP, "__init__", "wrapping"),
+    (_DDP, "_sync_buffers", "buffers"),
+)
+# Only where that very function has called into C++.
+_INNERMOST: dict[str, Purpose] = {"_engine_run_backward": "gradients", "_pre_forward": "buckets"}
+
+
+def of(frames: Sequence[FrameType]) -> Purpose | None:
+    """`frames` are those below the user's line, the innermost first."""
+    named = [(str(one.f_globals.get("__name__")), one.f_code.co_name) for one in frames]
+    fitting = (
+        purpose
+        for start, wanted, purpose in _ANYWHERE
+        for module, function in named
+        if module.startswith(start) and wanted in (None, function)
+    )
+    found = next(fitting, None)
+    if found is None and named and named[0][0] in (_DDP, "torch.autograd.graph"):
+        found = _INNERMOST.get(named[0][1])
+    if found in ("buffers", "buckets"):
+        # torch.compile may have rewritten the frame.
+        model = getattr(frames[0].f_locals.get("self"), "module", None)
+        if not getattr(model, "training", True):
+            return "evaluation"
+    return found

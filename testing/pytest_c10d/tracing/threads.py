@@ -1,0 +1,67 @@
+"""Tells the threads that might yet make a call from those that cannot."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Literal
+
+from . import lines
+
+Role = Literal["housekeeping", "idle", "busy"]
+"""An `idle` thread runs the user's code when it is given some, and has been given none."""
+
+# By the module of a thread's own function, or its start.
+_HOUSEKEEPING = (
+    *("tqdm.", "rich.", "multiprocessing.queues", "multiprocessing.resource_sharer"),
+    *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
+    *("tensorboard.", "tensorboardX.", "pytest_c10d.rank.inbox"),
+)
+
+Stack = list[FrameType]
+
+
+def _local(stack: Stack, name: str) -> Any:
+    return stack[0].f_locals[name]
+
+
+def _is_in(stack: Stack, function: str) -> bool:
+    return len(stack) > 1 and stack[1].f_code.co_name == function
+
+
+# By a worker's module and function: whether it has nothing to do, and nothing queued.
+_WORKERS: dict[tuple[str, str], Callable[[Stack], bool]] = {
+    ("concurrent.futures.thread", "_worker"): (
+        lambda stack: len(stack) == 1 and _local(stack, "work_queue").empty()
+    ),
+    ("concurrent.futures.process", "run"): (
+        lambda stack: not _local(stack, "self").pending_work_items
+    ),
+    # A pool's open jobs are in the cache, which speaks for its other threads too.
+    ("multiprocessing.pool", "_handle_results"): lambda stack: not _local(stack, "cache"),
+    ("multiprocessing.pool", "_handle_tasks"): lambda stack: True,
+    ("multiprocessing.pool", "_handle_workers"): lambda stack: True,
+    ("multiprocessing.pool", "worker"): lambda stack: len(stack) == 1,
+    ("logging.handlers", "_monitor"): lambda stack: _is_in(stack, "dequeue"),
+    ("loguru._handler", "_queued_writer"): lambda stack: _is_in(stack, "get"),
+}
+
+
+def role_of(innermost: FrameType) -> Role:
+    stack: Stack = []
+    frame: FrameType | None = innermost
+    while frame is not None:
+        if lines.owner_of(frame.f_code.co_filename) == "user":
+            return "busy"
+        stack.insert(0, frame)
+        frame = frame.f_back
+    while stack and _module(stack[0]) == "threading":
+        del stack[0]
+    if not stack:
+        return "busy"
+    if _module(stack[0]).startswith(_HOUSEKEEPING):
+        return "housekeeping"
+    is_idle = _WORKERS.get((_module(stack[0]), stack[0].f_code.co_name))
+    return "idle" if is_idle and is_idle(stack) else "busy"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
