@@ -149,6 +149,20 @@ def tracing():
     yield title, "", f"{plain:.0f} and {traced:.0f} µs", f"{traced - plain:+.0f} µs a call"
 
 
+def rules():
+    for body, name in (("ddp", "DDP"), ("fsdp", "FSDP2")):
+        pairs = [
+            [
+                ours("ours.py", f"--c10d-rules={rules}", TESTS=41, BODY=body).each_further(first=1)
+                for rules in ("off", "nccl")
+            ]
+            for _ in range(3)
+        ]
+        plain, held = (statistics.median(each) * 1000 for each in zip(*pairs, strict=True))
+        title = f"Each further {name} test, without and with NCCL's rules"
+        yield title, "", f"{plain:.0f} and {held:.0f} ms", f"{held / plain:.2f}x"
+
+
 def long_run():
     before, after = (size / MIB for size in ours("probes.py", "-k", "long").recorded("resident"))
     title = "Memory of a rank and the controller after 100,000 and 1,000,000 calls"
@@ -159,7 +173,7 @@ MEASURES = {
     measure.__name__: measure
     for measure in (
         *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, script, imports),
-        *(memory, scale, tracing, long_run),
+        *(memory, scale, tracing, rules, long_run),
     )
 }
 

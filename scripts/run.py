@@ -17,6 +17,9 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 INSTALL = ["-c", "constraints.txt", "-e", ".[dev]", "-e", "examples/reference_backend"]
+LARGE_DOWNLOAD = """\
+On Linux, pip's usual torch is the CUDA build, a download of several GB. To avoid it, press Ctrl-C,
+set PIP_EXTRA_INDEX_URL to the CPU index on pytorch.org's "Get Started" page, and run this again."""
 MOST_WORKERS = 16
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main()"
 
@@ -57,6 +60,8 @@ def set_up() -> None:
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Installing into {VENV}", flush=True)
+    if sys.platform == "linux" and not any(VENV.glob("lib/*/site-packages/torch")):
+        print(LARGE_DOWNLOAD, flush=True)
     venv.create(VENV, with_pip=True)
     python("-m", "pip", "install", "--quiet", *INSTALL)
     stamp.write_text(digest)

@@ -13,8 +13,8 @@ jobs:
   lint:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: python scripts/run.py lint
@@ -28,13 +28,16 @@ jobs:
       matrix:
         os: [ubuntu-latest, windows-latest, macos-latest]
         python: ["3.10", "3.11", "3.13"]
+        exclude:
+          # That Python goes with torch 2.10, whose Windows wheel has no transport for gloo.
+          - { os: windows-latest, python: "3.10" }
         include:
           - { python: "3.10", torch: "torch==2.10.*", pytest: "pytest==8.*" }
           - { python: "3.11", torch: "torch==2.13.*", pytest: "pytest==9.*" }
           - { python: "3.13", torch: torch, pytest: pytest }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install "${{ matrix.torch }}" "${{ matrix.pytest }}" ".[dev]" ./examples/reference_backend
@@ -51,8 +54,14 @@ jobs:
       matrix:
         platform: [cuda, rocm]
     steps:
-      - uses: actions/checkout@v4
-      # The runner's own Python has the torch build that fits its GPUs.
-      - run: python -m venv --system-site-packages .venv
-      - run: .venv/bin/python -m pip install .
-      - run: .venv/bin/python -m pytest tests/nccl tests/gloo --c10d-require nccl=2
+      - uses: actions/checkout@v6
+      # The runner's own Python has the torch build that fits its GPUs. That Python may itself be a
+      # virtual environment, which --system-site-packages would not reach.
+      - run: |
+          python -m venv "$RUNNER_TEMP/env"
+          packages=$("$RUNNER_TEMP/env/bin/python" -c "import site; print(site.getsitepackages()[0])")
+          python -c "import sys; print(*sys.path[1:], sep='\n')" > "$packages/runner.pth"
+          echo "$RUNNER_TEMP/env/bin" >> "$GITHUB_PATH"
+      - run: python -m pip install .
+      # Tests of more ranks than there are GPUs share them. Whatever is still skipped is listed.
+      - run: python -m pytest tests/nccl tests/gloo --c10d-require nccl=2 --c10d-share-gpu -rfEs

@@ -23,4 +23,17 @@ def ddp(rank):
     torch.testing.assert_close(model.module.weight.grad, torch.full((4, 4), SIZE + 1.0))
 
 
-BODY = {"all_reduce": all_reduce, "ddp": ddp}[os.environ.get("BODY", "all_reduce")]
+def fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        model(torch.full((8, 64), rank + 1.0)).sum().backward()
+        optimizer.step()
+    assert model[0].weight.full_tensor().isfinite().all()
+
+
+BODY = {"all_reduce": all_reduce, "ddp": ddp, "fsdp": fsdp}[os.environ.get("BODY", "all_reduce")]

@@ -48,6 +48,7 @@ def test_other_debug_levels_are_refused(debug_level_for, word):
         debug_level_for(word)
 
 
+@pytest.mark.skipif(torch.backends.mps.is_built(), reason="no variable hides Apple's GPU")
 @pytest.mark.ranks(
     2, backend=Backend("default", backend="gloo"), init=False, env={"CUDA_VISIBLE_DEVICES": ""}
 )

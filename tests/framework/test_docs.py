@@ -20,15 +20,21 @@ def blocks(page, language):
 
 
 def test_the_examples_run(project):
-    first, *rest = blocks("README.md", "python")
-    project.write("test_sum.py", first)
+    deadlocked, plain, crosswise = blocks("README.md", "python")
+    project.write("test_sum.py", deadlocked)
+    project.write("test_swap.py", crosswise)
     project.write("train.py", "print('loss')")
-    rest += blocks("docs/writing-tests.md", "python") + blocks("docs/training.md", "python")
+    rest = (
+        [plain] + blocks("docs/writing-tests.md", "python") + blocks("docs/training.md", "python")
+    )
     for number, code in enumerate(rest):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
-    told, [shown] = run.results.pop("test_sum_twice[gloo-2]").text, blocks("README.md", "text")
-    assert told.partition("Reproduce with")[0] == shown.partition("Reproduce with")[0]
+    for name, shown in zip(
+        ["test_sum_twice", "test_swap"], blocks("README.md", "text"), strict=True
+    ):
+        told = run.results.pop(f"{name}[gloo-2]").text
+        assert told.startswith(shown.partition("Reproduce with")[0])
     assert list(run.outcomes().values()) == ["passed"] * 8, run.output
 
 

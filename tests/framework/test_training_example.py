@@ -11,6 +11,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "training"
     not all(map(importlib.util.find_spec, ("accelerate", "lightning_fabric"))),
     reason="needs accelerate and lightning-fabric",
 )
-def test_the_example_passes(project):
+def test_the_example_passes_under_nccls_rules(project):
     shutil.copytree(EXAMPLE, project.folder, dirs_exist_ok=True)
-    project.run().assert_all_passed(5)
+    project.run("--c10d-rules=nccl").assert_all_passed(5)

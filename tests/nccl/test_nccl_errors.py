@@ -19,8 +19,8 @@ pytestmark = [
         init=False,
         isolation="process",
         diagnose=False,
-        # The watchdog would end the process, after giving a minute to debug dumps.
-        env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"},
+        # The watchdog would end the process.
+        env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
     ),
 ]
 SECONDS_TO_ABORT = 30

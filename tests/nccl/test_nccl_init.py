@@ -91,7 +91,9 @@ def test_junk_in_the_blocking_wait_variable_is_refused(world):
 @ranks(
     2,
     backend=dataclasses.replace(NCCL, device_index=lambda rank: 0),
+    # Both undo what --c10d-share-gpu sets.
     NCCL_MULTI_RANK_GPU_ENABLE="0",
+    NCCL_HOSTID="one-host",
 )
 def test_two_ranks_on_one_gpu_are_refused(world, nccl_error):
     with pytest.raises(nccl_error, match=r"Duplicate GPU|invalid usage"):

@@ -73,6 +73,12 @@ def future_class() -> type:
     return torch._C.Future
 
 
+def is_in_backward() -> bool:
+    import torch
+
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
     """`begin` gets name, ranks, size, rank, timeout and store; `end` its result and the group."""
     from torch.distributed import distributed_c10d

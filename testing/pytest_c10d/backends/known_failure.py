@@ -20,7 +20,8 @@ class KnownFailure:
     `torch` lists the releases where the failure was seen, such as `("2.10", "2.13")`. There a
     pass fails the test, so that the entry cannot go stale. On other releases either outcome is
     accepted. With no releases listed, a pass always fails. From `fixed_in` on, and on a
-    `sys.platform` outside `platforms`, the entry does not apply.
+    `sys.platform` outside `platforms`, the entry does not apply. With `strict=False`, for a
+    failure that nobody has seen yet, either outcome is accepted everywhere.
     """
 
     test: str
@@ -31,6 +32,7 @@ class KnownFailure:
     torch: str | tuple[str, ...] = ()
     fixed_in: str | None = None
     platforms: str | tuple[str, ...] = ()
+    strict: bool = True
 
     def __post_init__(self) -> None:
         for name in ("test", "reason"):
@@ -58,7 +60,8 @@ class KnownFailure:
         return self.fixed_in is None or _release(torch_version) < _release(self.fixed_in)
 
     def is_strict(self, torch_version: str) -> bool:
-        return not self.torch or _release(torch_version) in map(_release, _several(self.torch))
+        seen_here = _release(torch_version) in map(_release, _several(self.torch))
+        return self.strict and (not self.torch or seen_here)
 
 
 def _several(value: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ import json, sys, torch
 kind = sys.argv[1]
 if kind == "gpu":
     kind = getattr(torch.accelerator.current_accelerator(), "type", "none")
+    kind = "none" if kind == "mps" else kind
 module = getattr(torch, kind, None)
 count = module.device_count() if module is not None and module.is_available() else 0
 describe = getattr(module, "get_device_properties", lambda index: None)
@@ -61,7 +62,7 @@ def device_count(device_type: str = "gpu") -> int:
 def devices(device_type: str = "gpu") -> tuple[str, ...]:
     """A name for each visible device of a type, the same in every process on the machine.
 
-    "gpu" is whichever accelerator torch has.
+    "gpu" is whichever accelerator torch has, but for Apple's, which no backend can use.
     """
     import torch
 

@@ -1,17 +1,85 @@
 """NCCL, and RCCL on ROCm, which torch calls by the same name.
 
-What it lacks is read from torch's source. This description has never been run on a GPU.
+All of it is read from torch's and NCCL's sources. It has never been run on a GPU.
 """
 
 from .backend import Backend
+from .known_failure import Kind, KnownFailure
+
+
+def _read(
+    test: str,
+    cases: str,
+    reason: str,
+    issue: int | None = None,
+    kind: Kind | tuple[Kind, ...] = "wrong",
+) -> list[KnownFailure]:
+    link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
+    reason += "; read from the source, not seen on a GPU"
+    return [
+        KnownFailure(
+            f"AbstractCommTest::{test}[*-{case}]", reason, link=link, kind=kind, strict=False
+        )
+        for case in cases.split()
+    ]
+
+
+_RAW_MEMORY = "the layout is not checked, and the tensor is taken for contiguous memory"
+_DEFECTS = (
+    *_read(
+        "test_reduce_op",
+        "PREMUL_SUM",
+        "for bfloat16, half of a float32 factor is read as the factor",
+        190745,
+    ),
+    *_read(
+        "test_reduce_op_counts_every_rank",
+        "1-reduce_scatter*-PREMUL_SUM",
+        "on one rank, reduce_scatter is a copy that ignores the factor",
+        170922,
+    ),
+    *_read("test_strided", "scatter reduce_scatter_single", _RAW_MEMORY),
+    *_read("test_transposed", "reduce_scatter_single", _RAW_MEMORY),
+    *_read(
+        "test_bad_list_length",
+        "all_gather reduce_scatter all_to_all",
+        "the list's length is not checked, so memory past it is used",
+        kind=("wrong", "error", "hang", "crash"),
+    ),
+    *_read(
+        "test_indivisible_length",
+        "all_to_all_single",
+        "equal splits are not checked to divide the length",
+        101380,
+    ),
+    *_read(
+        "test_future",
+        "scatter gather",
+        "off the root, the future holds an undefined tensor, and so raises or orders nothing",
+        kind=("wrong", "error"),
+    ),
+    *_read(
+        "test_dtype",
+        "*reduce*-float8_* broadcast-float8_* all_gather*-float8_*",
+        "GPUs before sm90 refuse float8 in reductions, and with some NCCL releases elsewhere",
+        kind="error",
+    ),
+)
 
 NCCL = Backend(
     "nccl",
     device="cuda",
+    # By default the watchdog gives debug dumps a minute before it ends the process.
+    env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"},
     unsupported=[
-        *("all_gather_coalesced", "monitored_barrier"),
-        *("int16", "uint16", "uint32", "uint64", "gather+complex64", "gather+complex128"),
-        *("BAND", "BOR", "BXOR", "PREMUL_SUM+float8_e4m3fn", "PREMUL_SUM+float8_e5m2"),
+        *("all_gather_coalesced", "monitored_barrier", "int16", "uint16", "uint32", "uint64"),
+        *(
+            f"{operation}+{dtype}"
+            for operation in ("gather", "reduce_scatter", "reduce_scatter_single")
+            for dtype in ("complex64", "complex128")
+        ),
+        *("BAND", "BOR", "BXOR", "AVG+bool", "PREMUL_SUM+float8_e4m3fn", "PREMUL_SUM+float8_e5m2"),
         *("any_source", "sparse", "tags", "call_timeout", "timeout_errors"),
     ],
+    known_failures=_DEFECTS,
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import pkgutil
 import re
 import sys
@@ -23,7 +24,10 @@ _BUILT_IN = {
     "xccl": Backend("xccl", device="xpu"),
 }
 TORCH_BACKENDS = frozenset(_BUILT_IN)
-_DEVICE_TYPES = {"cpu", "cuda", "hpu", "mps", "mtia", "npu", "xla", "xpu"}
+_DEVICE_TYPES = {
+    *("cpu", "cuda", "hpu", "maia", "mps", "mtia", "xla", "xpu"),
+    *("gcu", "mlu", "musa", "npu", "privateuseone", "sdaa", "supa"),
+}
 
 
 @functools.cache
@@ -60,7 +64,20 @@ def split(text: str) -> list[str]:
 
 
 def _is_device(part: str) -> bool:
-    return part.partition(":")[0].strip().lower() in _DEVICE_TYPES
+    before, _, after = (side.strip() for side in part.partition(":"))
+    if before.lower() in _DEVICE_TYPES:
+        return True
+    # Any accelerator may name itself, and its collective library is nearly always a "ccl".
+    return (
+        before.isidentifier()
+        and after.islower()
+        and after.endswith("ccl")
+        and _is_no_module(before)
+    )
+
+
+def _is_no_module(name: str) -> bool:
+    return name not in sys.modules and importlib.util.find_spec(name) is None
 
 
 def source_of(text: str) -> str | None:

@@ -64,11 +64,12 @@ def backend_obstacle(backend: Backend, needed: int = 1) -> Obstacle | None:
     for name in backend.torch_backends:
         if name in registry.TORCH_BACKENDS and not (backend.setup or machine.is_built_in(name)):
             return Obstacle(f"this build of torch has no {name}", backend)
-    # A setup hook may be what brings a device type of its own; then only the rank can count.
-    if backend.device == "cpu" or (backend.setup and backend.device not in ("cuda", "xpu")):
+    if backend.device == "cpu":
         return None
     found = machine.device_count(backend.device)
-    if found >= needed:
+    # A setup hook may be what brings a device type of its own; then only the rank can count.
+    is_unknown = not found and backend.setup and backend.device not in ("cuda", "xpu")
+    if found >= needed or is_unknown:
         return None
     return Obstacle(
         f"{backend} needs {needed} GPU(s) ({backend.device}), found {found}", backend, needed

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import get_args
 
+from ..diagnosis.rules.review import Review
 from ..diagnosis.watch import Watch
 from ..launch.agent import Agent
 from ..launch.files import STREAMS, label
@@ -59,6 +60,8 @@ class Execution:
         self._deadline: float | None = None
         self._has_failed = bool(without)
         self._is_red = self._was_stopped = False
+        self._review: Review | None = None
+        self._backends: tuple[str, ...] = ()
         self._stores: list[str] = []
         self._torn_down: PhaseResult | None = None
         self._evidence: tuple[list[Status], str] = ([], "")
@@ -78,6 +81,9 @@ class Execution:
             rank.files.skip()
         self._new = []
         self._diagnosis.ledger.has_tags = case.backend.supports("tags")
+        # A real NCCL enforces its own rules.
+        rules = case.rules if case.rules and case.backend.device == "cpu" else frozenset()
+        self._review, self._backends = Review(rules) if rules else None, case.backend.torch_backends
         leader, limit = self._pools.leader, self._group_seconds
         folder = self._pools.workspace.new_path("world")
         self._stores, self._phase = [f"{folder}.store"], "join"
@@ -98,6 +104,9 @@ class Execution:
                 store_address=leader.store_address if leader else None,
                 hosts=leader.cluster.hosts(case.size) if leader else 1,
                 agent_port=self._agent.port if self._agent else None,
+                devices_wanted=placement.uncounted,
+                devices_are_required=placement.is_required,
+                rules=rules,
             )
             rank.send(job)
             self._pool.last_tests[number] = body.test[1]
@@ -124,7 +133,7 @@ class Execution:
         keep = self._pool.isolation != "process" and not (self._has_failed or self._torn_down)
         result = self._torn_down or self._step("teardown", next_test if keep else None)
         verdict = self._decide(replace(result, finding=self._unmatched(result) or result.finding))
-        keep = keep and not (verdict.causes or result.departed)
+        keep = keep and not (verdict.causes or result.departed or self._is_left_open)
         # Often only one rank imports a thing.
         for imports in () if self._has_failed else (report.imported for report in result.reports):
             if imports:
@@ -144,6 +153,7 @@ class Execution:
         limit = seconds or self._group_seconds
         # Destroying a group waits for its unfinished calls, which after a failure never finish.
         is_whole = not (self._has_failed or self._supervisor.departed)
+        is_whole &= not (self._is_left_open and "nccl" in self._backends)
         self._end_the_frozen()
         self._supervisor.send(Leave(limit, exit, is_whole, self._is_red))
         verdict = self._decide(self._gather("leave", limit, limit))
@@ -209,6 +219,13 @@ class Execution:
         least = _LEAST_GROUP_SECONDS + len(self._pool.ranks)
         return least if self._is_red else max(self._timeout, least)
 
+    @property
+    def _is_left_open(self) -> bool:
+        """A refused call can leave NCCL's group of calls open, and later ones never start."""
+        # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
+        is_spared = self._backends == ("gloo",) and sys.platform != "linux"
+        return self._diagnosis.ledger.has_refusal and not is_spared
+
     def _nodes(self, case: Case) -> list[int]:
         if case.nodes is None and (leader := self._pools.leader):
             return [position.host for position in leader.cluster.positions_for(case.size)]
@@ -246,6 +263,8 @@ class Execution:
         if phase != "start" and result.finding is None:
             finding = self._diagnosis.conclude(busy) or edits.disagreement(result)
             result = replace(result, finding=finding)
+        if self._review and not (self._has_failed or result.finding):
+            result = replace(result, finding=self._review.finding(result, self._diagnosis.ledger))
         if not result.is_clean:
             stderr = "".join(rank.files.peek("stderr") for rank in self._pool.ranks)
             self._evidence = self._diagnosis.statuses(), stderr

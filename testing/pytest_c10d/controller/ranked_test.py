@@ -132,6 +132,9 @@ class RankedTest:
             # Waiting for devices comes before any limit starts to run.
             gpus = admission.gated_gpus(item)
             self._placement = place(case, gpus, settings.share_gpu, item.nodeid, self._say)
+            if wanted := self._placement.uncounted:
+                lack = admission.Obstacle("", case.backend, wanted)
+                self._placement.is_required = bool(admission.requirement_broken_by(lack, settings))
         limits = filter(None, (case.timeout or settings.timeout, self.outer_timeout))
         # The marker turns the checks off; only the option also spares the cost of the trace.
         diagnose = settings.diagnose if case.diagnose is None else case.diagnose
@@ -140,7 +143,7 @@ class RankedTest:
             pools.acquire(case, self._placement),
             min(limits, default=DEFAULT_TIMEOUT),
             live=item.config.getoption("capture") == "no",
-            trace=settings.diagnose or diagnose,
+            trace=settings.diagnose or diagnose or bool(case.rules),
             diagnose=diagnose,
         )
         expected = reporting.expected_of(item, case.backend)

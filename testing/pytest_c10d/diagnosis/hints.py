@@ -72,6 +72,11 @@ _HINTS = (
         "move that call into a test or fixture, or use --c10d-start=spawn",
     ),
     Hint(
+        r"unsupported gloo device",
+        "this build's gloo has no transport, as in torch 2.10's Windows wheel",
+        "install torch 2.13 or newer",
+    ),
+    Hint(
         r"Found no NVIDIA driver|doesn't have NCCL built in|use_libuv was requested",
         "this machine, or this build of torch, lacks what the test uses",
         "gate the test with requires_nccl, skip_if_lt_x_gpu or skip_if_win32",

@@ -51,6 +51,7 @@ class Ledger:
         self.transfers: dict[Inbox, collections.deque[Transfer]] = {}
         """Sends and receives that have not met their other half."""
         self.knows_all_transfers = True
+        self.has_refusal = False
         self.has_tags = True
         """Whether the backend pairs transfers by their tags, as the ledger does."""
         self.oversized: dict[tuple[Line, Line], tuple[Transfer, Transfer]] = {}
@@ -72,6 +73,7 @@ class Ledger:
         """A rank's latest call is held back, since the next record may say that it was refused."""
         held = self._unsettled.pop(rank, None)
         if isinstance(record, Refusal):
+            self.has_refusal = True
             if held and held.serial != record.serial:
                 self._enter(rank, held)
             return

@@ -11,18 +11,23 @@ import pytest
 from ..backends import registry
 from ..backends.backend import Backend, is_environment, is_world_size
 from ..errors import Misuse
+from ..protocol.rules import Rule
+from . import rules
 from .options import SECONDS_WANTED, SETTINGS, Isolation, Settings, is_seconds
 
 DESCRIPTION = (
     "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "
-    "nodes=): "
+    "nodes=, rules=): "
     "run the test on each of these numbers of torch.distributed ranks"
 )
 CASE_PARAMETER = "_c10d_case"
 _BACKEND_PARAMETER = "_c10d_backend"
 RUN_RANKS = "run_ranks"
 _DEFAULT_SIZES = (2,)
-_KEYWORDS = ("backend", "timeout", "init", "isolation", "env", "diagnose", "torchrun_env", "nodes")
+_KEYWORDS = (
+    *("backend", "timeout", "init", "isolation", "env", "diagnose"),
+    *("torchrun_env", "nodes", "rules"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Case:
     diagnose: bool | None = None
     torchrun_env: bool = False
     nodes: int | None = None
+    rules: frozenset[Rule] | None = None
 
     @property
     def label(self) -> str:
@@ -182,10 +188,12 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
     """Combine marks, given closest first: the closest value wins, and environments add up."""
     values = dict(defaults)
     env: dict[str, str] = {}
+    chosen = settings.rules
     for mark in reversed(marks):
         _check_keywords(mark.kwargs)
         values |= {name: value for name, value in mark.kwargs.items() if value is not None}
         env |= values.pop("env", {})
+        chosen = rules.choose(values.pop("rules", ()), chosen)
         if mark.args:
             values["sizes"] = mark.args
     if "isolation" in values:
@@ -196,7 +204,7 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
         _check_nodes(values, sizes)
     values.setdefault("torchrun_env", settings.torchrun_env or "nodes" in values)
     cases = [
-        Case(backend, size, **values)
+        Case(backend, size, rules=chosen, **values)
         for backend in _backends(values.pop("backend", None), settings)
         for size in dict.fromkeys(sizes)
     ]

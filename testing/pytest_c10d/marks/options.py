@@ -11,7 +11,9 @@ import pytest
 from .._compat import pytest_api
 from ..backends import registry
 from ..errors import Misuse
+from ..protocol.rules import Rule
 from ..protocol.words import cut
+from . import rules
 
 Start = Literal["auto", "fork", "spawn"]
 Isolation = Literal["process", "group", "none"]
@@ -44,6 +46,7 @@ _SINGLE = {
     ),
     "timeout": ("SECONDS", f"a ranked test's deadline (default: {DEFAULT_TIMEOUT:g})"),
     "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
+    "rules": ("nccl|off", "hold CPU tests to NCCL's rules; 'nccl,-tags' allows one (default: off)"),
     "start-timeout": ("SECONDS", "how long a rank may take to start and collect (default: 300)"),
     "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
@@ -67,6 +70,7 @@ class Settings:
     isolation: Isolation | None
     timeout: float | None
     diagnose: bool
+    rules: frozenset[Rule] | None
     start_timeout: float
     max_ranks: int
     seed: int | None
@@ -109,6 +113,7 @@ def read(config: pytest.Config) -> Settings:
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
         diagnose=one("diagnose", _switch) is not False,
+        rules=one("rules", rules.choose),
         start_timeout=min(one("start-timeout", _seconds) or 300.0, _LONGEST_WAIT),
         max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
         seed=one("seed", _whole_number(0, _LARGEST_SEED)),

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from .rules import Rule
+
 Environment = tuple[tuple[str, str], ...]
 UNTAUGHT = "PYTEST_C10D_UNTAUGHT"
 """Set for a template whose tests have variables that other packages read as they load."""
@@ -63,6 +65,10 @@ class Job:
     hosts: int = 1
     agent_port: int | None = None
     """The MASTER_PORT that it is given, if it gets torchrun's variables."""
+    devices_wanted: int = 0
+    """How many, where the rank has to count them."""
+    devices_are_required: bool = False
+    rules: frozenset[Rule] = frozenset()
 
 
 @dataclass(frozen=True)

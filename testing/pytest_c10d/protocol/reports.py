@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ..backends.known_failure import Kind
 from .orders import Phase
+from .rules import Conduct
 
 _WINDOWS_STATUSES = {
     0xC0000005: "access violation",
@@ -97,6 +98,7 @@ class Report:
     warnings: tuple[RecordedWarning, ...] = ()
     imported: Imports | None = None
     returned: bytes | None = None
+    conduct: Conduct | None = None
     departure: Departure | None = None
     """It is about to leave, and this is its last report."""
     group_intact: bool = False

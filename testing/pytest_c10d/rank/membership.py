@@ -9,6 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from .._compat import torch_api
 from ..backends.backend import Backend
 from ..marks.marker import Case
@@ -50,6 +52,7 @@ class Membership:
             if case.backend.setup:
                 case.backend.setup()
             self._set_up.add(case.backend)
+        _check_devices(case.backend, job)
         self._world = worlds.World(
             job.rank,
             job.size,
@@ -109,6 +112,15 @@ def _timeout(job: Job) -> timedelta:
     # A wait cannot be paused, so it has to outlast any stay in a debugger.
     seconds = job.timeout if job.debugging.obstacle else _LONGEST_SECONDS
     return max(_GROUP_TIMEOUT, timedelta(seconds=min(seconds, _LONGEST_SECONDS) + 60))
+
+
+def _check_devices(backend: Backend, job: Job) -> None:
+    """Of a type that only the backend's setup brings, the controller could count none."""
+    if job.devices_wanted:
+        found = sys.modules["torch"].get_device_module(backend.device).device_count()
+        if found < job.devices_wanted:
+            lack = f"{backend} needs {job.devices_wanted} GPU(s) ({backend.device}), found {found}"
+            (pytest.fail if job.devices_are_required else pytest.skip)(lack)
 
 
 def _select_device(backend: Backend, job: Job) -> Any:

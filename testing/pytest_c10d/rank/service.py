@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from .._compat import pytest_api, python_api, torch_api
+from ..diagnosis.rules.review import as_finding
 from ..errors import Misuse
 from ..launch.files import RankFiles
 from ..marks import marker, shared
@@ -161,7 +162,8 @@ class Service:
         with unpatched():
             if job.trace:
                 self._trace()
-            with self._sampler.joining(job.rank, job.size) if self._sampler else nullcontext():
+            sampler = self._sampler
+            with sampler.joining(job.rank, job.size, job.rules) if sampler else nullcontext():
                 self._membership.join(job, self._case)
 
     def _run_phase(self, item: pytest.Item, step: Step) -> Report:
@@ -175,9 +177,10 @@ class Service:
         self._subtests.clear()
         self._raised.clear()
         self._begin(step.phase, step.seconds)
-        call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-            lambda: self._interrupter.run(lambda: hook(**arguments)), step.phase
-        )
+        with self._sampler.auditing() if self._sampler else nullcontext():
+            call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
+                lambda: self._interrupter.run(lambda: hook(**arguments)), step.phase
+            )
         self._debugger.end_stepping()
         self._interrupter.come_back()
         if step.phase == "call":
@@ -190,7 +193,10 @@ class Service:
             first = self._failures(item, step.phase, exceptions.displaced_by(call.excinfo.value))
             record = dataclasses.replace(record, failures=(*first, *record.failures))
         returned = item.stash.get(RETURNED, None) if step.phase == "call" else None
-        return dataclasses.replace(record, expectations=accepting.take(), returned=returned)
+        conduct = self._sampler.conduct() if self._sampler else None
+        return dataclasses.replace(
+            record, expectations=accepting.take(), returned=returned, conduct=conduct
+        )
 
     def _failures(
         self, item: pytest.Item, when: When, errors: Iterable[BaseException]
@@ -264,6 +270,9 @@ class Service:
         failures = reporting.of_subtests(self._subtests) if (phase := self._claim()) else ()
         if self._sampler:
             self._sampler.tally()
+            if (conduct := self._sampler.conduct()) and conduct.breaches:
+                found = as_finding(conduct.breaches)
+                failures += (Failure("wrong", f"{found.headline}\n\n{found.detail}"),)
         ending.save_coverage()
         outcome: Any = "failed" if failures else "passed"
         self._send(Report(phase or "leave", outcome, failures, departure=how))

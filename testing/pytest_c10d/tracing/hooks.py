@@ -14,6 +14,8 @@ from .tracer import Tracer, Wait
 
 Method = Callable[..., Any]
 
+WORK_OVERRIDES: dict[str, Callable[[Method], Method]] = {}
+"""What else to wrap on a handle's class that is written in Python."""
 _STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
 _STORE_WAITS = ("barrier", "get", "multi_get", "queue_pop", "wait")
 
@@ -59,13 +61,13 @@ class _Hooks:
     def install(self) -> None:
         for name, wrap in self._group_methods.items():
             if hasattr(dist.ProcessGroup, name):
-                _replace(dist.ProcessGroup, name, wrap)
-        _replace(dist.Work, "wait", self._traced_wait)
-        _replace(torch_api.future_class(), "wait", self._traced_future)
+                replace(dist.ProcessGroup, name, wrap)
+        replace(dist.Work, "wait", self._traced_wait)
+        replace(torch_api.future_class(), "wait", self._traced_future)
         in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
         for store, name in itertools.product(_STORES, _STORE_WAITS):
             if hasattr(getattr(dist, store, None), name):
-                _replace(getattr(dist, store), name, in_a_store)
+                replace(getattr(dist, store), name, in_a_store)
         torch_api.watch_group_making(self._tracer.begin_group, self._end_making)
         torch_api.hide_from_dynamo(_OnlyForTheClassItself.__get__)
 
@@ -93,10 +95,10 @@ class _Hooks:
             except BaseException:
                 tracer.fail_call(group, wait)
                 raise
-            tracer.end_call(group, wait, work)
+            handle = tracer.end_call(group, wait, work, given)
             if type(work) not in seen:
-                self._wrap_overrides(type(work), {"wait": self._traced_wait})
-            return work
+                self._wrap_overrides(type(work), {"wait": self._traced_wait, **WORK_OVERRIDES})
+            return handle
 
         torch_api.hide_from_dynamo(traced)
         return traced
@@ -156,7 +158,7 @@ class _Hooks:
         self._tracer.end_group(wait, group, sees_every_call=in_python)
 
 
-def _replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+def replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
     setattr(cls, name, _OnlyForTheClassItself(cls, name, wrap))
 
 

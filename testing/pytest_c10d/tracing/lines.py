@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import sysconfig
 from types import CodeType, FrameType
 from typing import Literal
@@ -19,6 +20,7 @@ _TRACER = (_OURS + "tracing", _OURS + "_compat")
 _OWNERS: dict[str | tuple[str, ...], Owner] = {
     _TORCH + os.path.join("distributed", "distributed_c10d.py"): "c10d",
     _TORCH + os.path.join("distributed", "c10d_logger.py"): "plumbing",
+    _TORCH + "_ops.py": "plumbing",
     (*_TRACER, _OURS + os.path.join("rank", "world.py")): "plumbing",
     _TORCH: "torch",
     (_OURS + "common", _OURS + "cli"): "user",
@@ -74,6 +76,16 @@ def _entry(frames: list[FrameType]) -> str:
         if is_public and "<" not in name:
             return f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s {name}"
     return ""
+
+
+def in_c10d(function: str) -> FrameType | None:
+    """The frame of this `torch.distributed` function, if it has led to the present call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and owner_of(frame.f_code.co_filename) in ("c10d", "plumbing"):
+        if frame.f_code.co_name == function and owner_of(frame.f_code.co_filename) == "c10d":
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def is_inside_torch(code: CodeType) -> bool:

@@ -99,5 +99,5 @@ class Operators:
         except BaseException:
             tracer.fail_call(group, wait)
             raise
-        tracer.end_call(group, wait, dispatcher.unbox_work(result))
+        tracer.end_call(group, wait, dispatcher.unbox_work(result), plain, from_cpp=True)
         return result

@@ -2,7 +2,7 @@ import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 
 import torch
@@ -10,10 +10,12 @@ import torch.distributed as dist
 
 from .. import garbage
 from .._compat import torch_api
+from ..protocol.rules import Conduct, Rule
 from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, Status
 from ..unpatched import Real
-from . import hooks, lines, threads
+from . import accesses, hooks, lines, threads
 from .ring import Writer
+from .rules.auditor import Auditor
 from .tracer import Group, Wait
 
 _INTERVAL = 0.05
@@ -42,15 +44,24 @@ class Sampler:
         Real.start_thread(self._run, ())
 
     @contextlib.contextmanager
-    def joining(self, rank: int, size: int) -> Iterator[None]:
+    def joining(self, rank: int, size: int, rules: Collection[Rule]) -> Iterator[None]:
         """Threads that start in here are the backend's, and say nothing about the test."""
         self.tracer.place = (rank, size)
+        self.tracer.auditor = Auditor(rank, rules) if rules else None
         if not _has_default_group():
             self.tracer.forget_groups()
         before = set(Real.threads())
         yield
         now = set(Real.threads())
         self._backend_threads = (self._backend_threads & now) | (now - before)
+
+    def auditing(self) -> contextlib.AbstractContextManager[None]:
+        """Around each of the test's phases."""
+        return accesses.watched(self.tracer)
+
+    def conduct(self) -> Conduct | None:
+        """Since the last time, if the test is held to rules."""
+        return self.tracer.auditor.take() if self.tracer.auditor else None
 
     def tally(self) -> None:
         """Call it as a phase ends."""

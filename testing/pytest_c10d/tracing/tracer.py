@@ -13,6 +13,7 @@ from ..unpatched import Real
 from . import lines, roster
 from .arguments import Reader, own_timeout
 from .ring import Writer
+from .rules.auditor import Auditor
 
 _MOST_GROUPS = 256
 _MOST_WORKS = 4096
@@ -34,6 +35,8 @@ class Group:
     """Whether positions on this group line up with the other members'."""
     destroyed: bool = False
     gave_up: bool = False
+    is_for_the_cpu: bool = False
+    """It was asked to be gloo, and so would not be NCCL on a cluster."""
 
     def unseen(self, process_group: Any) -> int:
         """How many calls the backend has counted that we have not."""
@@ -65,6 +68,7 @@ class Tracer:
         self.waits: dict[int, Wait] = {}
         """What each thread is in. A call made from within another is the backend's own."""
         self.serial = 0
+        self.auditor: Auditor | None = None
         self.place = (0, 0)
         """This rank's number and world size, as the runner knows them."""
         self._serials = itertools.count(1)
@@ -120,15 +124,28 @@ class Tracer:
         self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True)
         return wait
 
-    def end_call(self, process_group: Any, wait: Wait, work: Any) -> None:
+    def end_call(
+        self, process_group: Any, wait: Wait, work: Any, given: Any, *, from_cpp: bool = False
+    ) -> Any:
+        """Gives the handle for the caller."""
         self._catch_up(process_group, wait)
         del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
             del self._works[next(iter(self._works))]
         if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
             self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
+        if self.auditor and wait.group and not wait.group.is_for_the_cpu:
+            call = wait.call._replace(group=wait.group.key)
+            return self.auditor.on_call(call, given, work, from_cpp=from_cpp)
+        return work
+
+    def call_of(self, work: Any) -> Call | None:
+        known = self._works.get(id(work))
+        return known[1] if known and known[0]() is work else None
 
     def fail_call(self, process_group: Any, wait: Wait) -> None:
+        if self.auditor:
+            self.auditor.on_refusal()
         self.writer.append((wait.call.serial,))
         if (group := wait.group) and wait.call.group:
             if group.sequence is None or group.unseen(process_group):
@@ -158,6 +175,8 @@ class Tracer:
         if raised and wait.group:
             wait.group.trusted, wait.group.gave_up = False, True
         del self.waits[Real.thread_id()]
+        if self.auditor:
+            self.auditor.on_wait(wait.call)
 
     def begin_group(
         self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any, store: Any
@@ -172,6 +191,8 @@ class Tracer:
             group = self._add_group(members, str(name), members, seconds) if is_member else None
         else:
             group = None
+        if group and (caller := lines.in_c10d("new_group")):
+            group.is_for_the_cpu = str(caller.f_locals["backend"]).lower() in ("gloo", "cpu:gloo")
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
         known_as = group.key if group else None
@@ -200,6 +221,8 @@ class Tracer:
             unseen = group.unseen(process_group)
             group.issued, group.hidden = group.issued + unseen, group.hidden + unseen
             group.sequence, group.destroyed = None, True
+            if self.auditor:
+                self.auditor.complete(lambda flight: flight.communicator[0] == group.key)
 
     def _begin_world(
         self, name: str, size: int, rank: int, timeout: float | None, store: Any

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pytest_c10d import NCCL
-from pytest_c10d.backends import machine
+from pytest_c10d.backends import machine, registry
 from pytest_c10d.controller.gpus import placement
 from pytest_c10d.controller.gpus.leases import Lease
 from pytest_c10d.marks.marker import Case
@@ -141,6 +141,35 @@ def test_require_fails_for_missing_gpus_and_sharing_makes_do(project):
     promised = project.run(chosen, "--c10d-require=cuda:gloo=3", env=env)
     assert (promised.status, promised["test_it"].outcome) == (0, "skipped")
     project.run(chosen, "--c10d-share-gpu", env=env).assert_all_passed(1)
+
+
+def test_devices_that_only_a_setup_brings_are_counted_in_the_rank(project):
+    project.write(
+        "vendor.py",
+        """
+        import types, torch
+        from pytest_c10d import Backend
+
+        def load():
+            torch.utils.rename_privateuse1_backend("toy")
+            module = types.SimpleNamespace(device_count=lambda: 1, set_device=lambda index: None)
+            torch.toy = module
+
+        TOY = Backend("toy", backend="gloo", device="toy", setup=load)
+        """,
+    )
+    test = "import pytest\n@pytest.mark.ranks(1, 2, init=False)\ndef test_it(): pass"
+    project.write("test_it.py", test)
+    run = project.run("--c10d-backend=vendor:TOY")
+    assert run.outcomes() == {"test_it[toy-1]": "passed", "test_it[toy-2]": "skipped"}, run.output
+    assert "needs 2 GPU(s) (toy), found 1" in run["test_it[toy-2]"].text
+    required = project.run("--c10d-backend=vendor:TOY", "--c10d-require=vendor:TOY")
+    assert required["test_it[toy-2]"].outcome == "failed"
+
+
+@pytest.mark.parametrize("text", ["musa:mccl", "cpu:gloo,mlu:cncl", "unheardof:uccl"])
+def test_an_accelerators_backend_is_no_module(text):
+    assert registry.resolve(text).device == text.split(",")[-1].partition(":")[0]
 
 
 @pytest.mark.parametrize(

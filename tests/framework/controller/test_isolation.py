@@ -53,6 +53,21 @@ def test_isolation_levels(project, isolation, processes, groups):
     assert sum(entry[0] == "torn down" for entry in diary) == 2 * len(pids)
 
 
+@needs_fork
+def test_ranks_are_replaced_after_a_refused_call(project):
+    refused = """
+        if step == 0:
+            with pytest.raises(RuntimeError):
+                dist.all_gather([torch.ones(1)], torch.ones(1))
+"""
+    test = DIARY.replace("        assert step != 2\n", refused).replace("os, ", "os, torch, ")
+    project.write("test_it.py", test)
+    project.run("--c10d-isolation=none").assert_all_passed(4)
+    diary = map(json.loads, project.read("diary").splitlines())
+    first, *later = [entry[1] for entry in diary if entry[0] == "ran"]
+    assert len(set(later)) == 1 and first not in later
+
+
 def test_a_kept_ranks_last_teardown_can_fail_the_run(project):
     project.write(
         "test_it.py",

@@ -11,7 +11,8 @@ SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 
 def leave_things_behind(rank):
     child = subprocess.Popen(SLEEPER)
-    daemon = subprocess.Popen(SLEEPER, start_new_session=True)
+    # macOS has no subreaper, so there a daemon whose parent has ended gets away.
+    daemon = subprocess.Popen(SLEEPER, start_new_session=sys.platform != "darwin")
     tempfile.mkdtemp()
     Path(f"{rank}.tmp").write_text(f"{child.pid} {daemon.pid}")
     Path(f"{rank}.tmp").rename(f"{rank}.pids")

@@ -21,6 +21,10 @@ class Placement:
     env: tuple[dict[str, str], ...] = ()
     """By rank; empty unless ranks share devices."""
     lease: leases.Lease | None = field(default=None, repr=False)
+    uncounted: int = 0
+    """How many devices it needs, of a type that only a rank can count."""
+    is_required: bool = False
+    """Whether too few of those fail the test."""
 
 
 def place(
@@ -37,7 +41,7 @@ def place(
     names = machine.devices(backend.device)
     if not names:
         # A device type that only the backend's setup hook knows.
-        return Placement(slots)
+        return Placement(slots, uncounted=max(slots) + 1)
     count = min(max(max(slots) + 1, gated_gpus), len(names))
     # A test that makes its own group, or has a LOCAL_RANK, may pick its devices by number.
     lease = take(names if case.init and not case.torchrun_env else names[:count], count)

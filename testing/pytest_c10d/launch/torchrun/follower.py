@@ -113,7 +113,11 @@ class Follower:
             return
         self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
 
-    def _on_welcome(self, run_id: str, seed: int, chosen: dict[str, Any]) -> None:
+    def _on_welcome(
+        self, run_id: str, seed: int, chosen: dict[str, Any], interface: str | None
+    ) -> None:
+        """`interface` is the leader's own, for a follower on its host."""
+        self._interface = interface or links.interface_of(self._link.own_address)
         self._run_id, self._as_the_leader = run_id, {"seed": seed, "options": chosen}
 
     def _on_warm_up(self, env: Environment) -> None:
@@ -158,5 +162,5 @@ class Follower:
         folder = Path(tempfile.mkdtemp(prefix="c10d-"))
         shared = host_folder(self._run_id, self._launch.position)
         self._folders += [folder, shared]
-        workspace = self._maker.make(folder, links.interface_of(self._link.own_address))
+        workspace = self._maker.make(folder, self._interface)
         return for_host(workspace, shared, **self._as_the_leader)

@@ -113,7 +113,11 @@ class Leader:
         self.cluster = Cluster((launch.position, *(f.position for f in self._followers.values())))
 
     def welcome(self, seed: int, options: dict[str, Any]) -> None:
-        self.tell_all("welcome", self.run_id, seed, options)
+        for follower in self._followers.values():
+            # A neighbour may have come in by loopback: Debian gives the host's name to 127.0.1.1.
+            is_neighbour = follower.position.host == self._launch.position.host
+            interface = self.interface if is_neighbour else None
+            follower.tell("welcome", self.run_id, seed, options, interface)
 
     def tell_all(self, action: Action, *args: Any) -> None:
         for follower in self._followers.values():

@@ -1,0 +1,97 @@
+"""The arguments that NCCL refuses or misreads."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...backends.capabilities.comm import DTYPES, REDUCE_OPS
+from ...backends.nccl import NCCL
+from ...protocol.rules import Rule
+from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Call
+
+Tensors = list[torch.Tensor]
+Fault = tuple[Rule, str, str]
+"""The rule, the problem and the fix."""
+
+_IN_PLACE = ("all_reduce", "all_reduce_coalesced", "reduce", "broadcast", *POINT_TO_POINT)
+_LACKING = sorted((frozenset(entry.split("+")) for entry in NCCL.unsupported), key=sorted)
+_CONTIGUOUS = "pass .contiguous(), and copy the result back if it is an output"
+_ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def tensors_in(value: Any) -> Tensors:
+    if isinstance(value, (list, tuple)):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def sides(call: Call, rank: int, arguments: Sequence[Any]) -> tuple[Tensors, Tensors]:
+    """What the call writes on this rank, and what it only reads."""
+    if call.dtype is None:
+        return [], []
+    if call.op not in _IN_PLACE:
+        return tensors_in(arguments[0]), tensors_in(arguments[1])
+    only_reads = {"send": True, "broadcast": call.root == rank, "reduce": call.root != rank}
+    tensors = tensors_in(arguments[0])
+    return ([], tensors) if only_reads.get(call.op) else (tensors, [])
+
+
+def faults(
+    call: Call, rank: int, batched: bool, outputs: Tensors, inputs: Tensors
+) -> Iterator[Fault]:
+    is_sparse = any(tensor.layout != torch.strided for tensor in (*outputs, *inputs))
+    op = call.op.replace("_single_coalesced", "_single")
+    names = {op, call.dtype, call.reduce_op, "sparse" if is_sparse else None}
+    for lacking in (entry for entry in _LACKING if entry <= names):
+        if lacking.intersection(REDUCE_OPS):
+            what = " of ".join(sorted(lacking))
+            yield "reduce-op", f"{call.title} refuses {what}", "use MAX or MIN on flags, or gather"
+        elif lacking.intersection((*DTYPES, "sparse")):
+            what = "sparse" if is_sparse else str(call.dtype)
+            fix = "convert it, or view it as a dtype that NCCL has, such as uint8"
+            yield "dtype", f"{call.title} refuses {what} tensors", fix
+        else:
+            fix = 'make this call on a new_group(backend="gloo")'
+            yield "operation", f"there is no {call.title}", fix
+    if call.reduce_op and str(call.dtype).endswith("fnuz"):
+        yield "dtype", f"{call.title} refuses {call.dtype} tensors", "convert it to a wider dtype"
+    if call.peer == ANY_SOURCE:
+        yield "operation", f"{call.title} with no source is refused", "name the sender, with src="
+    if call.peer == rank and not batched:
+        yield "operation", f"{call.title} with itself is refused", "use batch_isend_irecv, or copy_"
+    if not is_sparse and (problem := _layout(op, outputs, inputs)):
+        yield "layout", f"{call.title} {problem}", _CONTIGUOUS
+
+
+def _layout(op: str, outputs: Tensors, inputs: Tensors) -> str | None:
+    both = [*outputs, *inputs]
+    if all(tensor.is_contiguous() for tensor in both):
+        return None
+    if op in ("all_reduce_coalesced", *POINT_TO_POINT):
+        return None if all(map(_is_dense, both)) else "refuses a tensor with gaps or overlaps"
+    checked = {"all_gather": inputs, "gather": inputs, "reduce_scatter": outputs}.get(op, both)
+    is_checked = op not in ("scatter", "reduce_scatter_single")
+    if is_checked and not all(map(_is_plain, checked)):
+        return "refuses a tensor that is not contiguous"
+    if op in ("all_gather", "reduce_scatter"):
+        pieces = outputs if op == "all_gather" else inputs
+        # An even list is copied. So is the output of reduce_scatter, but never back.
+        is_even = len({piece.shape for piece in pieces}) == 1
+        raw = [*(() if is_even else pieces), *(outputs if op == "reduce_scatter" else ())]
+        is_right = all(tensor.is_contiguous() for tensor in raw)
+    else:
+        is_whole = _is_plain if op == "reduce_scatter_single" else _is_dense
+        is_right = all(map(is_whole, both)) and (
+            op.startswith("all_to_all") or len({one.is_contiguous() for one in both}) == 1
+        )
+    return None if is_right else "takes a tensor that is not contiguous for raw memory, silently"
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    order = _ORDERS.get(tensor.dim(), torch.contiguous_format)
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=order)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1]).is_contiguous()

@@ -1,0 +1,89 @@
+"""The memory of calls that are in flight, and whether an access touches it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._compat import dispatcher
+from ...protocol.rules import Communicator, Issued
+
+
+class Region:
+    """The bytes of one tensor. It holds the tensor, so that no other gets its address."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, width = tensor, tensor.element_size()
+        self._shape = (*tensor.shape, width)
+        self._strides = (*(stride * width for stride in tensor.stride()), 1)
+        self.start = tensor.data_ptr()
+        last = sum((n - 1) * step for n, step in zip(self._shape, self._strides, strict=True))
+        self.end = self.start + last + 1
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        layout = {"shape": self._shape, "strides": self._strides, "typestr": "|u1"}
+        return {"version": 3, "data": (self.start, True), **layout}
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.end <= other.start or other.end <= self.start:
+            return False
+        return bool(np.shares_memory(np.asarray(self), np.asarray(other)))
+
+    def is_within(self, other: "Region") -> bool:
+        return other.start <= self.start and self.end <= other.end
+
+
+def regions(tensors: list[torch.Tensor]) -> list[Region]:
+    found = []
+    for tensor in (inner for outer in tensors for inner in dispatcher.plain_tensors(outer)):
+        # Sparse and nested tensors, and functorch's wrappers, have no one address.
+        with contextlib.suppress(RuntimeError):
+            if tensor.numel() and tensor.data_ptr():
+                found.append(Region(tensor))
+    return found
+
+
+@dataclass(eq=False)
+class Flight:
+    """A call that nothing has completed yet."""
+
+    issued: Issued
+    communicator: Communicator
+    outputs: list[Region]
+    inputs: list[Region]
+    has_future: bool = False
+
+    def is_disturbed_by(self, access: Region, *, writes: bool, partly: bool = False) -> bool:
+        """An access that takes its tensor only `partly` counts if all of that is in flight."""
+        if not writes and any(access.is_within(own) for own in self.inputs):
+            return False
+        return any(
+            access.overlaps(own) and (not partly or access.is_within(own))
+            for own in (self.outputs + self.inputs if writes else self.outputs)
+        )
+
+
+class Flights:
+    """A rank's calls in flight. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, Flight] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def __iter__(self) -> Iterator[Flight]:
+        return iter(list(self._open.values()))
+
+    def add(self, flight: Flight) -> None:
+        self._open[flight.issued.call.serial] = flight
+
+    def land(self, communicator: Communicator, entry: int) -> None:
+        """A communicator is a queue, so whatever was ahead of this entry is complete too."""
+        for flight in self:
+            if flight.communicator == communicator and flight.issued.entry <= entry:
+                self._open.pop(flight.issued.call.serial, None)

@@ -1,0 +1,24 @@
+"""What can be checked of the NCCL description with no GPU."""
+
+from pytest_c10d import NCCL
+
+
+def test_what_was_only_read_is_lenient_and_says_so():
+    assert NCCL.known_failures
+    for entry in NCCL.known_failures:
+        assert not entry.is_strict("2.13")
+        assert "not seen on a GPU" in entry.reason
+
+
+def test_each_known_failure_matches_a_test(project):
+    project.write(
+        "test_it.py",
+        """
+        from pytest_c10d import NCCL, common
+
+        class TestComm(common.AbstractCommTest):
+            backend = NCCL
+        """,
+    )
+    run = project.run("-k", "test_indivisible_length", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (run.status, list(run.outcomes().values())) == (0, ["skipped"]), run.output

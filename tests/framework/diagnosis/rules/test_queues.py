@@ -1,0 +1,146 @@
+"""The model of NCCL's queues against a scheduler that tries every step until none is left."""
+
+import collections
+import random
+from typing import get_args
+
+from pytest_c10d.diagnosis.rules import order, queues
+from pytest_c10d.diagnosis.rules.queues import Luck
+from pytest_c10d.protocol.rules import Issued, Rule, Waited
+from pytest_c10d.protocol.trace import Call
+
+
+def draw(chance):
+    """Calls that all match on gloo, with each rank's own order across queues and its own waits."""
+    world = tuple(range(chance.randint(2, 4)))
+    groups = [(world, "0", 0), (world, "1", 0), (tuple(sorted(chance.sample(world, 2))), "2", 0)]
+    programs, positions = [[] for _ in world], collections.Counter()
+    for _ in range(chance.randint(1, 7)):
+        group = chance.choice(groups)
+        members = group[0]
+        op = chance.choice(
+            ["all_reduce", "barrier", "broadcast", "reduce", "plain", "plain", "batch"]
+        )
+        steps = collections.defaultdict(list)
+        if op in ("plain", "batch"):
+            for _ in range(chance.randint(1, 3) if op == "batch" else 1):
+                source, target = chance.sample(members, 2)
+                steps[source].append(Call("send", group, peer=target, tag=0))
+                steps[target].append(Call("recv", group, peer=source, tag=0))
+        else:
+            root = chance.choice(members) if op in ("broadcast", "reduce") else None
+            steps = {
+                rank: [Call(op, group, position=positions[group], root=root)] for rank in members
+            }
+            positions[group] += 1
+        for rank, calls in steps.items():
+            program, is_late = programs[rank], chance.random() < 0.8
+            is_free = program and None in (program[-1][1][0].position, calls[0].position)
+            is_free = is_free or (program and program[-1][1][0].group != group)
+            program.insert(len(program) if is_late or not is_free else -1, (op == "batch", calls))
+    traces = {}
+    for rank, program in enumerate(programs):
+        traces[rank], entries = [], []
+        for is_batch, calls in program:
+            entries.append(first := len(traces[rank]) + 1)
+            for serial, call in enumerate(calls, first):
+                traces[rank].append(
+                    Issued(call._replace(serial=serial), first if is_batch else None)
+                )
+            if chance.random() < 0.5:
+                traces[rank].append(Waited(chance.choice(entries)))
+    return traces, {group: group[0] for group in groups}
+
+
+class Scheduler:
+    def __init__(self, traces, luck):
+        self.luck, self.traces = luck, traces
+        self.todo = {rank: collections.deque(trace) for rank, trace in traces.items()}
+        self.queues = collections.defaultdict(collections.deque)
+        self.stream = collections.defaultdict(set)
+        self.holding = collections.defaultdict(set)
+        self.arrived = collections.defaultdict(set)
+        self.started, self.done = set(), set()
+
+    def issued(self, rank):
+        return [event for event in self.traces[rank] if isinstance(event, Issued)]
+
+    def move_host(self, rank):
+        if not self.todo[rank] or not self.holding[rank] <= self.done:
+            return False
+        event = self.todo[rank][0]
+        if isinstance(event, Waited):
+            self.stream[rank].add((rank, self.todo[rank].popleft().entry))
+            return True
+        lane, name = event.communicator(rank), (rank, event.entry)
+        users = {r for r in self.traces for it in self.issued(r) if it.communicator(r) == lane}
+        is_new = rank not in self.arrived[lane]
+        self.arrived[lane].add(rank)
+        if self.arrived[lane] != users:
+            return is_new
+        parts = [it for it in self.issued(rank) if it.entry == event.entry]
+        for _ in parts:
+            self.todo[rank].popleft()
+        self.queues[rank, lane].append((name, parts, set(self.stream[rank])))
+        if event.call.op == "barrier" or self.luck == Luck.WORST:
+            self.holding[rank].add(name)
+        return True
+
+    def route(self, rank, lane, op, peer):
+        on_lane = (it for it in self.issued(rank) if it.communicator(rank) == lane)
+        return [it for it in on_lane if (it.call.op, it.call.peer) == (op, peer)]
+
+    def needs(self, rank, lane, part):
+        call, is_buffered = part.call, self.luck == Luck.BUFFERED
+        if call.op == "send" and is_buffered:
+            return []
+        if call.peer is not None:
+            turn = self.route(rank, lane, call.op, call.peer).index(part)
+            facing = self.route(call.peer, lane, "recv" if call.op == "send" else "send", rank)
+            return [(call.peer, facing[turn].entry)]
+        peers = call.group[0]
+        if is_buffered and call.op == "broadcast":
+            peers = [call.root]
+        if is_buffered and call.op == "reduce" and rank != call.root:
+            peers = []
+        same = (call.group, call.position)
+        return [
+            (peer, it.entry)
+            for peer in peers
+            for it in self.issued(peer)
+            if (it.call.group, it.call.position) == same
+        ]
+
+    def move_queue(self, rank, lane):
+        if not self.queues[rank, lane]:
+            return False
+        name, parts, waited = self.queues[rank, lane][0]
+        if name not in self.started and waited <= self.done:
+            self.started.add(name)
+            return True
+        needed = {name, *(other for part in parts for other in self.needs(rank, lane, part))}
+        if needed <= self.started:
+            self.done.add(self.queues[rank, lane].popleft()[0])
+        return name in self.done
+
+    def hangs(self):
+        while any(map(self.move_host, self.traces)) or any(
+            self.move_queue(*key) for key in list(self.queues)
+        ):
+            pass
+        return any(self.todo.values()) or any(self.queues.values())
+
+
+def test_the_model_stalls_exactly_when_the_scheduler_hangs():
+    seen = collections.Counter()
+    for seed in range(1500):
+        traces, members = draw(random.Random(seed))
+        entries = [entry for rank in traces for entry in queues.entries_of(rank, traces[rank])]
+        hangs = tuple(Scheduler(traces, luck).hangs() for luck in Luck)
+        assert tuple(bool(queues.stall(entries, luck)) for luck in Luck) == hangs, seed
+        found = next(order.breaches(traces, members, {"crosswise", "group-order"}), None)
+        assert (bool(found), bool(found and not found.only_if)) == (hangs[0], hangs[-1]), seed
+        assert not found or len({witness.rank for witness in found.witnesses}) > 1, seed
+        assert not list(order.breaches(traces, members, set(get_args(Rule)) & {"dtype"})), seed
+        seen[sum(hangs)] += 1
+    assert min(seen[count] for count in range(4)) > 10

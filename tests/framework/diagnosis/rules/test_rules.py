@@ -1,0 +1,122 @@
+"""NCCL's rules on gloo, end to end."""
+
+import re
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from expecttest import assert_expected_inline
+
+from pytest_c10d.protocol.rules import Rule
+
+ALWAYS, SOMETIMES = "always wrong", "sometimes wrong"
+FINDINGS = {
+    "transposed": ("layout", ALWAYS, ".contiguous()"),
+    "misread_layout": ("layout", ALWAYS, "for raw memory"),
+    "bitwise": ("reduce-op", ALWAYS, "refuses BOR"),
+    "int16": ("dtype", ALWAYS, "refuses int16"),
+    "sparse_gradients": ("dtype", ALWAYS, "refuses sparse"),
+    "no_source": ("operation", ALWAYS, "with no source"),
+    "monitored_barrier": ("operation", ALWAYS, 'new_group(backend="gloo")'),
+    "larger_buffer": ("recv-size", SOMETIMES, "4 elements meets a buffer of 8"),
+    "second_handle": ("batch-handle", ALWAYS, "one handle"),
+    "receive_first": ("crosswise", ALWAYS, "batch_isend_irecv"),
+    "send_first": ("crosswise", SOMETIMES, "too large for NCCL's buffers"),
+    "cold_ring": ("crosswise", ALWAYS, "batch_isend_irecv"),
+    "tags": ("tags", ALWAYS, "with tag 5 lands in the receive with tag 6"),
+    "cold_groups": ("group-order", ALWAYS, "the same order on every rank"),
+    "warm_groups": ("group-order", SOMETIMES, "side by side"),
+    "transfer_and_collective": ("group-order", ALWAYS, "irecv("),
+    "batch_on_one_side": ("mixed-batch", ALWAYS, "rank 0's batch never meets rank 1's plain call"),
+    "first_batch": ("first-batch", ALWAYS, "without rank 2"),
+    "never_waited": ("in-flight", SOMETIMES, "div_ writes"),
+    "view": ("in-flight", SOMETIMES, "sum reads"),
+    "list": ("in-flight", SOMETIMES, "tolist reads"),
+    "print": ("in-flight", SOMETIMES, "repr reads"),
+    "optimizer": ("in-flight", SOMETIMES, "step"),
+    "send_buffer": ("in-flight", SOMETIMES, "zero_ writes a buffer of an async isend"),
+    "other_group": ("in-flight", SOMETIMES, "broadcast "),
+    "future": ("in-flight", SOMETIMES, "sum reads"),
+    "gradient_hook": ("in-flight", SOMETIMES, "call wait()"),
+    "then_dies": ("in-flight", SOMETIMES, "sum reads"),
+}
+
+
+@pytest.fixture(scope="module")
+def run(new_project):
+    return new_project().add("nccl_bugs").run("--c10d-rules= NCCL")
+
+
+def report(run, name):
+    [found] = [it for test, it in run.results.items() if re.match(rf"test_{name}\[.*bug", test)]
+    assert found.outcome == "failed"
+    return found.text.partition("\nReproduce with")[0]
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_bug_is_named(run, name):
+    rule, when, words = FINDINGS[name]
+    text = report(run, name)
+    assert re.search(rf"on NCCL this is {when}.*\[{rule}\]", text), text
+    assert words in text
+    assert "nccl_bugs.py:" in text
+
+
+def test_every_twin_passes(run):
+    twins = {test: it.text for test, it in run.results.items() if "twin" in test}
+    assert twins == dict.fromkeys(twins, "")
+    assert len(twins) == len(FINDINGS)
+
+
+def test_the_wording(run):
+    assert_expected_inline(
+        re.sub(r"py:\d+", "py:N", report(run, "never_waited")),
+        """\
+on NCCL this is sometimes wrong (it is a race): div_ writes a buffer of an async all_reduce that is still in flight [in-flight].
+
+rank  call                         at
+0     all_reduce(float32[4], SUM)  test_nccl_bugs.py:N  has not been waited for
+0     div_                         test_nccl_bugs.py:N  writes its buffer
+1     all_reduce(float32[4], SUM)  test_nccl_bugs.py:N  has not been waited for
+1     div_                         test_nccl_bugs.py:N  writes its buffer
+
+Fix: call wait() on its handle first.
+To allow it in this test: ranks(rules="nccl -in-flight")
+""",
+    )
+    assert_expected_inline(
+        re.sub(r"py:\d+", "py:N", report(run, "receive_first")),
+        """\
+on NCCL this is always wrong: the ranks' transfers wait for each other, and hang [crosswise].
+
+rank  call                             at
+0     irecv(float32[4], src=1, tag=0)  test_nccl_bugs.py:N  waits for a peer
+0     isend(float32[4], dst=1, tag=0)  test_nccl_bugs.py:N  is held up behind it
+1     irecv(float32[4], src=0, tag=0)  test_nccl_bugs.py:N  waits for a peer
+1     isend(float32[4], dst=0, tag=0)  test_nccl_bugs.py:N  is held up behind it
+
+Fix: put them in one batch_isend_irecv, or let one side send first and the other receive first.
+To allow it in this test: ranks(rules="nccl -crosswise")
+""",
+    )
+
+
+def test_without_the_rules_all_pass(project):
+    # Gloo takes a transposed whole for raw memory too, but nothing here looks at the values.
+    project.add("nccl_bugs").run("-k", "not twin").assert_all_passed(len(FINDINGS))
+
+
+def test_no_false_alarms(project):
+    chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
+    project.add("nccl_healthy").run(*chosen).assert_all_passed()
+
+
+def test_every_rule_is_tested_and_in_the_manual():
+    manual = (Path(__file__).parents[4] / "docs" / "nccl-rules.md").read_text(encoding="utf-8")
+    assert {rule for rule, _, _ in FINDINGS.values()} == set(get_args(Rule))
+    assert [rule for rule in get_args(Rule) if f"| `{rule}` |" not in manual] == []
+
+
+def test_an_unknown_rule_is_refused(project):
+    assert "did you mean '-tags'?" in project.run("--c10d-rules=nccl,tags").output
