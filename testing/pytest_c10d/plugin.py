@@ -5,7 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from ._compat import pytest_api
-from .adopt import torch_testcase
+from .adopt.plugin import Adoption
 from .controller.hooks import CONTROLLER, Controller
 from .controller.torchrun import TORCHRUN, TorchrunSession
 from .launch import torchrun_env
@@ -48,7 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if is_rank(config):
         return
     if config.stash[options.SETTINGS].adopt:
-        config.pluginmanager.register(torch_testcase.Adoption())
+        config.pluginmanager.register(Adoption())
     config.stash[CONTROLLER] = Controller(config)
     config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
     config.pluginmanager.register(Summary(config), "c10d-summary")

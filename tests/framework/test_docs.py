@@ -24,9 +24,11 @@ def test_the_examples_run(project):
     project.write("test_sum.py", deadlocked)
     project.write("test_swap.py", crosswise)
     project.write("train.py", "print('loss')")
-    rest = (
-        [plain] + blocks("docs/writing-tests.md", "python") + blocks("docs/training.md", "python")
-    )
+    rest = [
+        plain,
+        *blocks("docs/writing-tests.md", "python"),
+        *blocks("docs/training.md", "python"),
+    ]
     for number, code in enumerate(rest):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import pytest
 from _pytest import threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
+from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.skipping import xfailed_key
 from _pytest.warnings import catch_warnings_for_item
 
@@ -149,6 +151,10 @@ def join_tracebacks(parts: Sequence[Any], path: str, lineno: int, summary: str) 
             chain.append((ReprTracebackNative([f"\n{part}\n"]), None, None))
     chain[-1] = (chain[-1][0], crash, chain[-1][2])
     return ExceptionChainRepr(chain)
+
+
+def stop_rewriting_asserts() -> None:
+    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, AssertionRewritingHook)]
 
 
 def make_skip(reason: str, *, at_item: bool) -> BaseException:

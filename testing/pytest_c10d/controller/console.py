@@ -13,6 +13,7 @@ from ..launch.base import RankProcess
 from ..launch.files import label
 from ..protocol.orders import Debugging, PostMortem, Typed
 from ..protocol.reports import Heard, Said
+from ..unpatched import Real
 
 _TICK = 0.05
 _STEP_SECONDS = 2.0
@@ -29,7 +30,7 @@ class Console:
 
     def clock(self) -> float:
         """The time that deadlines go by. It stands still while a debugger is open."""
-        return time.monotonic() - self._paused
+        return Real.monotonic() - self._paused
 
     @functools.cached_property
     def debugging(self) -> Debugging:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import get_args
 
@@ -13,8 +13,9 @@ from ..launch.agent import Agent
 from ..launch.files import STREAMS, label
 from ..marks.body import Body
 from ..marks.marker import Case
+from ..protocol.alone import ALONE
 from ..protocol.orders import Job, Leave, Phase, Step, Stop, TestKey, When
-from ..protocol.reports import Finding, PhaseResult, Report
+from ..protocol.reports import Exited, Finding, PhaseResult, Report
 from ..protocol.trace import Line, Status
 from ..protocol.words import name_ranks
 from ..verdict import notes
@@ -50,8 +51,8 @@ class Execution:
     ) -> None:
         self._pools, self._pool, self._timeout = pools, pool, timeout
         self._live, self._trace, self._diagnose = live, trace, diagnose
-        self._diagnosis = Watch([rank.files.trace for rank in pool.ranks], checks=diagnose)
-        watch = self._diagnosis if trace else None
+        self.diagnosis = Watch([rank.files.trace for rank in pool.ranks], checks=diagnose)
+        watch = self.diagnosis if trace else None
         self._supervisor = Supervisor(pool.ranks, self._tick, watch, without, pools.console)
         self._clock = pools.console.clock
         self._agent: Agent | None = None
@@ -61,6 +62,7 @@ class Execution:
         self._has_failed = bool(without)
         self._is_red = self._was_stopped = False
         self._review: Review | None = None
+        self._is_adopted = False
         self._backends: tuple[str, ...] = ()
         self._stores: list[str] = []
         self._torn_down: PhaseResult | None = None
@@ -80,10 +82,11 @@ class Execution:
             # What a spawned rank printed while collecting, the controller has printed too.
             rank.files.skip()
         self._new = []
-        self._diagnosis.ledger.has_tags = case.backend.supports("tags")
+        self.diagnosis.ledger.has_tags = case.backend.supports("tags")
         # A real NCCL enforces its own rules.
         rules = case.rules if case.rules and case.backend.device == "cpu" else frozenset()
         self._review, self._backends = Review(rules) if rules else None, case.backend.torch_backends
+        self._is_adopted = ALONE in case.env
         leader, limit = self._pools.leader, self._group_seconds
         folder = self._pools.workspace.new_path("world")
         self._stores, self._phase = [f"{folder}.store"], "join"
@@ -127,6 +130,20 @@ class Execution:
                 result = replace(result, finding=finding)
         return self._decide(result)
 
+    def call_to_the_end(self, on_exit: Callable[[int, Exited], None]) -> Verdict:
+        """For ranks that end in their call, and so have no later phase."""
+        self._supervisor.on_exit = on_exit
+        return self._decide(self._step("call"))
+
+    def learn(self, reports: Iterable[Report]) -> None:
+        # Often only one rank imports a thing.
+        for imports in filter(None, (report.imported for report in reports)):
+            self._pool.launcher.learn(imports)
+
+    def kill(self) -> None:
+        for rank in self._pool.ranks:
+            rank.kill()
+
     def tear_down(self, next_test: TestKey | None) -> Verdict:
         if self._deadline is None:
             return self.leave(exit=True)
@@ -134,14 +151,11 @@ class Execution:
         result = self._torn_down or self._step("teardown", next_test if keep else None)
         verdict = self._decide(replace(result, finding=self._unmatched(result) or result.finding))
         keep = keep and not (verdict.causes or result.departed or self._is_left_open)
-        # Often only one rank imports a thing.
-        for imports in () if self._has_failed else (report.imported for report in result.reports):
-            if imports:
-                self._pool.launcher.learn(imports)
+        self.learn(() if self._has_failed else result.reports)
         if keep and self._pool.isolation == "none" and all(r.group_intact for r in result.reports):
             # With no trace, unequal counts are the only sign of a call that is still open.
             is_uneven = not self._trace and len({r.group_calls for r in result.reports}) > 1
-            keep = not (is_uneven or self._left_behind() or self._diagnosis.has_spoilt_a_group())
+            keep = not (is_uneven or self._left_behind() or self.diagnosis.has_spoilt_a_group())
             if keep:
                 self.is_over = True
                 return verdict
@@ -182,7 +196,7 @@ class Execution:
             self._agent.close()
 
     def take_warnings(self) -> list[tuple[str, Line]]:
-        return self._diagnosis.take_warnings()
+        return self.diagnosis.take_warnings()
 
     def whole_output(self) -> list[tuple[str, str]]:
         return [(r.files.whole("stdout"), r.files.whole("stderr")) for r in self._pool.ranks]
@@ -200,8 +214,7 @@ class Execution:
             self._pools.patience = 0
             raise
         finally:
-            for rank in self._pool.ranks:
-                rank.kill()
+            self.kill()
             if not self.is_over:
                 self._pools.dismiss(self._pool)
             self.is_over = True
@@ -224,7 +237,7 @@ class Execution:
         """A refused call can leave NCCL's group of calls open, and later ones never start."""
         # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
         is_spared = self._backends == ("gloo",) and sys.platform != "linux"
-        return self._diagnosis.ledger.has_refusal and not is_spared
+        return self.diagnosis.ledger.has_refusal and not (is_spared or self._is_adopted)
 
     def _nodes(self, case: Case) -> list[int]:
         if case.nodes is None and (leader := self._pools.leader):
@@ -261,13 +274,13 @@ class Execution:
         self._tick()
         busy = [known.rank for known in result.ranks if known.stopped]
         if phase != "start" and result.finding is None:
-            finding = self._diagnosis.conclude(busy) or edits.disagreement(result)
+            finding = self.diagnosis.conclude(busy) or edits.disagreement(result)
             result = replace(result, finding=finding)
         if self._review and not (self._has_failed or result.finding):
-            result = replace(result, finding=self._review.finding(result, self._diagnosis.ledger))
+            result = replace(result, finding=self._review.finding(result, self.diagnosis.ledger))
         if not result.is_clean:
             stderr = "".join(rank.files.peek("stderr") for rank in self._pool.ranks)
-            self._evidence = self._diagnosis.statuses(), stderr
+            self._evidence = self.diagnosis.statuses(), stderr
             self._was_stopped |= bool(busy)
             result = self._supervisor.stop(result)
         self.reports += result.reports
@@ -281,11 +294,11 @@ class Execution:
         self._is_red |= verdict.outcome == "failed"
         if any(isinstance(cause, Finding) for cause in verdict.causes):
             self._supervisor.failed.update(range(result.size))
-        self._diagnosis.stop_following()
+        self.diagnosis.stop_following()
         is_unexplained = {"crash", "hang"} & set(verdict.kinds) and result.phase != "leave"
         if is_unexplained or result.phase in ("start", "join"):
             self._pools.workspace.check_has_room()
-        return notes.annotate(verdict, self._diagnosis, *self._evidence)
+        return notes.annotate(verdict, self.diagnosis, *self._evidence)
 
     def _unmatched(self, result: PhaseResult) -> Finding | None:
         """Only where nothing else has gone wrong, which would explain it."""
@@ -293,7 +306,7 @@ class Execution:
         return self._left_behind() if is_news else None
 
     def _left_behind(self) -> Finding | None:
-        return self._diagnosis.left_behind()
+        return self.diagnosis.left_behind()
 
     def _tick(self) -> None:
         # Ranks can end without their folder.

@@ -3,7 +3,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..marks.body import Body
 from ..marks.options import SETTINGS, chosen_options, seed_of
 from ..unpatched import unpatched
 from . import admission, reporting
+from .background import BackgroundTest
 from .console import Console
 from .execution import CLEAN_UP_SECONDS
 from .pools import Pools
@@ -84,21 +85,41 @@ class Controller:
         __tracebackhide__ = True
         _skip_for(self._admit(item, case))
         ranked = RankedTest(item, self._pools, (case, body), is_the_whole_test=False)
+        self.decide_by(item, ranked, ranked.run_whole, _caller)
+        return ranked
+
+    def in_the_background(
+        self, item: pytest.Function, case: marker.Case, body: Body
+    ) -> BackgroundTest:
+        return BackgroundTest(item, self._pools, (case, body), is_the_whole_test=False)
+
+    def decide_by(
+        self,
+        item: pytest.Function,
+        ranked: RankedTest,
+        phases: Callable[[], None],
+        note: Callable[[], str] = str,
+    ) -> None:
+        """Run its phases, so that an exception which reaches pytest brings their verdict along."""
+        __tracebackhide__ = True
         item.stash[_HAS_USED_RANKS] = True
         try:
-            ranked.run_whole()
+            phases()
         except (RankFailure, pytest.skip.Exception) as ended:
             verdict = ranked.verdict
             assert verdict is not None
             error: BaseException = ended
             if verdict.outcome != "skipped":
-                ranked.verdict = verdict = replace(verdict, notes=(*verdict.notes, _caller()))
+                ranked.verdict = verdict = replace(verdict, notes=(*verdict.notes, note()))
                 error = reporting.exception_for(verdict, reporting.as_text(verdict, self._config))
             setattr(error, _DECIDED_BY, ranked)
             raise error from None
         ranked.verdict = None
         item.stash.setdefault(_PASSED_CALLS, []).append(ranked)
-        return ranked
+
+    def release(self, backend: Backend) -> None:
+        """No further test needs the ranks that were kept with this backend's group."""
+        self._pools.release(backend)
 
     def refusal(self, item: pytest.Function, message: str) -> RankFailure:
         """What to raise for a call that is wrong, so that no xfail mark excuses it."""
@@ -279,7 +300,7 @@ class Controller:
 
 def _caller() -> str:
     """A test may ask for ranks several times."""
-    places = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(2)))
+    places = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(3)))
     path, number = next(place for place in places if not is_plumbing(place[0]))
     return f"Started at {source_line((path, number, ''))}"
 

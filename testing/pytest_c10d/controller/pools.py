@@ -1,6 +1,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 
+from ..backends.backend import Backend
 from ..launch.base import Launcher, RankProcess
 from ..launch.local import LocalLaunchers
 from ..launch.torchrun.leader import Leader, TorchrunLauncher
@@ -98,6 +99,10 @@ class Pools:
         ]
         taken, self._remains = self._remains, []
         return [*taken, *map(self._kept.pop, keys)]
+
+    def release(self, backend: Backend) -> None:
+        done = [key for key in self._kept if isinstance(key, tuple) and backend in key]
+        self._remains += map(self._kept.pop, done)
 
     def dismiss(self, used: Pool) -> None:
         """Be done with a test's ranks. The rest of their pool is left to be retired."""

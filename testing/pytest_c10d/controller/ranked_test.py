@@ -44,6 +44,7 @@ class RankedTest:
         self._has_debugged = False
         self.verdict: Verdict | None = None
         """Of the last phase, until it has been put in a report."""
+        self.pids: list[int] = []
         self.returned: list[bytes | None] = []
         self.output: list[tuple[str, str]] = []
         """Each rank's stdout and stderr, if the body is a program."""
@@ -190,6 +191,8 @@ class RankedTest:
         execution.take_output(functools.partial(item.add_report_section, section))
         reports, execution.reports = execution.reports, []
         reporting.pass_on(item, reports)
+        if when == "setup":
+            self.pids = [report.pid for report in verdict.result.reports]
         if when == "call":
             by_rank = {known.rank: known.report for known in verdict.result.ranks}
             each = map(by_rank.get, range(verdict.result.size))

@@ -46,6 +46,8 @@ class Supervisor:
         self.departed: dict[int, Departure] = diagnosis.departed if diagnosis else {}
         self.may_exit = False
         """Whether exit 0 in the call is a pass."""
+        self.on_exit: Callable[[int, Exited], None] | None = None
+        """Hears of each exit in the call, which is then a pass whatever its status."""
         self._has_paused = False
 
     def send(self, order: Order) -> None:
@@ -166,6 +168,11 @@ class Supervisor:
             while isinstance(event, Said):
                 self._has_paused = True
                 event = self._console.converse(number, rank, event)
+            if self.on_exit and isinstance(event, Exited):
+                self.on_exit(number, event)
+                self.departed[number] = "exited"
+                self.absent.add(number)
+                event = Exited(0)
             if self.may_exit and phase == "call" and event == Exited(0) and not known:
                 event = Report(phase, departure="exited")
             if not event:

@@ -11,6 +11,7 @@ _FRESH_SAMPLES = 3
 _DWELL = 1.0
 _IDLE_CPU_SHARE = 0.1
 _TIMEOUT_WORTH_AWAITING = 10.0
+_LAST_SECONDS = 3.0
 
 Hold = Literal["free", "suspected", "hang up", "stop"]
 """How far failed ranks hold up the rest, by what can be done about it."""
@@ -34,6 +35,8 @@ class Watch:
         self._first_held: dict[int, Status] = {}
         self._is_following = True
         self._warnings_told = 0
+        self.is_patient = False
+        """Looks for a deadlock only as the deadline nears."""
         self.ledger = Ledger(len(traces))
         self.departed: dict[int, Departure] = {}
 
@@ -47,7 +50,8 @@ class Watch:
             status.state != "running" and (status.state == "finished") == (rank in finished)
             for rank, status in enumerate(statuses)
         )
-        if not (self._checks and self._is_following and is_still):
+        is_due = not self.is_patient or seconds_left < _LAST_SECONDS
+        if not (self._checks and self._is_following and is_still and is_due):
             self._first = []
             return None
         if [status.progress for status in self._first] != [s.progress for s in statuses]:

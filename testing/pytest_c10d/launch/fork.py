@@ -2,6 +2,7 @@
 
 import multiprocessing
 import socket
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import wait
@@ -122,6 +123,8 @@ class Template:
         self._lost: Exited | None = None
         self._reaped: dict[Path, Exited] = {}
         self._asked = False
+        self._turn = threading.RLock()
+        """Ranks that run in the background are watched from other threads."""
 
     def has_failed(self) -> bool:
         """Whether it is gone, with its death either reported or harmless to every test."""
@@ -153,13 +156,14 @@ class Template:
 
     def fork(self, stem: Path) -> "ForkedRank":
         ours, theirs = multiprocessing.Pipe()
-        with theirs:
+        with theirs, self._turn:
             self._interpreter.channel.send(Fork(stem))
             self._send_descriptor(theirs.fileno())
         return ForkedRank(self, Channel(ours), RankFiles(stem))
 
     def kill(self, stem: Path) -> None:
-        self._interpreter.channel.send(Kill(stem))
+        with self._turn:
+            self._interpreter.channel.send(Kill(stem))
 
     def exit_of(self, stem: Path) -> Exited | None:
         self._listen()
@@ -198,15 +202,16 @@ class Template:
             self._listen()
 
     def _listen(self) -> None:
-        while message := self._interpreter.channel.receive():
-            if isinstance(message, Reaped):
-                self._reaped[message.stem] = Exited(message.status)
-            else:
-                self._ready = message
-        if self._lost is None and (
-            not self._interpreter.channel.is_open or self._interpreter.exited()
-        ):
-            self._lose(None)
+        with self._turn:
+            while message := self._interpreter.channel.receive():
+                if isinstance(message, Reaped):
+                    self._reaped[message.stem] = Exited(message.status)
+                else:
+                    self._ready = message
+            if self._lost is None and (
+                not self._interpreter.channel.is_open or self._interpreter.exited()
+            ):
+                self._lose(None)
 
     def _lose(self, how: str | None) -> None:
         if how is None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 
 from ..marks.options import Settings
+from ..protocol.alone import ALONE
 from ..protocol.orders import UNTAUGHT, Environment
 from ..protocol.reports import Imports
 from .base import Launcher
@@ -15,7 +16,7 @@ from .workspace import Workspace
 
 _MOST_LAUNCHERS = 3
 _FINISH_SECONDS = 60
-_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON")
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON", ALONE)
 _READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_DEBUG", "TORCH_DIST_INIT_")
 
 

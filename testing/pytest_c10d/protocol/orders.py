@@ -31,6 +31,8 @@ class Invocation:
     shared_root: Path
     """Where this host's ranks keep what they share."""
     under_torchrun: bool = False
+    environment: dict[str, str] | None = None
+    """For adopted tests, the controller's: what keeps plugins out is undone once pytest is up."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a rank says of a phase, and what else the controller knows of it."""
 
+import os
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -104,6 +105,7 @@ class Report:
     group_intact: bool = False
     group_calls: int | None = None
     """How many calls the backend has counted on the default group."""
+    pid: int = field(default_factory=os.getpid, compare=False)
     will_exit: bool = False
     """Its process now ends as any Python does, and the exit status is part of the result."""
 

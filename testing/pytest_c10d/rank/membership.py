@@ -14,6 +14,7 @@ import pytest
 from .._compat import torch_api
 from ..backends.backend import Backend
 from ..marks.marker import Case
+from ..protocol.alone import ALONE
 from ..protocol.orders import Invocation, Job
 from ..protocol.reports import Departure
 from ..unpatched import unpatched
@@ -42,7 +43,7 @@ class Membership:
         import torch.distributed as dist
 
         if job.env:
-            os.environ.update(job.env)
+            os.environ.update({name: text for name, text in job.env.items() if name != ALONE})
             dist.set_debug_level_from_env()
         self._agent = _AgentStore(job, self._shared_root) if job.agent_port else None
         if self._agent and not self._watches_rendezvous:

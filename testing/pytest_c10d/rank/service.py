@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     # It imports torch, which a template puts off until it is needed.
     from ..tracing.sampler import Sampler
 
+_PLUGIN = "c10d-rank"
+
 
 class Service:
     """A rank at work: it runs each phase of a test when told to, and reports it."""
@@ -77,7 +79,7 @@ class Service:
         self.may_exit_in_full = False
         """It has left nothing behind that the end of the interpreter would wait for."""
         # Last, so that its hooks are the outermost.
-        session.config.pluginmanager.register(self, "c10d-rank")
+        session.config.pluginmanager.register(self, _PLUGIN)
 
     def serve(self, connection: "Connection[Any, Any]", files: RankFiles) -> None:
         """Returns only in a spawned rank, which then has a pytest session of its own to end."""
@@ -265,6 +267,19 @@ class Service:
         self._dump_stack_after(order.seconds)
         self.may_exit_in_full = order.destroy and report.outcome == "passed"
 
+    def conclude(self) -> None:
+        """For a body that ends its process itself, and has made its last call."""
+        if not self._claim():
+            return
+        self._imports.look()
+        conduct = None
+        if self._sampler:
+            self._sampler.tally()
+            conduct, self._sampler.finished = self._sampler.conduct(), True
+        imported = self._imports.take(has_setup=False)
+        self._send(Report("call", imported=imported, conduct=conduct, will_exit=True))
+        self._dump_stack_after(self._phase_ends - Real.monotonic())
+
     def _depart(self, how: Departure) -> None:
         """Any thread may call it, between phases too."""
         failures = reporting.of_subtests(self._subtests) if (phase := self._claim()) else ()
@@ -331,6 +346,7 @@ class Service:
 
     def _begin(self, phase: Phase, seconds: float) -> None:
         self._dump_stack_after(seconds)
+        self._phase_ends = Real.monotonic() + seconds
         self._owed.append(phase)
 
     def _claim(self) -> Phase | None:
@@ -379,6 +395,12 @@ class Service:
         if message not in self._raised and Real.thread_id() != self._interrupter.main:
             return sys._current_frames()[self._interrupter.main]
         return self._raised.get(message or "") or next(iter(self._raised.values()), None)
+
+
+def of(config: pytest.Config) -> Service:
+    found = config.pluginmanager.get_plugin(_PLUGIN)
+    assert isinstance(found, Service)
+    return found
 
 
 def _raising(error: BaseException) -> Callable[[], None]:

@@ -28,7 +28,12 @@ class Errand:
 
     @classmethod
     def of(
-        cls, item: pytest.Item, case: marker.Case, before: Mapping[str, str]
+        cls,
+        item: pytest.Item,
+        case: marker.Case,
+        before: Mapping[str, str],
+        *,
+        with_marks: bool = True,
     ) -> tuple["Errand", dict[str, str]]:
         """Also gives the variables that have been set since `before`."""
         marks: list[tuple[str, Any, Any]]
@@ -36,7 +41,11 @@ class Errand:
         if xfail := pytest_api.evaluated_xfail(item):
             # Whether a pass is unexpected depends on the rest of the test.
             marks.append(("xfail", (), {"reason": xfail.reason, "raises": xfail.raises}))
-        terms = values.dumps((case, marks), "the backend or the xfail mark", "sent to the ranks")
+        terms = values.dumps(
+            (case, marks if with_marks else []),
+            "the backend or the xfail mark",
+            "sent to the ranks",
+        )
         unset = tuple(name for name in before if name not in os.environ)
         changed = {name: text for name, text in os.environ.items() if before.get(name) != text}
         changed.pop("PYTEST_CURRENT_TEST", None)

@@ -15,14 +15,19 @@ from ..rank import ending, warmup
 _NO_LIMIT = 1e6
 
 
-@contextlib.contextmanager
-def as_a_whole_process() -> Iterator[None]:
-    """Begins and ends as the interpreter does. The process must serve no further test."""
-    __tracebackhide__ = True
+def leave_pytests_handlers() -> None:
+    """Warnings and stray exceptions are then printed, as Python does."""
     warnings.resetwarnings()
     warnings.filters[:] = warmup.PLAIN_FILTERS  # type: ignore[index]
     python_api.print_warnings()
     sys.unraisablehook, threading.excepthook = sys.__unraisablehook__, threading.__excepthook__
+
+
+@contextlib.contextmanager
+def as_a_whole_process() -> Iterator[None]:
+    """Begins and ends as the interpreter does. The process must serve no further test."""
+    __tracebackhide__ = True
+    leave_pytests_handlers()
     # With any handler in place, logging.basicConfig would do nothing.
     logging.root.handlers.clear()
     logging.root.setLevel(logging.WARNING)

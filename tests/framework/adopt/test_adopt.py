@@ -13,18 +13,30 @@ SLICE = [
     "send_recv_with_tag",
     "ddp_buffer_hook_allreduce",
 ]
+ONCE = """
+    open("imported", "x").close()
+
+    def pytest_addoption(parser):
+        parser.addoption("--own", action="store_true")
+
+    def pytest_sessionstart():
+        open("started", "x").close()
+"""
 
 
 @pytest.fixture(scope="module")
 def adopted(new_project):
-    return new_project().add("adopted", "torchs_suite")
+    project = new_project().add("adopted", "torchs_suite")
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning:test_adopted")
+    project.write("conftest.py", ONCE)
+    return project
 
 
 @pytest.fixture(scope="module")
 def run(adopted):
     chosen = [f"test_torchs_suite.py::TestTorchsSuite::test_{name}" for name in SLICE]
     env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "CUDA_VISIBLE_DEVICES": ""}
-    return adopted.run("--c10d-adopt", "test_adopted.py", *chosen, env=env)
+    return adopted.run("--c10d-adopt", "--own", "-rs", "test_adopted.py", *chosen, env=env)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +50,8 @@ def run(adopted):
         ("test_deadlock", "failed", "deadlock: a circle of waits"),
         ("test_skip_with_reason", "skipped", "the moon is full"),
         ("test_skip_by_code", "skipped", "CUDA is not available"),
+        ("test_warns", "passed", ""),
+        ("test_expected_failure", "xfailed", ""),
         ("test_expected_exit", "passed", ""),
         ("test_unexpected_exit", "failed", "expected exit code 7, got 8"),
         ("test_any_exit", "passed", ""),
@@ -52,9 +66,13 @@ def test_output_is_labelled(run):
     assert "[rank 1] said before" in run["test_raises"].sections
 
 
+def test_a_skip_is_placed_at_its_test(run):
+    assert run["test_skip_by_code"].text.partition(",")[0].endswith("test_adopted.py'")
+
+
 def test_set_up_and_tear_down_run_once_each(run, adopted):
     diary = (adopted.folder / "diary").read_text().splitlines()
-    assert len(diary) == len(set(diary)) == 20
+    assert len(diary) == len(set(diary)) == 24
 
 
 def test_a_class_that_cannot_be_adopted_is_named(run):

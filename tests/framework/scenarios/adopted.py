@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import unittest
+import warnings
 
 import pytest
 import torch
@@ -68,6 +70,14 @@ class TestPlain(MultiProcessTestCase):
 
     def test_skip_by_code(self):
         sys.exit(TEST_SKIPS["no_cuda"].exit_code)
+
+    @pytest.mark.filterwarnings("error")
+    def test_warns(self):
+        warnings.warn("torch's processes never see pytest's filters", FutureWarning, stacklevel=1)
+
+    @unittest.expectedFailure
+    def test_expected_failure(self):
+        self.fail()
 
     def test_expected_exit(self):
         os._exit(7)

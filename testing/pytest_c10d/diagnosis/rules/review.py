@@ -30,7 +30,8 @@ class Review:
                 breaches += conduct.breaches
         breaches += self._missing_handles(result)
         # A replay of calls that are still unmatched would blame the order for it.
-        is_whole = result.is_clean and not result.departed and not unmatched.find(ledger)
+        has_all = sum(bool(report.conduct) for report in result.reports) == result.size
+        is_whole = result.is_clean and has_all and not unmatched.find(ledger)
         if self._has_news and is_whole:
             self._has_news = False
             first = next(order.breaches(self._traces, _followed(ledger), self._rules), None)
@@ -72,6 +73,7 @@ def as_finding(breaches: Collection[Breach]) -> Finding:
     for breach in breaches:
         alike.setdefault((breach.rule, breach.witnesses[0].line), []).append(breach)
     first, *rest = alike.values()
+    rule = first[0].rule
     rows = [
         (it.rank, (_what(it), tables.place(it.line), it.role))
         for breach in first
@@ -79,7 +81,8 @@ def as_finding(breaches: Collection[Breach]) -> Finding:
     ]
     detail = [
         tables.by_rank(("call", "at", ""), rows),
-        f'Fix: {first[0].fix}.\nTo allow it in this test: ranks(rules="nccl -{first[0].rule}")',
+        f"Fix: {first[0].fix}.\n"
+        f'To allow it: ranks(rules="nccl -{rule}"), or --c10d-rules=nccl,-{rule}',
         *(
             f"Also, at {tables.place(more[0].witnesses[0].line)}: {_headline(more[0])}"
             for more in rest[:_MOST_MORE]

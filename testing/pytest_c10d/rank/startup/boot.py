@@ -1,5 +1,6 @@
 """Where a template or a spawned rank begins: it repeats the controller's pytest run."""
 
+import dataclasses
 import faulthandler
 import os
 import sys
@@ -11,6 +12,8 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
+from ...protocol.alone import ALONE, Alone
+from ...protocol.orders import Invocation
 from .. import accepting
 from .collection import RankPlugin
 
@@ -20,6 +23,8 @@ def main() -> None:
     connection = _inherit(handle)
     invocation, stem = connection.recv()
     faulthandler.enable()
+    if ALONE in os.environ:
+        invocation = _alone(invocation, Alone.loads(os.environ.pop(ALONE)))
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]
     accepting.intercept()
@@ -37,6 +42,20 @@ def main() -> None:
         sys.exit(status)
     python_api.run_exit_handlers()
     os._exit(status)
+
+
+def _alone(run: Invocation, alone: Alone) -> Invocation:
+    os.environ.update(alone.environment)
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
+    path, args = tuple(alone.sys_path), tuple(alone.args)
+    return dataclasses.replace(
+        run,
+        args=args,
+        sys_path=path,
+        plugins=(),
+        options=alone.options,
+        environment=alone.environment,
+    )
 
 
 def _inherit(handle: int) -> Any:

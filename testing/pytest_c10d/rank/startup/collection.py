@@ -89,6 +89,10 @@ class RankPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         self._catalogue = Catalogue(session)
+        if (environment := self._invocation.environment) is not None:
+            for name in ("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+                del os.environ[name]
+            os.environ.update(environment)
         pytest_api.silence_terminal(session.config)
         pytest_api.move_base_temp(session.config, self._files.stem)
         return (yield)

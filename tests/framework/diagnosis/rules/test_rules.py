@@ -82,7 +82,7 @@ rank  call                         at
 1     div_                         test_nccl_bugs.py:N  writes its buffer
 
 Fix: call wait() on its handle first.
-To allow it in this test: ranks(rules="nccl -in-flight")
+To allow it: ranks(rules="nccl -in-flight"), or --c10d-rules=nccl,-in-flight
 """,
     )
     assert_expected_inline(
@@ -97,7 +97,7 @@ rank  call                             at
 1     isend(float32[4], dst=0, tag=0)  test_nccl_bugs.py:N  is held up behind it
 
 Fix: put them in one batch_isend_irecv, or let one side send first and the other receive first.
-To allow it in this test: ranks(rules="nccl -crosswise")
+To allow it: ranks(rules="nccl -crosswise"), or --c10d-rules=nccl,-crosswise
 """,
     )
 

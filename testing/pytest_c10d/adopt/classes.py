@@ -1,0 +1,62 @@
+"""What adopting either of torch's test classes takes."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+
+import pytest
+
+from .._compat import pytest_api, torch_harness
+from ..marks.body import Catalogue
+from ..protocol.orders import TestKey
+from ..run_ranks import program
+
+NOT_STARTED = "setUp started no processes, so the test did not run"
+
+
+def refusal(cls: type, base: type, replaced: Collection[str], gone: Collection[str]) -> str | None:
+    """`replaced` are the methods that adoption puts out of use, and `gone` the attributes."""
+    for name in replaced:
+        if inspect.getattr_static(cls, name, None) is not inspect.getattr_static(base, name, None):
+            return f"it overrides {name}"
+    return next((f"it uses self.{name}" for name in gone if name in names_used(cls)), None)
+
+
+def names_used(cls: type) -> set[str]:
+    """By the methods that are not torch's own."""
+    own = (ancestor for ancestor in cls.__mro__ if not ancestor.__module__.startswith("torch."))
+    members = (getattr(one, "__func__", one) for ancestor in own for one in vars(ancestor).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return {name for one in functions if inspect.isfunction(one) for name in one.__code__.co_names}
+
+
+def without_fixtures(
+    catalogue: Catalogue,
+    test: TestKey,
+    unset: Collection[str],
+    run: Callable[[pytest.Function], None],
+) -> pytest.Function:
+    """In a rank: the collected test, whose only phase is `run`, as in torch's processes."""
+    item = catalogue.find(test)
+    assert isinstance(item, pytest.Function)
+    for name in unset:
+        os.environ.pop(name, None)
+
+    def runtest() -> None:
+        __tracebackhide__ = True
+        program.leave_pytests_handlers()
+        run(item)
+
+    nothing = torch_harness.nothing
+    vars(item).update(setup=nothing, teardown=nothing, runtest=runtest)
+    # Marks speak of the controller's side of the test.
+    for node in item.listchain():
+        node.own_markers.clear()
+    return item
+
+
+def skip_for(exit_code: object) -> BaseException | None:
+    skips = (
+        one for one in torch_harness.module().TEST_SKIPS.values() if one.exit_code == exit_code
+    )
+    return next((pytest_api.make_skip(skip.message, at_item=True) for skip in skips), None)

@@ -1,0 +1,106 @@
+"""Adopts subclasses of torch's `MultiProcContinuousTest`, on ranks and a group kept for the class.
+
+pytest still runs the class's and the test's set-up and tear-down in the controller.
+"""
+
+import contextlib
+import functools
+import unittest
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pytest
+
+from .._compat import pytest_api, torch_harness
+from ..backends.backend import Backend
+from ..controller.hooks import CONTROLLER
+from ..marks import marker
+from ..marks.body import Catalogue
+from ..marks.identity import key_of
+from ..marks.options import SETTINGS
+from ..protocol.orders import TestKey
+from ..rank.world import World
+from . import alone, classes
+
+
+def fits(cls: type) -> bool:
+    return issubclass(cls, getattr(torch_harness.module(), "MultiProcContinuousTest", ()))
+
+
+def refusal(cls: type) -> str | None:
+    base = torch_harness.module().MultiProcContinuousTest
+    return classes.refusal(cls, base, torch_harness.CONTINUOUS_REPLACED, torch_harness.QUEUES)
+
+
+class KeptClass:
+    """The controller's side of one class, from its first test to its last."""
+
+    def __init__(self, cls: type, variable: dict[str, str], before: dict[str, str]) -> None:
+        self.cls = cls
+        # Its own, so that no other class gets these ranks.
+        self.backend = Backend("adopted", backend="gloo")
+        self._started: tuple[int, dict[str, str], set[str]] | None = None
+
+        def start(size: int) -> None:
+            changed, unset = alone.changes(before)
+            self._started = int(size), changed | variable, unset
+
+        self.restore = torch_harness.replace_workers(cls, start)
+
+    def adopt(self, item: pytest.Function) -> None:
+        @functools.wraps(item.obj)
+        def run() -> None:
+            __tracebackhide__ = True
+            if self._started is None:
+                raise pytest_api.make_skip(classes.NOT_STARTED, at_item=True)
+            size, env, unset = self._started
+            settings, test = item.config.stash[SETTINGS], item.instance
+            timeout = settings.timeout or torch_harness.module().get_timeout(test.id())
+            case = marker.Case(self.backend, size, timeout, True, "none", env, rules=settings.rules)
+            item.stash[alone.FATE] = ""
+            body = ContinuousTest(key_of(item), test.id(), unset)
+            item.config.stash[CONTROLLER].run_as_the_call(item, case, body)
+
+        item.obj = run
+
+
+@dataclass(frozen=True)
+class ContinuousTest:
+    """Its body in a rank: the test's method on a new instance, with no `setUp`."""
+
+    is_program: ClassVar[bool] = False
+    test: TestKey
+    test_id: str
+    unset: set[str]
+
+    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+        def run(item: pytest.Function) -> None:
+            __tracebackhide__ = True
+            with _with_skips():
+                torch_harness.run_continuous(item.cls, self.test_id)
+
+        item = classes.without_fixtures(catalogue, self.test, self.unset, run)
+        return item, marker.Case(_backend_of(item.cls), 1)
+
+
+@functools.cache
+def _backend_of(cls: Any) -> Backend:
+    def init(world: World, store: object, timeout: object) -> None:
+        __tracebackhide__ = True
+        with _with_skips():
+            torch_harness.join_group(cls, world.rank, world.size, world.shared_dir / "rendezvous")
+
+    return Backend("adopted", backend="gloo", init=init)
+
+
+@contextlib.contextmanager
+def _with_skips() -> Iterator[None]:
+    """torch's decorators skip by an exit code."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except unittest.SkipTest as skip:
+        raise pytest_api.make_skip(str(skip), at_item=True) from None
+    except SystemExit as leaving:
+        raise classes.skip_for(leaving.code) or leaving from None

@@ -1,0 +1,117 @@
+"""`--c10d-adopt`: hands each test to whatever can adopt it, and says what came of that."""
+
+import collections
+import os
+from collections.abc import Generator
+
+import pytest
+
+from .._compat import torch_harness
+from ..controller.hooks import CONTROLLER
+from ..marks import marker
+from ..marks.options import SETTINGS
+from . import alone, continuous, torch_testcase
+from .spawn import Spawns
+
+_OWN = "it runs on this runner already"
+_NONE_STARTED = "it started no ranks, or did so in a way that the flag leaves alone"
+
+
+class Adoption:
+    """The controller's side."""
+
+    def __init__(self) -> None:
+        self._refusals: dict[type, str | None] = {}
+        self._environment: dict[str, str] = {}
+        self._variable: dict[str, str] = {}
+        self._spawns: Spawns | None = None
+        self._kept: continuous.KeptClass | None = None
+        self._fates: dict[str, str] = {}
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        taken = [item for item in items if self._takes(item)]
+        for item in taken:
+            item.stash[marker.DRIVEN_BY_A_PLUGIN] = True
+        files = list(dict.fromkeys(str(item.path) for item in taken))
+        self._environment = dict(os.environ)
+        self._variable = alone.variable(config, files, diagnose=config.stash[SETTINGS].diagnose)
+        if items and not config.getoption("collectonly"):
+            self._spawns = Spawns(config)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        cls = getattr(item, "cls", None)
+        if cls and self._takes(item) and continuous.fits(cls) and self._kept is None:
+            self._kept = continuous.KeptClass(cls, self._variable, self._environment)
+        return (yield from self._phase(item, is_call=False))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if isinstance(item, pytest.Function) and self._takes(item):
+            if self._kept:
+                self._kept.adopt(item)
+            else:
+                torch_testcase.adopt(item, self._variable, self._environment)
+        return (yield from self._phase(item, is_call=True))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            return (yield from self._phase(item, is_call=False))
+        finally:
+            if self._spawns:
+                self._spawns.end_test()
+            if self._kept and getattr(nextitem, "cls", None) is not self._kept.cls:
+                kept, self._kept = self._kept, None
+                kept.restore()
+                item.config.stash[CONTROLLER].release(kept.backend)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        has_own = marker.is_ranked(item) or marker.RUN_RANKS in getattr(item, "fixturenames", ())
+        vars(report)["c10d_fate"] = item.stash.get(alone.FATE, _OWN if has_own else _NONE_STARTED)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """By the reports, which under xdist is all that this process sees."""
+        self._fates[report.nodeid] = getattr(report, "c10d_fate", _NONE_STARTED)
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        counts = collections.Counter(self._fates.values())
+        terminalreporter.write_line(
+            f"c10d: adopted {counts.pop('', 0)} of {len(self._fates)} tests"
+        )
+        for why, count in counts.most_common():
+            example = next(test for test, fate in self._fates.items() if fate == why)
+            which = example if count == 1 else f"{count} tests, such as {example}"
+            terminalreporter.write_line(f"c10d: not adopted: {which}: {why}")
+
+    def _phase(self, item: pytest.Item, *, is_call: bool) -> Generator[None]:
+        __tracebackhide__ = True
+        if self._spawns is None:
+            return (yield)
+        with self._spawns.during(item, is_call=is_call):
+            return (yield)
+
+    def _takes(self, item: pytest.Item) -> bool:
+        """Whether its class is one of torch's, and can be adopted."""
+        cls = getattr(item, "cls", None)
+        if not (cls and torch_harness.module()):
+            return False
+        if cls not in self._refusals:
+            kind = next((one for one in (torch_testcase, continuous) if one.fits(cls)), None)
+            self._refusals[cls] = kind.refusal(cls) if kind else ""
+        if why := self._refusals[cls]:
+            item.stash[alone.FATE] = f"{cls.__name__} ran on torch's harness: {why}"
+        return why is None

@@ -1,0 +1,243 @@
+"""Adopts `torch.multiprocessing.spawn` and `start_processes`, and through them `elastic_launch`."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing import connection
+from typing import Any
+
+import pytest
+
+from .._compat import multiprocessing_api
+from .._compat.multiprocessing_api import Start
+from ..controller.background import BackgroundTest
+from ..controller.hooks import CONTROLLER
+from ..errors import RankFailure
+from ..launch.torchrun_env import CLUSTER
+from ..marks import marker
+from ..marks.options import SETTINGS
+from ..protocol.reports import Exited
+from ..run_ranks.errand import Errand
+from ..unpatched import unpatched
+from . import alone
+from .spawned_process import SpawnedProcesses
+
+_DEADLINE = 300.0
+"""torch's harness allows its tests as long."""
+
+
+class Spawns:
+    """Takes over the calls that the running test makes."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._open: list[Launch] = []
+        self._variable = alone.variable(config, (), diagnose=config.stash[SETTINGS].diagnose)
+        self.item: pytest.Item | None = None
+        self.is_in_call = False
+        multiprocessing_api.intercept(self._launch_for, self._wait)
+
+    @contextlib.contextmanager
+    def during(self, item: pytest.Item, *, is_call: bool) -> Iterator[None]:
+        """Around a phase. What the test has swallowed or never joined still fails it."""
+        __tracebackhide__ = True
+        self.item, self.is_in_call = item, is_call
+        try:
+            yield
+            for launch in self._open:
+                launch.raise_if_failed()
+        except BaseException:
+            for text in filter(None, (launch.explain() for launch in self._open)):
+                item.add_report_section("call", "diagnosis", text)
+            raise
+        finally:
+            self.item = None
+
+    def end_test(self) -> None:
+        """After teardown, in which a fixture may still join or end them."""
+        while self._open:
+            self._open.pop().close()
+
+    def _launch_for(self, start: Start) -> "Launch | None":
+        item = self.item
+        if not isinstance(item, pytest.Function):
+            return None
+        if why := self._refusal(item, start):
+            item.stash[alone.FATE] = why
+            return None
+        item.stash.setdefault(alone.FATE, "")
+        self._open.append(Launch(item, start, self._variable))
+        return self._open[-1]
+
+    def _refusal(self, item: pytest.Function, start: Start) -> str | None:
+        is_count = type(start.size) is int
+        reasons = {
+            "its processes are forked, and so inherit its state": start.method == "fork",
+            "on Windows, handles cannot be passed to a rank": sys.platform == "win32",
+            "the run is under torchrun": CLUSTER in self._config.stash,
+            "it reads its processes' output with capfd": any(
+                name.startswith("capfd") for name in item.fixturenames
+            ),
+            "a fixture starts processes that may outlive the test": not (
+                self.is_in_call or start.is_joined
+            ),
+            "it starts them from another thread": (
+                threading.current_thread() is not threading.main_thread()
+            ),
+            "it starts no process, or more than --c10d-max-ranks": not (
+                is_count and 1 <= start.size <= self._config.stash[SETTINGS].max_ranks
+            ),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _wait(self, sentinels: Any, timeout: float | None = None) -> Any:
+        """Where `ProcessContext.join` waits."""
+        __tracebackhide__ = True
+        sentinels = list(sentinels)
+        launch = next((one for one in self._open if one.sentinels.intersection(sentinels)), None)
+        if launch is None:
+            return connection.wait(sentinels, timeout)
+        with launch.joining(for_good=timeout is None):
+            return connection.wait(sentinels, timeout)
+
+
+class Launch:
+    """The processes of one call."""
+
+    _ranked: BackgroundTest
+
+    def __init__(self, item: pytest.Function, start: Start, variable: dict[str, str]) -> None:
+        self._item, self._start, self._variable = item, start, variable
+        self._controller = item.config.stash[CONTROLLER]
+        self._pickled: list[bytes] = []
+        self._alive: dict[int, int] = {}
+        """By index, the descriptor whose closing tells of the exit."""
+        self._statuses: dict[int, int] = {}
+        self._has_ended = threading.Event()
+        self._is_running = self._is_joining = self._is_torchs_to_tell = False
+        self._failure: RankFailure | None = None
+        self._handler: Any = None
+        self.sentinels: set[int] = set()
+        self._explanation = ""
+
+    def add(self, pickled: bytes) -> tuple[int, int]:
+        __tracebackhide__ = True
+        index = len(self._pickled)
+        sentinel, self._alive[index] = os.pipe()
+        self.sentinels.add(sentinel)
+        self._pickled.append(pickled)
+        if len(self._pickled) == self._start.size:
+            self._begin()
+        return index, sentinel
+
+    def pid(self, index: int) -> int:
+        return self._ranked.pids[index]
+
+    def status(self, index: int) -> int | None:
+        return self._statuses.get(index)
+
+    @contextlib.contextmanager
+    def joining(self, *, for_good: bool) -> Iterator[None]:
+        __tracebackhide__ = True
+        self._is_joining = True
+        try:
+            self._ranked.be_patient(not (for_good or self._start.is_joined))
+            # The test waits, so none of its code runs.
+            with unpatched():
+                yield
+            self.raise_if_failed()
+        finally:
+            self._is_joining = False
+
+    def raise_if_failed(self) -> None:
+        __tracebackhide__ = True
+        self._finish_if_over()
+        if self._failure:
+            raise self._failure
+
+    def explain(self) -> str:
+        """What the diagnosis found, where torch had an exception of its own to raise."""
+        self._finish_if_over()
+        return self._explanation
+
+    def close(self) -> None:
+        if self._is_running:
+            self._ranked.kill()
+            self._finish()
+        self._tell_exits()
+
+    def _begin(self) -> None:
+        __tracebackhide__ = True
+        item, settings = self._item, self._item.config.stash[SETTINGS]
+        timeout = settings.timeout or _DEADLINE
+        case = marker.Case(alone.NO_BACKEND, self._start.size, timeout, False, "process")
+        errand, changed = Errand.of(item, case, self._controller.environment, with_marks=False)
+        body = SpawnedProcesses(errand, dict(os.environ), tuple(self._pickled))
+        case = replace(case, env=changed | self._variable, rules=settings.rules)
+        self._ranked = ranked = self._controller.in_the_background(item, case, body)
+        try:
+            self._decide(ranked.setup)
+        except BaseException:
+            ranked.teardown()
+            self._tell_exits()
+            raise
+        ranked.be_patient(not self._start.is_joined)
+        # The test may be waiting for something else, such as a queue that they will never fill.
+        self._handler = signal.signal(signal.SIGURG, self._on_signal)
+        self._is_running = True
+        ranked.start(self._on_exit, self._on_end)
+
+    def _decide(self, action: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        self._controller.decide_by(self._item, self._ranked, action)
+
+    def _finish_if_over(self) -> None:
+        __tracebackhide__ = True
+        if len(self._statuses) == self._start.size:
+            self._finish()
+
+    def _finish(self) -> None:
+        __tracebackhide__ = True
+        if not self._is_running:
+            return
+        self._is_running = False
+        self._has_ended.wait()
+        if signal.getsignal(signal.SIGURG) == self._on_signal:
+            signal.signal(signal.SIGURG, self._handler)
+        try:
+            self._decide(self._ranked.finish)
+        except RankFailure as failure:
+            if self._is_torchs_to_tell:
+                self._explanation = str(failure)
+            else:
+                self._failure = failure
+
+    def _on_exit(self, index: int, exited: Exited) -> None:
+        self._statuses[index] = -signal.SIGKILL if exited.status is None else exited.status
+        os.close(self._alive.pop(index))
+
+    def _on_end(self) -> None:
+        self._is_torchs_to_tell = any(self._statuses.values())
+        must_tell = self._ranked.has_failed() and not self._is_torchs_to_tell
+        self._tell_exits()
+        self._has_ended.set()
+        if must_tell:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    def _tell_exits(self) -> None:
+        """Of the processes that were given up on. All statuses come first, for whoever wakes."""
+        left, self._alive = self._alive, {}
+        self._statuses.update(dict.fromkeys(left, -signal.SIGKILL))
+        for descriptor in left.values():
+            os.close(descriptor)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        __tracebackhide__ = True
+        if self._is_running and self._has_ended.is_set() and not self._is_joining:
+            self.raise_if_failed()
+        if callable(self._handler):
+            self._handler(number, frame)
