@@ -88,6 +88,13 @@ def adopt():
     yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.0f}x faster"
 
 
+def spawn():
+    peer = torchs("spawned.py", TESTS=7).each_further()
+    own = ours("spawned.py", "--c10d-adopt", TESTS=101).each_further()
+    title = "Each further `mp.spawn` test, adopted"
+    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+
+
 def script():
     def launched():
         with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
@@ -172,7 +179,7 @@ def long_run():
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, script, imports),
+        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, spawn, script, imports),
         *(memory, scale, tracing, rules, long_run),
     )
 }

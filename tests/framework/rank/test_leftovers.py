@@ -22,7 +22,7 @@ def test_what_is_right_passes(run):
 def test_an_unmatched_call_fails_its_own_test(run, call):
     result = run[f"test_unmatched[gloo-2-{call}]"]
     assert (result.outcome, result.when) == ("failed", "call")
-    named = "a collective issued from C++" if call == "C++" else call
+    named = "all_reduce (a functional collective)" if call == "C++" else call
     assert result.text.startswith(f"unmatched call: rank 0 issued {named}, which rank 1 never")
 
 
