@@ -54,7 +54,7 @@ def oversized(send: Transfer, receive: Transfer) -> str:
     return (
         f"the receive buffer is larger than its message: {_transfer(send, receive)}. "
         f"The last {_elements(receive.call) - _elements(send.call)} of its "
-        f"{receive.call.size} elements keep what they held, and NCCL may hang on it"
+        f"{receive.call.size} elements are not part of it, and NCCL may hang or overwrite them"
     )
 
 

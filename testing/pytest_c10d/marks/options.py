@@ -52,7 +52,7 @@ _SINGLE = {
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
 }
 _FLAGS = {
-    "adopt": "run subclasses of torch's own MultiProcessTestCase on this runner",
+    "adopt": "take over the ranks of mp.spawn, elastic_launch and torch's own test classes",
     "share-gpu": "let several ranks share a GPU when there are too few",
     "torchrun-env": "give ranks the variables that torchrun would, unless a test's marker says no",
 }

@@ -79,7 +79,7 @@ def _of_pair(send: Half, receive: Half, instead: Half | None) -> Breach | None:
         return Breach(
             "recv-size",
             f"a {send[1].title} of {send[1].size} elements meets a buffer of {receive[1].size}, "
-            "which hangs or leaves stale data",
+            "which hangs, or fills the buffer with wrong data",
             "receive into a buffer of the message's size; send that size first if it varies",
             both,
             "by size and transport",
