@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,8 +14,9 @@ from rich.console import Console
 
 from ..errors import Misuse, StartError
 from ..launch.torchrun_env import is_follower
+from ..marks import options
 from ..report import environment, wording
-from . import check, discover, doctor
+from . import check, discover, doctor, fuzz
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"
 _LOG_WIDTH = 180
@@ -45,7 +47,16 @@ def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
         return check.run(_console(), given.backend, given.setup, given.only, given.report, rest)
     if given.command == "discover":
         return discover.run(_console(stderr=True), given.backend, given.setup, given.output, rest)
+    if given.command == "fuzz":
+        seed = secrets.randbelow(10**6) if given.seed is None else given.seed
+        return fuzz.run(_console(), given.backend, given.setup, given.seconds, seed, rest)
     return doctor.run(_console(), given.backend, given.setup, rest)
+
+
+def seconds(text: str) -> float:
+    if not options.is_seconds(value := float(text)):
+        raise argparse.ArgumentTypeError(options.SECONDS_WANTED)
+    return value
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -90,6 +101,14 @@ def _parser() -> argparse.ArgumentParser:
     discovering.add_argument("backend", metavar="BACKEND", help=_BACKEND)
     discovering.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="write the file here, if there is none"
+    )
+    fuzzing = add("fuzz", "search for calls that a backend gets wrong, and write them as a test")
+    fuzzing.add_argument("backend", metavar="BACKEND", help=_BACKEND)
+    fuzzing.add_argument(
+        "--seconds", metavar="N", type=seconds, default=60.0, help="how long (default: 60)"
+    )
+    fuzzing.add_argument(
+        "--seed", metavar="N", type=int, help="repeat a search (default: a new one)"
     )
     doctoring = add("doctor", "say what can run on this machine, and why the rest cannot")
     doctoring.add_argument("backend", metavar="BACKEND", nargs="?", help="try only this backend")

@@ -63,3 +63,40 @@ class Meter:
     def end(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+class Countdown:
+    """The same for work that lasts a given time."""
+
+    def __init__(self, console: Console, seconds: float) -> None:
+        self._console, self._seconds = console, seconds
+        self._begun = self._shown = time.monotonic()
+        self._bar = Progress(
+            BarColumn(20),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", style="dim"),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task("starting ranks", total=seconds)
+
+    def __enter__(self) -> "Countdown":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._console.is_interactive:
+            self._bar.stop()
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() - self._begun >= self._seconds
+
+    def show(self, text: str) -> None:
+        now = time.monotonic()
+        self._bar.update(self._task, description=text, completed=now - self._begun, refresh=True)
+        if not self._console.is_interactive and now - self._shown >= _SECONDS_BETWEEN_LINES:
+            self._shown = now
+            terminal.say(self._console, f"{now - self._begun:.0f} of {self._seconds:g} s: {text}")

@@ -23,7 +23,15 @@ SUITES = Path(__file__).parent / "suites"
 class Session:
     """Stands in for pytest's terminal output, unless an option asks for something in that."""
 
-    def __init__(self, console: Console, command: Sequence[str], *, verbose: bool = False) -> None:
+    def __init__(
+        self,
+        console: Console,
+        command: Sequence[str],
+        *,
+        verbose: bool = False,
+        has_meter: bool = True,
+    ) -> None:
+        self._has_meter = has_meter
         self._console = console
         self._command = tuple(command)
         self._verbose = verbose
@@ -36,7 +44,12 @@ class Session:
         """What each test recorded, by its id."""
 
     def main(
-        self, tests: Sequence[str], backends: Sequence[str], setup: str | None, args: Sequence[str]
+        self,
+        tests: Sequence[str],
+        backends: Sequence[str],
+        setup: str | None,
+        args: Sequence[str],
+        plugins: Sequence[object] = (),
     ) -> int:
         arguments = [
             *(f"{SUITES}/{name}" for name in tests),
@@ -52,7 +65,7 @@ class Session:
         if is_follower():
             garbage.resume(self._threshold)
         try:
-            return pytest.main(arguments, plugins=[self])
+            return pytest.main(arguments, plugins=[self, *plugins])
         finally:
             garbage.resume(self._threshold)
             self._end_meter()
@@ -77,7 +90,7 @@ class Session:
         self._verbose = (self._verbose or _asks_for_pytests_output(config)) and not is_follower()
         if not self._verbose:
             pytest_api.silence_terminal(config)
-            self._meter = Meter(self._console)
+            self._meter = Meter(self._console) if self._has_meter else None
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

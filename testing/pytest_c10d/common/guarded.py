@@ -45,8 +45,16 @@ class Guarded:
         self.tensor = self._inside(self._memory)
 
     def move_into(self, other: "Guarded") -> None:
-        """Take over the memory and tensor of a buffer of the same form."""
-        self._memory, self.tensor = other._memory.copy_(self._memory), other.tensor
+        """Take over another buffer's memory, resized to fit, and its tensor if the dtype allows."""
+        self._memory = other._memory.resize_(len(self._memory)).copy_(self._memory)
+        self.tensor = self._inside(self._memory)
+        if other._dtype == self._dtype:
+            storage = self._memory.untyped_storage()
+            self.tensor = other.tensor.set_(storage, self._offset, self._shape, self._strides)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._memory)
 
     def take(self) -> None:
         """Keep what the memory holds now for `check`, and put it to another use as a caller may."""

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..backends.capabilities.comm import DTYPES
 from . import support, wording
 from .records import Result, Run
 
@@ -20,17 +21,18 @@ _STYLES = {
     "error": "red",
 }
 _FAILED = "bold red"
-_LEAST_COLUMN = max(map(len, support.MARKS.values()))
+_MOST_COLUMNS = 100
+_SHORTER = {"float8_": "", "e4m3fn": "e4m3", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
 def show(run: Run, console: Console) -> None:
     tables = support.tables(run)
     for table in tables:
         say(console, f"\n{wording.one_line(table.title)}", "bold")
-        for part in _parts(table, console.width):
+        for part in _parts(table, min(console.width, _MOST_COLUMNS)):
             console.print(part)
     if tables:
-        console.print(Text(support.LEGEND, "dim"))
+        console.print(Text(support.LEGEND, "dim"), width=min(console.width, _MOST_COLUMNS))
     if run.tests:
         console.print()
         console.print(_areas(run))
@@ -62,18 +64,25 @@ def _parts(table: support.Table, width: int) -> Iterator[Table]:
     room = width - max(len(wording.one_line(name)) for name in table.rows)
     groups: list[list[int]] = [[]]
     left = room
-    for index, column in enumerate(table.columns):
-        needed = max(len(column), _LEAST_COLUMN) + 1
+    headings = [_heading(column) for column in table.columns]
+    for index, heading in enumerate(headings):
+        needed = max(len(heading), *(len(_mark(row[index])) for row in table.rows.values())) + 1
         if needed > left and groups[-1]:
             groups.append([])
             left = room
         groups[-1].append(index)
         left -= needed
     for group in groups:
-        part = _grid("", [table.columns[index] for index in group], "center")
+        part = _grid("", [headings[index] for index in group], "center")
         for name, cells in table.rows.items():
             part.add_row(Text(wording.one_line(name)), *(_mark(cells[index]) for index in group))
         yield part
+
+
+def _heading(column: str) -> str:
+    for long, short in _SHORTER.items() if column in DTYPES else ():
+        column = column.replace(long, short)
+    return column
 
 
 def _mark(test: Result | None) -> Text:

@@ -17,9 +17,8 @@ import pytest
 from pytest_c10d import World
 from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
 from pytest_c10d.cli.suites import features
-from pytest_c10d.common.comm.kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS, Call
+from pytest_c10d.common.comm.kit.call import COLLECTIVES, DEFINED_ON, OPERATIONS, REDUCTIONS, Call
 from pytest_c10d.common.comm.kit.party import Party
-from pytest_c10d.common.comm.support import _DEFINED_ON
 
 pytestmark = pytest.mark.ranks(2, timeout=15)
 
@@ -99,7 +98,7 @@ def test_dtype(prober: Prober, operation: str, dtype: str) -> None:
 @pytest.mark.parametrize("operation", REDUCTIONS)
 def test_reduce_op(prober: Prober, operation: str, reduce_op: str) -> None:
     control = prober.working(operation)
-    for dtype in _DEFINED_ON[reduce_op]:
+    for dtype in DEFINED_ON[reduce_op]:
         if not prober.call(
             (operation, reduce_op, dtype), control.but(dtype=dtype, reduce_op=reduce_op)
         ):

@@ -10,7 +10,9 @@ from .arguments import ArgumentTests
 from .barrier import BarrierTests
 from .collectives import CollectiveTests
 from .functional import FunctionalTests
+from .generated import GeneratedTests
 from .groups import GroupTests
+from .interfaces import InterfaceTests
 from .layouts import LayoutTests
 from .leaks import LeakTests
 from .objects import ObjectTests
@@ -27,6 +29,8 @@ from .work import WorkTests
 @pytest.mark.ranks(2, timeout=30)
 @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
 class AbstractCommTest(
+    GeneratedTests,
+    InterfaceTests,
     ProcessExitTests,
     LeakTests,
     FunctionalTests,

@@ -8,7 +8,7 @@ from pytest_c10d import World
 
 from ..compare import as_bytes
 from .kit.call import COLLECTIVES, OPERATIONS, TRANSFERS
-from .kit.marks import each
+from .kit.marks import each, selected_by
 from .kit.party import Party
 
 # Around the sizes at which backends change algorithm, start a new chunk or overflow a counter.
@@ -31,6 +31,7 @@ class CollectiveTests:
         """Tensors of every length arrive unchanged between every pair of ranks."""
         _check_lengths(Party(world), operation)
 
+    @selected_by(COLLECTIVES)
     @pytest.mark.ranks(7)
     def test_collectives_on_seven_ranks(self, world: World) -> None:
         """Trees and rings are right where they are several levels deep, and not full."""

@@ -6,7 +6,7 @@ import pytest
 from pytest_c10d import World
 
 from .kit.call import COLLECTIVES, OPERATIONS, Call
-from .kit.marks import each
+from .kit.marks import each, selected_by
 from .kit.party import Party
 
 _MOST_USED = ("all_reduce", "broadcast", "all_gather", "reduce", "gather", "scatter", "send")
@@ -59,6 +59,7 @@ class SequenceTests:
             exchange.check()
             previous = exchange
 
+    @selected_by(COLLECTIVES)
     @pytest.mark.ranks(3, isolation="none")
     def test_mixed_sequence(self, world: World) -> None:
         """Different collectives in flight together, blocking ones among them, stay apart."""

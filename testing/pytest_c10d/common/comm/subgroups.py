@@ -9,7 +9,7 @@ from pytest_c10d import World
 from .. import compat
 from .kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS
 from .kit.exchange import Exchange
-from .kit.marks import each, needing
+from .kit.marks import each, needing, selected_by
 from .kit.party import Party, subgroups
 from .kit.plans import PLANS
 
@@ -19,6 +19,7 @@ _TO_CONNECT = timedelta(seconds=0.9)
 class SubgroupTests:
     """Operations in groups other than the world."""
 
+    @selected_by(["all_reduce", "broadcast"])
     def test_new_group(self, world: World) -> None:
         """Groups of everyone and of one rank run collectives, or are declared and refused."""
         party = Party(world)
@@ -98,6 +99,7 @@ class SubgroupTests:
     )
     @pytest.mark.ranks(init=False)
     @pytest.mark.c10d_needs("subgroups")
+    @selected_by(COLLECTIVES)
     def test_non_member(self, world: World, level: str) -> None:
         """A collective on a group that one is not in warns and leaves the tensors alone."""
         if error := Party(world).refusal(world.init_group):

@@ -8,22 +8,12 @@ import torch.distributed as dist
 from pytest_c10d import World
 from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
 
-from .kit.call import OPERATIONS, REDUCTIONS, TRANSFERS, Call
+from .kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import needing, reusing_ranks
 from .kit.party import Party
 
 # Few backends compute with these, so that only their own cells try to.
 _RARE = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
-_FLOATS = ("float32", "float16", "bfloat16", "float64")
-_COMPLEX = ("complex64", "complex128")
-_INTEGERS = ("int32", "int8", "uint8", "int16", "int64", "bool")
-_DEFINED_ON = {
-    "SUM": _FLOATS + _COMPLEX + _INTEGERS,
-    "AVG": _FLOATS + _COMPLEX,
-    "PREMUL_SUM": _FLOATS,
-    **dict.fromkeys(("PRODUCT", "MIN", "MAX"), _FLOATS + _INTEGERS),
-    **dict.fromkeys(("BAND", "BOR", "BXOR"), _INTEGERS),
-}
 
 
 class SupportTests:
@@ -49,7 +39,7 @@ class SupportTests:
     def test_reduce_op(self, world: World, operation: str, reduce_op: str) -> None:
         """The reduce op is right on each dtype it is defined for, or is declared and refused."""
         party = Party(world)
-        call = _check_reduce_op(party, operation, reduce_op, _DEFINED_ON[reduce_op])
+        call = _check_reduce_op(party, operation, reduce_op, DEFINED_ON[reduce_op])
         # Short and long tensors often take paths of their own.
         party.check(call.but(shape=(1,), root=0, async_op=not call.async_op))
         party.check(call.but(shape=(2**20 // getattr(torch, call.dtype).itemsize + 3,)))
@@ -66,7 +56,7 @@ class SupportTests:
     def test_reduce_op_counts_every_rank(self, world: World, reduction: str, op: str) -> None:
         """Each rank's input enters the result once, whatever the number of ranks."""
         usual = ("float32", "float16", "int64", "bool")
-        _check_reduce_op(Party(world), reduction, op, [n for n in usual if n in _DEFINED_ON[op]])
+        _check_reduce_op(Party(world), reduction, op, [n for n in usual if n in DEFINED_ON[op]])
 
 
 def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Sequence[str]) -> Call:

@@ -7,12 +7,13 @@ import pytest
 from pytest_c10d import Backend, KnownFailure
 
 from .construction import ConstructionTests
+from .parallelism import ParallelismTests
 from .sharding import ShardingTests
 
 
 @pytest.mark.ranks(4, timeout=120)
 @pytest.mark.c10d_needs("device_mesh", "subgroups")
-class AbstractDeviceMeshTest(ConstructionTests, ShardingTests):
+class AbstractDeviceMeshTest(ParallelismTests, ConstructionTests, ShardingTests):
     """Subclass it as `Test...`, and set `backend`."""
 
     backend: Backend | str | None = None

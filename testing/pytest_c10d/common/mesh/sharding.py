@@ -16,7 +16,7 @@ from .layouts import coordinate, from_groups, grid
 _NAMES = ("replicate", "shard")
 
 
-def _needs_sharding(test: Any) -> Any:
+def needs_sharding(test: Any) -> Any:
     for operation in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
         test = pytest.mark.c10d_needs("functional", operation, "float32")(test)
     return test
@@ -36,7 +36,7 @@ def _local_part(whole: Tensor, placements: Sequence[Any], layout: Tensor, world:
 class ShardingTests:
     """Tensors and models spread over a mesh."""
 
-    @_needs_sharding
+    @needs_sharding
     @pytest.mark.c10d_needs("scatter")
     @pytest.mark.c10d_needs("broadcast")
     @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["1d", "2d"])
@@ -58,7 +58,7 @@ class ShardingTests:
             assert_values(tensor.to_local(), wanted, f"redistribute from {before} to {after}")
             assert_values(tensor.full_tensor(), whole, f"full_tensor from {after}")
 
-    @_needs_sharding
+    @needs_sharding
     def test_mesh_dtensor_partial(self, world: World) -> None:
         """Partial sums are reduced along the right dimension, to a shard or a replica."""
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -73,7 +73,7 @@ class ShardingTests:
             wanted = {"sum": _local_part(total, after, layout, world)}
             training.assert_tensors(world, got, wanted, f"redistribute to {after}: shard")
 
-    @_needs_sharding
+    @needs_sharding
     @pytest.mark.ranks(4, 6)
     @pytest.mark.c10d_needs("fsdp")
     def test_mesh_hybrid_sharded_training(self, world: World) -> None:
@@ -89,13 +89,13 @@ class ShardingTests:
             model.zero_grad()
             training.squared_error(model, batches[world.rank]).backward()
             training.mean_gradients(twin, training.squared_error, batches, world.size)
-            got, wanted = _gathered(training.gradients(model)), training.gradients(twin)
+            got, wanted = gathered(training.gradients(model)), training.gradients(twin)
             training.assert_tensors(world, got, wanted, f"fully_shard, step {step}: gradient")
             training.descend(model)
             training.descend(twin)
-        got = _gathered(dict(model.named_parameters()))
+        got = gathered(dict(model.named_parameters()))
         training.assert_tensors(world, got, dict(twin.named_parameters()), "fully_shard: value")
 
 
-def _gathered(shards: dict[str, Any]) -> dict[str, Tensor]:
+def gathered(shards: dict[str, Any]) -> dict[str, Tensor]:
     return {name: shard.full_tensor() for name, shard in shards.items()}

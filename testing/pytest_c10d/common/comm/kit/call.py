@@ -23,6 +23,17 @@ TRANSFERS = ("send", "recv", "batch_isend_irecv")
 OPERATIONS = (*COLLECTIVES, *TRANSFERS)
 FROM_ROOT = ("broadcast", "scatter", "send")
 ROOTED = (*FROM_ROOT, "reduce", "gather", "recv")
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
+_COMPLEX = ("complex64", "complex128")
+_INTEGERS = ("int32", "int8", "uint8", "int16", "int64", "bool")
+DEFINED_ON = {
+    "SUM": _FLOATS + _COMPLEX + _INTEGERS,
+    "AVG": _FLOATS + _COMPLEX,
+    "PREMUL_SUM": _FLOATS,
+    **dict.fromkeys(("PRODUCT", "MIN", "MAX"), _FLOATS + _INTEGERS),
+    **dict.fromkeys(("BAND", "BOR", "BXOR"), _INTEGERS),
+}
+"""The dtypes that each reduce op is tried on."""
 
 # Longer tensors repeat with this period. It is prime, so a misplaced chunk still shows.
 _PERIOD = 2053

@@ -14,6 +14,8 @@ from ...guarded import Guarded, Layout, poison
 from ...seeded import PREMUL_FACTOR, Wanted
 from .call import Call, Table
 
+_FILLER = 0x5A
+
 
 class Exchange:
     """`plans` fills it in. Then `start`, `wait` and `check`."""
@@ -93,9 +95,20 @@ class Exchange:
         return [buffer.tensor for buffer, _, _ in self._buffers]
 
     def move_into(self, earlier: "Exchange") -> None:
-        """Use the very tensors of an earlier call of the same form."""
-        for (mine, _, _), (theirs, _, _) in zip(self._buffers, earlier._buffers, strict=True):
+        """Use the very tensors of an earlier call, as many as it had."""
+        for (mine, _, _), (theirs, _, _) in zip(self._buffers, earlier._buffers, strict=False):
             mine.move_into(theirs)
+
+    def drop_tensors(self) -> None:
+        """Keep only the handles, and take as much memory again, which the call must leave alone."""
+        lengths = [buffer.nbytes for buffer, _, _ in self._buffers]
+        for held in (self._buffers, self.outputs, self._steps):
+            held.clear()
+        for length in lengths:
+            filler = torch.full((length,), _FILLER, dtype=torch.uint8)
+            self._buffer(
+                filler, Wanted(filler), "whole", "memory taken after its tensors were dropped"
+            )
 
     def start(self, repeat: int | None = None) -> None:
         __tracebackhide__ = True

@@ -1,11 +1,13 @@
 """Marks that give a test one item for each operation."""
 
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeVar
 
 import pytest
 
 from .call import needs_of
+
+_Test = TypeVar("_Test", bound=Callable[..., None])
 
 
 def reusing_ranks(operation: str) -> list[pytest.MarkDecorator]:
@@ -15,6 +17,16 @@ def reusing_ranks(operation: str) -> list[pytest.MarkDecorator]:
 
 def needing(operation: str, *names: str) -> pytest.MarkDecorator:
     return pytest.mark.c10d_needs(*needs_of(operation), *names)
+
+
+def selected_by(operations: Iterable[str]) -> Callable[[_Test], _Test]:
+    """For a test of several operations, which -k then finds by the name of each."""
+
+    def decorate(test: _Test) -> _Test:
+        vars(test).update(dict.fromkeys(operations, True))
+        return test
+
+    return decorate
 
 
 def each(

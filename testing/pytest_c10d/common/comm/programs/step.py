@@ -1,0 +1,46 @@
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..kit.call import Call
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a program, and how it is made."""
+
+    call: Call
+    group: tuple[int, ...] = ()
+    """The members of a subgroup, or none for the default group."""
+    buffers: Literal["fresh", "reused", "dropped"] = "fresh"
+    """`reused` are the last call's very tensors, resized to fit. `dropped` ones are let go while
+    the call is in flight, by every member but the call's root."""
+    thread: bool = False
+    """Whether a new thread makes the call."""
+    then: Literal["go on", "wait", "wait backwards"] = "go on"
+    """What becomes of the calls in flight. The program's end waits for them too."""
+
+    def but(self, **changes: Any) -> "Step":
+        """With other values for fields of its own or of its call."""
+        own = {name: changes.pop(name) for name in list(changes) if name in _FIELDS}
+        return dataclasses.replace(self, call=self.call.but(**changes), **own)
+
+    def __repr__(self) -> str:
+        call = ", ".join([repr(self.call.operation), *_unusual(self.call)])
+        return f"Step({', '.join([f'Call({call})', *_unusual(self)])})"
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Step)]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps, and the number of ranks that they are for."""
+
+    size: int
+    steps: tuple[Step, ...]
+
+
+def _unusual(value: Call | Step) -> list[str]:
+    given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value)[1:])
+    return [f"{field.name}={one!r}" for field, one in given if one != field.default]
