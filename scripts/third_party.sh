@@ -4,6 +4,7 @@
 #
 #   scripts/third_party.sh commux|torchft [arguments for the check]
 #
+# With COMMAND=fuzz it searches instead.
 # Needs Linux, and micromamba for commux. Environments go into ENVIRONMENTS (default .venv-others).
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
@@ -33,4 +34,4 @@ esac
 install --editable "$root"
 
 PYTHONPATH=$root/examples/third_party timeout 3600 \
-  "$prefix/bin/c10d-test" check "${name}_backend:${name^^}" "${@:2}"
+  "$prefix/bin/c10d-test" "${COMMAND:-check}" "${name}_backend:${name^^}" "${@:2}"

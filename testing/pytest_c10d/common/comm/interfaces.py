@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
@@ -46,6 +47,9 @@ class InterfaceTests:
     def test_all_reduce_in_split_group(self, world: World) -> None:
         """`split_group` gives each rank its part and leaves the parent usable, or is refused."""
         everyone, parts = Party(world), [[0, 3], [1, 2]]
+        # torch splits only a group that is bound to a device, by its index.
+        assert dist.group.WORLD is not None
+        dist.group.WORLD.bound_device_id = torch.device(world.device.type, world.device.index or 0)
         everyone.check(everyone.call("all_reduce"))
         group = _unless_refused(
             everyone, "split_group", lambda: dist.distributed_c10d.split_group(split_ranks=parts)
