@@ -1,21 +1,24 @@
 """NCCL, and RCCL on ROCm, which torch calls by the same name.
 
-All of it is read from torch's and NCCL's sources. It has never been run on a GPU.
+It is read from torch's and NCCL's sources. docs/platforms.md says how much has run on a GPU.
 """
 
 from .backend import Backend
 from .known_failure import Kind, KnownFailure
 
 
-def _read(
+def _defect(
     test: str,
     cases: str,
     reason: str,
     issue: int | None = None,
     kind: Kind | tuple[Kind, ...] = "wrong",
+    *,
+    is_seen: bool = False,
 ) -> list[KnownFailure]:
     link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
-    reason += "; read from the source, not seen on a GPU"
+    # Even what was seen is lenient: that was one release, with ranks that shared a GPU.
+    reason += "; seen with torch 2.11" if is_seen else "; read from the source, not seen on a GPU"
     return [
         KnownFailure(
             f"AbstractCommTest::{test}[*-{case}]", reason, link=link, kind=kind, strict=False
@@ -26,39 +29,42 @@ def _read(
 
 _RAW_MEMORY = "the layout is not checked, and the tensor is taken for contiguous memory"
 _DEFECTS = (
-    *_read(
+    *_defect(
         "test_reduce_op",
         "PREMUL_SUM",
         "for bfloat16, half of a float32 factor is read as the factor",
         190745,
     ),
-    *_read(
+    *_defect(
         "test_reduce_op_counts_every_rank",
         "1-reduce_scatter*-PREMUL_SUM",
         "on one rank, reduce_scatter is a copy that ignores the factor",
         170922,
+        is_seen=True,
     ),
-    *_read("test_strided", "scatter reduce_scatter_single", _RAW_MEMORY),
-    *_read("test_transposed", "reduce_scatter_single", _RAW_MEMORY),
-    *_read(
+    *_defect("test_strided", "scatter reduce_scatter_single", _RAW_MEMORY, is_seen=True),
+    *_defect("test_transposed", "reduce_scatter_single", _RAW_MEMORY, is_seen=True),
+    *_defect(
         "test_bad_list_length",
         "all_gather reduce_scatter all_to_all",
         "the list's length is not checked, so memory past it is used",
         kind=("wrong", "error", "hang", "crash"),
+        is_seen=True,
     ),
-    *_read(
+    *_defect(
         "test_indivisible_length",
         "all_to_all_single",
         "equal splits are not checked to divide the length",
         101380,
+        is_seen=True,
     ),
-    *_read(
+    *_defect(
         "test_future",
         "scatter gather",
         "off the root, the future holds an undefined tensor, and so raises or orders nothing",
         kind=("wrong", "error"),
     ),
-    *_read(
+    *_defect(
         "test_dtype",
         "*reduce*-float8_* broadcast-float8_* all_gather*-float8_*",
         "GPUs before sm90 refuse float8 in reductions, and with some NCCL releases elsewhere",

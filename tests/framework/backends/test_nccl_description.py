@@ -7,7 +7,7 @@ def test_what_was_only_read_is_lenient_and_says_so():
     assert NCCL.known_failures
     for entry in NCCL.known_failures:
         assert not entry.is_strict("2.13")
-        assert "not seen on a GPU" in entry.reason
+        assert entry.reason.endswith(("not seen on a GPU", "seen with torch 2.11"))
 
 
 def test_each_known_failure_matches_a_test(project):

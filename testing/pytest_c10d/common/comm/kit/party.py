@@ -79,7 +79,9 @@ class Party:
         try:
             action()
         except Exception as error:
-            told = peers.share(self.world, topic, "raised", self.members, seconds=peers.PATIENCE)
+            # A peer's first call on a GPU loads kernels before it gets as far as refusing.
+            patience = peers.PATIENCE * (1 if self.world.device.type == "cpu" else 10)
+            told = peers.share(self.world, topic, "raised", self.members, seconds=patience)
             if told is None or not all(told.values()):
                 # The others hang or went on, so this is no clean refusal.
                 raise
