@@ -117,6 +117,8 @@ class Execution:
         self._pools.reap()
         if verdict.outcome != "passed":
             return verdict
+        if body.is_program or self._pool.isolation != "process":
+            self._pools.stand_by(self._pool)
         self._deadline = self._clock() + self._timeout
         return self._decide(self._step("setup"))
 
@@ -170,6 +172,9 @@ class Execution:
         is_whole &= not (self._is_left_open and "nccl" in self._backends)
         self._end_the_frozen()
         self._supervisor.send(Leave(limit, exit, is_whole, self._is_red))
+        if self._deadline is not None:
+            # Gloo sleeps as its group is destroyed, which leaves the cores to the next ranks.
+            self._pools.stand_by(self._pool)
         verdict = self._decide(self._gather("leave", limit, limit))
         if exit or self._has_failed or self._supervisor.departed:
             self._pools.dismiss(self._pool)

@@ -41,6 +41,8 @@ class Pools:
         self._kept: dict[object, Pool] = {}
         self._leaving: list[RankProcess] = []
         self._remains: list[Pool] = []
+        self._replaced: set[object] = set()
+        """The keys of kept pools that a test has cost its ranks."""
         self.leader: Leader | None = None
         """Under torchrun, the way to the other launched processes."""
         self.notes = local.notes
@@ -89,6 +91,11 @@ class Pools:
             pool.ranks += launcher.start(case.size - len(pool.ranks))
         return dataclasses.replace(pool, ranks=pool.ranks[: case.size], launcher=launcher)
 
+    def stand_by(self, pool: Pool) -> None:
+        """Have spares ready. Spawned ones are dear, so only a run that has needed some gets any."""
+        if self._local.start == "fork" or pool.key in self._replaced:
+            pool.launcher.stand_by(len(pool.ranks))
+
     def take_pools(self, *, everything: bool) -> list[Pool]:
         """Gives up those that cannot serve again: broken ones, and the least recently used."""
         surplus = list(self._kept)[:-_MOST_POOLS]
@@ -106,6 +113,8 @@ class Pools:
 
     def dismiss(self, used: Pool) -> None:
         """Be done with a test's ranks. The rest of their pool is left to be retired."""
+        if used.key in self._kept:
+            self._replaced.add(used.key)
         pool = self._kept.pop(used.key, used)
         self._leaving += (rank for n, rank in enumerate(used.ranks) if n not in used.ended)
         if len(pool.ranks) > len(used.ranks):

@@ -11,6 +11,8 @@ from ..protocol.orders import Order
 from ..protocol.reports import Heard, Imports
 from .files import RankFiles
 
+MOST_SPARES = 4
+
 
 class RankProcess(Protocol):
     """A process that can be a rank. It first reports the phase "start"."""
@@ -39,6 +41,9 @@ class Launcher(Protocol):
 
     def start(self, count: int) -> list[RankProcess]:
         """Begin to start processes, without waiting for them."""
+
+    def stand_by(self, count: int) -> None:
+        """Begin to start spares, for a later `start` of so many."""
 
     def learn(self, imports: Imports) -> None:
         """Hear of modules that a rank had to import."""

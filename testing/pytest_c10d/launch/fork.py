@@ -14,12 +14,11 @@ from ..protocol.orders import Order
 from ..protocol.reports import Exited, Heard, Imports
 from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
 from . import torchrun_env
-from .base import Channel, RankProcess
+from .base import MOST_SPARES, Channel, RankProcess
 from .files import RankFiles
 from .interpreter import Interpreter
 from .workspace import Workspace
 
-_MOST_SPARES = 4
 _REAP_SECONDS = 10
 
 
@@ -49,14 +48,14 @@ class ForkLauncher:
             self._import_pending()
         if not all(spare.is_alive() for spare in self._spares):
             self._drop_spares()
-        # The next test's ranks are forked while this one runs.
-        missing = count + min(count, _MOST_SPARES) - len(self._spares)
-        self._spares += [
-            self._template.fork(self._workspace.new_path("rank")) for _ in range(missing)
-        ]
+        self._fork_up_to(count)
         ranks: list[RankProcess] = list(self._spares[:count])
         del self._spares[:count]
         return ranks
+
+    def stand_by(self, count: int) -> None:
+        if self._template.is_ready and not self._pending:
+            self._fork_up_to(min(count, MOST_SPARES))
 
     def learn(self, imports: Imports) -> None:
         for name in sorted(imports.variables & self.variables_read):
@@ -79,6 +78,10 @@ class ForkLauncher:
     def close(self) -> None:
         self._template.close()
         self._drop_spares()
+
+    def _fork_up_to(self, count: int) -> None:
+        while len(self._spares) < count:
+            self._spares.append(self._template.fork(self._workspace.new_path("rank")))
 
     def _import_pending(self) -> None:
         modules, self._pending = self._pending, []
@@ -125,6 +128,10 @@ class Template:
         self._asked = False
         self._turn = threading.RLock()
         """Ranks that run in the background are watched from other threads."""
+
+    @property
+    def is_ready(self) -> bool:
+        return self._ready is not None and self._lost is None
 
     def has_failed(self) -> bool:
         """Whether it is gone, with its death either reported or harmless to every test."""

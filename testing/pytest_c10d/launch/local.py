@@ -73,6 +73,10 @@ class LocalLaunchers:
             return (*needed, (UNTAUGHT, "1"))
         return needed
 
+    def stand_by(self, env: Environment, count: int) -> None:
+        if env in self._launchers:
+            self._launchers[env].stand_by(count)
+
     def learn(self, env: Environment, imports: Imports) -> None:
         if env in self._launchers:
             self._launchers[env].learn(imports)
@@ -83,10 +87,10 @@ class LocalLaunchers:
             self._end(env, seconds)
 
     def _end(self, env: Environment, seconds: float) -> None:
-        if isinstance(launcher := self._launchers[env], ForkLauncher):
-            if seconds and (problem := launcher.finish(seconds)):
-                self.problems.append(problem)
-            launcher.close()
+        launcher = self._launchers[env]
+        if isinstance(launcher, ForkLauncher) and seconds and (problem := launcher.finish(seconds)):
+            self.problems.append(problem)
+        launcher.close()
         del self._launchers[env]
 
     def warm_up(self, env: Environment, in_use: Collection[Environment]) -> Launcher:

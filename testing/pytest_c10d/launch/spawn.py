@@ -3,7 +3,7 @@ from typing import Any
 
 from ..protocol.orders import Order
 from ..protocol.reports import Heard, Imports
-from .base import RankProcess
+from .base import MOST_SPARES, RankProcess
 from .interpreter import Interpreter
 from .workspace import Workspace
 
@@ -14,12 +14,31 @@ class SpawnLauncher:
     def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
         self._workspace = workspace
         self._env = env
+        self._spares: list[SpawnedRank] = []
 
     def start(self, count: int) -> list[RankProcess]:
-        return [SpawnedRank(self._workspace, "rank", self._env) for _ in range(count)]
+        if any(spare.exited() for spare in self._spares):
+            self.close()
+        self._spawn_up_to(count)
+        ranks: list[RankProcess] = list(self._spares[:count])
+        del self._spares[:count]
+        return ranks
+
+    def stand_by(self, count: int) -> None:
+        self._spawn_up_to(min(count, MOST_SPARES))
 
     def learn(self, imports: Imports) -> None:
         """A spawned rank imports for itself."""
+
+    def close(self) -> None:
+        while self._spares:
+            spare = self._spares.pop()
+            spare.close()
+            spare.files.discard()
+
+    def _spawn_up_to(self, count: int) -> None:
+        while len(self._spares) < count:
+            self._spares.append(SpawnedRank(self._workspace, "rank", self._env))
 
 
 class SpawnedRank(Interpreter):

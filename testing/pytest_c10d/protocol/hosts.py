@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from .reports import Heard
 
-Action = Literal["welcome", "warm_up", "start", "learn", "order", "invoke", "finish", "dismiss"]
+Action = Literal[
+    "welcome", "warm_up", "start", "stand_by", "learn", "order", "invoke", "finish", "dismiss"
+]
 """The methods of a follower that the leader may call."""
 
 

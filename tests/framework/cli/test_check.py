@@ -169,3 +169,18 @@ def test_the_doctor_fails_a_backend_that_cannot_start(flawed):
     run = flawed.c10d_test("doctor", "flawed", "--setup", "test_flawed:raises")
     assert run.status == 1
     assert re.search(r"flawed +FAILED \(error\): .*no licence", run.output), run.output
+
+
+def test_an_operations_name_selects_the_tests_that_share_it_with_others(project):
+    project.write(
+        "test_it.py",
+        """
+        from pytest_c10d import GLOO, common
+
+        class TestComm(common.AbstractCommTest):
+            backend = GLOO
+        """,
+    )
+    listed = project.run("--collect-only", "-k", "all_reduce").output
+    assert "[gloo-7]" in listed and "test_generated_program" in listed, listed
+    assert "-scatter]" not in listed

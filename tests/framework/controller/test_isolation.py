@@ -239,3 +239,36 @@ def test_what_ranks_cannot_collect_is_an_error(project):
     run = project.run()
     assert "not in a rank" in run["test_uncollectable"].text
     assert "must collect the same test ids" in run["test_unstable"].text
+
+
+def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pathlib, time, pytest
+
+        def pids():
+            return {int(path.stem) for path in pathlib.Path().glob("*.pid")}
+
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+
+        @pytest.mark.ranks(1)
+        def test_first(world):
+            assert len(pids()) == 2
+            raise KeyError("on purpose")
+
+        @pytest.mark.ranks(1, timeout=100)
+        def test_second(world):
+            while len(pids()) < 4:
+                time.sleep(0.05)
+            pathlib.Path("spare").write_text(repr(pids()))
+            raise KeyError("on purpose")
+
+        @pytest.mark.ranks(1)
+        def test_third(world):
+            assert os.getpid() in eval(pathlib.Path("spare").read_text())
+        """,
+    )
+    run = project.run("--c10d-start=spawn")
+    assert all("on purpose" in run[name].text for name in ("test_first", "test_second")), run.output
+    assert run["test_third"].outcome == "passed", run.output

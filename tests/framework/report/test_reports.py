@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from rich.console import Console
 
+from pytest_c10d.backends.capabilities.comm import DTYPES, OPERATIONS
 from pytest_c10d.errors import Misuse
-from pytest_c10d.report import as_json, as_markdown, files
+from pytest_c10d.report import as_json, as_markdown, files, terminal
 from pytest_c10d.report.records import Result, Run
 
 HOSTILE = "</pre><img src=x onerror=\"document.title='ran'\"> `` [link](x) | *bold* \x1b[2J \ud800"
@@ -168,3 +170,12 @@ def test_a_users_own_words_decide_nothing(project):
         ("known_failure", "known failure: my own words"),
         ("unsupported", "gloo has no PREMUL_SUM"),
     ]
+
+
+def test_the_terminals_support_table_fits_100_columns():
+    cells = [cell(name, dtype, "known_failure") for name in OPERATIONS for dtype in (*DTYPES, None)]
+    console = Console(width=200, record=True)
+    terminal.show(Run(("mine",), tuple(cells), len(cells), complete=True), console)
+    text = console.export_text()
+    assert max(map(len, text.splitlines())) <= 100
+    assert text.count(" known") >= len(cells)

@@ -132,6 +132,9 @@ class Follower:
         self._ranks[number] = (rank, env)
         self._watched.add(number)
 
+    def _on_stand_by(self, env: Environment) -> None:
+        self._launchers.stand_by(env, 1)
+
     def _on_learn(self, env: Environment, imports: Imports) -> None:
         self._launchers.learn(env, imports)
 

@@ -175,6 +175,10 @@ class TorchrunLauncher:
         others = self._leader.cluster.positions_for(count)[1:]
         return [*self._local.start(1), *(self._leader.start_remote(s, self._env) for s in others)]
 
+    def stand_by(self, count: int) -> None:
+        self._local.stand_by(1)
+        self._leader.tell_all("stand_by", self._env)
+
     def learn(self, imports: Imports) -> None:
         self._local.learn(imports)
         self._leader.tell_all("learn", self._env, imports)
