@@ -82,13 +82,13 @@ class LocalLaunchers:
             self._launchers[env].learn(imports)
 
     def finish(self, seconds: float) -> None:
-        """Give each template so long to end its session, or with 0 end it at once."""
+        """Give each template or spare so long to end its session, or with 0 end it at once."""
         for env in list(self._launchers):
             self._end(env, seconds)
 
     def _end(self, env: Environment, seconds: float) -> None:
         launcher = self._launchers[env]
-        if isinstance(launcher, ForkLauncher) and seconds and (problem := launcher.finish(seconds)):
+        if seconds and (problem := launcher.finish(seconds)):
             self.problems.append(problem)
         launcher.close()
         del self._launchers[env]

@@ -1,8 +1,9 @@
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..protocol.orders import Order
-from ..protocol.reports import Heard, Imports
+from ..protocol.orders import Leave, Order
+from ..protocol.reports import Exited, Heard, Imports
 from .base import MOST_SPARES, RankProcess
 from .interpreter import Interpreter
 from .workspace import Workspace
@@ -29,6 +30,18 @@ class SpawnLauncher:
 
     def learn(self, imports: Imports) -> None:
         """A spawned rank imports for itself."""
+
+    def finish(self, seconds: float) -> str | None:
+        """Have the spares end their pytest sessions, so that a hook's start gets its finish."""
+        for spare in self._spares:
+            spare.send(Leave(seconds, exit=True, destroy=False, is_failed=False))
+        limit = time.monotonic() + seconds
+        for spare in self._spares:
+            while not (exited := spare.exited()) and time.monotonic() < limit:
+                time.sleep(0.02)
+            if exited and exited != Exited(0):
+                return f"a spare rank {exited.describe()}. Its output:\n{spare.output()}"
+        return None
 
     def close(self) -> None:
         while self._spares:

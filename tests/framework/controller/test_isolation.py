@@ -269,6 +269,19 @@ def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
             assert os.getpid() in eval(pathlib.Path("spare").read_text())
         """,
     )
+    project.write(
+        "conftest.py",
+        """
+        import os, pathlib
+
+        def pytest_sessionfinish():
+            pathlib.Path(f"{os.getpid()}.finished").touch()
+        """,
+    )
     run = project.run("--c10d-start=spawn")
+    started, finished = (
+        {path.stem for path in project.folder.glob(f"*.{kind}")} for kind in ("pid", "finished")
+    )
+    assert started == finished and len(started) == 5
     assert all("on purpose" in run[name].text for name in ("test_first", "test_second")), run.output
     assert run["test_third"].outcome == "passed", run.output
