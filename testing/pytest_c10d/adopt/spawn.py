@@ -212,7 +212,8 @@ class Launch:
             self._decide(self._ranked.finish)
         except RankFailure as failure:
             if self._is_torchs_to_tell:
-                self._explanation = str(failure)
+                # With no verdict, the report shows torch's exception, or that the test caught it.
+                self._explanation, self._ranked.verdict = str(failure), None
             else:
                 self._failure = failure
 

@@ -61,10 +61,21 @@ def failure_line(test: Result) -> Text:
 
 def _parts(table: support.Table, width: int) -> Iterator[Table]:
     """The table, cut into as many as it takes to fit the width."""
+    headings = list(table.columns)
+    if len(_fitting(table, headings, width)) > 1:
+        headings = [_shortened(heading) for heading in headings]
+    for group in _fitting(table, headings, width):
+        part = _grid("", [headings[index] for index in group], "center")
+        for name, cells in table.rows.items():
+            part.add_row(Text(wording.one_line(name)), *(_mark(cells[index]) for index in group))
+        yield part
+
+
+def _fitting(table: support.Table, headings: list[str], width: int) -> list[list[int]]:
+    """The columns' indices, in groups that each fit the width."""
     room = width - max(len(wording.one_line(name)) for name in table.rows)
     groups: list[list[int]] = [[]]
     left = room
-    headings = [_heading(column) for column in table.columns]
     for index, heading in enumerate(headings):
         needed = max(len(heading), *(len(_mark(row[index])) for row in table.rows.values())) + 1
         if needed > left and groups[-1]:
@@ -72,14 +83,10 @@ def _parts(table: support.Table, width: int) -> Iterator[Table]:
             left = room
         groups[-1].append(index)
         left -= needed
-    for group in groups:
-        part = _grid("", [headings[index] for index in group], "center")
-        for name, cells in table.rows.items():
-            part.add_row(Text(wording.one_line(name)), *(_mark(cells[index]) for index in group))
-        yield part
+    return groups
 
 
-def _heading(column: str) -> str:
+def _shortened(column: str) -> str:
     for long, short in _SHORTER.items() if column in DTYPES else ():
         column = column.replace(long, short)
     return column

@@ -65,8 +65,19 @@ def test_a_bug_is_named(bugs, name, text):
 
 
 def test_torchs_exception_comes_with_the_diagnosis(bugs):
-    assert "torch.multiprocessing.spawn.Process" in bugs["test_abort"].text
-    assert "mismatch in the size of all_reduce" in bugs["test_abort"].sections
+    aborted = bugs["test_abort_before_the_finding"]
+    assert "torch.multiprocessing.spawn.ProcessExitedException" in aborted.text
+    assert "mismatch in the size of all_reduce" in aborted.sections
+
+
+def test_a_finding_does_not_fail_a_test_that_expects_torchs_exception(bugs):
+    assert bugs["test_abort_that_is_expected"].outcome == "passed"
+
+
+def test_a_mismatch_is_named_whether_it_is_found_first_or_gloo_aborts_first(bugs):
+    raced = bugs["test_abort"]
+    assert raced.outcome == "failed"
+    assert "mismatch in the size of all_reduce" in raced.text + raced.sections
 
 
 def test_no_process_is_left(bugs, folder):

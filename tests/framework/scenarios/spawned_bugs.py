@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -39,6 +40,29 @@ def test_mismatch(tmp_path):
 
 def test_abort(tmp_path):
     mp.spawn(disagree, (tmp_path, "size"), nprocs=2)
+
+
+def issue_and_abort(rank, folder):
+    join(rank, folder)
+    if rank:
+        # Until rank 0 is gone. Any earlier, the mismatch could be found before it dies.
+        while not (folder / "gone").exists():
+            time.sleep(0.01)
+    dist.all_reduce(torch.ones(400 if rank else 4), async_op=True)
+    os.abort()
+
+
+def test_abort_before_the_finding(tmp_path):
+    context = mp.spawn(issue_and_abort, (tmp_path,), nprocs=2, join=False)
+    context.processes[0].join()
+    (tmp_path / "gone").touch()
+    context.processes[1].join()
+    context.join()
+
+
+def test_abort_that_is_expected(tmp_path):
+    with pytest.raises(mp.ProcessExitedException):
+        test_abort_before_the_finding(tmp_path)
 
 
 def sleep(rank, note):

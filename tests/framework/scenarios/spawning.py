@@ -67,7 +67,9 @@ def test_surroundings(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MODE", "set by the test")
-    monkeypatch.delenv("COLUMNS", raising=False)
+    # readline sets these behind os.environ's back, and torch's own processes inherit them.
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("LINES", "24")
     STATE.append("only in pytest's process")
     queue = mp.get_context("spawn").SimpleQueue()
     mp.spawn(look_around, (queue,), daemon=True)
