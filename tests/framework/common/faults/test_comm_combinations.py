@@ -71,7 +71,7 @@ class OnlyThreeDimensionsOfOtherDtypes(_Spoils):
 class MiddleSizesOnlyAdd(ReferenceGroup):
     def combine(self, parts, op):
         return super().combine(
-            parts, "SUM" if 2000 < parts[0].numel() < 20000 and op in ("MIN", "MAX") else op
+            parts, "SUM" if 4000 < parts[0].numel() < 20000 and op in ("MIN", "MAX") else op
         )
 
 
@@ -155,8 +155,10 @@ class RegistrationKeepsItsDtype(_Spoils):
 
 
 @caught_by(2, 0)
-class BroadcastHoldsOnlyAnAddress(ReferenceGroup):
+class BroadcastOfIntegersHoldsOnlyAnAddress(ReferenceGroup):
     def broadcast(self, tensors, opts):
+        if tensors[0].is_floating_point():
+            return super().broadcast(tensors, opts)
         work, given = (
             super().broadcast([one.detach() for one in tensors], opts),
             weakref.ref(tensors[0]),
