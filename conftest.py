@@ -5,8 +5,10 @@ import pytest
 from pytest_c10d import GLOO, expectations
 
 pytest_plugins = ["pytester"]
-# Each of their scenarios starts many ranks, and CI runs it with forked ones.
-ALSO_FORKED = ("test_diagnosis.py", "test_launched.py", "test_leftovers.py")
+# Spawned ranks take seconds to start, so CI runs the other files' scenarios with forked ones only.
+BOTH_STARTS = ("test_verdicts.py", "test_aftermath.py")
+# They repeat calls in orders that other tests have too.
+REPETITIVE = ("test_long_sequence", "test_calls_leak_nothing")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,5 +24,7 @@ def _is_exhaustive(item):
         return not expectations.covering(item, GLOO)
     if item.path.name == "test_under_nccl_rules.py":
         # The support tables repeat one order of calls for each dtype and reduce op.
-        return item.name.startswith(("test_dtype", "test_reduce_op")) and "float32" not in item.name
-    return item.path.name in ALSO_FORKED and "spawn" in item.name and sys.platform == "linux"
+        is_table = item.name.startswith(("test_dtype", "test_reduce_op"))
+        return (is_table and "float32" not in item.name) or item.name.startswith(REPETITIVE)
+    is_spawned = "spawn" in item.name.partition("[")[2].rstrip("]").split("-")
+    return is_spawned and item.path.name not in BOTH_STARTS and sys.platform == "linux"

@@ -54,6 +54,7 @@ def elsewhere(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the new environment is made of symlinks")
+@pytest.mark.exhaustive
 def test_the_wheel_checks_gloo_and_a_backend_from_an_entry_point(tmp_path, elsewhere):
     python = new_environment(tmp_path / "environment")
     example = ROOT / "examples" / "reference_backend"

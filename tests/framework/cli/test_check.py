@@ -85,6 +85,7 @@ def test_every_report_is_written_and_nothing_else(checked):
     assert all("FAILED: 2 passed" in project.read(name) for name in ("report.html", "report.md"))
 
 
+@pytest.mark.exhaustive
 def test_the_command_for_a_failures_detail_works(checked):
     project, run = checked
     command = re.search(r"For a failure's detail: c10d-test (.*)", run.output)[1]
@@ -102,6 +103,7 @@ def test_torchs_fake_backend_fails(project):
     assert re.search(r"^wrong TestComm::", run.output, re.MULTILINE), run.output
 
 
+@pytest.mark.exhaustive
 def test_under_xdist(project):
     run = project.c10d_test("check", "gloo", "-n", "2", "-k", "test_zeros", "--report", "r.json")
     assert run.status == 0, run.output
@@ -124,6 +126,7 @@ def test_under_xdist(project):
     ],
     ids=lambda value: "-".join(value) if isinstance(value, list) else "",
 )
+@pytest.mark.exhaustive
 def test_bad_input_gets_one_message(flawed, args, message):
     run = flawed.c10d_test("check", *args)
     assert run.status != 0
@@ -149,6 +152,7 @@ def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     assert "incomplete" in project.read("r.md")
 
 
+@pytest.mark.exhaustive
 def test_the_doctor_tries_each_backend_and_says_why_not(project):
     env = {"CUDA_VISIBLE_DEVICES": "", "NCCL_SOCKET_IFNAME": "ib7"}
     run = project.c10d_test("doctor", env=env)

@@ -89,6 +89,7 @@ def test_a_lease_says_whom_it_waits_for(tmp_path):
     ]
 
 
+@pytest.mark.exhaustive
 def test_under_xdist_tests_never_share_and_waiting_is_not_on_their_deadline(project):
     project.write("conftest.py", THREE_GPUS)
     project.write(
@@ -143,6 +144,7 @@ def test_require_fails_for_missing_gpus_and_sharing_makes_do(project):
     project.run(chosen, "--c10d-share-gpu", env=env).assert_all_passed(1)
 
 
+@pytest.mark.exhaustive
 def test_devices_that_only_a_setup_brings_are_counted_in_the_rank(project):
     project.write(
         "vendor.py",

@@ -133,6 +133,7 @@ def test_threads_at_import_make_ranks_spawn(project):
 
 
 @needs_fork
+@pytest.mark.exhaustive
 def test_the_template_learns_imports_and_gives_early_variables_a_template(project):
     project.write(
         "test_it.py",
@@ -241,6 +242,7 @@ def test_what_ranks_cannot_collect_is_an_error(project):
     assert "must collect the same test ids" in run["test_unstable"].text
 
 
+@pytest.mark.exhaustive
 def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
     project.write(
         "test_it.py",

@@ -102,6 +102,7 @@ To allow it: ranks(rules="nccl -crosswise"), or --c10d-rules=nccl,-crosswise
     )
 
 
+@pytest.mark.exhaustive
 def test_without_the_rules_all_pass(project):
     # Gloo takes a transposed whole for raw memory too, but nothing here looks at the values.
     project.add("nccl_bugs").run("-k", "not twin").assert_all_passed(len(FINDINGS))
