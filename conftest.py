@@ -6,7 +6,7 @@ from pytest_c10d import GLOO, expectations
 
 pytest_plugins = ["pytester"]
 # Spawned ranks take seconds to start, so CI runs the other files' scenarios with forked ones only.
-BOTH_STARTS = ("test_verdicts.py", "test_aftermath.py")
+BOTH_STARTS = "test_verdicts.py"
 # They repeat calls in orders that other tests have too.
 REPETITIVE = ("test_long_sequence", "test_calls_leak_nothing")
 
@@ -27,4 +27,4 @@ def _is_exhaustive(item):
         is_table = item.name.startswith(("test_dtype", "test_reduce_op"))
         return (is_table and "float32" not in item.name) or item.name.startswith(REPETITIVE)
     is_spawned = "spawn" in item.name.partition("[")[2].rstrip("]").split("-")
-    return is_spawned and item.path.name not in BOTH_STARTS and sys.platform == "linux"
+    return is_spawned and item.path.name != BOTH_STARTS and sys.platform == "linux"

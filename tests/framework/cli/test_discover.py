@@ -20,11 +20,13 @@ def discovered(new_project):
     return project
 
 
+@pytest.mark.exhaustive
 def test_only_a_refusal_on_every_rank_is_unsupported(discovered):
     declared = re.search(r"unsupported=\[(.*?)\]", discovered.read("test_found.py"), re.DOTALL)[1]
     assert declared.split() == ['"gather",']
 
 
+@pytest.mark.exhaustive
 def test_the_rest_are_listed_as_defects(discovered):
     defects = re.findall(r"^# - (\w+ \w+): (\w+):", discovered.read("test_found.py"), re.MULTILINE)
     assert dict(defects) == {
@@ -35,6 +37,7 @@ def test_the_rest_are_listed_as_defects(discovered):
     }
 
 
+@pytest.mark.exhaustive
 def test_the_file_runs_unedited(discovered):
     wanted = {"gather-int64": "skipped", "broadcast-int64": "passed", "broadcast-bool": "failed"}
     tests = {f"test_dtype[flawed-2-{cell}]": outcome for cell, outcome in wanted.items()}
