@@ -3,15 +3,15 @@
 import contextlib
 import select
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from ..protocol.orders import Order
 from ..protocol.reports import Heard, Imports
 from .files import RankFiles
 
-MOST_SPARES = 4
+_MOST_SPARES = 4
 
 
 class RankProcess(Protocol):
@@ -34,6 +34,39 @@ class RankProcess(Protocol):
 
     def close(self) -> object:
         """Kill it, wait until it is gone, and free what was held for it."""
+
+
+_Rank = TypeVar("_Rank", bound=RankProcess)
+
+
+class Spares(Generic[_Rank]):
+    """Processes that a launcher has started before any test needs them."""
+
+    def __init__(self, start_one: Callable[[], _Rank]) -> None:
+        self._start_one = start_one
+        self._waiting: list[_Rank] = []
+
+    def __iter__(self) -> Iterator[_Rank]:
+        return iter(self._waiting)
+
+    def take(self, count: int) -> list[RankProcess]:
+        self._fill(count)
+        ranks: list[RankProcess] = list(self._waiting[:count])
+        del self._waiting[:count]
+        return ranks
+
+    def stand_by(self, count: int) -> None:
+        self._fill(min(count, _MOST_SPARES))
+
+    def drop(self) -> None:
+        for spare in self._waiting:
+            spare.close()
+            spare.files.discard()
+        self._waiting = []
+
+    def _fill(self, count: int) -> None:
+        while len(self._waiting) < count:
+            self._waiting.append(self._start_one())
 
 
 class Launcher(Protocol):

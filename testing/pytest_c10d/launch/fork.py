@@ -14,7 +14,7 @@ from ..protocol.orders import Order
 from ..protocol.reports import Exited, Heard, Imports
 from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
 from . import torchrun_env
-from .base import MOST_SPARES, Channel, RankProcess
+from .base import Channel, RankProcess, Spares
 from .files import RankFiles
 from .interpreter import Interpreter
 from .workspace import Workspace
@@ -28,7 +28,7 @@ class ForkLauncher:
     def __init__(self, workspace: Workspace, env: Mapping[str, str], notes: list[str]) -> None:
         self._workspace, self._env, self._notes = workspace, env, notes
         self._template = Template(workspace, env)
-        self._spares: list[ForkedRank] = []
+        self._spares = Spares(self._fork)
         self._offered: set[str] = set()
         self._unlearnable: set[str] = set()
         self._pending: list[str] = []
@@ -47,15 +47,12 @@ class ForkLauncher:
         if self._pending and was_safe:
             self._import_pending()
         if not all(spare.is_alive() for spare in self._spares):
-            self._drop_spares()
-        self._fork_up_to(count)
-        ranks: list[RankProcess] = list(self._spares[:count])
-        del self._spares[:count]
-        return ranks
+            self._spares.drop()
+        return self._spares.take(count)
 
     def stand_by(self, count: int) -> None:
         if self._template.is_ready and not self._pending:
-            self._fork_up_to(min(count, MOST_SPARES))
+            self._spares.stand_by(count)
 
     def learn(self, imports: Imports) -> None:
         for name in sorted(imports.variables & self.variables_read):
@@ -77,15 +74,14 @@ class ForkLauncher:
 
     def close(self) -> None:
         self._template.close()
-        self._drop_spares()
+        self._spares.drop()
 
-    def _fork_up_to(self, count: int) -> None:
-        while len(self._spares) < count:
-            self._spares.append(self._template.fork(self._workspace.new_path("rank")))
+    def _fork(self) -> "ForkedRank":
+        return self._template.fork(self._workspace.new_path("rank"))
 
     def _import_pending(self) -> None:
         modules, self._pending = self._pending, []
-        self._drop_spares()
+        self._spares.drop()
         try:
             ready = self._template.import_modules(modules, self._varying)
         except StartError:
@@ -108,12 +104,6 @@ class ForkLauncher:
         self.close()
         self._offered, self._pending, self.variables_read = set(), [], frozenset()
         self._template = Template(self._workspace, self._env)
-
-    def _drop_spares(self) -> None:
-        for spare in self._spares:
-            spare.close()
-            spare.files.discard()
-        self._spares = []
 
 
 class Template:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..protocol.orders import Leave, Order
 from ..protocol.reports import Exited, Heard, Imports
-from .base import MOST_SPARES, RankProcess
+from .base import RankProcess, Spares
 from .interpreter import Interpreter
 from .workspace import Workspace
 
@@ -13,20 +13,15 @@ class SpawnLauncher:
     """Each rank is a new interpreter."""
 
     def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
-        self._workspace = workspace
-        self._env = env
-        self._spares: list[SpawnedRank] = []
+        self._spares = Spares(lambda: SpawnedRank(workspace, "rank", env))
 
     def start(self, count: int) -> list[RankProcess]:
         if any(spare.exited() for spare in self._spares):
-            self.close()
-        self._spawn_up_to(count)
-        ranks: list[RankProcess] = list(self._spares[:count])
-        del self._spares[:count]
-        return ranks
+            self._spares.drop()
+        return self._spares.take(count)
 
     def stand_by(self, count: int) -> None:
-        self._spawn_up_to(min(count, MOST_SPARES))
+        self._spares.stand_by(count)
 
     def learn(self, imports: Imports) -> None:
         """A spawned rank imports for itself."""
@@ -44,14 +39,7 @@ class SpawnLauncher:
         return None
 
     def close(self) -> None:
-        while self._spares:
-            spare = self._spares.pop()
-            spare.close()
-            spare.files.discard()
-
-    def _spawn_up_to(self, count: int) -> None:
-        while len(self._spares) < count:
-            self._spares.append(SpawnedRank(self._workspace, "rank", self._env))
+        self._spares.drop()
 
 
 class SpawnedRank(Interpreter):
