@@ -9,13 +9,17 @@ from threading import Lock
 
 turn = Lock()
 """The runner's threads pause one at a time, since each one's `resume` ends any pause."""
+_NEVER = (0,)
+_last_read: list[tuple[int, ...]] = [get_threshold()]
 
 
 def pause() -> int:
-    """Gives what `resume` needs."""
-    threshold = get_threshold()[0]
-    set_threshold(0)
-    return threshold
+    """Gives what `resume` needs. It allocates nothing, since that could start a collection."""
+    # Python keeps the tuple that this frees, and uses it for the next answer.
+    _last_read[0] = ()
+    _last_read[0] = get_threshold()
+    set_threshold(*_NEVER)
+    return _last_read[0][0]
 
 
 def resume(threshold: int) -> None:

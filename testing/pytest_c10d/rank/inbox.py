@@ -48,18 +48,18 @@ class Inbox:
     def _listen(self) -> None:
         while True:
             Real.sleep(_INTERVAL)
+            # A collection in this thread would run the test's finalizers here.
+            garbage.turn.acquire()
+            threshold = garbage.pause()
             if self._reading.acquire(False):
-                # A collection in this thread would run the test's finalizers here.
-                garbage.turn.acquire()
-                threshold = garbage.pause()
                 try:
                     while self._has_order(0):
                         self._read()
                 except OSError:
                     Real.exit(1)
-                garbage.resume(threshold)
-                garbage.turn.release()
                 self._reading.release()
+            garbage.resume(threshold)
+            garbage.turn.release()
 
     def _read(self) -> None:
         try:

@@ -187,3 +187,20 @@ def test_garbage_is_collected_only_in_the_tests_own_thread(world):
     gc.set_threshold(*threshold)
     gc.callbacks.pop()
     assert collectors == {threading.get_ident()}
+
+
+def test_a_collection_that_is_due_waits_for_the_tests_own_thread(world):
+    collectors = set()
+    threshold = gc.get_threshold()
+    with garbage.turn:
+        gc.set_threshold(1)
+    gc.callbacks.append(lambda phase, info: collectors.add(threading.get_ident()))
+    for _ in range(5):
+        # It empties Python's stock of tuples, so that any new one counts as an allocation.
+        gc.collect()
+        one_short_of_a_collection = []
+        time.sleep(0.1)
+        del one_short_of_a_collection
+    gc.set_threshold(*threshold)
+    gc.callbacks.pop()
+    assert collectors == {threading.get_ident()}
