@@ -1,14 +1,20 @@
+"""A rank's end of its channel to the controller."""
+
 import collections
+import faulthandler
+import os
 import select
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import garbage
-from ..protocol.orders import Job, Leave, PostMortem, Step, Typed, Urgent
-from ..unpatched import Real
+from ..protocol.orders import Job, Leave, Phase, PostMortem, Step, Typed, Urgent
+from ..protocol.reports import Report, Said
+from ..unpatched import Real, unpatched
 
 _INTERVAL = 0.05
 
@@ -72,3 +78,57 @@ class Inbox:
             self._typed.append(order.line)
         else:
             self.held.append(order)
+
+
+class Outbox:
+    """Sends one report for each phase, and leaves the rank's stack in a file if that is late."""
+
+    def __init__(self, connection: "Connection[Any, Any]", stack_file: int) -> None:
+        self._connection, self._stack_file = connection, stack_file
+        self._sending = threading.Lock()
+        self._owed: list[Phase] = []
+        self.phase_ends = 0.0
+
+    def begin(self, phase: Phase, seconds: float) -> None:
+        self.dump_stack_after(seconds)
+        self.phase_ends = Real.monotonic() + seconds
+        self._owed.append(phase)
+
+    def extend(self, seconds: float) -> None:
+        # The old limit may have passed meanwhile, and left a dump.
+        faulthandler.cancel_dump_traceback_later()
+        with unpatched():
+            os.ftruncate(self._stack_file, 0)
+        if self._owed:
+            self.dump_stack_after(seconds)
+
+    def claim(self) -> Phase | None:
+        """The phase that has yet to be reported. Whichever thread gets it does that."""
+        try:
+            return self._owed.pop()
+        except IndexError:
+            return None
+
+    def report(self, report: Report) -> None:
+        """Unless the phase has been reported as stopped."""
+        if self.claim():
+            self.send(report)
+
+    def dump_stack_after(self, seconds: float) -> None:
+        # faulthandler's own thread: a Python one cannot run while a C call holds the GIL.
+        faulthandler.dump_traceback_later(min(max(seconds, 1e-3), 1e6), file=self._stack_file)
+
+    def send(self, report: Report) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        self.transmit(report)
+
+    def transmit(self, message: Report | Said) -> None:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            # A full disk is the controller's to name.
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()  # type: ignore[union-attr]
+        try:
+            with self._sending:
+                self._connection.send(message)
+        except OSError:
+            Real.exit(1)
