@@ -45,6 +45,12 @@ def test_the_file_runs_unedited(discovered):
     assert run.outcomes() == tests, run.output
 
 
+def test_gloos_futures_are_no_defect(project):
+    run = project.c10d_test("discover", "gloo", "-k", "test_futures")
+    assert run.status == 0, run.output
+    assert ", 0 defects." in run.output
+
+
 def test_it_overwrites_nothing(project):
     project.write("test_mine.py", "precious")
     run = project.c10d_test("discover", "gloo", "-o", "test_mine.py")

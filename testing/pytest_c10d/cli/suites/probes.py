@@ -17,7 +17,13 @@ import pytest
 from pytest_c10d import World
 from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
 from pytest_c10d.cli.suites import features
-from pytest_c10d.common.comm.kit.call import COLLECTIVES, DEFINED_ON, OPERATIONS, REDUCTIONS, Call
+from pytest_c10d.common.comm.kit.call import (
+    DEFINED_ON,
+    OPERATIONS,
+    REDUCTIONS,
+    RETURNING_WORK,
+    Call,
+)
 from pytest_c10d.common.comm.kit.party import Party
 
 pytestmark = pytest.mark.ranks(2, timeout=15)
@@ -117,7 +123,7 @@ def test_uneven(prober: Prober, operation: str) -> None:
     prober.call((operation, "uneven"), prober.working(operation).but(shape=(9,), rows=rows))
 
 
-@pytest.mark.parametrize("operation", COLLECTIVES)
+@pytest.mark.parametrize("operation", RETURNING_WORK)
 def test_futures(prober: Prober, operation: str) -> None:
     exchange = prober.party.prepare(prober.working(operation).but(async_op=True))
     exchange.start()

@@ -8,20 +8,18 @@ from pytest_c10d import World
 
 from .. import peers
 from ..compare import assert_values
-from .kit.call import COLLECTIVES, FROM_ROOT, TRANSFERS
+from .kit.call import FROM_ROOT, RETURNING_WORK, TRANSFERS
 from .kit.exchange import Exchange
 from .kit.marks import each, needing
 from .kit.party import Party
 
-# Asynchronous coalesced calls return a future and not a Work.
-_COLLECTIVES = tuple(name for name in COLLECTIVES if not name.endswith("_coalesced"))
 _SECONDS_TO_COMPLETE = 0.7
 
 
 class WorkTests:
     """The handles of asynchronous calls."""
 
-    @each([*_COLLECTIVES, *TRANSFERS])
+    @each([*RETURNING_WORK, *TRANSFERS])
     def test_is_completed_waits_for_peer(self, world: World, operation: str) -> None:
         """`is_completed()` is false as long as the data cannot have come."""
         party = Party(world)
@@ -40,7 +38,7 @@ class WorkTests:
         exchange.wait()
         exchange.check()
 
-    @each([*_COLLECTIVES, *TRANSFERS])
+    @each([*RETURNING_WORK, *TRANSFERS])
     def test_is_completed_after_wait(self, world: World, operation: str) -> None:
         """`is_completed()` is true once `wait()` has returned and the device has caught up."""
         exchange = _warmed_up(Party(world), operation)
@@ -51,7 +49,7 @@ class WorkTests:
         exchange.check()
         assert _completed(works), f"{exchange} is not is_completed() after wait()"
 
-    @each([*_COLLECTIVES, "recv"])
+    @each([*RETURNING_WORK, "recv"])
     def test_is_completed_by_polling(self, world: World, operation: str) -> None:
         """`is_completed()` comes true without a `wait()`, and then the outputs are final."""
         party = Party(world)
@@ -69,7 +67,7 @@ class WorkTests:
         exchange.check()
         exchange.wait()
 
-    @each([*_COLLECTIVES, "recv"])
+    @each([*RETURNING_WORK, "recv"])
     def test_wait_twice(self, world: World, operation: str) -> None:
         """A second `wait()` returns, and leaves alone what the caller has since written."""
         exchange = _warmed_up(Party(world), operation)
@@ -84,7 +82,7 @@ class WorkTests:
 
     @pytest.mark.ranks(isolation="none")
     @pytest.mark.parametrize(
-        "operation", [pytest.param(name, marks=needing(name)) for name in _COLLECTIVES]
+        "operation", [pytest.param(name, marks=needing(name)) for name in RETURNING_WORK]
     )
     def test_future(self, world: World, operation: str) -> None:
         """The handle's future completes once the outputs are final, and runs chained callbacks."""

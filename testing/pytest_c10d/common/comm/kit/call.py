@@ -19,6 +19,8 @@ COLLECTIVES = (
     *("broadcast", "all_gather", "all_gather_single", "all_gather_coalesced"),
     *("gather", "scatter", "all_to_all", "all_to_all_single"),
 )
+# Asynchronous coalesced calls return a future and not a Work.
+RETURNING_WORK = tuple(name for name in COLLECTIVES if not name.endswith("_coalesced"))
 TRANSFERS = ("send", "recv", "batch_isend_irecv")
 OPERATIONS = (*COLLECTIVES, *TRANSFERS)
 FROM_ROOT = ("broadcast", "scatter", "send")
