@@ -26,5 +26,5 @@ def _is_exhaustive(item):
         # The support tables repeat one order of calls for each dtype and reduce op.
         is_table = item.name.startswith(("test_dtype", "test_reduce_op"))
         return (is_table and "float32" not in item.name) or item.name.startswith(REPETITIVE)
-    is_spawned = "spawn" in item.name.partition("[")[2].rstrip("]").split("-")
+    is_spawned = hasattr(item, "callspec") and item.callspec.params.get("start") == "spawn"
     return is_spawned and item.path.name != BOTH_STARTS and sys.platform == "linux"
