@@ -36,7 +36,7 @@ class Inbox:
             self._has_order = poller.poll
         self.held: collections.deque[Job | Step | Leave | PostMortem] = collections.deque()
         self._typed: collections.deque[str] = collections.deque()
-        Real.start_thread(self._listen, ())
+        self.listener = Real.start_thread(self._listen, ())
 
     def take(self) -> Job | Step | Leave | PostMortem:
         # Read in the caller's thread, since a hand-over would add a third to a small test.

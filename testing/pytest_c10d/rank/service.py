@@ -116,7 +116,7 @@ class Service:
         if self._sampler is None and sys.modules["torch.distributed"].is_available():
             from ..tracing.sampler import Sampler
 
-            self._sampler = Sampler(self._files.path("trace"))
+            self._sampler = Sampler(self._files.path("trace"), self._inbox.listener)
 
     def _run(self, job: Job) -> None:
         try:

@@ -31,12 +31,14 @@ _has_default_group = dist.is_initialized
 class Sampler:
     """A thread in each rank that publishes what the rank is doing, even while it is blocked."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, listener: int) -> None:
         self.tracer = hooks.install()
         self.tracer.writer = Writer(path)
         self.finished = False
         """The rank is waiting for the controller."""
         self._main = Real.thread_id()
+        self._listener = listener
+        """The runner's other thread in this rank, which makes no call."""
         self._backend_threads: set[threading.Thread] = set()
         self._progress: object = None
         self._still_since = 0.0
@@ -96,7 +98,7 @@ class Sampler:
 
     def _look(self) -> Status:
         frames = sys._current_frames()
-        del frames[Real.thread_id()]
+        del frames[Real.thread_id()], frames[self._listener]
         frame = frames.pop(self._main)
         finished, waits = self.finished, dict(self.tracer.waits)
         wait = waits.get(self._main)

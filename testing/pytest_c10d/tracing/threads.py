@@ -13,7 +13,7 @@ Role = Literal["housekeeping", "idle", "busy"]
 _HOUSEKEEPING = (
     *("tqdm.", "rich.", "multiprocessing.queues", "multiprocessing.resource_sharer"),
     *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
-    *("tensorboard.", "tensorboardX.", "pytest_c10d.rank.inbox"),
+    *("tensorboard.", "tensorboardX."),
 )
 
 Stack = list[FrameType]
