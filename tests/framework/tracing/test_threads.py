@@ -16,12 +16,14 @@ from pytest_c10d.tracing import threads
 @pytest.fixture
 def roles():
     """Of the threads started since, once `expected` or after a generous while."""
-    before = set(sys._current_frames())
+    # Not their ids: an earlier test's thread may still be ending, and its id is then reused.
+    before = set(threading.enumerate())
 
     def settled(expected):
         for _ in range(2000):
             frames = sys._current_frames()
-            found = {threads.role_of(frames[ident]) for ident in frames.keys() - before}
+            started = {thread.ident for thread in set(threading.enumerate()) - before}
+            found = {threads.role_of(frames[ident]) for ident in frames.keys() & started}
             if found == expected:
                 break
             threading.Event().wait(0.005)
