@@ -27,7 +27,8 @@ def new_environment(folder):
     """Sees this environment's torch and pytest, but not its editable installs or entry points."""
     venv.create(folder)
     python = folder / SCRIPTS / "python"
-    packages = Path(run(python, "-c", "import site; print(site.getsitepackages()[-1])").strip())
+    locate = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    packages = Path(run(python, "-c", locate).strip())
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "c10d" not in entry.name and entry.name != "__pycache__":
             (packages / entry.name).symlink_to(entry)
