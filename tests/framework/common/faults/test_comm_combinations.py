@@ -1,6 +1,5 @@
 """Faults that only a combination shows. The hand-written tests miss all of them."""
 
-import functools
 import threading
 import weakref
 
@@ -29,6 +28,17 @@ def caught_by(size, seed):
 
 def spoil(tensor):
     tensor.data.view(-1)[-1:].view(torch.uint8).bitwise_xor_(0x41)
+
+
+def before(work, method, action):
+    """Keeps what another fault put there, and makes no cycle that would keep the work alive."""
+    earlier, alive = vars(work).get(method), weakref.ref(work)
+
+    def call(*args):
+        action()
+        return earlier(*args) if earlier else getattr(type(alive()), method)(alive(), *args)
+
+    setattr(work, method, call)
 
 
 class _Spoils(ReferenceGroup):
@@ -103,23 +113,20 @@ class SubgroupsLackSmallIntegers(_Spoils):
 
 @caught_by(2, 0)
 class OneScratchForCallsInFlight(ReferenceGroup):
-    last = None
+    """The scratch is taken until the caller asks for the result, however soon the job ends."""
+
+    taken_by = ()
 
     def submit(self, job, outputs, lane="collectives"):
         work = super().submit(job, outputs, lane)
         if outputs and outputs[0].numel() and outputs[0].dtype not in ORDINARY:
-            last, self.last = self.last, (weakref.ref(work), outputs[0].dtype)
-            earlier = last and last[0]()
-            if earlier and not hasattr(earlier, "was_waited") and last[1] != outputs[0].dtype:
+            if self.taken_by and outputs[0].dtype not in self.taken_by:
                 work.wait()
                 spoil(outputs[0])
-            work.wait = functools.partial(_noting, weakref.proxy(work))
+            self.taken_by = {outputs[0].dtype}
+            before(work, "wait", self.taken_by.clear)
+            before(work, "get_future", self.taken_by.clear)
         return work
-
-
-def _noting(work, *timeout):
-    work.was_waited = True
-    return work.__class__.wait(work, *timeout)
 
 
 @caught_by(2, 0)
@@ -164,11 +171,10 @@ class BroadcastOfIntegersHoldsOnlyAnAddress(ReferenceGroup):
             weakref.ref(tensors[0]),
         )
 
-        def wait(work, *timeout):
+        def read():
             assert given() is not None, "used after it was freed"
-            return work.__class__.wait(work, *timeout)
 
-        work.wait = functools.partial(wait, weakref.proxy(work))
+        before(work, "wait", read)
         return work
 
 
