@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from pytest_c10d import GLOO, expectations
+from pytest_c10d import GLOO
+from pytest_c10d.marks import expectations
 
 pytest_plugins = ["pytester"]
 # Spawned ranks take seconds to start, so CI runs the other files' scenarios with forked ones only.

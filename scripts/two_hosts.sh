@@ -8,6 +8,8 @@
 set -euo pipefail
 name=c10d$$
 logs=$(mktemp -d)
+PYTEST_C10D_SECRET=$(python -c 'import secrets; print(secrets.token_hex())')
+export PYTEST_C10D_SECRET
 
 kill_host() { ip netns pids "$name-$1" | xargs --no-run-if-empty kill -KILL 2>/dev/null || true; }
 

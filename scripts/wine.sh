@@ -28,7 +28,7 @@ if [ ! -e "$home/installed" ]; then
   install --no-deps --constraint "$root/constraints.txt" torch
   install cloudpickle colorama expecttest filelock freezegun fsspec hypothesis jinja2 networkx \
     numpy psutil pytest pytest-cov pytest-randomly pytest-rerunfailures pytest-timeout \
-    pytest-xdist rich setuptools sympy typing_extensions
+    pytest-xdist rich setuptools sympy syrupy tqdm typing_extensions
   touch "$home/installed"
 fi
 

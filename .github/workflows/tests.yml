@@ -17,6 +17,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      # With the CPU build already there, the script does not fetch the CUDA one.
+      - run: |
+          python -m pip install uv
+          python -m venv .venv
+          uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
       - run: python scripts/run.py lint
 
   cpu:
@@ -34,14 +39,16 @@ jobs:
         include:
           - { python: "3.10", torch: "torch==2.10.*", pytest: "pytest==8.*" }
           - { python: "3.11", torch: "torch==2.13.*", pytest: "pytest==9.*" }
-          - { python: "3.13", torch: torch, pytest: pytest }
+          # A new release's warnings are shown, and fail only the rows that pin a release.
+          - { python: "3.13", torch: torch, pytest: pytest, options: "-o filterwarnings=default" }
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install "${{ matrix.torch }}" "${{ matrix.pytest }}" ".[dev]" ./examples/reference_backend
-      - run: python -m pytest -n 3 --dist loadfile --c10d-require gloo
+      - run: python -m pip install uv
+      - run: uv pip install --system --torch-backend cpu "${{ matrix.torch }}" "${{ matrix.pytest }}" ".[dev]" ./examples/reference_backend
+      - run: python -m pytest -n 3 --dist loadfile --c10d-require gloo ${{ matrix.options }}
 
   gpu:
     # Self-hosted runners never run a fork's code. Set the variable GPU_RUNNERS once they exist.

@@ -9,7 +9,6 @@ from .backends.gloo import GLOO
 from .backends.known_failure import KnownFailure
 from .backends.nccl import NCCL
 from .errors import RankCrash, RankFailure, RankHang
-from .marks import expectations as expectations  # For copies of this project's conftest.py.
 from .marks.gates import (
     requires_backend,
     requires_gloo,

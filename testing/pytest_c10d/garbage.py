@@ -1,34 +1,75 @@
-"""Keeps the garbage collector from running by itself for a while.
+"""Keeps the garbage collector from running by itself for a while, unseen by tests."""
 
-It goes by the threshold, since tests use `gc.disable()` for their own ends.
-"""
+import gc
+import os
 
 # By name, since the sampler uses these while a test may have mocked `gc`.
-from gc import freeze, get_threshold, set_threshold
-from threading import Lock
+from gc import disable, enable, freeze, isenabled
+from threading import RLock
 
-turn = Lock()
-"""The runner's threads pause one at a time, since each one's `resume` ends any pause."""
-_NEVER = (0,)
-_last_read: list[tuple[int, ...]] = [get_threshold()]
+turn = RLock()
+"""A thread of the runner holds it for the whole of its pause."""
 
 
-def pause() -> int:
+class _Pause:
+    """The one that is going on, if any."""
+
+    is_on = False
+    ends_enabled = True
+
+
+def pause() -> bool:
     """Gives what `resume` needs. It allocates nothing, since that could start a collection."""
-    # Python keeps the tuple that this frees, and uses it for the next answer.
-    _last_read[0] = ()
-    _last_read[0] = get_threshold()
-    set_threshold(*_NEVER)
-    return _last_read[0][0]
+    if _Pause.is_on:
+        return False
+    _Pause.is_on, _Pause.ends_enabled = True, isenabled()
+    disable()
+    return True
 
 
-def resume(threshold: int) -> None:
-    """A threshold that somebody has set since stays."""
-    if threshold and get_threshold()[0] == 0:
-        set_threshold(threshold)
+def resume(has_paused: bool) -> None:
+    if has_paused and _Pause.is_on:
+        _Pause.is_on = False
+        if _Pause.ends_enabled:
+            enable()
 
 
-def freeze_and_resume(threshold: int) -> None:
+def freeze_and_resume(has_paused: bool) -> None:
     """Ends a pause for start-up, whose objects no later collection need look through."""
     freeze()
-    resume(threshold)
+    resume(has_paused)
+
+
+def hide_pauses() -> None:
+    """From now on, `gc`'s switch is what the tests have made it, also during a pause."""
+    vars(gc).update(enable=_enable, disable=_disable, isenabled=_isenabled)
+    if hasattr(os, "register_at_fork"):
+        # A test's child has no thread that would end a pause.
+        os.register_at_fork(
+            before=lambda: turn.acquire(),
+            after_in_parent=lambda: turn.release(),
+            after_in_child=_renew_turn,
+        )
+
+
+def _enable() -> None:
+    with turn:
+        _Pause.ends_enabled = True
+        if not _Pause.is_on:
+            enable()
+
+
+def _disable() -> None:
+    with turn:
+        _Pause.ends_enabled = False
+        disable()
+
+
+def _isenabled() -> bool:
+    with turn:
+        return _Pause.ends_enabled if _Pause.is_on else isenabled()
+
+
+def _renew_turn() -> None:
+    global turn
+    turn = RLock()

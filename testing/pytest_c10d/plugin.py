@@ -61,6 +61,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker.parametrize(metafunc)
 
 
+@pytest.hookimpl(wrapper=True, specname="pytest_generate_tests")
+def pytest_generate_tests_last(metafunc: pytest.Metafunc) -> Generator[None]:
+    yield
+    marker.follow_parameter_marks(metafunc)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
     key_of(item)

@@ -1,9 +1,9 @@
-"""What a release offered stays. releases/ has a record of each, made by running this file.
+"""What a release's manual showed stays. releases/ has a record of each, made by running this file.
 
-A record is never edited: `python tests/framework/test_release.py > releases/COMMIT.json` adds one.
+`python tests/framework/test_release.py > releases/COMMIT.json` adds one. It also has the names of
+the bases' tests, since the manual has users write those in their known failures.
 """
 
-import ast
 import contextlib
 import dataclasses
 import inspect
@@ -24,7 +24,6 @@ from pytest_c10d.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(Path(__file__).with_name("releases").glob("*.json"))
-COPIED_BY_USERS = ("tests/common", "tests/gloo", "tests/nccl", "tests/store", "examples")
 KEYWORDS = {
     "backend": "gloo",
     "timeout": 60,
@@ -87,15 +86,26 @@ def members(cls):
                 yield name, arguments(value) if is_method else None
 
 
-def imports_of_copied_files():
-    files = [path for folder in COPIED_BY_USERS for path in (ROOT / folder).rglob("*.py")]
-    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+def code_in_the_manual(root):
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*/README.md")]
+    text = "\n".join(page.read_text("utf-8") for page in pages if page.name != "architecture.md")
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def shown(api, code):
+    # In any letter case, since the manual shows a World as the fixture `world`.
+    words = set(re.findall(r"\w+", code.lower()))
+    parts = {path: path.partition(":")[2].lower().split(".") for path in api}
     return {
-        f"{node.module}:{alias.name}"
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("pytest_c10d")
-        for alias in node.names
+        path: described
+        for path, described in api.items()
+        if words.issuperset(parts[path]) and not parts[path][-1].startswith("test_")
     }
+
+
+def imports_in(code):
+    lines = re.findall(r"^from (pytest_c10d\S*) import (.*)", code, re.MULTILINE)
+    return sorted({f"{module}:{name}" for module, names in lines for name in names.split(", ")})
 
 
 def resolve(path):
@@ -140,7 +150,7 @@ def names(folder):
         "fixtures": re.findall(r"^(\w+) -- .*pytest_c10d", fixtures, re.MULTILINE),
         "commands": [
             flag
-            for command in ([], ["check"], ["discover"], ["doctor"])
+            for command in ([], ["check"], ["discover"], ["doctor"], ["fuzz"])
             for flag in command_flags(*command)
         ],
         "report": [
@@ -157,9 +167,10 @@ def names(folder):
 
 
 def record():
+    code = code_in_the_manual(ROOT)
     with tempfile.TemporaryDirectory() as folder:
-        imports = sorted({*imports_of_copied_files(), "pytest_c10d.plugin:world"})
-        return {"api": public_api(), "imports": imports, "names": names(Path(folder))}
+        api = shown(public_api(), code)
+        return {"api": api, "imports": imports_in(code), "names": names(Path(folder))}
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
@@ -185,7 +196,7 @@ def test_public_names_and_their_arguments(release):
         assert name == "pytest_c10d:World" or all(it[2] is not None for it in added), name
 
 
-def test_what_copied_files_import(release):
+def test_what_the_manuals_examples_import(release):
     for path in release["imports"]:
         assert resolve(path) is not None, path
 

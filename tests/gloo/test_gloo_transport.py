@@ -1,12 +1,13 @@
 """The collectives under gloo's other ways of connecting, and on CUDA tensors."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import GLOO, requires_gloo, skip_if_lt_x_gpu, skip_if_win32
+from pytest_c10d import GLOO, requires_gloo, skip_if_lt_x_gpu
 from pytest_c10d.common.comm.kit.call import COLLECTIVES, OPERATIONS
 from pytest_c10d.common.comm.kit.party import Party
 from pytest_c10d.common.compare import assert_values
@@ -28,7 +29,7 @@ def check_each(world, operations):
     party.share()
 
 
-@skip_if_win32("gloo's transport there connects eagerly")
+@pytest.mark.skipif(sys.platform != "linux", reason="libuv, gloo's transport here, is never lazy")
 @pytest.mark.ranks(3, backend=LAZY)
 def test_lazy_connections(world):
     check_each(world, OPERATIONS)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pytest_c10d.backends import machine
 from pytest_c10d.common.compare import assert_values
 
 
@@ -21,5 +22,5 @@ def check_all_reduce(world):
 
 @pytest.fixture
 def nccl_error():
-    """The class of NCCL's errors. The backend of 2.16 throws a plain C++ exception."""
-    return dist.DistBackendError if torch.__version__ < "2.16" else RuntimeError
+    """The class of NCCL's errors. From 2.15 the backend throws a plain C++ exception."""
+    return dist.DistBackendError if machine.release() < (2, 15) else RuntimeError

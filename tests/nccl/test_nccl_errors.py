@@ -19,8 +19,8 @@ pytestmark = [
         init=False,
         isolation="process",
         diagnose=False,
-        # The watchdog would end the process.
-        env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
+        # The watchdog would end the process, and a dump would hold up the errors.
+        env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_FR_BUFFER_SIZE": "0"},
     ),
 ]
 SECONDS_TO_ABORT = 30

@@ -101,7 +101,10 @@ def test_two_ranks_on_one_gpu_are_refused(world, nccl_error):
         dist.all_reduce(torch.ones(1, device=world.device))
 
 
-def test_debug_output_reaches_the_report(pytester):
+def test_debug_output_reaches_the_report(pytester, monkeypatch):
+    # Named, since the outer run may have had to do without installed plugins.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "pytest_c10d.plugin")
     pytester.makepyfile("""
         import pytest, torch, torch.distributed as dist
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import NCCL, requires_gloo, requires_nccl_version
+from pytest_c10d.backends import machine
 
 pytestmark = [
     requires_nccl_version((2, 18), "to split a communicator"),
@@ -51,11 +52,11 @@ def test_nested_split(world, check_all_reduce):
 
 
 def test_reordered_split(world):
-    """Data goes by the order that the group reports. From torch 2.16 that is the order given."""
+    """Data goes by the order that the group reports. From torch 2.15 that is the order given."""
     init(world)
     group = dist.split_group(split_ranks=[[1, 0]])
     order = dist.get_process_group_ranks(group)
-    assert order == [1, 0] or (torch.__version__ < "2.16" and order == [0, 1])
+    assert order == [1, 0] or (machine.release() < (2, 15) and order == [0, 1])
     slots = [torch.tensor([-1], device=world.device) for _ in order]
     dist.all_gather(slots, torch.tensor([world.rank], device=world.device), group)
     assert [slot.item() for slot in slots] == order
@@ -94,7 +95,7 @@ def test_split_inherits_options(world, check_all_reduce):
     check_all_reduce(group)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this release does not count splits")
+@pytest.mark.skipif(machine.release() >= (2, 15), reason="this release does not count splits")
 def test_splits_are_counted(world):
     init(world)
     parent = dist.group.WORLD._get_backend(world.device)

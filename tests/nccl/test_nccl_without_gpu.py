@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import torch.distributed as dist
+
+from pytest_c10d.backends import machine
 
 pytestmark = pytest.mark.skipif(
     not dist.is_nccl_available(), reason="this build of torch has no nccl"
@@ -33,10 +34,10 @@ except (ValueError, RuntimeError) as error:
             "dist.ProcessGroupNCCL(store, 0, 1)",
             id="constructor",
             marks=pytest.mark.xfail(
-                torch.__version__ >= "2.16",
+                machine.release() >= (2, 15),
                 reason="the constructor succeeds, and the destructor aborts the process",
                 raises=AssertionError,
-                strict=torch.__version__ < "2.17",
+                strict=machine.release() == (2, 16),
             ),
         ),
     ],

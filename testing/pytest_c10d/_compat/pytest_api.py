@@ -1,23 +1,40 @@
 """Every use of pytest's private API. A test in tests/framework/_compat fails if one moves."""
 
+import argparse
+import copy
+import dataclasses
+import inspect
 import logging
 import os
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
 from _pytest import threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.assertion.rewrite import AssertionRewritingHook
+from _pytest.fixtures import getfixturemarker
+from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
 from _pytest.warnings import catch_warnings_for_item
 
 
 def base_temp(config: pytest.Config) -> Path:
     factory: pytest.TempPathFactory = config._tmp_path_factory  # type: ignore[attr-defined]
+    return factory.getbasetemp()
+
+
+def default_base_temp(config: pytest.Config) -> Path:
+    """What it would be without --basetemp."""
+    factory: pytest.TempPathFactory = config._tmp_path_factory  # type: ignore[attr-defined]
+    if factory._given_basetemp:
+        factory = copy.copy(factory)
+        factory._given_basetemp = factory._basetemp = None
     return factory.getbasetemp()
 
 
@@ -98,21 +115,90 @@ def silence_terminal(config: pytest.Config) -> None:
     redirect_terminal(config, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
 
 
-def drop_session_finish(config: pytest.Config, of: Callable[[object], bool]) -> None:
-    """Keep some plugins from hearing that the session ends, which is when they write reports."""
-    hook = config.hook.pytest_sessionfinish
-    for plugin in {id(one.plugin): one.plugin for one in hook.get_hookimpls()}.values():
-        if of(plugin):
-            hook._remove_plugin(plugin)
+def drop_session_end(config: pytest.Config, of: Callable[[object], bool]) -> None:
+    """Keep some plugins from hearing that the session ends, and from summing it up."""
+    for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_terminal_summary):
+        for plugin in {id(one.plugin): one.plugin for one in hook.get_hookimpls()}.values():
+            if of(plugin):
+                hook._remove_plugin(plugin)
+
+
+def drop_coverage_report(config: pytest.Config) -> None:
+    """pytest-cov writes it at the end of the test loop."""
     if coverage := config.pluginmanager.get_plugin("_cov"):
-        # pytest-cov writes its own at the end of the test loop.
         coverage._disabled = True
+
+
+def input_for_a_worker(config: pytest.Config) -> dict[str, Any]:
+    """What xdist would give its first worker, with what `pytest_configure_node` hooks add."""
+    given = {"workerid": "gw0", "workercount": 1, "testrunuid": uuid.uuid4().hex}
+    given["mainargv"] = sys.argv
+    gateway = SimpleNamespace(id=given["workerid"])
+    node = SimpleNamespace(config=config, gateway=gateway, workerinput=given)
+    if hasattr(config.hook, "pytest_configure_node"):
+        coverage = [config.pluginmanager.get_plugin("_cov")]
+        config.pluginmanager.subset_hook_caller("pytest_configure_node", coverage)(node=node)
+    return given
+
+
+def become_a_worker(config: pytest.Config, given: dict[str, Any]) -> None:
+    """Look like a worker of xdist to all but pytest-cov, whose workers report through xdist."""
+    vars(config).update(workerinput=given, workeroutput={})
+    if coverage := config.pluginmanager.get_plugin("_cov"):
+        coverage._is_worker = lambda session: False
 
 
 def raw_ini_value(config: pytest.Config, name: str) -> object:
     """As the file has it. `getini` takes one TOML type for each option, and refuses the rest."""
     values = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
     return getattr(values[name], "value", values[name])
+
+
+def options_in(config: pytest.Config, args: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each option among the arguments: its name in `config.option`, and the words that give it."""
+    found: list[tuple[str, list[str]]] = []
+
+    class Note(argparse.Action):
+        """Keeps the option as it was given, in place of acting on it."""
+
+        def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+            values = [values] if isinstance(values, str) else values or []
+            is_joined = len(values) == 1 and flag.startswith("--")
+            found.append((self.dest, [f"{flag}={values[0]}"] if is_joined else [flag, *values]))
+
+    mirror = argparse.ArgumentParser(add_help=False, allow_abbrev=False, fromfile_prefix_chars="@")
+    for action in config._parser.optparser._actions:
+        if action.option_strings:
+            flags = action.option_strings
+            mirror.add_argument(*flags, action=Note, dest=action.dest, nargs=action.nargs)
+    mirror.parse_known_args(args)
+    return found
+
+
+def has_fixtures(plugin: object) -> bool:
+    holder = plugin if inspect.ismodule(plugin) else type(plugin)
+    return any(getfixturemarker(inspect.getattr_static(holder, name)) for name in dir(holder))
+
+
+def planned_calls(metafunc: pytest.Metafunc) -> list[Any]:
+    """One for each test that the function will become, with `id`, `params` and `marks`."""
+    return metafunc._calls
+
+
+def with_parameter(call: Any, name: str, value: object) -> Any:
+    """A planned call with this value, whose `repr` replaces the old one's in the id, or leads."""
+    ids = list(call._idlist)
+    old = repr(call.params.get(name))
+    spellings = (old, old.encode("unicode_escape").decode()) if name in call.params else ()
+    at = next((index for index, text in enumerate(ids) if text in spellings), None)
+    ids[slice(0, 0) if at is None else slice(at, at + 1)] = [repr(value)]
+    return dataclasses.replace(
+        call,
+        params={**call.params, name: value},
+        indices={**call.indices, name: 0},
+        _arg2scope={**call._arg2scope, name: Scope.Function},
+        _idlist=ids,
+    )
 
 
 def recorded_errors(item: pytest.Item) -> list[BaseException]:

@@ -13,6 +13,8 @@ from typing import Any
 _GROUP_MAKER = "_new_process_group_helper"
 """In `distributed_c10d`: every rank calls it for every group, the default one included."""
 _UNUSED_TAG = 2**31 - 1
+_MESH_MODULES = ("torch.distributed.tensor", "torch.distributed.device_mesh")
+_CACHED = type(functools.cache(int))
 _unpickle = pickle.loads
 
 
@@ -80,12 +82,17 @@ def is_in_backward() -> bool:
 
 
 def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
-    """`begin` gets name, ranks, size, rank, timeout and store; `end` its result and the group."""
+    """`begin` gets name, ranks, size, rank, timeout, store, backend and description.
+
+    `end` gets its result, and the group.
+    """
     from torch.distributed import distributed_c10d
 
     make = getattr(distributed_c10d, _GROUP_MAKER)
     signature = inspect.signature(make)
+    names: tuple[str, ...]
     names = ("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store")
+    names += ("backend", "group_desc")
 
     @functools.wraps(make)
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -98,6 +105,32 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
             end(begun, made[0])
 
     setattr(distributed_c10d, _GROUP_MAKER, watched)
+
+
+def mesh_dimension(description: str | None) -> str:
+    """From a group's description: its name, "dim_0" if it has none, or empty for no mesh's."""
+    is_a_meshs = description and description.startswith("mesh_") and description != "mesh_default"
+    return str(description).removeprefix("mesh_") if is_a_meshs else ""
+
+
+def forget_meshes() -> None:
+    """Caches take a new mesh for an equal old one, and would go on using the old one's groups."""
+    import torch
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_MESH_MODULES):
+            classes = (vars(one) for one in vars(module).values() if isinstance(one, type))
+            for names in (vars(module), *classes):
+                for value in list(names.values()):
+                    if isinstance(cached := getattr(value, "__func__", value), _CACHED):
+                        cached.cache_clear()
+            vars(module).get("_planner_cache", {}).clear()
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        torch._C._clear_DTensor_sharding_propagator_cache()
+        if "torch._dynamo" in sys.modules:
+            # Compiled code holds the names of a mesh's groups.
+            torch.compiler.reset()
 
 
 def watch_rendezvous(find: Callable[[int, int], Any]) -> None:
@@ -145,6 +178,9 @@ def keep_gloo_on_loopback() -> None:
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname="127.0.0.1")]
             options._timeout = timeout
+            # Such as enable_reconfigure. One that the options lack raises, and is not lost.
+            for name, value in more.items():
+                setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     @functools.wraps(make)

@@ -28,13 +28,15 @@ class Adoption:
         self._kept: continuous.KeptClass | None = None
         self._fates: dict[str, str] = {}
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self._takes(item):
+            item.stash[marker.DRIVEN_BY_A_PLUGIN] = True
+
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
-        taken = [item for item in items if self._takes(item)]
-        for item in taken:
-            item.stash[marker.DRIVEN_BY_A_PLUGIN] = True
+        taken = [item for item in items if marker.DRIVEN_BY_A_PLUGIN in item.stash]
         files = list(dict.fromkeys(str(item.path) for item in taken))
         self._environment = dict(os.environ)
         self._variable = alone.variable(config, files, diagnose=config.stash[SETTINGS].diagnose)

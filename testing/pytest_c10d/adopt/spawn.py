@@ -36,6 +36,8 @@ class Spawns:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._open: list[Launch] = []
+        self._told: list[Launch] = []
+        """Those whose failure an earlier phase of the test has reported."""
         self._variable = alone.variable(config, (), diagnose=config.stash[SETTINGS].diagnose)
         self.item: pytest.Item | None = None
         self.is_in_call = False
@@ -49,8 +51,10 @@ class Spawns:
         try:
             yield
             for launch in self._open:
-                launch.raise_if_failed()
-        except BaseException:
+                if launch not in self._told:
+                    launch.raise_if_failed()
+        except BaseException as error:
+            self._told += (launch for launch in self._open if launch.has_caused(error))
             for text in filter(None, (launch.explain() for launch in self._open)):
                 item.add_report_section("call", "diagnosis", text)
             raise
@@ -59,6 +63,7 @@ class Spawns:
 
     def end_test(self) -> None:
         """After teardown, in which a fixture may still join or end them."""
+        self._told.clear()
         while self._open:
             self._open.pop().close()
 
@@ -158,6 +163,12 @@ class Launch:
         self._finish_if_over()
         if self._failure:
             raise self._failure
+
+    def has_caused(self, error: BaseException | None) -> bool:
+        """Also where the test has raised an exception of its own in place of the failure."""
+        while error is not None and error is not self._failure:
+            error = error.__context__
+        return error is not None
 
     def explain(self) -> str:
         """What the diagnosis found, where torch had an exception of its own to raise."""

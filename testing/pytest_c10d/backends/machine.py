@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from typing import Any
 
 from ..errors import StartError
 
@@ -15,12 +16,21 @@ if kind == "gpu":
     kind = getattr(torch.accelerator.current_accelerator(), "type", "none")
     kind = "none" if kind == "mps" else kind
 module = getattr(torch, kind, None)
-count = module.device_count() if module is not None and module.is_available() else 0
+count = 0
+if module is not None and module.is_available():
+    # Until then ROCm's count ignores one of its two filters (pytorch/pytorch#140398).
+    getattr(module, "init", lambda: None)()
+    count = module.device_count()
 describe = getattr(module, "get_device_properties", lambda index: None)
 names = [str(getattr(describe(index), "uuid", "")) for index in range(count)]
 if len(set(filter(None, names))) < count:
     names = [f"{kind}-{index}" for index in range(count)]
 print(json.dumps(names))
+"""
+_OLDEST_ARCHITECTURE = """
+import torch
+majors = (torch.cuda.get_device_capability(index)[0] for index in range(torch.cuda.device_count()))
+print(min(majors, default=0))
 """
 
 
@@ -28,6 +38,11 @@ def torch_version() -> str:
     import torch
 
     return str(torch.__version__)
+
+
+def release() -> tuple[int, ...]:
+    """Such as (2, 15), for that release's nightly builds too."""
+    return tuple(int(part) for part in torch_version().split(".")[:2])
 
 
 def has_distributed() -> bool:
@@ -68,12 +83,23 @@ def devices(device_type: str = "gpu") -> tuple[str, ...]:
 
     if device_type == "cuda" and not torch.backends.cuda.is_built():
         return ()
+    return tuple(_ask(f"counting {device_type} devices", _NAME_DEVICES, device_type))
+
+
+@functools.cache
+def has_only_sm90_or_later() -> bool:
+    if is_rocm() or not devices("cuda"):
+        return False
+    return bool(_ask("reading the GPUs' architecture", _OLDEST_ARCHITECTURE) >= 9)
+
+
+def _ask(what: str, script: str, *args: str) -> Any:
     # Asking in this process would initialise the driver, which a later fork cannot survive.
-    command = [sys.executable, "-c", _NAME_DEVICES, device_type]
+    command = [sys.executable, "-c", script, *args]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        raise StartError(f"counting {device_type} devices took over {_PROBE_SECONDS} s") from None
+        raise StartError(f"{what} took over {_PROBE_SECONDS} s") from None
     if probe.returncode != 0:
-        raise StartError(f"counting {device_type} devices failed:\n{probe.stderr}")
-    return tuple(json.loads(probe.stdout.splitlines()[-1]))
+        raise StartError(f"{what} failed:\n{probe.stderr}")
+    return json.loads(probe.stdout.splitlines()[-1])

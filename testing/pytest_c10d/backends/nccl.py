@@ -3,8 +3,16 @@
 It is read from torch's and NCCL's sources. docs/platforms.md says how much has run on a GPU.
 """
 
+from . import machine
 from .backend import Backend
 from .known_failure import Kind, KnownFailure
+
+
+class _BeforeSm90(KnownFailure):
+    """A failure of older GPUs only."""
+
+    def applies(self, torch_version: str, platform: str) -> bool:
+        return super().applies(torch_version, platform) and not machine.has_only_sm90_or_later()
 
 
 def _defect(
@@ -15,15 +23,15 @@ def _defect(
     kind: Kind | tuple[Kind, ...] = "wrong",
     *,
     is_seen: bool = False,
+    fixed_in: str | None = None,
+    make: type[KnownFailure] = KnownFailure,
 ) -> list[KnownFailure]:
     link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
     # Even what was seen is lenient: that was one release, with ranks that shared a GPU.
     reason += "; seen with torch 2.11" if is_seen else "; read from the source, not seen on a GPU"
+    tests = (f"AbstractCommTest::{test}[*-{case}]" for case in cases.split())
     return [
-        KnownFailure(
-            f"AbstractCommTest::{test}[*-{case}]", reason, link=link, kind=kind, strict=False
-        )
-        for case in cases.split()
+        make(one, reason, link=link, kind=kind, fixed_in=fixed_in, strict=False) for one in tests
     ]
 
 
@@ -42,8 +50,12 @@ _DEFECTS = (
         170922,
         is_seen=True,
     ),
-    *_defect("test_strided", "scatter reduce_scatter_single", _RAW_MEMORY, is_seen=True),
-    *_defect("test_transposed", "reduce_scatter_single", _RAW_MEMORY, is_seen=True),
+    *_defect(
+        "test_strided", "scatter reduce_scatter_single", _RAW_MEMORY, is_seen=True, fixed_in="2.15"
+    ),
+    *_defect(
+        "test_transposed", "reduce_scatter_single", _RAW_MEMORY, is_seen=True, fixed_in="2.15"
+    ),
     *_defect(
         "test_bad_list_length",
         "all_gather reduce_scatter all_to_all",
@@ -59,16 +71,11 @@ _DEFECTS = (
         is_seen=True,
     ),
     *_defect(
-        "test_future",
-        "scatter gather",
-        "off the root, the future holds an undefined tensor, and so raises or orders nothing",
-        kind=("wrong", "error"),
-    ),
-    *_defect(
         "test_dtype",
         "*reduce*-float8_* broadcast-float8_* all_gather*-float8_*",
         "GPUs before sm90 refuse float8 in reductions, and with some NCCL releases elsewhere",
         kind="error",
+        make=_BeforeSm90,
     ),
 )
 

@@ -43,6 +43,11 @@ def resolve(text: str, setup: str | None = None) -> Backend:
     return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
 
 
+def join_setups(text: str) -> str:
+    """The tidy form of a list of setup hooks with commas or spaces."""
+    return ",".join(dict.fromkeys(re.sub(r"\s*:\s*", ":", text).replace(",", " ").split()))
+
+
 def split(text: str) -> list[str]:
     """The backends in a list with commas or spaces. "cpu:gloo,cuda:nccl" is one."""
     names: list[str] = []
@@ -140,14 +145,15 @@ def _load(reference: str) -> Backend:
     return found
 
 
-def _run_setup(reference: str, described: Callable[[], object] | None) -> None:
+def _run_setup(references: str, described: Callable[[], object] | None) -> None:
     __tracebackhide__ = True
-    what = f"the setup hook {reference!r}"
-    found = _import(reference if ":" in reference else f"{reference}:", what)
-    if ":" in reference:
-        if not callable(found):
-            raise Misuse(f"{what} is a {type(found).__name__}, not a function")
-        found()
+    for reference in references.split(","):
+        what = f"the setup hook {reference!r}"
+        found = _import(reference if ":" in reference else f"{reference}:", what)
+        if ":" in reference:
+            if not callable(found):
+                raise Misuse(f"{what} is a {type(found).__name__}, not a function")
+            found()
     if described:
         described()
 

@@ -1,5 +1,6 @@
 """`c10d-test check`: the conformance suite on one backend."""
 
+import re
 from collections.abc import Sequence
 
 import pytest
@@ -13,22 +14,25 @@ from .plugin import command
 from .session import Session
 
 _SUITE = "conformance.py"
+# Not one among a test's parameters.
+_COMMA = re.compile(r",(?![^\[]*\])")
 
 
 def run(
     console: Console,
     backend: str,
     setup: str | None,
-    only: str | None,
+    only: Sequence[str],
     reports: Sequence[str],
     pytest_args: Sequence[str],
 ) -> int:
     prefix = command("check", backend, setup)
-    selection = ["--only", only] if only else []
+    names = [name.strip() for text in only for name in _COMMA.split(text) if name.strip()]
+    selection = [word for name in names for word in ("--only", name)]
     session = Session(console, [*prefix, *selection, *pytest_args], verbose=bool(only))
-    suite = f"{_SUITE}::{only.removeprefix(f'{_SUITE}::')}" if only else _SUITE
+    tests = [f"{_SUITE}::{name.removeprefix(f'{_SUITE}::')}" for name in names] or [_SUITE]
     args = [*(f"--c10d-report={name}" for name in reports), *pytest_args]
-    status = session.main(["starting.py", suite], [backend], setup, args)
+    status = session.main(["starting.py", *tests], [backend], setup, args)
     result = session.run
     if (
         is_follower()

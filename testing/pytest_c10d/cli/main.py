@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
+from ..backends import registry
 from ..errors import Misuse, StartError
 from ..launch.torchrun_env import is_follower
 from ..marks import options
@@ -43,14 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
+    setup = registry.join_setups(" ".join(given.setup)) or None
     if given.command == "check":
-        return check.run(_console(), given.backend, given.setup, given.only, given.report, rest)
+        return check.run(_console(), given.backend, setup, given.only, given.report, rest)
     if given.command == "discover":
-        return discover.run(_console(stderr=True), given.backend, given.setup, given.output, rest)
+        return discover.run(_console(stderr=True), given.backend, setup, given.output, rest)
     if given.command == "fuzz":
         seed = secrets.randbelow(10**6) if given.seed is None else given.seed
-        return fuzz.run(_console(), given.backend, given.setup, given.seconds, seed, rest)
-    return doctor.run(_console(), given.backend, given.setup, rest)
+        return fuzz.run(_console(), given.backend, setup, given.seconds, seed, rest)
+    return doctor.run(_console(), given.backend, setup, rest)
 
 
 def seconds(text: str) -> float:
@@ -83,7 +85,11 @@ def _parser() -> argparse.ArgumentParser:
             name, help=text, description=text, epilog=epilog, allow_abbrev=False
         )
         command.add_argument(
-            "--setup", metavar="MODULE[:FUNC]", help="import or call this in each rank first"
+            "--setup",
+            metavar="MODULE[:FUNC]",
+            action="append",
+            default=[],
+            help="import or call this in each rank first; repeatable",
         )
         return command
 
@@ -96,7 +102,13 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="write a report, as .json, .html or .md; repeatable",
     )
-    checking.add_argument("--only", metavar="CLASS::TEST", help="run one test, and show its detail")
+    checking.add_argument(
+        "--only",
+        metavar="CLASS::TEST",
+        action="append",
+        default=[],
+        help="run this test, and show its detail; repeatable",
+    )
     discovering = add("discover", "find out what a backend supports, and print a test file for it")
     discovering.add_argument("backend", metavar="BACKEND", help=_BACKEND)
     discovering.add_argument(

@@ -50,10 +50,12 @@ def render(
 
 
 def _register(setup: str, inherited: str | None) -> str:
-    module, _, function = setup.partition(":")
     # Imported here, so that only ranks load it.
-    lines = ["def register():", f"    import {module}{'' if function else '  # noqa: F401'}"]
-    lines += ["", f"    {module}.{function}()"] if function else []
+    lines = ["def register():"]
+    for reference in setup.split(","):
+        module, _, function = reference.partition(":")
+        lines.append(f"    import {module}{'' if function else '  # noqa: F401'}")
+        lines += ["", f"    {module}.{function}()"] if function else []
     if inherited:
         # By another way than its module's name, which the import above may have made local.
         lines[0] = f"def register(described={inherited}.setup):"

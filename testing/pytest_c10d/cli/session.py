@@ -15,6 +15,7 @@ from ..marks.options import SETTINGS
 from ..report import recorder, terminal, wording
 from ..report.records import Result, Run
 from . import preflight
+from .plugin import LAST_OWN_ARGUMENT
 from .progress import Meter
 
 SUITES = Path(__file__).parent / "suites"
@@ -55,19 +56,19 @@ class Session:
             *(f"{SUITES}/{name}" for name in tests),
             *("-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"),
             *("-p", "no:cacheprovider", "-p", "no:randomly", "-p", f"{__package__}.plugin"),
-            "--import-mode=importlib",
             *(f"--c10d-backend={name}" for name in backends),
             *([f"--c10d-setup={setup}"] if setup else []),
+            LAST_OWN_ARGUMENT,
             *args,
         ]
         # Collecting the tests is quicker without it. A follower stays in collection to the end.
-        self._threshold = garbage.pause()
+        self._has_paused = garbage.pause()
         if is_follower():
-            garbage.resume(self._threshold)
+            garbage.resume(self._has_paused)
         try:
             return pytest.main(arguments, plugins=[self, *plugins])
         finally:
-            garbage.resume(self._threshold)
+            garbage.resume(self._has_paused)
             self._end_meter()
 
     def show_why_it_could_not_start(self) -> bool:
@@ -99,7 +100,7 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
-        garbage.freeze_and_resume(self._threshold)
+        garbage.freeze_and_resume(self._has_paused)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:

@@ -36,20 +36,25 @@ def obstacles(item: pytest.Item, case: Case | None) -> Iterator[Obstacle]:
     registry.check_known(case.backend)
     if case.backend.world_sizes is not None and case.size not in case.backend.world_sizes:
         yield Obstacle(f"{case.backend} does not run at world size {case.size}", unsupported=True)
-    cluster = item.config.stash.get(CLUSTER, None)
-    if cluster and case.size > len(cluster.positions):
-        yield Obstacle(f"needs {case.size} ranks, and torchrun launched {len(cluster.positions)}")
-    slots = (cluster.local_ranks if cluster else case.backend.device_slots)(case.size)
-    shares = item.config.stash[SETTINGS].share_gpu and not cluster
-    if obstacle := backend_obstacle(case.backend, 1 if shares else max(slots) + 1):
-        yield obstacle
     for mark in item.iter_markers("c10d_needs"):
         try:
             lacking = capabilities.lacking(case.backend.unsupported, mark.args)
         except ValueError as error:
             raise Misuse(str(error)) from None
         if lacking:
-            yield Obstacle(f"{case.backend} has no {lacking}", unsupported=True)
+            yield backend_obstacle(case.backend) or Obstacle(
+                f"{case.backend} has no {lacking}", unsupported=True
+            )
+    cluster = item.config.stash.get(CLUSTER, None)
+    slots = (cluster.local_ranks if cluster else case.backend.device_slots)(case.size)
+    shares = item.config.stash[SETTINGS].share_gpu and not cluster
+    if obstacle := backend_obstacle(case.backend, 1 if shares else max(slots) + 1):
+        yield obstacle
+    if cluster and case.size > len(cluster.positions):
+        raise Misuse(
+            f"needs {case.size} ranks, and torchrun launched {len(cluster.positions)}. "
+            f"Launch more processes, or leave such tests out with -k 'not {case.label}'."
+        )
 
 
 def gated_gpus(item: pytest.Item) -> int:
@@ -76,18 +81,27 @@ def backend_obstacle(backend: Backend, needed: int = 1) -> Obstacle | None:
     )
 
 
-def requirement_broken_by(obstacle: Obstacle, settings: Settings) -> str | None:
-    """The `--c10d-require` name that turns this skip into a failure, if any."""
+def refusal_to_skip(obstacle: Obstacle, settings: Settings) -> str | None:
+    """The message of the failure that this skip becomes, if an option demands what it lacks."""
+    is_beyond_a_promise = False
     for name, promised in settings.required.items():
-        required = registry.resolve(name, settings.setup)
-        if promised is not None and obstacle.devices_needed > promised:
-            continue
-        if obstacle.backend is None:
-            if obstacle.devices_needed and required.device != "cpu":
-                return name
-        elif set(required.torch_backends) & set(obstacle.backend.torch_backends):
-            return name
+        if _bears_on(obstacle, registry.resolve(name, settings.setup)):
+            if promised is None or obstacle.devices_needed <= promised:
+                return f"--c10d-require {name}: {obstacle.reason}"
+            is_beyond_a_promise = True
+    for name in () if is_beyond_a_promise else settings.typed_backends:
+        if obstacle.backend and obstacle.backend.name == registry.resolve(name).name:
+            return (
+                f"--c10d-backend {name}: {obstacle.reason}. To skip the tests that need more "
+                f"than N devices, add --c10d-require {name}=N."
+            )
     return None
+
+
+def _bears_on(obstacle: Obstacle, required: Backend) -> bool:
+    if obstacle.backend is None:
+        return bool(obstacle.devices_needed) and required.device != "cpu"
+    return bool(set(required.torch_backends) & set(obstacle.backend.torch_backends))
 
 
 def check_requirements(settings: Settings) -> None:
@@ -96,6 +110,15 @@ def check_requirements(settings: Settings) -> None:
         registry.check_known(backend)
         if obstacle := backend_obstacle(backend, promised or 1):
             raise Misuse(f"--c10d-require {name}: {obstacle.reason}")
+
+
+def check_typed_backends(settings: Settings) -> None:
+    for name in settings.typed_backends:
+        if obstacle := backend_obstacle(registry.resolve(name, settings.setup)):
+            raise Misuse(
+                f"--c10d-backend {name}: {obstacle.reason}. To skip a backend wherever it cannot "
+                "run, list it under c10d_backend in the ini file."
+            )
 
 
 def _ask(mark: pytest.Mark) -> Obstacle | None:

@@ -14,13 +14,15 @@ from ..backends import registry
 from ..backends.backend import Backend
 from ..diagnosis.tables import source_line
 from ..errors import Misuse, RankFailure, StartError
+from ..gathering import readers
+from ..gathering.transfer import Receiver
 from ..launch.local import LocalLaunchers
 from ..launch.stacks import is_plumbing
 from ..launch.torchrun.leader import Leader
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import expectations, gates, marker, shared
 from ..marks.body import Body
-from ..marks.options import SETTINGS, chosen_options, seed_of
+from ..marks.options import SETTINGS, Settings, chosen_options, seed_of
 from ..unpatched import unpatched
 from . import admission, reporting
 from .background import BackgroundTest
@@ -41,11 +43,12 @@ class Controller:
     """The hooks by which a pytest run hands its ranked tests to ranks."""
 
     workspace_maker: WorkspaceMaker
+    _receiver: Receiver | None = None
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._settings = config.stash[SETTINGS]
         self._collected: list[pytest.Function] = []
+        self._readers: list[readers.Reader] = []
         self._launchers = LocalLaunchers(self._settings, self._make_workspace)
         self._pools = Pools(self._settings, self._launchers, Console(config, self._launchers.notes))
         self.current: pytest.Item | None = None
@@ -128,8 +131,10 @@ class Controller:
         setattr(error, _DECIDED_BY, ranked)
         return error
 
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.environment = dict(os.environ)
+        if any(map(marker.uses_ranks, session.items)):
+            self._readers = readers.of(session)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -152,6 +157,8 @@ class Controller:
             try:
                 self._check_names()
                 admission.check_requirements(self._settings)
+                if not self._config.getoption("collectonly"):
+                    admission.check_typed_backends(self._settings)
                 expectations.check_all_match(self._tests)
             except (Misuse, StartError) as error:
                 raise pytest.UsageError(str(error)) from None
@@ -169,6 +176,7 @@ class Controller:
     def pytest_runtest_setup_early(self, item: pytest.Item) -> Generator[None]:
         self.current = item
         self._take_over(item)
+        self._receiver = Receiver(self._readers, item.session) if marker.uses_ranks(item) else None
         return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -216,6 +224,11 @@ class Controller:
             call.excinfo = None
         if ranked or _HAS_USED_RANKS in item.stash:
             report.c10d_is_ranked = True  # type: ignore[attr-defined]
+        if call.when == "teardown" and (gathered := item.stash.get(reporting.GATHERED, None)):
+            # Kept ranks may end in the teardown of a test that is not theirs.
+            receiver = self._receiver or Receiver(self._readers, item.session)
+            self._pools.problems += receiver.merge(gathered)
+            gathered.clear()
         if call.when == "teardown" and self._pools.problems:
             reporting.add_problems(item, report, self._pools.problems)
             self._pools.problems.clear()
@@ -254,6 +267,11 @@ class Controller:
         return leader.make_workspace(maker) if leader else maker.make()
 
     @property
+    def _settings(self) -> Settings:
+        """Read anew, since a front end may change them."""
+        return self._config.stash[SETTINGS]
+
+    @property
     def _wants_debugger(self) -> bool:
         return any(self._config.getoption(name, False) for name in ("usepdb", "trace"))
 
@@ -272,8 +290,8 @@ class Controller:
         if hasattr(self._config, "workerinput") and (problem := self._stale_known_failures):
             raise Misuse(problem)
         for obstacle in admission.obstacles(item, case):
-            if name := admission.requirement_broken_by(obstacle, self._settings):
-                raise Misuse(f"--c10d-require {name}: {obstacle.reason}")
+            if refusal := admission.refusal_to_skip(obstacle, self._settings):
+                raise Misuse(refusal)
             return obstacle
         return None
 

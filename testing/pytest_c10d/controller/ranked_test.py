@@ -18,7 +18,7 @@ from ..protocol.orders import When
 from ..protocol.reports import Expectation
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict
-from . import admission, reporting
+from . import admission, plugin_objects, reporting
 from .execution import Execution
 from .gpus.placement import Placement, place
 from .pools import Pools
@@ -119,6 +119,8 @@ class RankedTest:
 
     def _set_up(self, produced: dict[str, object]) -> Verdict:
         item, pools, settings = self._item, self._pools, self._item.config.stash[SETTINGS]
+        if not self._given:
+            plugin_objects.check_none_is_needed(item.config)
         case, body = self._given or (
             marker.case_of(item),
             MarkedTest(key_of(item), fingerprints.of(item), shared.pack(produced)),
@@ -135,7 +137,7 @@ class RankedTest:
             self._placement = place(case, gpus, settings.share_gpu, item.nodeid, self._say)
             if wanted := self._placement.uncounted:
                 lack = admission.Obstacle("", case.backend, wanted)
-                self._placement.is_required = bool(admission.requirement_broken_by(lack, settings))
+                self._placement.is_required = bool(admission.refusal_to_skip(lack, settings))
         limits = filter(None, (case.timeout or settings.timeout, self.outer_timeout))
         # The marker turns the checks off; only the option also spares the cost of the trace.
         diagnose = settings.diagnose if case.diagnose is None else case.diagnose

@@ -14,13 +14,15 @@ from ..backends import machine
 from ..backends.backend import Backend
 from ..errors import RankCrash, RankFailure, RankHang
 from ..marks import expectations, gates
-from ..protocol.reports import Finding, PhaseResult, RecordedWarning, Report
+from ..protocol.reports import Finding, Gathered, PhaseResult, RecordedWarning, Report
 from ..protocol.trace import Line
 from ..verdict.causes import Raised
 from ..verdict.decision import Expected, Verdict
 from ..verdict.wording import explain
 from . import rerun
 
+GATHERED = pytest.StashKey[list[tuple[Gathered, ...]]]()
+"""On an item, until its teardown is reported: what each rank has gathered for session hooks."""
 _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}
 
 
@@ -96,7 +98,8 @@ def add_problems(item: pytest.Item, report: pytest.TestReport, problems: Sequenc
 
 
 def pass_on(item: pytest.Item, reports: Sequence[Report]) -> None:
-    """Give pytest the ranks' properties and warnings, each distinct one once."""
+    """Give pytest the ranks' properties and warnings, each distinct one once, and their state."""
+    item.stash.setdefault(GATHERED, []).extend(one.gathered for one in reports if one.gathered)
     for entry in dict.fromkeys(entry for report in reports for entry in report.properties):
         if entry not in item.user_properties:
             item.user_properties.append(entry)

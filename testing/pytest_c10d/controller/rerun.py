@@ -1,39 +1,64 @@
 """The command that repeats a test."""
 
+import os
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pytest
 
+from .._compat import pytest_api
 from ..marks.identity import key_of, path_of
-from ..marks.options import SETTINGS, seed_of
+from ..marks.options import seed_of
 
-RERUN_PREFIX = pytest.StashKey[Sequence[str]]()
-"""The command that a front end is run by. Tests are then picked by name, not by path."""
+# Every other option is repeated, since a project's own may change the verdict too.
+_LEFT_OUT = {
+    # Which tests run, and in what order.
+    *("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs", "maxfail"),
+    *("lf", "last_failed_no_failures", "failedfirst", "newfirst", "cacheclear"),
+    *("stepwise", "stepwise_skip", "stepwise_reset", "splits", "group"),
+    # Which process runs them.
+    *("numprocesses", "maxprocesses", "dist", "distload", "tx", "maxworkerrestart"),
+    # What is shown, and what is written over.
+    *("verbose", "reportchars", "tbstyle", "showlocals", "durations", "durations_min", "color"),
+    *("no_header", "no_summary", "disable_warnings", "showcapture", "usepdb", "trace", "basetemp"),
+    *("xmlpath", "htmlpath", "report_log", "log_file", "c10d_report"),
+    # It comes last, typed or not.
+    "c10d_seed",
+}
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """A command that runs pytest for the user. It picks tests by name, not by path."""
+
+    command: Sequence[str]
+    args: Sequence[str]
+    """Those of pytest's arguments that the user typed."""
+
+
+FRONT_END = pytest.StashKey[FrontEnd]()
 CANNOT_BE_PICKED = pytest.StashKey[bool]()
 """Set on an item that is outside the selection, and so has no such command."""
 
 
 def rerun_command(item: pytest.Item) -> str:
-    config, settings = item.config, item.config.stash[SETTINGS]
+    config = item.config
     within_file = key_of(item)[1].partition("::")[2]
-    if RERUN_PREFIX in config.stash:
-        words = [*config.stash[RERUN_PREFIX], "--only", within_file]
+    if front_end := config.stash.get(FRONT_END, None):
+        words, args = [*front_end.command, "--only", within_file], front_end.args
     else:
         words = ["pytest", f"{path_of(item, config.invocation_params.dir)}::{within_file}"]
-        words += [f"--c10d-backend={name}" for name in config.getoption("c10d_backend") or ()]
-        if config.getoption("c10d_setup"):
-            words.append(f"--c10d-setup={settings.setup}")
-    for name in ("start", "isolation", "timeout", "diagnose", "max-ranks"):
-        if given := config.getoption(f"c10d_{name.replace('-', '_')}"):
-            words.append(f"--c10d-{name}={given}")
-    words += ["--c10d-adopt"] * settings.adopt + ["--c10d-share-gpu"] * settings.share_gpu
-    words += ["--c10d-torchrun-env"] * settings.torchrun_env
-    words.append(f"--c10d-seed={seed_of(config)}")
-    return as_typed(words)
+        args = config.invocation_params.args
+    # The variable is set where the test failed, and seldom where it is repeated.
+    args = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, args)]
+    for name, typed in pytest_api.options_in(config, args):
+        if name not in _LEFT_OUT and not name.startswith("cov_"):
+            words += typed
+    return as_typed([*words, f"--c10d-seed={seed_of(config)}"])
 
 
-def as_typed(words: list[str]) -> str:
+def as_typed(words: Sequence[str]) -> str:
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

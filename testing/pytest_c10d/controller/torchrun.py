@@ -9,13 +9,15 @@ import pytest
 
 from .._compat import pytest_api
 from ..errors import StartError
+from ..gathering import readers
 from ..launch import torchrun_env
+from ..launch.torchrun import door
 from ..launch.torchrun import follower as followers
 from ..launch.torchrun.leader import Leader
 from ..marks import marker
-from ..marks.identity import leave_reports_to_others
 from ..marks.options import SETTINGS
 from .hooks import CONTROLLER
+from .rerun import as_typed
 
 _REFUSED = "c10d_refused"
 _NO_XDIST = (
@@ -46,23 +48,43 @@ class TorchrunSession:
         return self._follower.linger() if self._follower else 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionstart(self) -> Generator[None]:
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        self._session = session
         if not (self._is_first or self._is_under_xdist):
             # If this turns out to be a follower, it has nothing to say.
             self._terminal = pytest_api.redirect_terminal(self._config, self._held_output)
             self._config.add_cleanup(self._release_output)
         return (yield)
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Has `-m ranks` select the tests that ask for ranks as they run, too."""
+        asking = [item for item in items if marker.uses_ranks(item) and not marker.is_ranked(item)]
+        mark = pytest.mark.ranks.mark
+        for item in asking:
+            item.own_markers.append(mark)
+        try:
+            return (yield)
+        finally:
+            for item in asking:
+                item.own_markers.remove(mark)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not any(map(marker.uses_ranks, session.items)):
+        plain = [item for item in session.items if not marker.uses_ranks(item)]
+        if len(plain) == len(session.items):
             self._release_output()
         elif self._is_under_xdist:
             session.items.clear()
             self._config.workeroutput[_REFUSED] = True  # type: ignore[attr-defined]
+        elif plain and self._launch.size > 1 and not self._config.getoption("collectonly"):
+            if self._is_first:
+                raise pytest.UsageError(_both_kinds(self._config, plain))
+            self._step_back()
         else:
             try:
-                (self._lead if self._is_first else self._follow)(session)
+                door.check_secret(self._launch)
+                (self._lead if self._is_first else self._follow)()
             except StartError as error:
                 raise pytest.UsageError(str(error)) from None
 
@@ -95,9 +117,10 @@ class TorchrunSession:
         config = self._config
         return hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")
 
-    def _lead(self, session: pytest.Session) -> None:
+    def _lead(self) -> None:
         config = self._config
-        self._leader = leader = Leader(self._launch, config.stash[SETTINGS].start_timeout)
+        folder = config.stash[CONTROLLER].workspace_maker.new_folder()
+        self._leader = leader = Leader(self._launch, config.stash[SETTINGS].start_timeout, folder)
         config.stash[torchrun_env.CLUSTER] = leader.cluster
         # A pytest that one of the tests starts is not part of this launch.
         run_id = os.environ.pop(torchrun_env.MARK, "")
@@ -111,14 +134,8 @@ class TorchrunSession:
 
         config.add_cleanup(step_down)
         config.stash[CONTROLLER].lead(leader)
-        plain = sum(not marker.uses_ranks(item) for item in session.items)
-        if plain and self._launch.size > 1:
-            config.stash[CONTROLLER].note(
-                f"{plain} test(s) with no ranks marker ran on rank 0 only. To run them in every "
-                'launched process, launch them by themselves, as with -m "not ranks"'
-            )
 
-    def _follow(self, session: pytest.Session) -> None:
+    def _follow(self) -> None:
         maker = self._config.stash[CONTROLLER].workspace_maker
         self._follower = followers.connect(self._config, self._launch, maker)
         self._step_back()
@@ -127,7 +144,7 @@ class TorchrunSession:
     def _step_back(self) -> None:
         self.has_stepped_back, self._terminal = True, None
         pytest_api.silence_terminal(self._config)
-        leave_reports_to_others(self._config)
+        readers.leave_the_end_to_others(self._config, readers.of(self._session))
 
     def _release_output(self) -> None:
         terminal, self._terminal = self._terminal, None
@@ -137,6 +154,20 @@ class TorchrunSession:
 
 
 TORCHRUN = pytest.StashKey[TorchrunSession]()
+
+
+def _both_kinds(config: pytest.Config, plain: list[pytest.Item]) -> str:
+    chosen = config.getoption("markexpr")
+    commands = (
+        as_typed([*config.invocation_params.args, "-m", f"({chosen}) and {one}" if chosen else one])
+        for one in ("ranks", "not ranks")
+    )
+    return (
+        f"torchrun cannot run ranked tests together with {len(plain)} unmarked test(s), such as "
+        f"{plain[0].nodeid}. Unmarked tests must run in every launched process, and ranked tests "
+        "need those processes to supervise their ranks. Launch twice, with the same options for "
+        "torchrun:" + "".join(f"\n  torchrun ... -m pytest {command}" for command in commands)
+    )
 
 
 def _end_with_a_report(number: int, frame: FrameType | None) -> None:

@@ -15,6 +15,7 @@ NAMES: dict[Purpose, str] = {
     "dtensor": "a DTensor redistribution",
     "full tensor": "DTensor's full_tensor",
     "state dict": "the gathering of a state dict",
+    "async save": "async_save",
     "functional": "a functional collective",
 }
 _STEPS = "under DDP every rank must take the same number of steps, or use join()"
@@ -25,6 +26,7 @@ _LONE_FORWARD = (
 # The first that fits wins: a gather or a forward on one rank often meets the others' next step.
 _ADVICE: dict[Purpose, str] = {
     "state dict": "every rank must take part in a state dict, even if only one keeps or saves it",
+    "async save": "every rank must call async_save",
     "full tensor": "full_tensor() gathers from all ranks, so each must call it, even if only one "
     "uses the result",
     "wrapping": "every rank must wrap the same model in DDP",
@@ -49,3 +51,10 @@ def on(calls: Mapping[int, Call | None], absent: Iterable[int], ledger: Ledger) 
         if without or call.purpose == "wrapping":
             purposes.add("evaluation" if call.purpose == "buffers" and is_lone else call.purpose)
     return next((f"; {text}" for purpose, text in _ADVICE.items() if purpose in purposes), "")
+
+
+def on_threads(calls: Iterable[Call]) -> str:
+    """For threads that share a group, whose calls each rank interleaves in its own way."""
+    if any(call.purpose == "async save" for call in calls):
+        return 'give async_save a process_group of its own, such as new_group(backend="gloo")'
+    return "give each thread a group of its own"

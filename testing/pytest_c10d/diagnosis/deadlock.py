@@ -51,10 +51,16 @@ def find(ledger: Ledger, statuses: Sequence[Status], seconds_left: float) -> lis
             stuck = _transfer(rank, status.call, ledger, statuses)
         else:
             stuck = _collective(rank, status.call, ledger, statuses)
-        if stuck is None:
+        if stuck is None or (status.is_issuing and not _cannot_return(stuck, status)):
             return []
         found.append(stuck)
     return found
+
+
+def _cannot_return(stuck: Stuck, status: Status) -> bool:
+    """From a call that is still being issued, and may need no peer once it has connected."""
+    is_collective = stuck.call is not None and stuck.call.position is not None
+    return is_collective and status.is_blocking and stuck.proven
 
 
 def _states(rank: int, key: GroupKey, statuses: Sequence[Status]) -> dict[int, GroupState | None]:

@@ -68,6 +68,9 @@ class Ledger:
         self._unclear_groups: set[GroupKey] = set()
         """On these, the backend may have paired transfers otherwise."""
         self._unsettled: dict[int, Call] = {}
+        self._first_threads: dict[tuple[int, GroupKey | None], str] = {}
+        self._shared_by_threads: set[GroupKey | None] = set()
+        """The groups on which some rank has made collectives from two threads."""
 
     def add(self, rank: int, record: Call | Refusal | Tally) -> None:
         """A rank's latest call is held back, since the next record may say that it was refused."""
@@ -83,7 +86,12 @@ class Ledger:
             self.tallies[rank] = record.groups
             return
         self._unsettled[rank] = record
-        self.recent[rank].append(record)
+        if not (record.making and record.dimension):
+            # A mesh makes a group for each row of each dimension, which would crowd out the rest.
+            self.recent[rank].append(record)
+        if record.position is not None and record.group not in self._shared_by_threads:
+            first = self._first_threads.setdefault((rank, record.group), record.thread)
+            self._shared_by_threads.update([record.group] if first != record.thread else [])
         if record.purpose == "buffers":
             self.forward_lines[rank].add(record.line)
 
@@ -91,6 +99,17 @@ class Ledger:
         """Leave out the ranks that may be in the middle of a call which will yet be refused."""
         for rank in sorted(self._unsettled.keys() - set(but_for), reverse=True):
             self._enter(rank, self._unsettled.pop(rank))
+
+    def settle_taken(self, rank: int, serial: int) -> None:
+        """The rank's call with this serial can no longer be refused."""
+        if rank in self._unsettled and self._unsettled[rank].serial == serial:
+            self._enter(rank, self._unsettled.pop(rank))
+
+    def has_mismatch_between_threads(self) -> bool:
+        """Whether one thread's call has met another's, on a group that a rank uses from both."""
+        calls = list(self.mismatch.calls.values()) if self.mismatch else []
+        is_shared = any(call.group in self._shared_by_threads for call in calls)
+        return is_shared and len({call.thread for call in calls}) > 1
 
     def lose_track(self) -> None:
         """Some records were missed. Collectives carry their positions; transfers do not."""

@@ -33,6 +33,8 @@ def _of_rank(status: Status) -> Iterator[str]:
         yield f"it waits in a store at {where}, and any process may set the key"
     elif status.blocked_in == "device":
         yield f"it is running, or waits for its device, at {where}"
+    elif call and status.is_issuing and call.group:
+        yield f"the backend has not yet taken its {call.title} at {where}, and may be connecting"
     elif call and call.group is None:
         yield f"it waits in {call.title} at {where}, on a group whose calls cannot be counted"
     elif call and status.gives_up_in is not None and status.gives_up_in < 0:

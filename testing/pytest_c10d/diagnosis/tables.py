@@ -65,18 +65,27 @@ def signature(call: Call) -> str:
         peer = "any" if call.peer == ANY_SOURCE else call.peer
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}, tag={call.tag}")
     if call.making:
-        details.append(f"group [{list_ranks(call.making[2])}]")
+        details.append(name_group((call.making[2], "", 0), call))
     elif call.group and call.group[0]:
-        details.append(name_group(call.group))
+        details.append(name_group(call.group, call))
     return f"{call.title}({', '.join(details)})"
 
 
-def name_group(group: GroupKey) -> str:
-    return f"group [{list_ranks(group[0])}]" if group[0] else "the default group"
+def name_group(group: GroupKey, call: Call | None) -> str:
+    """`call` is one on that group, if any is known."""
+    if not group[0]:
+        return "the default group"
+    kind = "group"
+    if call and (name := call.dimension):
+        number = name.removeprefix("dim_")
+        kind = f"mesh dimension {number}" if number.isdecimal() else f'mesh dimension "{name}"'
+    return f"{kind} [{list_ranks(group[0])}]"
 
 
 def place(line: Line) -> str:
     path, number, function = line
+    if not path and function:
+        return function
     where = f"{os.path.basename(path)}:{number}" if path else "?"
     return f"{where}, in {function}" if function else where
 

@@ -51,6 +51,11 @@ class Watch:
             for rank, status in enumerate(statuses)
         )
         is_due = not self.is_patient or seconds_left < _LAST_SECONDS
+        for rank, status in enumerate(statuses):
+            self.ledger.settle_taken(rank, status.taken)
+        if self._checks and self._is_following and self.ledger.has_mismatch_between_threads():
+            # Ranks with busy threads never stand still, so no deadlock would be proven.
+            return self._mismatch()
         if not (self._checks and self._is_following and is_still and is_due):
             self._first = []
             return None

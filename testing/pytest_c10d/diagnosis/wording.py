@@ -75,16 +75,17 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
     if ledger.mismatch:
         return _disagreement(ledger.mismatch, ledger)
     for one in stuck.values():
+        group = name_group(one.group, one.call)
         if one.clash:
             return (
-                f"mismatch on {name_group(one.group)}: rank {one.rank} is in {one.clash[0]} where "
+                f"mismatch on {group}: rank {one.rank} is in {one.clash[0]} where "
                 f"{name_ranks(one.waits_for)} is in {one.clash[1]}"
             )
         if one.call and one.call.op == NEW_GROUP:
             waiting = name_ranks(rank for rank, it in stuck.items() if it.group == one.group)
             return (
                 f"{name_ranks(one.waits_for)} did not make the {one.call.title} call for "
-                f"{name_group(one.group)} that holds up {waiting}; every rank must make the same "
+                f"{group} that holds up {waiting}; every rank must make the same "
                 "such calls in the same order"
             )
         if (
@@ -119,14 +120,14 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
 
 
 def _described(one: Stuck | Unmatched) -> str:
-    return describe(one.call) if one.call else f"{_FROM_CPP} on {name_group(one.group)}"
+    return describe(one.call) if one.call else f"{_FROM_CPP} on {name_group(one.group, one.call)}"
 
 
 def _title(one: Stuck | Unmatched) -> str:
     title = one.call.title if one.call else _FROM_CPP
     if one.call and one.call.purpose:
         title += f" ({advice.NAMES[one.call.purpose]})"
-    return f"{title} on {name_group(one.group)}" if one.group[0] else title
+    return f"{title} on {name_group(one.group, one.call)}" if one.group[0] else title
 
 
 def _disagreement(found: Mismatch, ledger: Ledger) -> str:
@@ -138,11 +139,18 @@ def _disagreement(found: Mismatch, ledger: Ledger) -> str:
             "must make every group, with the same ranks and in the same order"
         )
     assert first.group is not None
-    what, group = _ASPECTS.get(found.aspect, found.aspect), name_group(first.group)
+    what, group = _ASPECTS.get(found.aspect, found.aspect), name_group(first.group, first)
     if first.position is None:
         send, receive = (Transfer(*side) for side in found.calls.items())
         return f"mismatch in the {what} of a transfer on {group}: {_transfer(send, receive)}"
     at = f"at collective #{first.position + 1} on {group}"
+    if ledger.has_mismatch_between_threads():
+        threads = {
+            rank: f"{call.title} from {call.thread or 'the main thread'}"
+            for rank, call in found.calls.items()
+        }
+        remedy = advice.on_threads(found.calls.values())
+        return f"two threads use one group: {at}, {_sides(threads, 'called')}; {remedy}"
     remedy = advice.on(found.calls, (), ledger)
     if len({call.purpose for call in found.calls.values()}) > 1:
         return f"mismatch {at}: {_meeting(found.calls)}{remedy}"

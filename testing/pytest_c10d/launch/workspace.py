@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import secrets
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -30,8 +29,11 @@ _DEFAULT_ENV = {
 }
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
-# A Unix socket's path holds 104 bytes on macOS, and multiprocessing adds 32 to the temp folder.
-_LONGEST_TEMP_PATH = 70
+SHORT_TEMP = Path("/tmp")
+"""On POSIX, for what must have a short path, or the same one whatever TMPDIR is."""
+# A Unix socket's path holds 103 bytes on macOS, and torch adds 34 to the temp folder.
+_LONGEST_TEMP_PATH = 69
+_LINK_PREFIX = "c10d-link-"
 _SPARE_BYTES = 64 * 1024
 
 
@@ -52,7 +54,7 @@ class Workspace:
     def make_folders(self) -> None:
         with self.naming_the_folder():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            Path(self.env["TMPDIR"]).mkdir(mode=0o700, exist_ok=True)
+            (self.folder / "tmp").mkdir(mode=0o700, exist_ok=True)
 
     def check_exists(self) -> None:
         if not os.path.isdir(self.folder):
@@ -100,9 +102,14 @@ class WorkspaceMaker:
         workspace.make_folders()
         return workspace
 
+    def new_folder(self) -> Path:
+        """One that pytest prunes. Not under --basetemp, which each process that uses it empties."""
+        folder = pytest_api.default_base_temp(self._config) / f"c10d-{secrets.token_hex(4)}"
+        folder.mkdir(mode=0o700)
+        return folder
+
     def _invocation(self, folder: Path) -> Invocation:
         config = self._config
-        xdist = getattr(config, "workerinput", None)
         return Invocation(
             args=tuple(map(str, config.invocation_params.args)),
             sys_path=self._sys_path,
@@ -110,7 +117,8 @@ class WorkspaceMaker:
             seed=seed_of(config),
             options=chosen_options(config),
             shared_root=folder,
-            xdist_input=xdist and {k: v for k, v in xdist.items() if isinstance(v, (str, int))},
+            xdist_input=getattr(config, "workerinput", None)
+            or pytest_api.input_for_a_worker(config),
         )
 
     def _environment(self, folder: Path, interface: str | None) -> dict[str, str]:
@@ -133,6 +141,15 @@ class WorkspaceMaker:
         inside = folder / "tmp"
         if sys.platform == "win32" or len(os.fsencode(inside)) <= _LONGEST_TEMP_PATH:
             return str(inside)
-        outside = tempfile.mkdtemp(prefix="c10d-")
-        self._config.add_cleanup(lambda: shutil.rmtree(outside, ignore_errors=True))
-        return outside
+        # Only a link lies outside, so that a killed run leaves nothing that pytest does not prune.
+        link = SHORT_TEMP / f"{_LINK_PREFIX}{secrets.token_hex(4)}"
+        for old in SHORT_TEMP.glob(f"{_LINK_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                if old.lstat().st_uid == os.getuid() and not old.readlink().parent.exists():
+                    old.unlink()
+        try:
+            link.symlink_to(inside)
+        except OSError:
+            return str(inside)
+        self._config.add_cleanup(lambda: link.unlink(missing_ok=True))
+        return str(link)

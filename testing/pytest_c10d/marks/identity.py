@@ -1,11 +1,9 @@
 """How the controller and its ranks recognise a test, and each other."""
 
-import inspect
 import os
 
 import pytest
 
-from .._compat import pytest_api
 from ..protocol.orders import TestKey
 
 RANK_PLUGIN = "c10d-worker"
@@ -32,16 +30,3 @@ def is_rank(config: pytest.Config) -> bool:
     Those repeat the run's conftest hooks. Ask this in a hook that should act only once.
     """
     return config.pluginmanager.has_plugin(RANK_PLUGIN)
-
-
-def leave_reports_to_others(config: pytest.Config) -> None:
-    """Only the tests' own plugins hear this session end, not pytest's or installed ones."""
-    installed = (module for module, _ in config.pluginmanager.list_plugin_distinfo())
-    foreign = {"_pytest", "pytest_c10d", *map(_package, installed)}
-    pytest_api.drop_session_finish(config, lambda plugin: _package(plugin) in foreign)
-
-
-def _package(plugin: object) -> str:
-    name = plugin.__name__ if inspect.ismodule(plugin) else plugin.__module__
-    # A conftest.py may lie inside a package that also has an installed plugin.
-    return name if name.endswith("conftest") else name.partition(".")[0]

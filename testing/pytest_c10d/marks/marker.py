@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import pytest
 
+from .._compat import pytest_api
 from ..backends import registry
 from ..backends.backend import Backend, is_environment, is_world_size
 from ..errors import Misuse
@@ -91,6 +92,25 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(CASE_PARAMETER, cases, ids=[case.label for case in cases])
 
 
+def follow_parameter_marks(metafunc: pytest.Metafunc) -> None:
+    """Once all parameters are known, give each one that has a mark of its own that mark's cases."""
+    calls = pytest_api.planned_calls(metafunc)
+    if not any(mark.name == "ranks" for call in calls for mark in call.marks):
+        return
+    defaults = _class_defaults(metafunc.cls)
+    outer = _closest_first(metafunc.definition, defaults)
+    planned = []
+    for call in calls:
+        own = [mark for mark in call.marks if mark.name == "ranks"]
+        try:
+            cases = _cases([*own, *outer], defaults, metafunc.config.stash[SETTINGS]) if own else []
+        except Misuse:
+            cases = []
+        planned += [pytest_api.with_parameter(call, CASE_PARAMETER, one) for one in cases] or [call]
+    # Each of the function's own cases has led to the same ones.
+    calls[:] = {call.id: call for call in planned}.values()
+
+
 def case_of(item: pytest.Item) -> Case:
     """The item's case, with marks that came after parametrization taken into account."""
     if not isinstance(item, pytest.Function):
@@ -101,7 +121,10 @@ def case_of(item: pytest.Item) -> Case:
     if isinstance(chosen, Case):
         cases = [one for one in cases if (one.backend, one.size) == (chosen.backend, chosen.size)]
         if not cases:
-            raise Misuse("sizes and backends belong on the function, not on one of its parameters")
+            raise Misuse(
+                f"a ranks mark that was added after collection rules out {chosen.label}; "
+                "put sizes and backends on the function or on its parameters"
+            )
     if len(cases) > 1:
         raise Misuse(
             "this test cannot be parametrized, so it takes one size and one backend; "

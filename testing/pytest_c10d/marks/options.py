@@ -1,5 +1,6 @@
 """Command-line options and their ini twins."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -36,9 +37,16 @@ _REPEATABLE = {
         "NAME[=DEVICES]",
         "fail, instead of skipping, when this backend or its devices are missing; repeatable",
     ),
+    "setup": (
+        "MODULE[:FUNC]",
+        "import or call this in each rank, to register --c10d-backend; repeatable",
+    ),
+    "rules": (
+        "nccl|off",
+        "hold CPU tests to NCCL's rules; 'nccl,-tags' allows one; repeatable (default: off)",
+    ),
 }
 _SINGLE = {
-    "setup": ("MODULE[:FUNC]", "import or call this in each rank, to register --c10d-backend"),
     "start": ("auto|fork|spawn", "how a rank's process is made (default: auto)"),
     "isolation": (
         "process|group|none",
@@ -46,7 +54,6 @@ _SINGLE = {
     ),
     "timeout": ("SECONDS", f"a ranked test's deadline (default: {DEFAULT_TIMEOUT:g})"),
     "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
-    "rules": ("nccl|off", "hold CPU tests to NCCL's rules; 'nccl,-tags' allows one (default: off)"),
     "start-timeout": ("SECONDS", "how long a rank may take to start and collect (default: 300)"),
     "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
@@ -63,9 +70,12 @@ class Settings:
     """The run's options, parsed."""
 
     backends: tuple[str, ...]
+    typed_backends: tuple[str, ...]
+    """Those of the command line. Unlike the ini file's, they must be able to run."""
     required: dict[str, int | None]
     """Required backends, each with the number of devices promised, if one was given."""
     setup: str | None
+    """The setup hooks, with commas between them."""
     start: Start
     isolation: Isolation | None
     timeout: float | None
@@ -105,15 +115,17 @@ def read(config: pytest.Config) -> Settings:
         listed = _parse(name, " ".join(texts), registry.split) if texts else []
         return [_parse(name, text, parse) for text in listed]
 
+    backends = tuple(several("backend", str))
     return Settings(
-        backends=tuple(several("backend", str)) or ("gloo",),
+        backends=backends or ("gloo",),
+        typed_backends=backends if config.getoption(_key("backend")) else (),
         required=dict(several("require", _promise)),
-        setup=one("setup", str),
+        setup=one("setup", registry.join_setups),
         start=cast(Start, one("start", _start) or "auto"),
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
         diagnose=one("diagnose", _switch) is not False,
-        rules=one("rules", rules.choose),
+        rules=_rules(config),
         start_timeout=min(one("start-timeout", _seconds) or 300.0, _LONGEST_WAIT),
         max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
         seed=one("seed", _whole_number(0, _LARGEST_SEED)),
@@ -126,12 +138,27 @@ def read(config: pytest.Config) -> Settings:
 def given(config: pytest.Config, name: str) -> list[str]:
     """An option's values as text, from the command line or else from the ini."""
     value = config.getoption(_key(name))
-    if value is None:
-        try:
-            value = config.getini(_key(name))
-        except (TypeError, ValueError, pytest.UsageError):
-            value = pytest_api.raw_ini_value(config, _key(name))
+    return _from_the_ini(config, name) if value is None else _as_texts(value)
+
+
+def _from_the_ini(config: pytest.Config, name: str) -> list[str]:
+    try:
+        return _as_texts(config.getini(_key(name)))
+    except (TypeError, ValueError, pytest.UsageError):
+        return _as_texts(pytest_api.raw_ini_value(config, _key(name)))
+
+
+def _as_texts(value: object) -> list[str]:
     return list(map(str, value)) if isinstance(value, list) else [str(value)]
+
+
+def _rules(config: pytest.Config) -> frozenset[Rule] | None:
+    """Each value changes what came before, so that a typed -tags leaves the ini's others on."""
+    chosen = None
+    typed = config.getoption(_key("rules")) or ()
+    for text in (" ".join(_from_the_ini(config, "rules")), *typed):
+        chosen = _parse("rules", text, functools.partial(rules.choose, so_far=chosen))
+    return chosen
 
 
 def is_seconds(value: object) -> bool:

@@ -26,6 +26,8 @@ class Hello:
 
     position: Position
     host_name: str
+    folder: str = ""
+    """Its temp folder."""
 
 
 @dataclass(frozen=True)

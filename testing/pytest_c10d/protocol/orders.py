@@ -28,6 +28,7 @@ class Invocation:
     options: dict[str, Any]
     """Options whose values the controller chose as it started."""
     xdist_input: dict[str, Any] | None
+    """Ranks look like a worker of xdist, so that a hook which is guarded for xdist acts once."""
     shared_root: Path
     """Where this host's ranks keep what they share."""
     under_torchrun: bool = False

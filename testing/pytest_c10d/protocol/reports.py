@@ -83,6 +83,20 @@ class Imports:
 
 
 @dataclass(frozen=True)
+class Gathered:
+    """One change that a rank made to state which a `pytest_sessionfinish` hook reads."""
+
+    reader: str
+    """The name of the hook's plugin."""
+    where: str
+    pickled: bytes = b""
+    digest: bytes = b""
+    """The same for equal changes."""
+    problem: str = ""
+    """Why it could not be pickled."""
+
+
+@dataclass(frozen=True)
 class Report:
     """What a rank says of one phase."""
 
@@ -97,6 +111,7 @@ class Report:
     properties: tuple[tuple[str, object], ...] = ()
     expectations: tuple[Expectation, ...] = ()
     warnings: tuple[RecordedWarning, ...] = ()
+    gathered: tuple[Gathered, ...] = ()
     imported: Imports | None = None
     returned: bytes | None = None
     conduct: Conduct | None = None

@@ -19,6 +19,8 @@ Rule = Literal[
     "group-order",
     "in-flight",
 ]
+Model = Literal["lazy", "eager"]
+"""When a group's communicators are made. An eager group has only one, made with the group."""
 Communicator = tuple[GroupKey, frozenset[int | None]]
 """A group, and the pair of ranks whose unbatched transfers it carries, or none for its main one."""
 
@@ -29,15 +31,17 @@ class Issued(NamedTuple):
     call: Call
     batch: int | None = None
     """The serial of the first call of its batch, if it is in one."""
+    strides: tuple[int, ...] = ()
+    """Of the tensor that it hands over or fills, unless that is contiguous."""
 
     @property
     def entry(self) -> int:
         """Names its place in NCCL's queue, where a batch takes only one."""
         return self.call.serial if self.batch is None else self.batch
 
-    def communicator(self, rank: int) -> Communicator:
+    def communicator(self, rank: int, model: Model = "lazy") -> Communicator:
         assert self.call.group is not None
-        is_paired = self.call.op in POINT_TO_POINT and self.batch is None
+        is_paired = self.call.op in POINT_TO_POINT and self.batch is None and model == "lazy"
         return self.call.group, frozenset((rank, self.call.peer) if is_paired else ())
 
 
@@ -69,6 +73,10 @@ class Breach:
     witnesses: tuple[Witness, ...]
     only_if: str = ""
     """When it goes wrong, unless it always does."""
+    only_on: Model | Literal["torch 2.15"] | None = None
+    """The communicators, or the first release, of which that holds, unless it does of all."""
+    elsewhere_if: str = ""
+    """When it goes wrong on the other communicators, if it can."""
 
 
 @dataclass(frozen=True)

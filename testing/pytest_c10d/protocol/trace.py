@@ -17,6 +17,7 @@ Purpose = Literal[
     "dtensor",
     "full tensor",
     "state dict",
+    "async save",
     "functional",
 ]
 """What torch itself made a call for. `diagnosis.advice` has the words for each."""
@@ -60,6 +61,10 @@ class Call(NamedTuple):
     purpose: Purpose | None = None
     making: tuple[GroupKey, str, tuple[int, ...]] | None = None
     """For `new_group`: the default group, and the new one's name and members."""
+    dimension: str = ""
+    """The name of the mesh dimension that its group is, or is being made, for."""
+    thread: str = ""
+    """The Python thread that made it, in words, unless that is the main one."""
 
     @property
     def title(self) -> str:
@@ -116,6 +121,12 @@ class Status(NamedTuple):
     """The ranks that could end a wait in a call, if they are known."""
     has_help: bool = False
     """Another thread of the test is not waiting, and so might end this wait."""
+    is_issuing: bool = False
+    """It is still handing `call` to the backend, which may only be slow to connect."""
+    is_blocking: bool = True
+    """The call that it is issuing is to return only once it is done."""
+    taken: int = 0
+    """The serial of the last call that the backend has taken."""
     is_frozen: bool = False
     sample: int = 0
     clock: float = 0.0

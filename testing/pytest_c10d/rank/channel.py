@@ -56,7 +56,7 @@ class Inbox:
             Real.sleep(_INTERVAL)
             # A collection in this thread would run the test's finalizers here.
             garbage.turn.acquire()
-            threshold = garbage.pause()
+            has_paused = garbage.pause()
             if self._reading.acquire(False):
                 try:
                     while self._has_order(0):
@@ -64,7 +64,7 @@ class Inbox:
                 except OSError:
                     Real.exit(1)
                 self._reading.release()
-            garbage.resume(threshold)
+            garbage.resume(has_paused)
             garbage.turn.release()
 
     def _read(self) -> None:

@@ -14,6 +14,8 @@ import pytest
 from .._compat import pytest_api, python_api, torch_api
 from ..diagnosis.rules.review import as_finding
 from ..errors import Misuse
+from ..gathering.readers import Reader
+from ..gathering.transfer import Sender
 from ..launch.files import RankFiles
 from ..marks import marker
 from ..marks.body import Catalogue
@@ -58,7 +60,9 @@ class Service:
     _debugger: Debugger
     _imports: warmup.ImportWatch
 
-    def __init__(self, catalogue: Catalogue, run: Invocation, *, is_forked: bool) -> None:
+    def __init__(
+        self, catalogue: Catalogue, run: Invocation, readers: list[Reader], *, is_forked: bool
+    ) -> None:
         self._session = session = catalogue.session
         self._catalogue = catalogue
         self._is_forked = is_forked
@@ -70,7 +74,10 @@ class Service:
         self.may_exit_in_full = False
         """It has left nothing behind that the end of the interpreter would wait for."""
         self._recorder = PhaseRecorder()
+        self._gathered = Sender(readers)
         # Last, so that their hooks are the outermost.
+        if readers:
+            session.config.pluginmanager.register(self._gathered)
         session.config.pluginmanager.register(self._recorder)
         session.config.pluginmanager.register(self, _PLUGIN)
 
@@ -199,6 +206,7 @@ class Service:
             report,
             properties=reporting.plain_properties(item),
             warnings=self._recorder.take_warnings(),
+            gathered=self._gathered.take(),
             imported=self._imports.take(has_setup=self._case.backend.setup is not None),
             group_intact=self._membership.group_is_intact(),
             group_calls=None if self._sampler else self._membership.group_calls(),
@@ -214,13 +222,16 @@ class Service:
                 if order.destroy:
                     with unpatched():
                         self._membership.leave()
+                        if not order.exit:
+                            torch_api.forget_meshes()
             if order.exit and not (order.is_failed or self._job.body.is_program):
                 # Less than the controller's limit, so that this message comes first.
                 ending.settle(self._session.config, min(self._job.timeout, 0.8 * order.seconds))
 
         self._outbox.dump_stack_after(order.seconds)
         report = self._attempt("leave", self._item, leave) if self._item else Report("leave")
-        report = dataclasses.replace(report, warnings=self._recorder.take_warnings())
+        warnings, gathered = self._recorder.take_warnings(), self._gathered.take()
+        report = dataclasses.replace(report, warnings=warnings, gathered=gathered)
         if not order.exit:
             self._outbox.send(report)
             return

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
+from ..backends import machine
 from ..backends.backend import Backend
 from ..unpatched import Real, unpatched
 
@@ -73,6 +74,7 @@ class World:
             world_size=self.size,
             timeout=timeout,
             pg_options=self.backend.options() if self.backend.options else None,
+            device_id=self.device if self._needs_device_id() else None,
         )
 
     def new_group(self, ranks: Sequence[int] | None = None, **arguments: Any) -> Any:
@@ -113,6 +115,14 @@ class World:
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process is no rank, and has no controller to tell."""
         return vars(self) | {"_depart": None}
+
+    def _needs_device_id(self) -> bool:
+        """From torch 2.15 NCCL ignores `set_device`, and would take a GPU by the rank's number.
+
+        Before that, giving one would turn the lazy communicators that users get into eager ones.
+        """
+        is_nccl = any(name.startswith("nccl") for name in self.backend.torch_backends)
+        return is_nccl and self.device.type == "cuda" and machine.release() >= (2, 15)
 
     def _announce(self, how: Departure) -> None:
         if self._depart:

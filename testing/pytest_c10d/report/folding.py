@@ -9,6 +9,7 @@ import pytest
 from ..errors import Misuse
 from ..marks import gates, marker
 from ..protocol.words import cut
+from ..verdict.decision import FIXED
 from .records import Result
 
 _FACTS = "c10d_facts"
@@ -28,7 +29,9 @@ def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
 
 def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
     """None for a test that was cut short before anything was known."""
-    failed = next((report for report in reports if report.failed), None)
+    # A real failure, as of a teardown, matters more than that a known one is gone.
+    failures = (report for report in reports if report.failed)
+    failed = min(failures, key=lambda report: _message(report).startswith(FIXED), default=None)
     skipped = next((report for report in reports if report.skipped), None)
     result = Result(
         reports[0].nodeid,
@@ -70,15 +73,21 @@ def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> R
 
 def _failure(report: pytest.TestReport, last: pytest.TestReport) -> dict[str, Any]:
     text = report.longreprtext
-    crash = getattr(report.longrepr, "reprcrash", None)
     output = [f"--- {title} ---\n{content.rstrip()}" for title, content in last.sections]
     # xdist names no phase when its worker died.
     has_phase = report.when in ("setup", "call", "teardown")
+    kind = getattr(report, "c10d_kind", "error" if has_phase else "crash")
+    message = _message(report)
     return {
-        "kind": getattr(report, "c10d_kind", "error" if has_phase else "crash"),
-        "message": cut(crash.message if crash else text.partition("\n")[0], 4000),
+        "kind": "fixed" if message.startswith(FIXED) else kind,
+        "message": cut(message, 4000),
         "detail": "\n\n".join([text if hasattr(report, "c10d_is_ranked") else cut(text), *output]),
     }
+
+
+def _message(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else report.longreprtext.partition("\n")[0]
 
 
 def _facts(item: pytest.Item) -> dict[str, object]:

@@ -17,7 +17,7 @@ class Result:
 
     id: str
     outcome: Outcome
-    kind: Kind | None = None
+    kind: Kind | Literal["fixed"] | None = None
     message: str | None = None
     detail: str | None = None
     reason: str | None = None
@@ -72,7 +72,7 @@ class Run:
 
 
 BY_SEVERITY = (
-    *("wrong", "crash", "hang", "error"),
+    *("wrong", "crash", "hang", "error", "fixed"),
     *("known_failure", "passed", "unsupported", "skipped"),
 )
 

@@ -11,12 +11,13 @@ MARKS = {
     "passed": "ok",
     "unsupported": "-",
     "known_failure": "known",
+    "fixed": "fixed",
     "skipped": "skip",
     **{kind: kind.upper() for kind in ("wrong", "error", "hang", "crash")},
 }
 LEGEND = (
-    "ok: right. -: unsupported, as declared. known: a known failure. WRONG: a wrong result. "
-    f"ERROR: raised. {OTHER}: the worst of the operation's other tests."
+    "ok: right. -: unsupported, as declared. known: a known failure. fixed: one that passes now. "
+    f"WRONG: a wrong result. ERROR: raised. {OTHER}: the worst of the operation's other tests."
 )
 
 

@@ -14,6 +14,7 @@ from .records import Result, Run
 _STYLES = {
     "passed": "green",
     "known_failure": "yellow",
+    "fixed": "yellow",
     "unsupported": "dim",
     "skipped": "dim",
     "incomplete": "yellow",

@@ -28,14 +28,17 @@ def one_line(text: object, longest: int = 300) -> str:
     return line if len(line) <= longest else f"{line[: longest - 4]} ..."
 
 
-def totals(counts: Mapping[Outcome, int]) -> str:
+def totals(counts: Mapping[Outcome, int], after_failed: str = "") -> str:
     shown = (outcome for outcome in LABELS if counts[outcome] or outcome in ("passed", "failed"))
-    return ", ".join(f"{counts[outcome]} {LABELS[outcome]}" for outcome in shown)
+    labels = {**LABELS, "failed": LABELS["failed"] + after_failed}
+    return ", ".join(f"{counts[outcome]} {labels[outcome]}" for outcome in shown)
 
 
 def headline(run: Run) -> str:
     verdict = "NOTHING RAN" if run.verdict == "empty" else run.verdict.upper()
-    return f"{verdict}: {totals(count(run.tests))} in {run.seconds:g} s"
+    fixed = sum(test.state == "fixed" for test in run.tests)
+    stale = f" ({fixed} fixed, but still declared to fail)" if fixed else ""
+    return f"{verdict}: {totals(count(run.tests), stale)} in {run.seconds:g} s"
 
 
 def incomplete(run: Run) -> str:

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Literal
 
 import torch
@@ -29,6 +29,8 @@ _OWNERS: dict[str | tuple[str, ...], Owner] = {
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
 _INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _GENERATED = f"{os.sep}torchinductor_"
+_WAITING = ("torch.autograd", "torch.nn.parallel", "torch.futures", "torch.distributed")
+_READING_AND_WRITING = ("torch.distributed.checkpoint", "torch.distributed.elastic")
 
 
 @functools.cache
@@ -88,8 +90,17 @@ def in_c10d(function: str) -> FrameType | None:
     return None
 
 
-def is_inside_torch(code: CodeType) -> bool:
-    return code.co_filename.startswith((_TORCH, *_TRACER))
+def may_wait_for_a_peer(frame: FrameType) -> bool:
+    """Whether C++ that this frame of torch has called is of the kind that waits for collectives.
+
+    Anywhere else in torch, as in `save` or `load`, a rank that stands still waits for its disk.
+    """
+    module = str(frame.f_globals.get("__name__"))
+    if module == "torch._ops":
+        operator = str(frame.f_locals.get("self"))
+        return "c10d" in operator or "dtensor" in operator
+    is_listed = module.startswith(_WAITING) and not module.startswith(_READING_AND_WRITING)
+    return is_listed or frame.f_code.co_filename.startswith(_TRACER)
 
 
 def is_the_runners(line: Line) -> bool:

@@ -87,6 +87,7 @@ class Operators:
         options = types.SimpleNamespace(
             reduceOp=dispatcher.unbox_reduce_op(given.get("reduce_op")),
             rootRank=given.get("root_rank"),
+            asyncOp=given.get("async_op", True),
             timeout=timedelta(milliseconds=given.get("timeout", 0)),
         )
         plain = (*(value for key, value in given.items() if key not in _OPTIONS), options)

@@ -8,6 +8,7 @@ from ..protocol.trace import Purpose
 _DDP = "torch.nn.parallel.distributed"
 # The first that fits any frame wins: a module's name or its start, and a function's or any.
 _ANYWHERE: tuple[tuple[str, str | None, Purpose], ...] = (
+    ("torch.distributed.checkpoint._async", None, "async save"),
     ("torch.distributed.checkpoint", None, "state dict"),
     ("torch.distributed._state_dict_utils", None, "state dict"),
     ("torch.distributed.fsdp", "optim_state_dict", "state dict"),

@@ -36,7 +36,7 @@ class Sampler:
         self.tracer.writer = Writer(path)
         self.finished = False
         """The rank is waiting for the controller."""
-        self._main = Real.thread_id()
+        self._main = self.tracer.main = Real.thread_id()
         self._listener = listener
         """The runner's other thread in this rank, which makes no call."""
         self._backend_threads: set[threading.Thread] = set()
@@ -82,9 +82,9 @@ class Sampler:
             # A collection in this thread would run the test's finalizers here, and meanwhile
             # its own gc.collect() would do nothing.
             garbage.turn.acquire()
-            threshold = garbage.pause()
+            has_paused = garbage.pause()
             self._publish(sample)
-            garbage.resume(threshold)
+            garbage.resume(has_paused)
             garbage.turn.release()
 
     def _publish(self, sample: int) -> None:
@@ -110,6 +110,7 @@ class Sampler:
             progress=progress,
             line=lines.locate(frame)[1],
             has_finished=finished,
+            taken=self.tracer.taken,
             threads=tuple((name, lines.locate(frames[ident])[1]) for ident, name in told),
         )
         has_moved = progress != self._progress
@@ -178,10 +179,12 @@ def _with_block(
             call=call,
             peers=peers if call.peer is None or call.peer == ANY_SOURCE else (call.peer,),
             gives_up_in=_time_left(wait),
+            is_issuing=wait.issuing,
+            is_blocking=wait.is_blocking,
         )
     if _uses_cuda():
         return status._replace(blocked_in="device")
-    return status._replace(blocked_in="torch" if lines.is_inside_torch(frame.f_code) else None)
+    return status._replace(blocked_in="torch" if lines.may_wait_for_a_peer(frame) else None)
 
 
 def _state(

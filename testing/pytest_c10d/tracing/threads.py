@@ -4,6 +4,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal
 
+from ..protocol.trace import Purpose
+from ..unpatched import Real
 from . import lines
 
 Role = Literal["housekeeping", "idle", "busy"]
@@ -61,6 +63,14 @@ def role_of(innermost: FrameType) -> Role:
         return "housekeeping"
     is_idle = _WORKERS.get((_module(stack[0]), stack[0].f_code.co_name))
     return "idle" if is_idle and is_idle(stack) else "busy"
+
+
+def describe(ident: int, purpose: Purpose | None) -> str:
+    """Empty for a thread that C++ has started, such as autograd's, which acts for the main one."""
+    if purpose == "async save":
+        return "async_save's thread"
+    names = (one.name for one in Real.threads() if one.ident == ident)
+    return next((f"the thread {name!r}" for name in names if not name.startswith("Dummy-")), "")
 
 
 def _module(frame: FrameType) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._compat import torch_api
-from ..protocol.trace import ANY_SOURCE, NEW_GROUP, POINT_TO_POINT, STORE, Call, GroupKey
+from ..protocol.trace import ANY_SOURCE, NEW_GROUP, NOWHERE, POINT_TO_POINT, STORE, Call, GroupKey
 from ..protocol.words import cut
 from ..unpatched import Real
-from . import lines, roster
+from . import lines, roster, threads
 from .arguments import Reader, own_timeout
 from .ring import Writer
 from .rules.auditor import Auditor
@@ -37,6 +37,15 @@ class Group:
     gave_up: bool = False
     is_for_the_cpu: bool = False
     """It was asked to be gloo, and so would not be NCCL on a cluster."""
+    is_mixed: bool = False
+    """It has a backend for the CPU beside another, as "cpu:gloo,cuda:nccl" does."""
+    dimension: str = ""
+
+    def would_use_nccl(self, call: Call) -> bool:
+        # async_save refuses a group that has no backend for the CPU.
+        is_for_objects = "object" in call.name or call.op == "monitored_barrier"
+        is_on_the_cpu = call.purpose == "async save" or (self.is_mixed and is_for_objects)
+        return not (self.is_for_the_cpu or is_on_the_cpu)
 
     def unseen(self, process_group: Any) -> int:
         """How many calls the backend has counted that we have not."""
@@ -54,6 +63,8 @@ class Wait:
     """The wait's own, apart from its call's and its group's."""
     since: float
     issuing: bool
+    is_blocking: bool = True
+    """The caller has asked for a call that returns only once it is done."""
 
 
 class Tracer:
@@ -67,7 +78,9 @@ class Tracer:
         self.lists_all_groups = True
         self.waits: dict[int, Wait] = {}
         """What each thread is in. A call made from within another is the backend's own."""
-        self.serial = 0
+        self.serial = self.taken = 0
+        """Of the last call that was begun, and of the last that the backend has taken."""
+        self.main = Real.thread_id()
         self.auditor: Auditor | None = None
         self.place = (0, 0)
         """This rank's number and world size, as the runner knows them."""
@@ -118,10 +131,15 @@ class Tracer:
         fields["timeout"] = own_timeout(arguments[-2:])
         if (handled := sys.exc_info()[1]) is not None:
             fields["handling"] = _first_line(handled)
+        if thread != self.main:
+            fields["thread"] = known_as = threads.describe(thread, purpose)
+            if fields["line"] == NOWHERE:
+                fields["line"] = ("", 0, known_as)
         self.serial = fields["serial"] = next(self._serials)
         call = Call(op, **fields)
         self.writer.append(tuple(call))
-        self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True)
+        is_async = arguments and getattr(arguments[-1], "asyncOp", op != "monitored_barrier")
+        self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True, not is_async)
         return wait
 
     def end_call(
@@ -129,12 +147,13 @@ class Tracer:
     ) -> Any:
         """Gives the handle for the caller."""
         self._catch_up(process_group, wait)
+        self.taken = wait.call.serial
         del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
             del self._works[next(iter(self._works))]
         if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
             self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
-        if self.auditor and wait.group and not wait.group.is_for_the_cpu:
+        if self.auditor and wait.group and wait.group.would_use_nccl(wait.call):
             call = wait.call._replace(group=wait.group.key)
             return self.auditor.on_call(call, given, work, from_cpp=from_cpp)
         return work
@@ -179,7 +198,15 @@ class Tracer:
             self.auditor.on_wait(wait.call)
 
     def begin_group(
-        self, name: str, ranks: Sequence[int], size: int, rank: Any, timeout: Any, store: Any
+        self,
+        name: str,
+        ranks: Sequence[int],
+        size: int,
+        rank: Any,
+        timeout: Any,
+        store: Any,
+        backend: Any,
+        description: str | None,
     ) -> Wait:
         seconds, making = timeout and timeout.total_seconds(), None
         if not ranks:
@@ -193,10 +220,15 @@ class Tracer:
             group = None
         if group and (caller := lines.in_c10d("new_group")):
             group.is_for_the_cpu = str(caller.f_locals["backend"]).lower() in ("gloo", "cpu:gloo")
+        dimension = torch_api.mesh_dimension(description)
+        if group:
+            group.dimension = dimension
+            group.is_mixed = "cpu:" in str(backend).lower() and "," in str(backend)
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
         known_as = group.key if group else None
         call = Call(NEW_GROUP, known_as, name=function, line=line, serial=serial, making=making)
+        call = call._replace(dimension=dimension)
         if not lines.is_the_runners(line):
             self.writer.append(tuple(call))
         return self._wait(call, group, None)
@@ -276,6 +308,8 @@ class Tracer:
             len(members),
             group.hidden,
         )
+        if group.dimension:
+            fields["dimension"] = group.dimension
         if op not in POINT_TO_POINT:
             fields["position"] = group.issued
             group.issued += 1

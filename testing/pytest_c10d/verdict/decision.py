@@ -8,6 +8,8 @@ from ..backends.known_failure import Kind, KnownFailure
 from ..protocol.reports import Finding, PhaseResult, RankResult
 from .causes import Cause, Raised, blame, kinds_of, outcome_of
 
+FIXED = "[XPASS(strict)]"
+"""How pytest begins the report of a test that passed, and was strictly expected to fail."""
 _KNOWN = "known failure: "
 
 
@@ -99,12 +101,12 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
 def _weigh_pass(result: PhaseResult, expected: Expected) -> Verdict:
     for entry in expected.known:
         if entry.is_strict(expected.torch_version):
-            reason = f"passed, so remove the known failure {entry.test!r}: {entry.reason}"
-            return Verdict("failed", result, reason=f"[XPASS(strict)] {reason}")
+            reason = f"fixed, so remove the known failure {entry.test!r}: {entry.reason}"
+            return Verdict("failed", result, reason=f"{FIXED} {reason}")
     if unmet := [report.xpass for report in result.reports if report.xpass]:
         reason, is_strict = max(unmet, key=lambda xpass: xpass[1])
         if is_strict:
-            return Verdict("failed", result, reason=f"[XPASS(strict)] {reason}")
+            return Verdict("failed", result, reason=f"{FIXED} {reason}")
         return Verdict("xpassed", result, reason=reason)
     if expected.known:
         return Verdict("xpassed", result, reason=_KNOWN + expected.known[0].describe())

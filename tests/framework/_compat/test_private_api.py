@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import types
+from datetime import timedelta
 
 import pytest
 
@@ -119,6 +120,7 @@ def test_unfinished_collectives(world):
     work.wait()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="libuv closes no connection at a timeout")
 @pytest.mark.ranks(2, diagnose=False, isolation="process")
 def test_hanging_up_frees_a_peer(world):
     import torch
@@ -145,3 +147,19 @@ def test_the_exception_that_a_thread_handles():
         raise KeyError
     except KeyError as error:
         assert python_api.handled_exception(threading.get_ident()) is error
+
+
+@pytest.mark.ranks(1, isolation="process", init=False, diagnose=False)
+def test_gloo_on_loopback_loses_no_argument(world, monkeypatch):
+    import torch.distributed as dist
+
+    c10d = dist.distributed_c10d
+    monkeypatch.setattr(
+        c10d, "_new_process_group_helper", lambda *a, **k: c10d.ProcessGroupGloo(*a, **k)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+        torch_api.keep_gloo_on_loopback()
+    made = c10d._new_process_group_helper(world.store, 0, 1, timedelta(seconds=60), _threads=3)
+    assert made.options._threads == 3

@@ -83,3 +83,8 @@ def test_a_mismatch_is_named_whether_it_is_found_first_or_gloo_aborts_first(bugs
 def test_no_process_is_left(bugs, folder):
     assert bugs["test_never_joined"].outcome == "passed"
     assert [name for name in ("slept", "left") if psutil.pid_exists(int(folder.read(name)))] == []
+
+
+def test_a_finding_is_reported_once(bugs):
+    assert {result.when for result in bugs.results.values()} == {"call"}, bugs.output
+    assert bugs["test_expected_finding"].outcome == "xfailed"

@@ -188,3 +188,24 @@ def test_an_operations_name_selects_the_tests_that_share_it_with_others(project)
     listed = project.run("--collect-only", "-k", "all_reduce").output
     assert "[gloo-7]" in listed and "test_generated_program" in listed, listed
     assert "-scatter]" not in listed
+
+
+def test_only_given_twice_selects_both_and_a_known_failure_that_passes_is_fixed(project):
+    project.write(
+        "described.py",
+        """
+        import dataclasses
+        from pytest_c10d import GLOO, KnownFailure
+
+        STALE = KnownFailure("test_dtype[*-broadcast-int8]", "once wrong")
+        BACKEND = dataclasses.replace(GLOO, known_failures=[STALE])
+        """,
+    )
+    fixed, *rest = (f"TestComm::test_dtype[gloo-2-broadcast-{it}]" for it in CELLS[2::-1])
+    only = ("--only", fixed, "--only", ",".join(rest))
+    run = project.c10d_test("check", "described:BACKEND", *only, "--report=r.json")
+    assert run.status == 1
+    assert "FAILED: 2 passed, 1 failed (1 fixed, but still declared to fail)" in run.output
+    assert f"fixed {fixed}: [XPASS(strict)] fixed, so remove the known failure" in run.output
+    assert "To declare what the backend refuses" not in run.output
+    assert [test["kind"] for test in project.read("r.json")["tests"] if "kind" in test] == ["fixed"]

@@ -287,3 +287,29 @@ def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
     assert started == finished and len(started) == 5
     assert all("on purpose" in run[name].text for name in ("test_first", "test_second")), run.output
     assert run["test_third"].outcome == "passed", run.output
+
+
+def test_kept_ranks_forget_the_last_tests_mesh(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch, torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import DTensor, Shard
+
+        def total(tensor):
+            return tensor.sum().full_tensor()
+
+        @pytest.mark.ranks(2, isolation="group")
+        @pytest.mark.parametrize("groups_before", [0, 2])
+        @pytest.mark.parametrize("how", ["eager", "compiled"])
+        def test_sum(world, how, groups_before):
+            for _ in range(groups_before):
+                dist.new_group()
+            mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", how))[how]
+            tensor = DTensor.from_local(torch.tensor([10.0**world.rank]), mesh, [Shard(0)])
+            run = total if how == "eager" else torch.compile(total, backend="aot_eager")
+            assert run(tensor).item() == 11
+        """,
+    )
+    project.run(*(["-k", "eager"] if sys.platform == "win32" else [])).assert_all_passed()

@@ -156,3 +156,35 @@ def test_no_false_alarms(project):
 
 def test_the_option_turns_the_checks_off(project):
     project.add("deadlocks").run("--c10d-diagnose=off", "-k", "reduce_op").assert_all_passed(1)
+
+
+def test_a_rank_that_connects_or_writes_slowly_is_not_stuck(project):
+    run = project.add("slow_innocents").run()
+    assert set(run.outcomes().values()) <= {"passed", "skipped"} and run.status == 0, run.output
+
+
+@pytest.fixture(scope="module")
+def named(new_project):
+    return new_project().add("meshes_and_threads").run()
+
+
+def test_groups_go_by_their_mesh_dimension_and_their_making_crowds_out_nothing(named):
+    text = report(named, "test_wrong_dimension")
+    assert text.startswith('deadlock: rank 0 waits in all_reduce on mesh dimension "tp" [0, 1]')
+    assert 'all_reduce(float32[1], SUM, mesh dimension "dp" [0, 2])' in text
+    assert "Last calls of rank 0:\n  #1 barrier()" in text
+    assert "new_group" not in text
+
+
+@pytest.mark.parametrize(
+    ("name", "thread", "advice"),
+    [
+        ("test_async_save", "async_save's thread", "give async_save a process_group of its own"),
+        ("test_own_thread", "the thread 'metrics'", "give each thread a group of its own"),
+    ],
+)
+def test_two_threads_on_one_group_are_named_before_the_deadline(named, name, thread, advice):
+    text = report(named, name)
+    assert text.startswith("two threads use one group: at collective #1")
+    assert f"from {thread}, but rank 0 called all_reduce from the main thread; {advice}" in text
+    assert "?" not in text and "timed out" not in named[name].text

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from pytest_c10d.launch.torchrun import link as link_module
+from pytest_c10d.launch.torchrun import door
 from pytest_c10d.launch.torchrun.leader import Leader, RemoteHost
 from pytest_c10d.launch.torchrun.link import HEARTBEAT, Link
 from pytest_c10d.protocol.hosts import Answer, Hello, Position
@@ -32,17 +32,16 @@ def test_an_answer_goes_to_the_request_with_its_id(links):
     assert not host.is_lost
 
 
-def test_a_neighbour_is_told_the_interface_that_reaches_the_other_hosts(monkeypatch):
+def test_the_ranks_of_a_host_share_one_folder(monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        theirs = [Link(socket.create_connection(server.getsockname())) for _ in range(2)]
-        ours = [Link(server.accept()[0]) for _ in range(2)]
-    for link, position in zip(theirs, [Position(1, 1, 0, 2), Position(2, 0, 1, 1)], strict=True):
-        link.send(Hello(position, "name"))
-    ours[1].own_address = "the address that the other host came in by"
-    monkeypatch.setattr(link_module, "accept", lambda launch, seconds: iter(ours))
-    monkeypatch.setattr(link_module, "interface_of", lambda it: "lo" if "127" in it else "eth0")
-    Leader(types.SimpleNamespace(position=Position(0, 0, 0, 2)), 60).welcome(0, {})
-    assert [link.connection.recv().args[-1] for link in theirs] == ["eth0", None]
+        theirs = [Link(socket.create_connection(server.getsockname())) for _ in range(3)]
+        ours = [Link(server.accept()[0]) for _ in range(3)]
+    for rank, link in enumerate(theirs, 1):
+        link.send(Hello(Position(rank, rank % 2, rank // 2, 2), "name", f"folder {rank}"))
+    monkeypatch.setattr(door, "accept", lambda launch, seconds: iter(ours))
+    Leader(types.SimpleNamespace(position=Position(0, 0, 0, 2)), 60, tmp_path).welcome(0, {})
+    told = [link.connection.recv().args[0] for link in theirs]
+    assert told == [str(tmp_path), "folder 2", "folder 2"]
     for link in (*theirs, *ours):
         link.close()
 

@@ -1,5 +1,7 @@
 """The same tests under torchrun, on loopback. scripts/two_hosts.sh crosses a real network."""
 
+import re
+import shlex
 import socket
 import sys
 import time
@@ -79,7 +81,7 @@ def test_tests_run_unchanged_and_only_rank_0_reports(project, port):
     assert unusual == {
         "test_crash[gloo-3]": "failed",
         "test_deadlock[gloo-3]": "failed",
-        "test_too_large[gloo-4]": "skipped",
+        "test_too_large[gloo-4]": "failed",
     }, run.output
     assert run["test_crash"].text.startswith("rank 2 was killed by SIGSEGV")
     assert "[rank 2] last words" in run["test_crash"].sections
@@ -102,14 +104,15 @@ def test_with_no_ranked_test_every_process_runs_pytest(project, port, more):
     assert sorted(path.name for path in project.folder.glob("sum-*")) == ["sum-0-3", "sum-1-3"]
 
 
-def test_a_mixed_run_says_what_ran_on_rank_0_only(project, port):
-    project.write("test_it.py", EVERY_PROCESS)
+def test_a_mixed_selection_is_refused_with_two_commands_that_run_it_all(project, port):
+    project.write("test_it.py", EVERY_PROCESS + "\n    def test_asks(run_ranks): pass")
     runner = torchrun(port, "--nproc-per-node=2")
-    run = project.run("-k", "not sum", "--junitxml=junit.xml", runner=runner)
-    run.assert_all_passed(2)
-    assert "1 test(s) with no ranks marker ran on rank 0 only" in run.output
-    assert '-m "not ranks"' in run.output
-    assert len(list(ElementTree.parse(project.folder / "junit.xml").iter("testcase"))) == 2
+    refused = project.run("-k", "not sum", runner=runner)
+    assert (refused.status, refused.results) == (1, {})
+    commands = re.findall(r"^  torchrun ... -m pytest (.*)", refused.output, re.MULTILINE)
+    ranked, plain = (project.run(*shlex.split(command), runner=runner) for command in commands)
+    assert ranked.outcomes() == {"test_ranked": "passed", "test_asks": "passed"}, ranked.output
+    assert "FAILED test_it.py::test_on_rank_0_only" in plain.output
 
 
 def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
@@ -132,8 +135,9 @@ def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
             def test_after(): pass
             """,
         )
+    secret = {"PYTEST_C10D_SECRET": "the same on both hosts"}
     leader, follower = (
-        host.start(runner=torchrun(port, "--nnodes=2", f"--node-rank={number}"))
+        host.start(runner=torchrun(port, "--nnodes=2", f"--node-rank={number}"), env=secret)
         for number, host in enumerate(hosts)
     )
     while not (hosts[1].folder / "begun").exists() and leader.poll() is None:

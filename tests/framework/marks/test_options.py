@@ -1,7 +1,10 @@
 """Options as people type them."""
 
+import sys
+
 import pytest
 
+from pytest_c10d.backends import registry
 from pytest_c10d.marks.options import SETTINGS
 
 
@@ -96,3 +99,20 @@ def test_lists_in_a_marker_and_of_reports(project):
     assert list(run.outcomes().values()) == ["passed", "skipped", "failed"]
     assert len(str(project.read("a,b.json"))) < 50_000
     assert project.read("c.md")
+
+
+def test_each_value_of_the_rules_changes_what_came_before(read):
+    every = read("--c10d-rules=nccl").rules
+    assert read("--c10d-rules=nccl", "--c10d-rules=-tags").rules == every - {"tags"}
+    assert read("--c10d-rules=nccl", "--c10d-rules=off").rules is None
+    assert read("--c10d-rules=-tags", ini="c10d_rules = nccl").rules == every - {"tags"}
+
+
+def test_every_setup_hook_is_called(read, pytester):
+    pytester.makepyfile(
+        hooks="called = []\na, b, c = (lambda n=n: called.append(n) for n in 'abc')"
+    )
+    pytester.syspathinsert()
+    setup = read("--c10d-setup=hooks:a", "--c10d-setup", "hooks:b, hooks:c").setup
+    registry.resolve("gloo", setup).setup()
+    assert sys.modules["hooks"].called == ["a", "b", "c"]

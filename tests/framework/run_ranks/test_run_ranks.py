@@ -51,5 +51,5 @@ def test_the_failure_names_its_cause(run, name, wanted):
 
 def test_several_backends_each_get_the_test(project):
     project.write("test_it.py", "def test_it(run_ranks): pass")
-    run = project.run("--c10d-backend=gloo,nccl")
+    run = project.run("-o", "c10d_backend=gloo,nccl")
     assert list(run.results) == ["test_it[gloo]", "test_it[nccl]"]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import queue
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -52,8 +53,10 @@ WAITS = {
     "new_group": lambda world: (fail_on_rank_0(world), dist.new_group()),
     "ddp": wait_in_ddp,
     "thread": wait_beside_a_thread,
-    "poll": poll,
 }
+if sys.platform == "linux":
+    # Only a broken connection frees this one, and libuv, gloo's transport elsewhere, breaks none.
+    WAITS["poll"] = poll
 
 
 @pytest.fixture

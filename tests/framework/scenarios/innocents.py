@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
-from pytest_c10d import garbage
 from pytest_c10d.common import compat
 
 pytestmark = pytest.mark.ranks(2)
@@ -177,9 +176,7 @@ def test_misbehaves_on_purpose(world):
 def test_garbage_is_collected_only_in_the_tests_own_thread(world):
     collectors = set()
     threshold = gc.get_threshold()
-    # Not in the middle of a pause, which setting it would end.
-    with garbage.turn:
-        gc.set_threshold(1)
+    gc.set_threshold(1)
     gc.callbacks.append(lambda phase, info: collectors.add(threading.get_ident()))
     if world.rank == 0:
         time.sleep(0.5)
@@ -192,8 +189,7 @@ def test_garbage_is_collected_only_in_the_tests_own_thread(world):
 def test_a_collection_that_is_due_waits_for_the_tests_own_thread(world):
     collectors = set()
     threshold = gc.get_threshold()
-    with garbage.turn:
-        gc.set_threshold(1)
+    gc.set_threshold(1)
     gc.callbacks.append(lambda phase, info: collectors.add(threading.get_ident()))
     for _ in range(5):
         # It empties Python's stock of tuples, so that any new one counts as an allocation.
@@ -204,3 +200,27 @@ def test_a_collection_that_is_due_waits_for_the_tests_own_thread(world):
     gc.set_threshold(*threshold)
     gc.callbacks.pop()
     assert collectors == {threading.get_ident()}
+
+
+def test_the_collectors_settings_are_the_tests_alone():
+    threshold = gc.get_threshold()
+    # So that the runner's threads are often interrupted in the middle of a pause.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for wanted in range(1000, 1040):
+            gc.set_threshold(wanted)
+            (gc.enable if wanted % 4 else gc.disable)()
+            end = time.monotonic() + 0.03
+            while time.monotonic() < end:
+                assert (gc.get_threshold()[0], gc.isenabled()) == (wanted, bool(wanted % 4))
+    finally:
+        gc.set_threshold(*threshold)
+        sys.setswitchinterval(interval)
+
+
+AT_IMPORT = gc.isenabled(), gc.get_threshold()[0] > 0
+
+
+def test_the_collector_looks_on_while_tests_are_collected():
+    assert AT_IMPORT == (True, True)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 TARGETS = (
     *("time.sleep", "time.monotonic", "time.process_time", "time.time", "builtins.open"),
     *("os.stat", "os.mkdir", "os.read", "os.write", "os.getpid", "os._exit", "os.unlink"),
-    *("threading.enumerate", "gc.get_threshold", "torch.cuda.is_initialized"),
+    *("threading.enumerate", "gc.isenabled", "torch.cuda.is_initialized"),
 )
 
 

@@ -34,9 +34,23 @@ def transfer(world, tensor):
 
 def test_transposed(bug):
     weight = torch.ones(2, 3).t()
-    dist.all_gather(
-        [torch.empty_like(weight) for _ in "ab"], weight if bug else weight.contiguous()
-    )
+    dist.all_gather([torch.empty(3, 2) for _ in "ab"], weight if bug else weight.contiguous())
+
+
+def test_pieces_with_gaps(bug):
+    columns = torch.ones(2, 4).chunk(2, dim=1)
+    dist.all_gather([one if bug else one.contiguous() for one in columns], torch.ones(2, 2))
+
+
+def test_memory_order_differs(world, bug):
+    order = torch.contiguous_format if bug and world.rank else torch.channels_last
+    dist.all_reduce(torch.ones(2, 3, 4, 5).contiguous(memory_format=order))
+
+
+@pytest.mark.ranks(backend="reference")
+def test_transposed_on_one_side(world, bug):
+    """Gloo refuses this by itself."""
+    transfer(world, torch.ones(2, 3).t() if bug and world.rank else torch.ones(3, 2))
 
 
 def test_misread_layout(bug):
@@ -122,6 +136,11 @@ def test_transfer_and_collective(world, bug):
     wait(works)
 
 
+def test_receive_ahead_of_a_collective(world, bug):
+    transfer(world, ones())
+    test_transfer_and_collective(world, bug)
+
+
 def test_batch_on_one_side(world, bug):
     if world.rank == 0 or not bug:
         wait(batch((dist.isend, 1 - world.rank), (dist.irecv, 1 - world.rank)))
@@ -184,6 +203,17 @@ def test_send_buffer(world, bug):
     work = dist.isend(tensor, 1)
     tensor.zero_() if bug else tensor.sum()
     work.wait()
+
+
+def test_send_buffer_after_a_barrier(world, bug):
+    tensor = ones()
+    work = dist.irecv(tensor, 0) if world.rank else dist.isend(tensor, 1)
+    if not bug:
+        work.wait()
+    dist.barrier()
+    tensor.zero_()
+    if bug:
+        work.wait()
 
 
 def test_other_group(bug):

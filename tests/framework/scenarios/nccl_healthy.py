@@ -17,6 +17,8 @@ from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.flop_counter import FlopCounterMode
 
+from pytest_c10d.backends import machine
+
 pytestmark = pytest.mark.ranks(2, timeout=200, rules="nccl")
 
 
@@ -77,6 +79,25 @@ def test_fsdp_and_checkpoint(world):
     model[0].reshard()
     checkpoint.save(model.state_dict(), checkpoint_id=world.shared_dir)
     checkpoint.load(model.state_dict(), checkpoint_id=world.shared_dir)
+
+
+def test_async_save_while_training(world):
+    training = dist.new_group()
+    if world.rank == 0:
+        work = dist.all_reduce(torch.ones(1), group=training, async_op=True)
+    saved = checkpoint.async_save({"w": torch.ones(4)}, checkpoint_id=world.shared_dir)
+    saved.result()
+    (dist.all_reduce(torch.ones(1), group=training, async_op=True) if world.rank else work).wait()
+
+
+def test_objects_on_a_group_with_a_backend_for_the_cpu(world):
+    mixed = dist.new_group(backend="cpu:gloo,cuda:gloo")
+    if world.rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+    dist.broadcast_object_list([1], 0, mixed)
+    (dist.all_reduce(torch.ones(1), async_op=True) if world.rank else work).wait()
+    if machine.release() >= (2, 14):
+        dist.monitored_barrier(mixed)
 
 
 @pytest.mark.ranks(4)
@@ -173,7 +194,8 @@ def test_modes_of_the_tests_own():
 
 def test_layouts_and_objects(world):
     dist.all_reduce(torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last))
-    dist.all_gather([torch.ones(2, 3).t() for _ in "ab"], torch.ones(3, 2))
+    if machine.release() < (2, 15):
+        dist.all_gather([torch.ones(2, 3).t() for _ in "ab"], torch.ones(3, 2))
     dist.all_gather_object([None, None], "x" * world.rank)
     (dist.recv_object_list if world.rank else dist.send_object_list)([1], 1 - world.rank)
 

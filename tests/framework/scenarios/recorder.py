@@ -34,8 +34,8 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Spares each of these many runs half a second of importing torch and of leaving."""
-    threshold = garbage.pause()
+    has_paused = garbage.pause()
     try:
         return (yield)
     finally:
-        garbage.freeze_and_resume(threshold)
+        garbage.freeze_and_resume(has_paused)

@@ -11,6 +11,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from test_spawning import cross, elastic, join
 
+from pytest_c10d import RankHang
+
 
 def test_deadlock(tmp_path):
     mp.spawn(cross, (tmp_path,), nprocs=2)
@@ -100,3 +102,8 @@ def swap(rank, folder):
 
 def test_crosswise(tmp_path):
     mp.spawn(swap, (tmp_path,), nprocs=2)
+
+
+@pytest.mark.xfail(reason="known to deadlock", raises=RankHang)
+def test_expected_finding(tmp_path):
+    mp.spawn(cross, (tmp_path,), nprocs=2)

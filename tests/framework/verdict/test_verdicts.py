@@ -135,6 +135,5 @@ def test_durations_are_wall_clock(run):
 
 def test_a_failure_ends_with_the_command_that_repeats_it(run, start):
     last = failure(run, "test_one_asserts").splitlines()[-1].replace("'", "")
-    assert last == (
-        f"Reproduce with: pytest test_verdicts.py::test_one_asserts[gloo-2] {start} --c10d-seed=0"
-    )
+    options = f"-p recorder -p no:randomly {start} --c10d-seed=0"
+    assert last == f"Reproduce with: pytest test_verdicts.py::test_one_asserts[gloo-2] {options}"

@@ -10,8 +10,9 @@ DEFECTS: tuple[KnownFailure, ...] = (
     ),
     KnownFailure(
         "AbstractTimeoutTest::test_monitored_barrier_names_the_absent_rank",
-        "on Windows only rank 0 gives up: the others do not notice, and wait on",
+        "with libuv, gloo's transport on Windows and macOS, only rank 0 gives up: the others do "
+        "not notice, and wait on",
         torch="2.13",
-        platforms="win32",
+        platforms=("win32", "darwin"),
     ),
 )

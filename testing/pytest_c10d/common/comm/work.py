@@ -97,8 +97,9 @@ class WorkTests:
         outputs = [buffer.tensor for buffer in exchange.outputs]
         future = work.get_future().then(lambda _: [tensor.clone() for tensor in outputs])
         seen = future.then(lambda earlier: earlier.value()).wait()
-        exchange.check()
+        # On a GPU a future with no tensors, as off the root, does not wait for the inputs' use.
         exchange.wait()
+        exchange.check()
         for tensor, buffer in zip(seen, exchange.outputs, strict=True):
             assert_values(tensor, buffer.values(), f"{exchange}, as the future's callback saw it")
 

@@ -6,23 +6,29 @@ A lease is a set of file locks, which the system frees when their holder dies.
 import contextlib
 import os
 import re
-import tempfile
+import stat
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from ...errors import StartError
+from ...launch.workspace import SHORT_TEMP
+from .locks import Lock
 
 _POLL = 0.05
 _SILENT_SECONDS = 1.0
+_IS_WINDOWS = sys.platform == "win32"
 
 
 def default_folder() -> Path:
     """The same for every run on the machine. PYTEST_C10D_LEASE_DIR names another."""
     chosen = os.environ.get("PYTEST_C10D_LEASE_DIR")
-    return Path(chosen) if chosen else Path(tempfile.gettempdir(), "pytest-c10d-leases")
+    if chosen:
+        return Path(chosen)
+    # Not the temp folder, which differs between users and between jobs.
+    for_all = os.environ.get("PROGRAMDATA", "C:/ProgramData") if _IS_WINDOWS else SHORT_TEMP
+    return Path(for_all, "pytest-c10d-leases")
 
 
 class Lease:
@@ -42,12 +48,9 @@ class Lease:
         if count > len(names):
             raise ValueError(f"cannot lease {count} of {len(names)} devices")
         self._holder = f"process {os.getpid()}" + (f" ({purpose})" if purpose else "")
-        self._held: dict[int, BaseFileLock] = {}
+        self._held: dict[int, Lock] = {}
         try:
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir(parents=True)
-                # Other users' runs lease here too.
-                folder.chmod(0o777)
+            _prepare(folder)
             self._gather(folder, names, count, say)
         except BaseException as error:
             self.release()
@@ -73,40 +76,38 @@ class Lease:
         told = ""
         try:
             while True:
-                is_head = queue.is_locked or self._take(queue)
+                is_head = queue.is_held or queue.take(self._holder)
                 for index, lock in enumerate(locks if is_head else ()):
-                    if len(self._held) < count and index not in self._held and self._take(lock):
+                    if len(self._held) < count and not lock.is_held and lock.take(self._holder):
                         self._held[index] = lock
                 if len(self._held) == count:
                     return
-                ahead = [lock for lock in locks if not lock.is_locked] if is_head else [queue]
+                ahead = [lock for lock in locks if not lock.is_held] if is_head else [queue]
                 if not told and time.monotonic() > speak_at:
-                    holders = " and ".join(dict.fromkeys(map(_holder_of, ahead)))
+                    holders = " and ".join(dict.fromkeys(map(Lock.holder, ahead)))
                     say(told := f"{self._holder} is waiting for {count} GPU(s), behind {holders}")
                 time.sleep(_POLL)
         finally:
             queue.release()
 
-    def _take(self, lock: BaseFileLock) -> bool:
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            return False
-        note = Path(lock.lock_file).with_suffix(".holder")
-        # A courtesy, which a folder shared with other users may not allow.
-        with contextlib.suppress(OSError):
-            note.unlink(missing_ok=True)
-            with note.open("x", encoding="utf-8", errors="replace") as file:
-                file.write(self._holder)
-        return True
+
+def _prepare(folder: Path) -> None:
+    """Other users' runs lease here too, and the sticky bit keeps them from removing our locks."""
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    if _IS_WINDOWS:
+        return
+    found = folder.lstat()
+    is_ours = found.st_uid == os.getuid()
+    if stat.S_ISLNK(found.st_mode):
+        if not (is_ours or found.st_uid == 0):
+            raise OSError("it is a link that another user has made")
+    elif found.st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        if not is_ours:
+            raise OSError("anyone may remove the locks in it; its owner should give it mode 1777")
+        folder.chmod(0o1777)
 
 
-def _holder_of(lock: BaseFileLock) -> str:
-    try:
-        return Path(lock.lock_file).with_suffix(".holder").read_text("utf-8", "replace")
-    except OSError:
-        return f"whoever holds {lock.lock_file}"
-
-
-def _lock(folder: Path, name: str) -> BaseFileLock:
-    return FileLock(folder / (re.sub(r"[^\w-]", "_", name) + ".lock"), mode=0o666)
+def _lock(folder: Path, name: str) -> Lock:
+    return Lock(folder / (re.sub(r"[^\w-]", "_", name) + ".lock"))

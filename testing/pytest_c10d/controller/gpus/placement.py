@@ -44,7 +44,8 @@ def place(
         return Placement(slots, uncounted=max(slots) + 1)
     count = min(max(max(slots) + 1, gated_gpus), len(names))
     # A test that makes its own group, or has a LOCAL_RANK, may pick its devices by number.
-    lease = take(names if case.init and not case.torchrun_env else names[:count], count)
+    is_told = case.init and not (backend.init or case.torchrun_env)
+    lease = take(names if is_told else names[:count], count)
     devices = tuple(lease.indices[slot % count] for slot in slots)
     shared = share and len(set(devices)) < case.size and "nccl" in backend.torch_backends
     env = tuple(_sharing(rank) for rank in range(case.size)) if shared else ()

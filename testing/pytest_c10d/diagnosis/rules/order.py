@@ -1,9 +1,12 @@
 """The rules that take all ranks' calls to check."""
 
 import collections
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import get_args
 
-from ...protocol.rules import Breach, Communicator, Event, Rule, Witness
+from ...protocol.rules import Breach, Communicator, Event, Issued, Model, Rule, Witness
 from ...protocol.trace import ANY_SOURCE, Call, GroupKey
 from ...protocol.words import name_ranks
 from ..tables import name_group
@@ -21,9 +24,9 @@ _CIRCLES: dict[Rule, tuple[str, str]] = {
         "put them in one batch_isend_irecv, or let one side send first and the other receive first",
     ),
     "group-order": (
-        "the ranks use communicators in different orders, and hang",
-        "start these calls in the same order on every rank; each group has a communicator, and so "
-        "has each pair of ranks for its unbatched transfers",
+        "the ranks start these calls in different orders, and hang",
+        "start them in the same order on every rank, whether they are on two groups, or are one "
+        "group's collectives and its transfers",
     ),
 }
 
@@ -33,17 +36,73 @@ def breaches(
     members: Mapping[GroupKey, Sequence[int]],
     rules: Collection[Rule],
 ) -> Iterator[Breach]:
-    """Of matched calls on the groups in `members`. The first is the one to trust."""
-    every = [entry for rank in sorted(traces) for entry in queues.entries_of(rank, traces[rank])]
+    """Of matched calls on the groups in `members`. Of each model, only the first can be trusted."""
+    found = {model: list(_replay(traces, members, rules, model)) for model in get_args(Model)}
+    firsts = [(model, listed[0]) for model, listed in found.items() if listed]
+    told: set[Rule] = set()
+    for model, breach in sorted(firsts, key=lambda first: _doubt(first[1])):
+        if breach.rule not in told:
+            told.add(breach.rule)
+            others = (one for other in found if other != model for one in found[other])
+            twin = next((one for one in others if one.rule == breach.rule), None)
+            if twin is None or _doubt(twin) > _doubt(breach):
+                breach = replace(breach, only_on=model, elsewhere_if=twin.only_if if twin else "")
+            yield breach
+    if "layout" in rules:
+        yield from itertools.islice(_of_memory_orders(traces, members), 1)
+
+
+def _doubt(breach: Breach) -> int:
+    return 0 if not breach.only_if else 2 if breach.only_if == _ONLY_IF[Luck.WORST] else 1
+
+
+def _entries(
+    traces: Mapping[int, Sequence[Event]], members: Mapping[GroupKey, Sequence[int]], model: Model
+) -> list[Entry]:
+    every = [e for rank in sorted(traces) for e in queues.entries_of(rank, traces[rank], model)]
     unclear = {call.group for entry in every for call in entry.calls if call.peer == ANY_SOURCE}
-    entries = [
-        e for e in every if e.communicator[0] in members and e.communicator[0] not in unclear
-    ]
-    for breach in (*_of_pairs(entries), *_of_first_batches(entries, members)):
+    return [e for e in every if e.communicator[0] in members and e.communicator[0] not in unclear]
+
+
+def _replay(
+    traces: Mapping[int, Sequence[Event]],
+    members: Mapping[GroupKey, Sequence[int]],
+    rules: Collection[Rule],
+    model: Model,
+) -> Iterator[Breach]:
+    entries = _entries(traces, members, model)
+    first_batches = _of_first_batches(entries, members) if model == "lazy" else ()
+    for breach in (*_of_pairs(entries), *first_batches):
         if breach.rule in rules:
             yield breach
     if queues.stall(entries, Luck.WORST):
         yield from _of_circles(entries, rules)
+
+
+def _of_memory_orders(
+    traces: Mapping[int, Sequence[Event]], members: Mapping[GroupKey, Sequence[int]]
+) -> Iterator[Breach]:
+    """NCCL moves a dense tensor's memory as it lies, so all ranks' must lie alike."""
+    issued = (event for trace in traces.values() for event in trace if isinstance(event, Issued))
+    strides = {id(event.call): event.strides for event in issued if event.strides}
+    entries = _entries(traces, members, "lazy") if strides else []
+    collectives: dict[object, list[Half]] = collections.defaultdict(list)
+    for entry in entries:
+        if (call := entry.calls[0]).position is not None:
+            collectives[call.group, call.position].append((entry, call))
+    for halves in (*queues.pairs(entries, by_tag=True), *collectives.values()):
+        orders = [strides.get(id(call)) for _, call in halves]
+        if len(set(orders)) > 1:
+            yield Breach(
+                "layout",
+                f"the ranks' tensors of one {halves[0][1].title} lie in memory in different "
+                "orders, so the elements are scrambled",
+                "pass .contiguous() on every rank, and copy the result back if it is an output",
+                tuple(
+                    _witness(*half, f"has the strides {order}" if order else "is contiguous")
+                    for half, order in zip(halves, orders, strict=True)
+                ),
+            )
 
 
 def _of_pairs(entries: Sequence[Entry]) -> Iterator[Breach]:
@@ -58,7 +117,7 @@ def _of_pairs(entries: Sequence[Entry]) -> Iterator[Breach]:
 
 def _of_pair(send: Half, receive: Half, instead: Half | None) -> Breach | None:
     both = (_witness(*send), _witness(*receive))
-    if send[0].is_batch != receive[0].is_batch:
+    if send[0].communicator != receive[0].communicator:
         batched, plain = both if send[0].is_batch else both[::-1]
         return Breach(
             "mixed-batch",
@@ -97,10 +156,10 @@ def _of_first_batches(
         batches = [entry for entry in by_rank.values() if entry.is_batch]
         absent = set(members[group]).difference(entry.rank for entry in batches)
         if batches and absent:
-            never = absent - by_rank.keys()
+            never, name = absent - by_rank.keys(), name_group(group, batches[0].calls[0])
             yield Breach(
                 "first-batch",
-                f"a batch_isend_irecv is the first call on {name_group(group)}, and hangs without "
+                f"a batch_isend_irecv is the first call on {name}, and hangs without "
                 f"{name_ranks(never or absent)}",
                 "have all members make a collective first, such as barrier()",
                 tuple(_witness(entry, entry.calls[0]) for entry in by_rank.values()),
@@ -111,10 +170,11 @@ def _of_first_batches(
 
 
 def _of_circles(entries: Sequence[Entry], rules: Collection[Rule]) -> Iterator[Breach]:
-    # A circle within one group's plain transfers, or within its batches, is crosswise.
+    # A circle within one group's transfers is crosswise. Lazy batches queue apart from the rest.
     parts: dict[object, list[Entry]] = collections.defaultdict(list)
     for entry in entries:
-        parts[entry.communicator[0], bool(entry.communicator[1])].append(entry)
+        is_eager_batch = entry.is_batch and entry.model == "eager"
+        parts[entry.communicator[0], entry.is_plain_transfer or is_eager_batch].append(entry)
     crossed = [part for part in parts.values() if queues.stall(part, Luck.WORST)]
     suspects: list[tuple[Rule, Sequence[Entry]]] = [("crosswise", part) for part in crossed]
     if "crosswise" not in rules:

@@ -1,4 +1,4 @@
-"""A model of NCCL's queues, with torch's lazy communicators.
+"""A model of NCCL's queues, with lazy or with eager communicators.
 
 Every step of a call needs certain other steps first, so the ranks hang exactly if those needs form
 a circle. docs/nccl-rules.md states the model in words.
@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...protocol.rules import Communicator, Event, Issued
+from ...protocol.rules import Communicator, Event, Issued, Model
 from ...protocol.trace import POINT_TO_POINT, Call
 
 
@@ -33,9 +33,14 @@ class Entry:
     rank: int
     communicator: Communicator
     is_batch: bool
+    model: Model
     calls: list[Call] = field(default_factory=list)
     after: list["Entry"] = field(default_factory=list)
     """The entries that the rank has waited for since it issued the one before."""
+
+    @property
+    def is_plain_transfer(self) -> bool:
+        return self.calls[0].op in POINT_TO_POINT and not self.is_batch
 
     @property
     def holds_the_host(self) -> bool:
@@ -48,7 +53,7 @@ Half = tuple[Entry, Call]
 Step = tuple[str, object]
 
 
-def entries_of(rank: int, events: Iterable[Event]) -> list[Entry]:
+def entries_of(rank: int, events: Iterable[Event], model: Model = "lazy") -> list[Entry]:
     entries: dict[int, Entry] = {}
     waited: list[Entry] = []
     for event in events:
@@ -56,8 +61,8 @@ def entries_of(rank: int, events: Iterable[Event]) -> list[Entry]:
             waited += [entries[event.entry]] if event.entry in entries else []
             continue
         if event.entry not in entries:
-            is_batch = event.batch is not None
-            entries[event.entry] = Entry(rank, event.communicator(rank), is_batch, after=waited)
+            communicator, is_batch = event.communicator(rank, model), event.batch is not None
+            entries[event.entry] = Entry(rank, communicator, is_batch, model, after=waited)
             waited = []
         entries[event.entry].calls.append(event.call)
     return list(entries.values())
@@ -105,7 +110,7 @@ def _within_ranks(entries: Sequence[Entry], luck: Luck) -> Iterator[tuple[Step, 
             yield from ((("stream", entry), ("done", waited)) for waited in entry.after)
             if ahead := last_on.get(entry.communicator):
                 yield ("started", entry), ("done", ahead)
-            else:
+            elif entry.model == "lazy":
                 yield ("made", entry.communicator), ("reached", entry)
                 yield ("issued", entry), ("made", entry.communicator)
             if previous:

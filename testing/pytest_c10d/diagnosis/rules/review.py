@@ -1,8 +1,9 @@
 import re
 from collections.abc import Collection, Iterator
+from typing import get_args
 
 from ...protocol.reports import Finding, PhaseResult
-from ...protocol.rules import Breach, Event, Issued, Rule, Witness
+from ...protocol.rules import Breach, Event, Issued, Model, Rule, Witness
 from ...protocol.trace import GroupKey
 from .. import tables, unmatched
 from ..ledger import Ledger
@@ -10,6 +11,10 @@ from . import order
 
 _TOO_FEW_HANDLES = re.compile(r"IndexError: (list index|pop from)|ValueError: not enough values")
 _MOST_MORE = 5
+_MODELS = (
+    "Communicators are eager from torch 2.15, and wherever init_process_group gets a device_id. "
+    "Otherwise they are lazy."
+)
 
 
 class Review:
@@ -34,8 +39,7 @@ class Review:
         is_whole = result.is_clean and has_all and not unmatched.find(ledger)
         if self._has_news and is_whole:
             self._has_news = False
-            first = next(order.breaches(self._traces, _followed(ledger), self._rules), None)
-            breaches += filter(None, [first])
+            breaches += order.breaches(self._traces, _followed(ledger), self._rules)
         is_skipped = {report.outcome for report in result.reports} == {"skipped"}
         return as_finding(breaches) if breaches and not is_skipped else None
 
@@ -70,7 +74,8 @@ def _followed(ledger: Ledger) -> dict[GroupKey, tuple[int, ...]]:
 
 def as_finding(breaches: Collection[Breach]) -> Finding:
     alike: dict[object, list[Breach]] = {}
-    for breach in breaches:
+    # What holds of every release comes first.
+    for breach in sorted(breaches, key=lambda breach: breach.only_on == "torch 2.15"):
         alike.setdefault((breach.rule, breach.witnesses[0].line), []).append(breach)
     first, *rest = alike.values()
     rule = first[0].rule
@@ -81,6 +86,7 @@ def as_finding(breaches: Collection[Breach]) -> Finding:
     ]
     detail = [
         tables.by_rank(("call", "at", ""), rows),
+        *([_MODELS] if first[0].only_on in get_args(Model) else []),
         f"Fix: {first[0].fix}.\n"
         f'To allow it: ranks(rules="nccl -{rule}"), or --c10d-rules=nccl,-{rule}',
         *(
@@ -93,6 +99,13 @@ def as_finding(breaches: Collection[Breach]) -> Finding:
 
 def _headline(breach: Breach) -> str:
     when = f"sometimes wrong ({breach.only_if})" if breach.only_if else "always wrong"
+    if breach.only_on == "torch 2.15":
+        when += " from torch 2.15"
+    elif breach.only_on:
+        when += f" on {breach.only_on} communicators"
+    if breach.elsewhere_if:
+        other = "eager" if breach.only_on == "lazy" else "lazy"
+        when += f", and sometimes wrong ({breach.elsewhere_if}) on {other} ones"
     return f"on NCCL this is {when}: {breach.problem} [{breach.rule}]."
 
 

@@ -2,7 +2,6 @@ import operator
 import shutil
 import socket
 import sys
-import tempfile
 import threading
 import time
 from multiprocessing.connection import wait
@@ -20,8 +19,9 @@ from ..base import RankProcess
 from ..local import LocalLaunchers
 from ..torchrun_env import Launch
 from ..workspace import Workspace, WorkspaceMaker
+from . import door
 from . import link as links
-from .leader import SAME_TESTS, for_host, host_folder
+from .leader import SAME_TESTS, for_host
 
 _TICK = 0.05
 
@@ -29,14 +29,15 @@ _TICK = 0.05
 def connect(config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> "Follower":
     seconds = config.stash[options.SETTINGS].start_timeout
     try:
-        link = links.connect(launch, seconds)
+        link = door.connect(launch, seconds)
     except (OSError, EOFError, RuntimeError) as error:
         raise StartError(
             f"the process of rank 0 did not come within {seconds:g} s ({error}). {SAME_TESTS}"
         ) from None
-    link.send(Hello(launch.position, socket.gethostname()))
+    folder = maker.new_folder()
+    link.send(Hello(launch.position, socket.gethostname(), str(folder)))
     threading.Thread(target=_beat, args=(link,), daemon=True).start()
-    return Follower(config, launch, link, maker)
+    return Follower(config, launch, link, maker, folder)
 
 
 def _beat(link: links.Link) -> None:
@@ -49,7 +50,12 @@ class Follower:
     """A launched process other than rank 0's: it looks after one rank, and reports nothing."""
 
     def __init__(
-        self, config: pytest.Config, launch: Launch, link: links.Link, maker: WorkspaceMaker
+        self,
+        config: pytest.Config,
+        launch: Launch,
+        link: links.Link,
+        maker: WorkspaceMaker,
+        folder: Path,
     ) -> None:
         self._launch = launch
         self._link = link
@@ -57,7 +63,7 @@ class Follower:
         self._launchers = LocalLaunchers(config.stash[options.SETTINGS], self._make_workspace)
         self._ranks: dict[int, tuple[RankProcess, Environment]] = {}
         self._watched: set[int] = set()
-        self._folders: list[Path] = []
+        self._folder = folder
         self._farewell: Answer | None = None
 
     def serve(self) -> None:
@@ -100,11 +106,10 @@ class Follower:
         self._watched.clear()
         while self._ranks:
             self._ranks.popitem()[1][0].close()
-        for folder in self._folders:
-            # What is still there was named in a report, as the whole of a long output.
-            is_named = any(folder.glob("rank-*.std*")) or any(folder.glob("rank-*.exception"))
-            if not (is_named and self._farewell):
-                shutil.rmtree(folder, ignore_errors=True)
+        # What is still there was named in a report, as the whole of a long output.
+        named = (*self._folder.glob("rank-*.std*"), *self._folder.glob("rank-*.exception"))
+        if not (named and self._farewell):
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _handle(self, request: Request) -> None:
         if request.action == "dismiss":
@@ -113,12 +118,9 @@ class Follower:
             return
         self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
 
-    def _on_welcome(
-        self, run_id: str, seed: int, chosen: dict[str, Any], interface: str | None
-    ) -> None:
-        """`interface` is the leader's own, for a follower on its host."""
-        self._interface = interface or links.interface_of(self._link.own_address)
-        self._run_id, self._as_the_leader = run_id, {"seed": seed, "options": chosen}
+    def _on_welcome(self, shared_root: str, seed: int, chosen: dict[str, Any]) -> None:
+        self._shared_root = Path(shared_root)
+        self._as_the_leader = {"seed": seed, "options": chosen}
 
     def _on_warm_up(self, env: Environment) -> None:
         self._launchers.warm_up(env, self._in_use())
@@ -162,8 +164,5 @@ class Follower:
         return [env for _, env in self._ranks.values()]
 
     def _make_workspace(self) -> Workspace:
-        folder = Path(tempfile.mkdtemp(prefix="c10d-"))
-        shared = host_folder(self._run_id, self._launch.position)
-        self._folders += [folder, shared]
-        workspace = self._maker.make(folder, self._interface)
-        return for_host(workspace, shared, **self._as_the_leader)
+        workspace = self._maker.make(self._folder, links.interface_of(self._link.own_address))
+        return for_host(workspace, self._shared_root, **self._as_the_leader)

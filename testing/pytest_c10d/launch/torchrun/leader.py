@@ -1,10 +1,8 @@
 import collections
 import functools
 import itertools
-import secrets
 import shutil
 import socket
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,17 +18,11 @@ from ...protocol.trace import News, Status
 from ..base import Launcher, RankProcess
 from ..torchrun_env import Cluster, Launch
 from ..workspace import Workspace, WorkspaceMaker
+from . import door
 from . import link as links
 
 SAME_TESTS = "Every launched process must select the same tests."
 _ANSWER_SECONDS = 120
-
-
-def host_folder(run_id: str, position: Position) -> Path:
-    """Where the ranks of one host find their `shared_dir`."""
-    folder = Path(tempfile.gettempdir(), f"c10d-{run_id}-{position.host}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return folder
 
 
 def for_host(workspace: Workspace, shared_root: Path, **changes: Any) -> Workspace:
@@ -44,7 +36,7 @@ class RemoteHost:
     def __init__(self, link: links.Link, seconds: float) -> None:
         self._link, self._seconds = link, seconds
         hello: Hello = link.connection.recv()
-        self.position = hello.position
+        self.position, self.folder = hello.position, hello.folder
         self.name = f"{hello.host_name} (torchrun rank {hello.position.rank})"
         self.events: dict[int, collections.deque[Heard]] = {}
         self._ids = itertools.count()
@@ -92,47 +84,46 @@ class Leader:
     # Followers end when their links close, which must not be before this process has.
     _kept_until_exit: list[links.Link] = []  # noqa: RUF012
 
-    def __init__(self, launch: Launch, seconds: float) -> None:
+    def __init__(self, launch: Launch, seconds: float, folder: Path) -> None:
         self._launch = launch
         self._numbers = itertools.count()
-        self.run_id = secrets.token_hex(4)
+        self._shared_root = folder
+        """Where the ranks of this host find their `shared_dir`."""
         self._followers: dict[int, RemoteHost] = {}
-        self.interface = links.interface_of("127.0.0.1")
-        """The network interface that reaches the other hosts."""
+        self._address = links.LOOPBACK
+        """This host's, on the interface that reaches the others."""
         try:
-            for link in links.accept(launch, seconds):
+            for link in door.accept(launch, seconds):
                 self._kept_until_exit.append(link)
                 # Starting a rank may take a template's start twice, and holds up the rest.
                 follower = RemoteHost(link, 2 * seconds + _ANSWER_SECONDS)
                 self._followers[follower.position.rank] = follower
-                if follower.position.host != launch.position.host:
-                    self.interface = links.interface_of(link.own_address)
+                self._address = link.own_address
         except (OSError, EOFError, RuntimeError) as error:
             came = f"{len(self._followers) + 1} of torchrun's {launch.size} processes came"
             raise StartError(f"only {came} within {seconds:g} s ({error}). {SAME_TESTS}") from None
         self.cluster = Cluster((launch.position, *(f.position for f in self._followers.values())))
 
     def welcome(self, seed: int, options: dict[str, Any]) -> None:
+        """Each host's ranks share the folder of one of its processes."""
+        shared = {self._launch.position.host: str(self._shared_root)}
         for follower in self._followers.values():
-            # A neighbour may have come in by loopback: Debian gives the host's name to 127.0.1.1.
-            is_neighbour = follower.position.host == self._launch.position.host
-            interface = self.interface if is_neighbour else None
-            follower.tell("welcome", self.run_id, seed, options, interface)
+            folder = shared.setdefault(follower.position.host, follower.folder)
+            follower.tell("welcome", folder, seed, options)
 
     def tell_all(self, action: Action, *args: Any) -> None:
         for follower in self._followers.values():
             follower.tell(action, *args)
 
     def make_workspace(self, maker: WorkspaceMaker) -> Workspace:
-        return for_host(maker.make(interface=self.interface), self.shared_root)
+        workspace = maker.make(interface=links.interface_of(self._address))
+        return for_host(workspace, self._shared_root)
 
     @functools.cached_property
-    def shared_root(self) -> Path:
-        return host_folder(self.run_id, self._launch.position)
-
-    @functools.cached_property
-    def store_address(self) -> tuple[str, int]:
-        """Of the store that stands in for the file store, since hosts share no files."""
+    def store_address(self) -> tuple[str, int] | None:
+        """Of the store that stands in for the file store, where hosts share no files."""
+        if self._launch.is_one_host:
+            return None
         import torch.distributed as dist
 
         host, server = self.listen()
@@ -144,7 +135,7 @@ class Leader:
 
     def listen(self) -> tuple[str, socket.socket]:
         """A new socket that every host can reach, and the address to reach it by."""
-        return links.leader_address(self._launch), links.listen(self._launch)
+        return self._address, door.listen(self._address)
 
     def lost(self) -> list[str]:
         return [follower.name for follower in self._followers.values() if follower.is_lost]
@@ -157,7 +148,7 @@ class Leader:
     def close(self) -> None:
         for follower in self._followers.values():
             follower.ask("dismiss")
-        shutil.rmtree(self.shared_root, ignore_errors=True)
+        shutil.rmtree(self._shared_root, ignore_errors=True)
 
     def start_remote(self, position: Position, env: Environment) -> RankProcess:
         return RemoteRank(self._followers[position.rank], next(self._numbers), env)

@@ -17,6 +17,12 @@ from ...protocol.orders import Invocation
 from .. import accepting
 from .collection import RankPlugin
 
+_XDIST_VARIABLES = {
+    "PYTEST_XDIST_WORKER": "workerid",
+    "PYTEST_XDIST_WORKER_COUNT": "workercount",
+    "PYTEST_XDIST_TESTRUNUID": "testrunuid",
+}
+
 
 def main() -> None:
     role, handle = sys.argv[1], int(sys.argv[2])
@@ -25,6 +31,8 @@ def main() -> None:
     faulthandler.enable()
     if ALONE in os.environ:
         invocation = _alone(invocation, Alone.loads(os.environ.pop(ALONE)))
+    if worker := invocation.xdist_input:
+        os.environ.update({name: str(worker[key]) for name, key in _XDIST_VARIABLES.items()})
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]
     accepting.intercept()
@@ -53,6 +61,7 @@ def _alone(run: Invocation, alone: Alone) -> Invocation:
         args=args,
         sys_path=path,
         plugins=(),
+        xdist_input=None,
         options=alone.options,
         environment=alone.environment,
     )

@@ -8,6 +8,7 @@ import pytest
 
 from ... import garbage
 from ..._compat import pytest_api
+from ...gathering import readers
 from ...launch.files import RankFiles
 from ...marks import identity
 from ...marks.body import Catalogue
@@ -62,8 +63,9 @@ class RankPlugin:
         self._invocation = run
         self._files = files
         self.has_served = self.may_exit_in_full = False
+        garbage.hide_pauses()
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
-        self._threshold = garbage.pause()
+        self._has_paused = garbage.pause()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -77,6 +79,8 @@ class RankPlugin:
         for name, value in {**_RESET, **self._invocation.options}.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
+        if self._invocation.xdist_input:
+            pytest_api.become_a_worker(config, self._invocation.xdist_input)
         if reruns := config.pluginmanager.get_plugin("rerunfailures"):
             # Reruns are the controller's business, and its server thread would rule out fork.
             config.pluginmanager.unregister(reruns)
@@ -107,7 +111,8 @@ class RankPlugin:
             return (yield)
         finally:
             # Reports and caches are the controller's to write.
-            identity.leave_reports_to_others(session.config)
+            self._readers = readers.of(session)
+            readers.leave_the_end_to_others(session.config, self._readers)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._catalogue.items[identity.key_of(item)] = item
@@ -132,20 +137,15 @@ class RankPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
-        if self._invocation.xdist_input is not None:
-            # Set this late so that only fixtures such as worker_id see it.
-            config.workerinput = self._invocation.xdist_input  # type: ignore[attr-defined]
         is_forked = self._role == "template"
-        service = Service(self._catalogue, self._invocation, is_forked=is_forked)
+        service = Service(self._catalogue, self._invocation, self._readers, is_forked=is_forked)
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.
 
             place = template.serve(self._connection, traced=config.stash[SETTINGS].diagnose)
-        garbage.freeze_and_resume(self._threshold)
+        garbage.freeze_and_resume(self._has_paused)
         if place:
             service.serve(*place)
         self.has_served, self.may_exit_in_full = True, service.may_exit_in_full
-        # The hooks that finish see what those that started saw.
-        vars(config).pop("workerinput", None)
         return True

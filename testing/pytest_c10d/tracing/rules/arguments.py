@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from ...backends import machine
 from ...backends.capabilities.comm import DTYPES, REDUCE_OPS
 from ...backends.nccl import NCCL
-from ...protocol.rules import Rule
+from ...protocol.rules import Breach, Rule, Witness
 from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Call
 
 Tensors = list[torch.Tensor]
@@ -17,6 +18,8 @@ Fault = tuple[Rule, str, str]
 _IN_PLACE = ("all_reduce", "all_reduce_coalesced", "reduce", "broadcast", *POINT_TO_POINT)
 _LACKING = sorted((frozenset(entry.split("+")) for entry in NCCL.unsupported), key=sorted)
 _CONTIGUOUS = "pass .contiguous(), and copy the result back if it is an output"
+_UNLESS_MIXED = 'unless the group is "cpu:gloo,cuda:nccl" and torch is 2.14 or later'
+_REFUSES_TRANSPOSED = machine.release() >= (2, 15)
 _ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -37,7 +40,33 @@ def sides(call: Call, rank: int, arguments: Sequence[Any]) -> tuple[Tensors, Ten
     return ([], tensors) if only_reads.get(call.op) else (tensors, [])
 
 
-def faults(
+def strides_of(call: Call, outputs: Tensors, inputs: Tensors) -> tuple[int, ...]:
+    """Of the tensor whose memory is matched with the other ranks', unless it is contiguous."""
+    tensors = [*outputs, *inputs] if call.op in _IN_PLACE else inputs if "gather" in call.op else []
+    if not tensors or tensors[0].layout != torch.strided or tensors[0].is_contiguous():
+        return ()
+    lengths_and_strides = zip(tensors[0].shape, tensors[0].stride(), strict=True)
+    return tuple(stride if length > 1 else 0 for length, stride in lengths_and_strides)
+
+
+def breaches(
+    call: Call, rank: int, batched: bool, outputs: Tensors, inputs: Tensors
+) -> Iterator[Breach]:
+    witnesses = (Witness(rank, call, call.line),)
+    rules = set()
+    for rule, problem, fix in _faults(call, rank, batched, outputs, inputs):
+        rules.add(rule)
+        only_if = _UNLESS_MIXED if call.op == "monitored_barrier" else ""
+        yield Breach(rule, problem, fix, witnesses, only_if)
+    strided = (tensor for tensor in (*outputs, *inputs) if tensor.layout == torch.strided)
+    # Earlier releases take a transposed tensor in many calls, and their users may rely on that.
+    is_taken = _is_plain if _REFUSES_TRANSPOSED else _is_dense
+    if "layout" not in rules and not all(map(is_taken, strided)):
+        problem = f"{call.title} refuses any tensor that is not contiguous"
+        yield Breach("layout", problem, _CONTIGUOUS, witnesses, only_on="torch 2.15")
+
+
+def _faults(
     call: Call, rank: int, batched: bool, outputs: Tensors, inputs: Tensors
 ) -> Iterator[Fault]:
     is_sparse = any(tensor.layout != torch.strided for tensor in (*outputs, *inputs))

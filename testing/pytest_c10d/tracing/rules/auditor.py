@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ...protocol.rules import Breach, Conduct, Event, Issued, Rule, Waited, Witness
-from ...protocol.trace import POINT_TO_POINT, Call
+from ...protocol.trace import POINT_TO_POINT, Call, GroupKey
 from ...unpatched import Real
 from .. import lines
 from . import arguments
@@ -63,17 +63,17 @@ class Auditor:
     def on_call(self, call: Call, given: Sequence[Any], work: Any, *, from_cpp: bool) -> Any:
         """The backend has taken the call. Gives the handle that its caller is to get."""
         batch = self._batch_of(call)
-        issued = self._issued[call.serial] = Issued(call, batch.first if batch else None)
+        outputs, inputs = arguments.sides(call, self._rank, given)
+        strides = arguments.strides_of(call, outputs, inputs)
+        issued = self._issued[call.serial] = Issued(call, batch.first if batch else None, strides)
         self._events.append(issued)
         communicator = issued.communicator(self._rank)
-        outputs, inputs = arguments.sides(call, self._rank, given)
-        witness = Witness(self._rank, call, call.line)
-        for rule, problem, fix in arguments.faults(call, self._rank, bool(batch), outputs, inputs):
-            self._note(Breach(rule, problem, fix, (witness,)))
+        for breach in arguments.breaches(call, self._rank, bool(batch), outputs, inputs):
+            self._note(breach)
         flight = Flight(issued, communicator, regions(outputs), regions(inputs))
         others = [other for other in self.flights if other.communicator != communicator]
-        self._check(others, call.title, flight.outputs, writes=True)
-        self._check(others, call.title, flight.inputs, writes=False)
+        self._check(others, call.title, flight.outputs, call.group, writes=True)
+        self._check(others, call.title, flight.inputs, call.group, writes=False)
         if from_cpp or call.purpose or work is None:
             # torch waits for its own calls where Python cannot see it.
             self.flights.land(communicator, issued.entry)
@@ -108,9 +108,17 @@ class Auditor:
     def on_access(
         self, what: str, tensors: list[torch.Tensor], *, writes: bool, partly: bool = False
     ) -> None:
-        self._check(list(self.flights), what, regions(tensors), writes=writes, partly=partly)
+        self._check(list(self.flights), what, regions(tensors), None, writes=writes, partly=partly)
 
-    def _check(self, flights: list[Flight], what: str, touched: list[Region], **how: bool) -> None:
+    def _check(
+        self,
+        flights: list[Flight],
+        what: str,
+        touched: list[Region],
+        group: GroupKey | None,
+        **how: bool,
+    ) -> None:
+        """`group` is that of the call which touches them, if a call does."""
         for flight in flights:
             if any(flight.is_disturbed_by(region, **how) for region in touched):
                 call, verb = flight.issued.call, "writes" if how["writes"] else "reads"
@@ -125,6 +133,7 @@ class Auditor:
                             Witness(self._rank, what, line, f"{verb} its buffer"),
                         ),
                         "it is a race",
+                        "lazy" if flight.is_done_if_eager or call.group == group else None,
                     )
                 )
 

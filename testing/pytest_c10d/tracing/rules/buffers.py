@@ -56,6 +56,8 @@ class Flight:
     outputs: list[Region]
     inputs: list[Region]
     has_future: bool = False
+    is_done_if_eager: bool = False
+    """A later call of its group is complete, though on another lazy communicator."""
 
     def is_disturbed_by(self, access: Region, *, writes: bool, partly: bool = False) -> bool:
         """An access that takes its tensor only `partly` counts if all of that is in flight."""
@@ -85,5 +87,7 @@ class Flights:
     def land(self, communicator: Communicator, entry: int) -> None:
         """A communicator is a queue, so whatever was ahead of this entry is complete too."""
         for flight in self:
+            if flight.communicator[0] == communicator[0] and flight.issued.entry <= entry:
+                flight.is_done_if_eager = True
             if flight.communicator == communicator and flight.issued.entry <= entry:
                 self._open.pop(flight.issued.call.serial, None)

@@ -6,7 +6,7 @@ from typing import get_args
 
 from pytest_c10d.diagnosis.rules import order, queues
 from pytest_c10d.diagnosis.rules.queues import Luck
-from pytest_c10d.protocol.rules import Issued, Rule, Waited
+from pytest_c10d.protocol.rules import Issued, Model, Rule, Waited
 from pytest_c10d.protocol.trace import Call
 
 
@@ -53,14 +53,17 @@ def draw(chance):
 
 
 class Scheduler:
-    def __init__(self, traces, luck):
-        self.luck, self.traces = luck, traces
+    def __init__(self, traces, luck, model):
+        self.luck, self.traces, self.is_eager = luck, traces, model == "eager"
         self.todo = {rank: collections.deque(trace) for rank, trace in traces.items()}
         self.queues = collections.defaultdict(collections.deque)
         self.stream = collections.defaultdict(set)
         self.holding = collections.defaultdict(set)
         self.arrived = collections.defaultdict(set)
         self.started, self.done = set(), set()
+
+    def lane(self, rank, event):
+        return event.call.group if self.is_eager else event.communicator(rank)
 
     def issued(self, rank):
         return [event for event in self.traces[rank] if isinstance(event, Issued)]
@@ -72,11 +75,11 @@ class Scheduler:
         if isinstance(event, Waited):
             self.stream[rank].add((rank, self.todo[rank].popleft().entry))
             return True
-        lane, name = event.communicator(rank), (rank, event.entry)
-        users = {r for r in self.traces for it in self.issued(r) if it.communicator(r) == lane}
+        lane, name = self.lane(rank, event), (rank, event.entry)
+        users = {r for r in self.traces for it in self.issued(r) if self.lane(r, it) == lane}
         is_new = rank not in self.arrived[lane]
         self.arrived[lane].add(rank)
-        if self.arrived[lane] != users:
+        if self.arrived[lane] != users and not self.is_eager:
             return is_new
         parts = [it for it in self.issued(rank) if it.entry == event.entry]
         for _ in parts:
@@ -87,7 +90,7 @@ class Scheduler:
         return True
 
     def route(self, rank, lane, op, peer):
-        on_lane = (it for it in self.issued(rank) if it.communicator(rank) == lane)
+        on_lane = (it for it in self.issued(rank) if self.lane(rank, it) == lane)
         return [it for it in on_lane if (it.call.op, it.call.peer) == (op, peer)]
 
     def needs(self, rank, lane, part):
@@ -135,12 +138,21 @@ def test_the_model_stalls_exactly_when_the_scheduler_hangs():
     seen = collections.Counter()
     for seed in range(1500):
         traces, members = draw(random.Random(seed))
-        entries = [entry for rank in traces for entry in queues.entries_of(rank, traces[rank])]
-        hangs = tuple(Scheduler(traces, luck).hangs() for luck in Luck)
-        assert tuple(bool(queues.stall(entries, luck)) for luck in Luck) == hangs, seed
-        found = next(order.breaches(traces, members, {"crosswise", "group-order"}), None)
-        assert (bool(found), bool(found and not found.only_if)) == (hangs[0], hangs[-1]), seed
-        assert not found or len({witness.rank for witness in found.witnesses}) > 1, seed
+        hangs = {}
+        for model in get_args(Model):
+            entries = [e for rank in traces for e in queues.entries_of(rank, traces[rank], model)]
+            hangs[model] = tuple(Scheduler(traces, luck, model).hangs() for luck in Luck)
+            assert tuple(bool(queues.stall(entries, luck)) for luck in Luck) == hangs[model], seed
+            seen[model, sum(hangs[model])] += 1
+        found = list(order.breaches(traces, members, {"crosswise", "group-order"}))
+        assert bool(found) == any(one[0] for one in hangs.values()), seed
+        assert any(not it.only_if for it in found) == any(one[-1] for one in hangs.values()), seed
+        for breach in found:
+            assert len({witness.rank for witness in breach.witnesses}) > 1, seed
+            for model in [breach.only_on] if breach.only_on else hangs:
+                assert hangs[model][0 if breach.only_if else -1], seed
+        if hangs["lazy"][0] != hangs["eager"][0]:
+            assert {it.only_on for it in found} == {max(hangs, key=hangs.get)}, seed
         assert not list(order.breaches(traces, members, set(get_args(Rule)) & {"dtype"})), seed
-        seen[sum(hangs)] += 1
-    assert min(seen[count] for count in range(4)) > 10
+    assert min(seen["lazy", count] for count in range(4)) > 10
+    assert min(seen["eager", count] for count in range(4)) > 10

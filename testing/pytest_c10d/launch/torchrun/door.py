@@ -1,0 +1,171 @@
+"""How the launched processes find each other, and keep everybody else out.
+
+They send each other pickles, and anyone who reaches torchrun's store can read and write it. So on
+one host they meet at a Unix socket in a private folder, and on several they prove that they know a
+secret from the environment.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from multiprocessing import AuthenticationError, connection
+from pathlib import Path
+from typing import Any
+
+from ...errors import StartError
+from ..torchrun_env import Launch
+from ..workspace import SHORT_TEMP
+from .link import Link
+
+SECRET = "PYTEST_C10D_SECRET"
+HANDSHAKE_SECONDS = 10.0
+_SHORTEST_SECRET = 16
+_DOOR_KEY = "pytest-c10d/leader"
+_ADDRESS_KEY = "pytest-c10d/other-host"
+_HANDSHAKE_ERRORS = (AuthenticationError, AssertionError, EOFError, OSError)
+
+
+def check_secret(launch: Launch) -> None:
+    if not _is_private(launch) and len(os.environ.get(SECRET, "")) < _SHORTEST_SECRET:
+        raise StartError(
+            f"the launched processes send each other pickles over the network, so they need a "
+            f"secret. Set {SECRET} to the same random text on every host, of at least "
+            f'{_SHORTEST_SECRET} characters. This makes one: python -c "import secrets; '
+            'print(secrets.token_hex())"'
+        )
+
+
+def accept(launch: Launch, seconds: float) -> Iterator[Link]:
+    """Yields a link to each other launched process, as it comes."""
+    deadline = time.monotonic() + seconds
+    # Held to the end: without torchrun's own store, this process serves it.
+    store = _rendezvous(launch, seconds)
+    with _open(launch, store) as (server, door):
+        store.set(_DOOR_KEY, door)
+        awaited = launch.size - 1
+        while awaited:
+            server.settimeout(max(deadline - time.monotonic(), 0.001))
+            with server.accept()[0] as visitor:
+                try:
+                    link = _shake_hands(visitor, door, HANDSHAKE_SECONDS, is_leader=True)
+                except _HANDSHAKE_ERRORS:
+                    continue
+            awaited -= 1
+            yield link
+
+
+def connect(launch: Launch, seconds: float) -> Link:
+    store = _rendezvous(launch, seconds)
+    if launch.position.host and not launch.position.local_rank:
+        store.compare_set(_ADDRESS_KEY, "", _own_address_towards(launch.master_address))
+    door = store.get(_DOOR_KEY).decode()
+    if _is_private(launch):
+        folder = _private_folder(door)
+        _check_is_ours(folder)
+        opened = socket.socket(socket.AF_UNIX)
+        opened.connect(str(folder / "socket"))
+    else:
+        address, port, _ = door.split()
+        opened = socket.create_connection((address, int(port)), seconds)
+    with opened:
+        try:
+            return _shake_hands(opened, door, seconds, is_leader=False)
+        except AuthenticationError:
+            raise StartError(f"{SECRET} differs between this host and that of rank 0") from None
+
+
+def listen(address: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=1024)
+
+
+@contextlib.contextmanager
+def _open(launch: Launch, store: Any) -> Iterator[tuple[socket.socket, str]]:
+    """The socket to accept on, and the text that leads a follower to it."""
+    token = secrets.token_hex(8)
+    if not _is_private(launch):
+        peer = "127.0.0.1" if launch.is_one_host else store.get(_ADDRESS_KEY).decode()
+        with listen(address := _own_address_towards(peer)) as server:
+            yield server, f"{address} {server.getsockname()[1]} {token}"
+        return
+    folder = _private_folder(token)
+    folder.mkdir(mode=0o700)
+    try:
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(str(folder / "socket"))
+            server.listen(1024)
+            yield server, token
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _shake_hands(opened: socket.socket, door: str, seconds: float, *, is_leader: bool) -> Link:
+    """The key holds the address, so that nobody can relay a handshake from another one."""
+    key = f"{os.environ.get(SECRET, '')} {door}".encode(errors="replace")
+    # Each side's own, so that an answer from one connection is of no use on another.
+    ours, theirs = (b"leader", b"follower") if is_leader else (b"follower", b"leader")
+    steps = [(connection.deliver_challenge, theirs), (connection.answer_challenge, ours)]
+    link = Link(opened.dup())
+    timer = threading.Timer(seconds, _cut, (opened,))
+    timer.start()
+    try:
+        for step, side in steps if is_leader else reversed(steps):
+            step(link.connection, side + key)
+    except BaseException:
+        link.close()
+        raise
+    finally:
+        timer.cancel()
+        timer.join()
+    return link
+
+
+def _cut(opened: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        opened.shutdown(socket.SHUT_RDWR)
+
+
+def _is_private(launch: Launch) -> bool:
+    return launch.is_one_host and sys.platform != "win32"
+
+
+def _private_folder(token: str) -> Path:
+    if not token.isalnum():
+        raise StartError("somebody else has written to torchrun's store")
+    return SHORT_TEMP / f"c10d-door-{token}"
+
+
+def _check_is_ours(folder: Path) -> None:
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise StartError(f"torchrun's store leads to {folder}, which is not this user's alone")
+
+
+def _own_address_towards(host: str) -> str:
+    """It only asks for the route: connecting a datagram socket sends nothing."""
+    errors = []
+    for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _rendezvous(launch: Launch, seconds: float) -> Any:
+    import torch.distributed as dist
+
+    store = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    # A launched script may run pytest several times.
+    return dist.PrefixStore(str(store.add(f"pytest-c10d/runs/{launch.position.rank}", 1)), store)
