@@ -300,16 +300,16 @@ def test_kept_ranks_forget_the_last_tests_mesh(project):
         def total(tensor):
             return tensor.sum().full_tensor()
 
-        @pytest.mark.ranks(2, isolation="group")
+        @pytest.mark.ranks(4, isolation="group")
         @pytest.mark.parametrize("groups_before", [0, 2])
         @pytest.mark.parametrize("how", ["eager", "compiled"])
         def test_sum(world, how, groups_before):
             for _ in range(groups_before):
                 dist.new_group()
-            mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", how))[how]
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", how))[how]
             tensor = DTensor.from_local(torch.tensor([10.0**world.rank]), mesh, [Shard(0)])
             run = total if how == "eager" else torch.compile(total, backend="aot_eager")
-            assert run(tensor).item() == 11
+            assert run(tensor).item() == (11 if world.rank < 2 else 1100)
         """,
     )
     project.run(*(["-k", "eager"] if sys.platform == "win32" else [])).assert_all_passed()
