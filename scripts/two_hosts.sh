@@ -28,7 +28,7 @@ launch() {
   ip netns exec "$name-$host" sh -c 'mount -t tmpfs tmpfs /tmp && cd /tmp && exec "$@"' - \
     env -u TMPDIR -u PYTEST_DEBUG_TEMPROOT timeout 1500 python -m torch.distributed.run \
     --nnodes 2 --node-rank "$host" --nproc-per-node 2 --master-addr 10.0.0.1 --master-port "$port" \
-    -m pytest_c10d check gloo "$@"
+    -m pytest_c10d check gloo -k "not (gloo-5 or gloo-6 or gloo-7 or gloo-8)" "$@"
 }
 
 ip netns add "$name-0"

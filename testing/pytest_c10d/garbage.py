@@ -2,11 +2,14 @@
 
 import gc
 import os
+from collections.abc import Callable
 
 # By name, since the sampler uses these while a test may have mocked `gc`.
 from gc import disable, enable, freeze, isenabled
-from threading import RLock
+from threading import Lock, RLock
+from typing import NoReturn
 
+_INTERVAL = 0.05
 turn = RLock()
 """A thread of the runner holds it for the whole of its pause."""
 
@@ -32,6 +35,22 @@ def resume(has_paused: bool) -> None:
         _Pause.is_on = False
         if _Pause.ends_enabled:
             enable()
+
+
+def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
+    """For a thread of the runner: 20 times a second, with no collection in this thread.
+
+    One would run the test's finalizers here, and meanwhile its own `gc.collect()` would do nothing.
+    """
+    # Unlike `time.sleep`, which from Python 3.13 calls audit hooks, this wait allocates nothing.
+    wait, briefly = Lock().acquire, (True, _INTERVAL)
+    while True:
+        wait(*briefly)
+        turn.acquire()
+        has_paused = pause()
+        action()
+        resume(has_paused)
+        turn.release()
 
 
 def freeze_and_resume(has_paused: bool) -> None:

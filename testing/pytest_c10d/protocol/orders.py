@@ -9,6 +9,12 @@ from .rules import Rule
 Environment = tuple[tuple[str, str], ...]
 UNTAUGHT = "PYTEST_C10D_UNTAUGHT"
 """Set for a template whose tests have variables that other packages read as they load."""
+XDIST_VARIABLES = {
+    "PYTEST_XDIST_WORKER": "workerid",
+    "PYTEST_XDIST_WORKER_COUNT": "workercount",
+    "PYTEST_XDIST_TESTRUNUID": "testrunuid",
+}
+"""Those of a worker of xdist, each with the key of its value in the worker's input."""
 When = Literal["setup", "call", "teardown"]
 Phase = Literal["start", "join", "setup", "call", "teardown", "leave"]
 """pytest's three phases, after starting the process and making the group, and before undoing it."""

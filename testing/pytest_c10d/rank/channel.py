@@ -16,7 +16,7 @@ from ..protocol.orders import Job, Leave, Phase, PostMortem, Step, Typed, Urgent
 from ..protocol.reports import Report, Said
 from ..unpatched import Real, unpatched
 
-_INTERVAL = 0.05
+_INTERVAL = 0.01
 
 
 class Inbox:
@@ -36,7 +36,7 @@ class Inbox:
             self._has_order = poller.poll
         self.held: collections.deque[Job | Step | Leave | PostMortem] = collections.deque()
         self._typed: collections.deque[str] = collections.deque()
-        self.listener = Real.start_thread(self._listen, ())
+        self.listener = Real.start_thread(garbage.repeat_unnoticed, (self._listen,))
 
     def take(self) -> Job | Step | Leave | PostMortem:
         # Read in the caller's thread, since a hand-over would add a third to a small test.
@@ -48,24 +48,17 @@ class Inbox:
     def take_line(self) -> str:
         """For the debugger, in any thread. Whichever thread reads next will put it here."""
         while not self._typed:
-            Real.sleep(_INTERVAL / 5)
+            Real.sleep(_INTERVAL)
         return self._typed.popleft()
 
     def _listen(self) -> None:
-        while True:
-            Real.sleep(_INTERVAL)
-            # A collection in this thread would run the test's finalizers here.
-            garbage.turn.acquire()
-            has_paused = garbage.pause()
-            if self._reading.acquire(False):
-                try:
-                    while self._has_order(0):
-                        self._read()
-                except OSError:
-                    Real.exit(1)
-                self._reading.release()
-            garbage.resume(has_paused)
-            garbage.turn.release()
+        if self._reading.acquire(False):
+            try:
+                while self._has_order(0):
+                    self._read()
+            except OSError:
+                Real.exit(1)
+            self._reading.release()
 
     def _read(self) -> None:
         try:

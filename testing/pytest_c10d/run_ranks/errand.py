@@ -12,7 +12,7 @@ from ..marks import marker
 from ..marks.body import Catalogue
 from ..marks.identity import key_of
 from ..protocol import values
-from ..protocol.orders import TestKey
+from ..protocol.orders import XDIST_VARIABLES, TestKey
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Errand:
             "the backend or the xfail mark",
             "sent to the ranks",
         )
-        unset = tuple(name for name in before if name not in os.environ)
+        unset = tuple(name for name in (*before, *XDIST_VARIABLES) if name not in os.environ)
         changed = {name: text for name, text in os.environ.items() if before.get(name) != text}
         changed.pop("PYTEST_CURRENT_TEST", None)
         return cls(key_of(item), os.getcwd(), tuple(sys.path), unset, terms), changed

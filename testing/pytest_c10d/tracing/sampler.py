@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -18,7 +17,6 @@ from .ring import Writer
 from .rules.auditor import Auditor
 from .tracer import Group, Wait
 
-_INTERVAL = 0.05
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
 _SAMPLES_FOR_A_HANDOVER = 10
 """A worker that has just been given work looks idle until it gets its turn."""
@@ -42,8 +40,8 @@ class Sampler:
         self._backend_threads: set[threading.Thread] = set()
         self._progress: object = None
         self._still_since = 0.0
-        self._still_samples = 0
-        Real.start_thread(self._run, ())
+        self._samples = self._still_samples = 0
+        Real.start_thread(garbage.repeat_unnoticed, (self._publish,))
 
     @contextlib.contextmanager
     def joining(self, rank: int, size: int, rules: Collection[Rule]) -> Iterator[None]:
@@ -76,24 +74,14 @@ class Sampler:
         """A thread that is inside torch as the interpreter ends would abort the process."""
         garbage.turn.acquire()
 
-    def _run(self) -> None:
-        for sample in itertools.count(1):
-            Real.sleep(_INTERVAL)
-            # A collection in this thread would run the test's finalizers here, and meanwhile
-            # its own gc.collect() would do nothing.
-            garbage.turn.acquire()
-            has_paused = garbage.pause()
-            self._publish(sample)
-            garbage.resume(has_paused)
-            garbage.turn.release()
-
-    def _publish(self, sample: int) -> None:
+    def _publish(self) -> None:
+        self._samples += 1
         try:
             status = self._look()
         except Exception:
             # The rank moved under us, which shows that it is not stuck.
             status = Status()
-        clocks = {"sample": sample, "clock": Real.monotonic(), "cpu": Real.process_time()}
+        clocks = {"sample": self._samples, "clock": Real.monotonic(), "cpu": Real.process_time()}
         self.tracer.writer.publish(status._replace(**clocks))  # type: ignore[arg-type]
 
     def _look(self) -> Status:

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from pytest_c10d.backends import machine
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tried on Linux only")
 
 
@@ -21,7 +23,8 @@ def test_outcomes(run):
     assert list(run.outcomes().values()) == [
         *("passed", "skipped", "passed", "failed", "passed", "xfailed", "failed", "passed")
     ], run.output
-    assert "c10d: adopted 8 of 8 tests" in run.output
+    # From 2.16 torch's decorator skips its test before any rank is asked for.
+    assert f"c10d: adopted {7 if machine.release() >= (2, 16) else 8} of 8 tests" in run.output
     assert "[reduce-op]" in run["test_g_breaks_a_rule"].text
 
 

@@ -7,6 +7,8 @@ import pytest
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 
+# Earlier releases of pdb stop at the line after it.
+STOPS_AT_THE_CALL = sys.version_info >= (3, 13)
 SUITE = """
     import time, pytest, torch, torch.distributed as dist
 
@@ -89,6 +91,9 @@ def open_terminal(project):
 def test_a_whole_run(open_terminal, start):
     terminal = open_terminal(start, "--pdb")
     first, shown = terminal.prompt()
+    if STOPS_AT_THE_CALL:
+        assert "-> breakpoint()" in shown
+        shown = terminal.answer("next")[1]
     assert "-> dist.all_reduce(tensor)" in shown
     # Longer than the deadline, with the other rank waiting for its turn.
     rank, shown = terminal.answer("time.sleep(4); tensor.fill_(10).item() + 1")

@@ -28,11 +28,15 @@ GUARDED = """
             note("finish")
 """
 USES_WHAT_IS_SHARED = """
-    import pytest
+    import os, pytest
 
     @pytest.mark.ranks(2)
     def test_it(pytestconfig):
         assert pytestconfig.shared == "made once"
+
+    def test_a_launch_has_the_callers_variables(run_ranks):
+        name = "PYTEST_XDIST_WORKER"
+        assert run_ranks(1, lambda world: os.environ.get(name)) == [os.environ.get(name)]
 """
 
 
@@ -40,7 +44,7 @@ USES_WHAT_IS_SHARED = """
 def test_a_hook_that_is_guarded_for_xdist_acts_once(project, start, more):
     project.write("conftest.py", GUARDED)
     project.write("test_it.py", USES_WHAT_IS_SHARED)
-    project.run(start, *more).assert_all_passed(1)
+    project.run(start, *more).assert_all_passed(2)
     assert project.read("diary").split() == ["configure", "start", "finish"]
 
 

@@ -12,7 +12,7 @@ class Base(MultiProcContinuousTest):
     world_size = 2
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *device_type):
         return "gloo"
 
     def note(self):

@@ -13,15 +13,9 @@ import pytest
 from ..._compat import python_api
 from ...launch.files import RankFiles
 from ...protocol.alone import ALONE, Alone
-from ...protocol.orders import Invocation
+from ...protocol.orders import XDIST_VARIABLES, Invocation
 from .. import accepting
 from .collection import RankPlugin
-
-_XDIST_VARIABLES = {
-    "PYTEST_XDIST_WORKER": "workerid",
-    "PYTEST_XDIST_WORKER_COUNT": "workercount",
-    "PYTEST_XDIST_TESTRUNUID": "testrunuid",
-}
 
 
 def main() -> None:
@@ -32,7 +26,7 @@ def main() -> None:
     if ALONE in os.environ:
         invocation = _alone(invocation, Alone.loads(os.environ.pop(ALONE)))
     if worker := invocation.xdist_input:
-        os.environ.update({name: str(worker[key]) for name, key in _XDIST_VARIABLES.items()})
+        os.environ.update({name: str(worker[key]) for name, key in XDIST_VARIABLES.items()})
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]
     accepting.intercept()
