@@ -152,6 +152,9 @@ def _inside_torch(
         # It is one of Python's if the rank waits on that call's future.
         last = (key, own.issued - 1)
         call = next((c for c in ledger.recent[rank] if (c.group, c.position) == last), None)
+        if call and ledger.mismatch and ledger.mismatch.aspect == "op":
+            # The trace shows what `_clash` needs gloo's Flight Recorder for, which 2.10 lacks.
+            behind = behind or _mismatched_peers(rank, call, ledger)
         stuck = Stuck(rank, call, key, behind) if behind else _clash(rank, call, key, states)
         if stuck and own.timeout is not None and own.timeout < seconds_left:
             return None

@@ -55,12 +55,14 @@ def test_junit_has_each_test_once(run, odd_project):
     assert properties == [{"name": "answer", "value": "42"}]
 
 
+@pytest.mark.exhaustive
 def test_xdist_with_shuffling_and_nothing_new_per_test(project):
     run = project.add("features").run("-n", "2", "--c10d-isolation=none", shuffle=True)
     run.assert_all_passed(FEATURE_TESTS)
     assert "OwnWarning: take care" in run.output
 
 
+@pytest.mark.exhaustive
 def test_exitfirst_then_last_failed_then_the_rerun_command(project):
     project.write("test_it.py", FAILS_ON_ONE)
     first = project.run("-x")

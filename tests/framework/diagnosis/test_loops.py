@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from pytest_c10d.backends import machine
+
 STEPS = "every rank must take the same number of steps, or use join()"
 FORWARD = "a DDP forward broadcasts the module's buffers"
 ADVICE = (STEPS, FORWARD, "full_tensor() gathers", "take part in a state dict")
@@ -63,6 +65,7 @@ def test_every_twin_passes(run):
     assert 2 * len(twins) == len(run.results)
 
 
+@pytest.mark.skipif(machine.release() < (2, 13), reason="its pipelining refuses uneven batches")
 def test_a_larger_buffer_is_a_warning(run):
     assert result(run, "pipeline").outcome == "passed"
     [warning] = re.findall(r"test_loops.py:\d+: RuntimeWarning: (.*)", run.output)

@@ -9,7 +9,9 @@ from pytest_c10d.marks.options import SETTINGS
 
 
 @pytest.fixture
-def read(pytester):
+def read(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+
     def read(*args, ini=None, toml=None):
         if toml is not None and "ini_options" not in toml and pytest.version_tuple < (9,):
             pytest.skip("this pytest has no native TOML")
@@ -17,7 +19,7 @@ def read(pytester):
             pytester.makepyprojecttoml(toml if toml.startswith("[") else f"[tool.pytest]\n{toml}")
         if ini is not None:
             pytester.makeini(f"[pytest]\n{ini}")
-        return pytester.parseconfigure("-p", "no:randomly", *args).stash[SETTINGS]
+        return pytester.parseconfigure("-p", "pytest_c10d.plugin", *args).stash[SETTINGS]
 
     return read
 

@@ -1,6 +1,7 @@
 """Ordinary tests that use run_ranks. Names say what must come of each."""
 
 import os
+import re
 import sys
 import textwrap
 import threading
@@ -113,7 +114,9 @@ def test_passes_with_a_script(run_ranks, script, tmp_path):
         """
     )
     ranks = run_ranks.script(2, path, 7, tmp_path)
-    assert [one.stdout for one in ranks] == [f"é {n} 7 {'x' * 50_000}\nbye\n" for n in range(2)]
+    # The gloo of torch 2.10 prints a line as it connects.
+    printed = [re.sub(r"^\[Gloo\].*\n", "", one.stdout) for one in ranks]
+    assert printed == [f"é {n} 7 {'x' * 50_000}\nbye\n" for n in range(2)]
     assert "logged\n" in ranks[1].stderr
     assert "UserWarning: only shown" in ranks[1].stderr
     assert (tmp_path / "1.txt").read_text() == "kept"
