@@ -203,7 +203,10 @@ def with_parameter(call: Any, name: str, value: object) -> Any:
 
 def recorded_errors(item: pytest.Item) -> list[BaseException]:
     """What a unittest case has raised so far, while its `tearDown` is still running."""
-    return [excinfo.value for excinfo in getattr(item, "_excinfo", None) or ()]
+    told = [excinfo.value for excinfo in getattr(item, "_excinfo", None) or ()]
+    # Python 3.10 tells pytest only once the case has ended.
+    outcome = getattr(getattr(item, "instance", None), "_outcome", None)
+    return told or [raised[1] for _, raised in getattr(outcome, "errors", ()) if raised]
 
 
 def recording_warnings(config: pytest.Config) -> AbstractContextManager[None]:

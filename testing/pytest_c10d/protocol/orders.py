@@ -41,6 +41,11 @@ class Invocation:
     environment: dict[str, str] | None = None
     """For adopted tests, the controller's: what keeps plugins out is undone once pytest is up."""
 
+    @property
+    def xdist_variables(self) -> dict[str, str]:
+        worker = self.xdist_input
+        return {name: str(worker[key]) for name, key in XDIST_VARIABLES.items()} if worker else {}
+
 
 @dataclass(frozen=True)
 class Debugging:

@@ -1,6 +1,7 @@
 """Finds the line of the user's code behind a call, and what the libraries between made it for."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -75,7 +76,7 @@ def _entry(frames: list[FrameType]) -> str:
         code = frame.f_code
         name: str = getattr(code, "co_qualname", code.co_name)
         is_public = not code.co_name.startswith("_") or code.co_name in ("__init__", "__iter__")
-        if is_public and "<" not in name:
+        if is_public and "<" not in name and not code.co_flags & inspect.CO_NESTED:
             return f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s {name}"
     return ""
 

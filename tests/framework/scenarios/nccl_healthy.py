@@ -117,7 +117,9 @@ def test_tensor_parallel_with_fsdp():
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     "name",
-    ["GPipe", "1F1B", "LoopedBFS", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"],
+    ["GPipe", "1F1B", "LoopedBFS", "Interleaved1F1B", "InterleavedZeroBubble"]
+    # That of torch 2.10 sends to its own rank, which gloo cannot do.
+    + ["ZBVZeroBubble"] * (machine.release() > (2, 10)),
 )
 def test_pipeline(world, name):
     numbers = [world.rank, 5 - world.rank if name.startswith("ZBV") else world.rank + 3]

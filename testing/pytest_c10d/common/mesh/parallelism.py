@@ -126,6 +126,8 @@ class ParallelismTests:
     @pytest.mark.c10d_needs("scatter")
     @pytest.mark.c10d_needs("broadcast")
     @pytest.mark.c10d_needs("all_gather")
+    # torch 2.10 warns of its own use.
+    @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
     def test_distributed_checkpoint(self, world: World) -> None:
         """A tensor that was saved in rows is loaded in columns."""
         import torch.distributed.checkpoint as checkpoint

@@ -13,7 +13,7 @@ import pytest
 from ..._compat import python_api
 from ...launch.files import RankFiles
 from ...protocol.alone import ALONE, Alone
-from ...protocol.orders import XDIST_VARIABLES, Invocation
+from ...protocol.orders import Invocation
 from .. import accepting
 from .collection import RankPlugin
 
@@ -25,8 +25,7 @@ def main() -> None:
     faulthandler.enable()
     if ALONE in os.environ:
         invocation = _alone(invocation, Alone.loads(os.environ.pop(ALONE)))
-    if worker := invocation.xdist_input:
-        os.environ.update({name: str(worker[key]) for name, key in XDIST_VARIABLES.items()})
+    os.environ.update(invocation.xdist_variables)
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]
     accepting.intercept()

@@ -148,4 +148,6 @@ class RankPlugin:
         if place:
             service.serve(*place)
         self.has_served, self.may_exit_in_full = True, service.may_exit_in_full
+        # A launch of `run_ranks` does without these, and the hooks that finish go by them.
+        os.environ.update(self._invocation.xdist_variables)
         return True
