@@ -118,5 +118,5 @@ def test_a_handshake_that_stalls_after_its_first_byte_times_out(lead, monkeypatc
     with socket.create_connection(tuple(text.split()[:2]), 60) as staller:
         staller.recv(1)
         monkeypatch.setattr(door, "HANDSHAKE_SECONDS", 60)
-        staller.send(b"\0")
+        staller.send(b"\x20")
         follow(TWO_HOSTS[1], accepted)

@@ -12,9 +12,9 @@ import shutil
 import socket
 import stat
 import sys
-import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing import AuthenticationError, connection
 from pathlib import Path
@@ -113,24 +113,33 @@ def _shake_hands(opened: socket.socket, door: str, seconds: float, *, is_leader:
     # Each side's own, so that an answer from one connection is of no use on another.
     ours, theirs = (b"leader", b"follower") if is_leader else (b"follower", b"leader")
     steps = [(connection.deliver_challenge, theirs), (connection.answer_challenge, ours)]
-    link = Link(opened.dup())
-    timer = threading.Timer(seconds, _cut, (opened,))
-    timer.start()
-    try:
-        for step, side in steps if is_leader else reversed(steps):
-            step(link.connection, side + key)
-    except BaseException:
-        link.close()
-        raise
-    finally:
-        timer.cancel()
-        timer.join()
-    return link
+    wire: Any = _TimedWire(opened, time.monotonic() + seconds)
+    for step, side in steps if is_leader else reversed(steps):
+        step(wire, side + key)
+    return Link(opened)
 
 
-def _cut(opened: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        opened.shutdown(socket.SHUT_RDWR)
+@dataclass
+class _TimedWire:
+    """What `multiprocessing`'s challenges need of a connection, with one deadline for them all."""
+
+    opened: socket.socket
+    deadline: float
+
+    def send_bytes(self, data: bytes) -> None:
+        self.opened.sendall(bytes([len(data)]) + data)
+
+    def recv_bytes(self, longest: int) -> bytes:
+        return self._read(self._read(1)[0])
+
+    def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            self.opened.settimeout(max(self.deadline - time.monotonic(), 0.001))
+            if not (part := self.opened.recv(count - len(data))):
+                raise EOFError
+            data += part
+        return data
 
 
 def _is_private(launch: Launch) -> bool:
