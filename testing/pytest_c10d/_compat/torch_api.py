@@ -90,9 +90,10 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
 
     make = getattr(distributed_c10d, _GROUP_MAKER)
     signature = inspect.signature(make)
-    names: tuple[str, ...]
-    names = ("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store")
-    names += ("backend", "group_desc")
+    names = (
+        *("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store"),
+        *("backend", "group_desc"),
+    )
 
     @functools.wraps(make)
     def watched(*args: Any, **kwargs: Any) -> Any:

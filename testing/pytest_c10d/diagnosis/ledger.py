@@ -91,7 +91,8 @@ class Ledger:
             self.recent[rank].append(record)
         if record.position is not None and record.group not in self._shared_by_threads:
             first = self._first_threads.setdefault((rank, record.group), record.thread)
-            self._shared_by_threads.update([record.group] if first != record.thread else [])
+            if first != record.thread:
+                self._shared_by_threads.add(record.group)
         if record.purpose == "buffers":
             self.forward_lines[rank].add(record.line)
 

@@ -53,8 +53,8 @@ class Receiver:
     def merge(self, each_rank: Sequence[Sequence[Gathered]]) -> list[str]:
         """Gives a message for each hook that cannot have it all, and keeps that from running."""
         problems = []
-        # Two hooks may read one list, and it changes once.
         own = {reader: list(before.changes()) for reader, before in self._before.items()}
+        # Two hooks may read one list, and it changes once.
         merged: set[object] = set()
         for reader, before in self._before.items():
             theirs = [[one for one in rank if one.reader == reader.name] for rank in each_rank]

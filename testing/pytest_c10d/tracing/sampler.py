@@ -34,7 +34,7 @@ class Sampler:
         self.tracer.writer = Writer(path)
         self.finished = False
         """The rank is waiting for the controller."""
-        self._main = self.tracer.main = Real.thread_id()
+        self.tracer.main = Real.thread_id()
         self._listener = listener
         """The runner's other thread in this rank, which makes no call."""
         self._backend_threads: set[threading.Thread] = set()
@@ -87,9 +87,9 @@ class Sampler:
     def _look(self) -> Status:
         frames = sys._current_frames()
         del frames[Real.thread_id()], frames[self._listener]
-        frame = frames.pop(self._main)
+        frame = frames.pop(self.tracer.main)
         finished, waits = self.finished, dict(self.tracer.waits)
-        wait = waits.get(self._main)
+        wait = waits.get(self.tracer.main)
         where = wait.since if wait else (id(frame), id(frame.f_code), frame.f_lasti)
         progress = (self.tracer.serial, finished, where)
         others, has_idle_workers = self._other_threads(frames)

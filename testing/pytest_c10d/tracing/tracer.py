@@ -227,8 +227,15 @@ class Tracer:
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
         known_as = group.key if group else None
-        call = Call(NEW_GROUP, known_as, name=function, line=line, serial=serial, making=making)
-        call = call._replace(dimension=dimension)
+        call = Call(
+            NEW_GROUP,
+            known_as,
+            name=function,
+            line=line,
+            serial=serial,
+            making=making,
+            dimension=dimension,
+        )
         if not lines.is_the_runners(line):
             self.writer.append(tuple(call))
         return self._wait(call, group, None)

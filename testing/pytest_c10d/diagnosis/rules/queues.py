@@ -53,7 +53,7 @@ Half = tuple[Entry, Call]
 Step = tuple[str, object]
 
 
-def entries_of(rank: int, events: Iterable[Event], model: Model = "lazy") -> list[Entry]:
+def entries_of(rank: int, events: Iterable[Event], model: Model) -> list[Entry]:
     entries: dict[int, Entry] = {}
     waited: list[Entry] = []
     for event in events:

@@ -23,7 +23,7 @@ from typing import Any
 from ...errors import StartError
 from ..torchrun_env import Launch
 from ..workspace import SHORT_TEMP
-from .link import Link
+from .link import LOOPBACK, Link
 
 SECRET = "PYTEST_C10D_SECRET"
 HANDSHAKE_SECONDS = 10.0
@@ -92,7 +92,7 @@ def _open(launch: Launch, store: Any) -> Iterator[tuple[socket.socket, str]]:
     """The socket to accept on, and the text that leads a follower to it."""
     token = secrets.token_hex(8)
     if not _is_private(launch):
-        peer = "127.0.0.1" if launch.is_one_host else store.get(_ADDRESS_KEY).decode()
+        peer = LOOPBACK if launch.is_one_host else store.get(_ADDRESS_KEY).decode()
         with listen(address := _own_address_towards(peer)) as server:
             yield server, f"{address} {server.getsockname()[1]} {token}"
         return

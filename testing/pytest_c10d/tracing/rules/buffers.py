@@ -89,5 +89,5 @@ class Flights:
         for flight in self:
             if flight.communicator[0] == communicator[0] and flight.issued.entry <= entry:
                 flight.is_done_if_eager = True
-            if flight.communicator == communicator and flight.issued.entry <= entry:
-                self._open.pop(flight.issued.call.serial, None)
+                if flight.communicator == communicator:
+                    self._open.pop(flight.issued.call.serial, None)
