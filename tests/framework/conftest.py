@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,11 @@ import pytest
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUN_SECONDS = 1500 if sys.platform == "win32" else 600
 STARTS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
+READ_AT_START = ("PYTHON", "TORCH_", "LD_", "LC_", "LANG")
+
+
+def plugins(shuffle):
+    return ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
 
 
 def heed_ctrl_c():
@@ -53,10 +59,37 @@ class Run:
         assert self.status == 0, self.output
 
 
+class ForkServer:
+    """This end of scenarios/fork_server.py."""
+
+    def __init__(self):
+        self.process = subprocess.Popen(
+            [sys.executable, SCENARIOS / "fork_server.py"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            bufsize=0,
+        )
+
+    def run(self, **request):
+        """Gives the exit status."""
+        self.process.stdin.write(json.dumps(request).encode() + b"\n")
+        pid, has_ended = int(self.process.stdout.readline()), False
+        try:
+            has_ended = bool(select.select([self.process.stdout], [], [], RUN_SECONDS)[0])
+        finally:
+            if not has_ended:
+                os.kill(pid, signal.SIGKILL)
+            status = int(self.process.stdout.readline())
+        assert has_ended, f"{request['args']} took over {RUN_SECONDS} s"
+        return status
+
+
 class Project:
-    def __init__(self, folder, temp):
+    def __init__(self, folder, temp, server):
         self.folder = folder
         self.temp = temp
+        self.server = server
         self.write("pytest.ini", "[pytest]\n")
         shutil.copy(SCENARIOS / "recorder.py", temp)
 
@@ -81,8 +114,8 @@ class Project:
         return env | temp | ours | (extra or {})
 
     def start(self, *args, env=None, runner=(), shuffle=False):
-        plugins = ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
-        return self.python(*runner, "-m", "pytest", *plugins, *args, env=env)
+        """In a new interpreter, which has not imported torch as `run`'s may have."""
+        return self.python(*runner, "-m", "pytest", *plugins(shuffle), *args, env=env)
 
     def python(self, *args, env=None):
         (self.temp / "reports.jsonl").write_text("")
@@ -107,15 +140,32 @@ class Project:
                 process.kill()
         return Run(process.returncode, output, self._results())
 
-    def run(self, *args, **options):
-        return self.finish(self.start(*args, **options))
+    def run(self, *args, env=None, runner=(), shuffle=False):
+        if runner:
+            return self.finish(self.start(*args, env=env, runner=runner, shuffle=shuffle))
+        return self._run_module("pytest", [*plugins(shuffle), *args], env)
 
     def c10d_test(self, *args, env=None):
-        return self.finish(self.python("-m", "pytest_c10d", *args, env=env))
+        return self._run_module("pytest_c10d", args, env)
 
     def read(self, name):
         text = (self.folder / name).read_text(encoding="utf-8")
         return json.loads(text) if name.endswith(".json") else text
+
+    def _run_module(self, module, args, env):
+        # Python and torch read some variables only as they start.
+        if self.server is None or any(name.startswith(READ_AT_START) for name in env or ()):
+            return self.finish(self.python("-m", module, *args, env=env))
+        (self.temp / "reports.jsonl").write_text("")
+        output = self.folder.with_name("output")
+        status = self.server.run(
+            module=module,
+            args=list(map(str, args)),
+            folder=str(self.folder),
+            env=self.environment(env),
+            output=str(output),
+        )
+        return Run(status, output.read_text("utf-8", "replace"), self._results())
 
     def _results(self):
         results = {}
@@ -136,12 +186,22 @@ class Project:
 
 
 @pytest.fixture(scope="session")
-def new_project(tmp_path_factory):
+def fork_server():
+    if sys.platform != "linux":
+        yield None
+        return
+    server = ForkServer()
+    with server.process:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory, fork_server):
     def make(name="project"):
         root = tmp_path_factory.mktemp("run")
         (root / name).mkdir()
         (root / "temp").mkdir()
-        return Project(root / name, root / "temp")
+        return Project(root / name, root / "temp", fork_server)
 
     return make
 

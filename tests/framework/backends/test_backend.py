@@ -139,6 +139,8 @@ HOOKED = Backend(
 @pytest.mark.ranks(2, backend=HOOKED, isolation="process")
 def test_hooks(world):
     world.new_group((0, 1), group_desc="both")
+    # On gloo a rank that destroys a new group at once can fail a peer that is still connecting.
+    dist.barrier()
     world.destroy_group()
     assert calls == [
         ("setup", "plain", False),
