@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from pytest_c10d import GLOO
-from pytest_c10d.marks import expectations
+from pytest_c10d.marks import known_failures
 
 pytest_plugins = ["pytester"]
 # Spawned ranks take seconds to start, so CI runs the other files' scenarios with forked ones only.
@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
 def _is_exhaustive(item):
     if item.path.name == "test_reference_backend.py":
         # What stays shows that the tests which gloo fails can be passed.
-        return not expectations.covering(item, GLOO)
+        return not known_failures.covering(item, GLOO)
     if item.path.name == "test_under_nccl_rules.py":
         return item.function.__module__.rpartition(".")[2] not in ORDERED
     is_spawned = hasattr(item, "callspec") and item.callspec.params.get("start") == "spawn"

@@ -1,28 +1,36 @@
 """Run pytest tests on several torch.distributed ranks.
 
-Importing this package does not import torch. A rank imports it before pytest starts, hence:
-PYTEST_DONT_REWRITE
+Each name is imported when it is first used, so that this package loads neither torch nor pytest.
+A rank imports it before pytest starts, hence: PYTEST_DONT_REWRITE
 """
 
-from .backends.backend import Backend
-from .backends.gloo import GLOO
-from .backends.known_failure import KnownFailure
-from .backends.nccl import NCCL
-from .errors import RankCrash, RankFailure, RankHang
-from .marks.gates import (
-    requires_backend,
-    requires_gloo,
-    requires_nccl,
-    requires_nccl_version,
-    skip_if_lt_x_gpu,
-    skip_if_rocm,
-    skip_if_win32,
-)
-from .marks.identity import is_rank
-from .marks.shared import shared_fixture
-from .rank.testcase import MultiProcessTestCase
-from .rank.world import World
+import importlib
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from .backends.backend import Backend
+    from .backends.gloo import GLOO
+    from .backends.known_failure import KnownFailure
+    from .backends.nccl import NCCL
+    from .errors import RankCrash, RankFailure, RankHang
+    from .marks.gates import (
+        requires_backend,
+        requires_gloo,
+        requires_nccl,
+        requires_nccl_version,
+        skip_if_lt_x_gpu,
+        skip_if_rocm,
+        skip_if_win32,
+    )
+    from .marks.identity import is_rank
+    from .marks.shared import shared_fixture
+    from .rank.testcase import MultiProcessTestCase
+    from .rank.world import World
+
+_MODULES = (
+    *("errors", "backends.known_failure", "backends.backend", "backends.gloo", "backends.nccl"),
+    *("rank.world", "marks.gates", "marks.identity", "marks.shared", "rank.testcase"),
+)
 __all__ = [
     "GLOO",
     "NCCL",
@@ -43,3 +51,11 @@ __all__ = [
     "skip_if_rocm",
     "skip_if_win32",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for path in _MODULES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,60 +1,74 @@
-"""The pytest plugin: hook wiring only. It imports no torch."""
+"""The pytest plugin: hook wiring only. A run that uses no ranks imports little beyond this."""
 
+import os
 from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+# It notes the standard library's functions, so it must load before any conftest can mock them.
+from . import unpatched  # noqa: F401
 from ._compat import pytest_api
-from .adopt.plugin import Adoption
-from .controller.hooks import CONTROLLER, Controller
-from .controller.torchrun import TORCHRUN, TorchrunSession
-from .launch import torchrun_env
-from .marks import gates, marker, options, shared
+from .controller.hooks import HOOKS, Hooks
+from .marks import gates, marker, options
 from .marks.fingerprints import Fingerprinter
 from .marks.identity import is_rank, key_of
-from .rank import world as worlds
-from .report import plugin as reports
 from .report.summary import Summary
-from .run_ranks.fixture import RunRanks
+
+if TYPE_CHECKING:
+    from .rank.world import World
+    from .run_ranks.fixture import RunRanks
+
+_TORCHRUN = "c10d-torchrun"
 
 pytest.register_assert_rewrite("pytest_c10d.common")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
-    reports.add_options(parser)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    def follower() -> Any:
+        session = config.pluginmanager.get_plugin(_TORCHRUN)
+        return session if getattr(session, "has_stepped_back", False) else None
+
     try:
         status = yield
     except pytest.UsageError:
         # Rank 0 has the same arguments, and says what is wrong with them.
-        if not (TORCHRUN in config.stash and config.stash[TORCHRUN].has_stepped_back):
+        if not follower():
             raise
-    if TORCHRUN in config.stash and config.stash[TORCHRUN].has_stepped_back:
-        return config.stash[TORCHRUN].exit_status()
-    return status
+    return follower().exit_status() if follower() else status
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.DESCRIPTION)
     for name, description in gates.DESCRIPTIONS.items():
         config.addinivalue_line("markers", f"{name}: {description}")
-    config.stash[options.SETTINGS] = options.read(config)
-    reports.configure(config)
-    config.pluginmanager.register(Fingerprinter(), "c10d-fingerprinter")
+    config.stash[options.SETTINGS] = settings = options.read(config)
+    register = config.pluginmanager.register
+    if (reports := options.given(config, "report")) and not is_rank(config):
+        from .report.plugin import configure
+
+        configure(config, reports)
+    register(Fingerprinter(), "c10d-fingerprinter")
     if is_rank(config):
         return
-    if config.stash[options.SETTINGS].adopt:
-        config.pluginmanager.register(Adoption())
-    config.stash[CONTROLLER] = Controller(config)
-    config.pluginmanager.register(config.stash[CONTROLLER], "c10d-controller")
-    config.pluginmanager.register(Summary(config), "c10d-summary")
-    if launch := torchrun_env.launch():
-        config.stash[TORCHRUN] = TorchrunSession(config, launch)
-        config.pluginmanager.register(config.stash[TORCHRUN], "c10d-torchrun")
+    if settings.adopt:
+        from .adopt.plugin import Adoption
+
+        register(Adoption())
+    config.stash[HOOKS] = Hooks(config)
+    register(config.stash[HOOKS], "c10d-controller")
+    register(Summary(config), "c10d-summary")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from .controller.torchrun import TorchrunSession
+        from .launch import torchrun_env
+
+        if launch := torchrun_env.launch():
+            register(TorchrunSession(config, launch), _TORCHRUN)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -81,8 +95,11 @@ def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> N
 
 
 @pytest.fixture
-def world(request: pytest.FixtureRequest) -> worlds.World:
+def world(request: pytest.FixtureRequest) -> "World":
     """This rank's `rank`, `size`, `device`, `backend`, `store` and `shared_dir`."""
+    from .marks import shared
+    from .rank import world as worlds
+
     current = worlds.current()
     if current is None and marker.is_ranked(request.node):
         pytest.fail(f"{request.node.nodeid}: {shared.NO_WORLD}", pytrace=False)
@@ -96,8 +113,11 @@ def world(request: pytest.FixtureRequest) -> worlds.World:
 
 
 @pytest.fixture(scope="session")
-def run_ranks(pytestconfig: pytest.Config) -> RunRanks:
+def run_ranks(pytestconfig: pytest.Config) -> "RunRanks":
     """Runs a function, or with `.script` a file, on fresh ranks."""
+    from .marks import shared
+    from .run_ranks.fixture import RunRanks
+
     if is_rank(pytestconfig):
         pytest.fail(shared.NO_NESTING, pytrace=False)
     return RunRanks(pytestconfig)

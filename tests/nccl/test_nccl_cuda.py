@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import NCCL, requires_nccl, skip_if_rocm
-from pytest_c10d.common.blocking import Call
+from pytest_c10d.common.blocking import BackgroundCall
 from pytest_c10d.common.compare import assert_values
 
 pytestmark = [requires_nccl, pytest.mark.ranks(2, backend=NCCL)]
@@ -31,7 +31,7 @@ def test_side_thread_makes_no_context_on_another_gpu(world, check_all_reduce):
     """The thread never selects a device, so its current one is GPU 0."""
     check_all_reduce()
     tensor = torch.tensor([world.rank + 3], device=world.device)
-    Call("all_reduce", lambda: dist.all_reduce(tensor)).result(60)
+    BackgroundCall("all_reduce", lambda: dist.all_reduce(tensor)).result(60)
     torch.cuda.synchronize(world.device)
     assert tensor.tolist() == [7]
     assert devices_with_a_context() == [world.device.index]

@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import ErrorType, WorkResult
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from pytest_c10d import NCCL, requires_nccl
-from pytest_c10d.common.blocking import Call, eventually, meet
+from pytest_c10d.common.blocking import BackgroundCall, eventually, meet
 from pytest_c10d.common.timeout.scenarios import measured_timeout, short_subgroup
 
 pytestmark = [
@@ -39,7 +39,7 @@ def test_abort_frees_a_stuck_thread(world, check_all_reduce):
     check_all_reduce()
     if world.rank == 0:
         dist.all_reduce(torch.ones(3, device=world.device))
-        stuck = Call("synchronize", torch.cuda.current_stream(world.device).synchronize)
+        stuck = BackgroundCall("synchronize", torch.cuda.current_stream(world.device).synchronize)
         stuck.check_blocked("the peer has not made the call")
     start_afresh(world)
     if world.rank == 0:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from pytest_c10d import skip_if_win32
 from pytest_c10d.common import AbstractStoreTest
-from pytest_c10d.common.blocking import Call, meet
+from pytest_c10d.common.blocking import BackgroundCall, meet
 from pytest_c10d.common.loopback import HOST, NO_DNS, NOT_ON_WINDOWS, file_url, serve
 
 ranks = partial(
@@ -167,7 +167,7 @@ def test_unreachable_server_is_an_error(closed_port):
         with pytest.raises(dist.DistNetworkError):
             next(dist.rendezvous(url, 1, 2, timeout=timeout))
     meeting = dist.rendezvous(url, 1, 2, timeout=timeout)
-    error = Call("the rendezvous", partial(next, meeting)).times_out(0.1)
+    error = BackgroundCall("the rendezvous", partial(next, meeting)).times_out(0.1)
     assert isinstance(error, dist.DistNetworkError)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from pytest_c10d import skip_if_win32
 from pytest_c10d.common import AbstractStoreTest
-from pytest_c10d.common.blocking import Call, meet
+from pytest_c10d.common.blocking import BackgroundCall, meet
 from pytest_c10d.common.loopback import HOST, NO_DNS, NOT_ON_WINDOWS, serve
 
 pytestmark = [
@@ -81,7 +81,7 @@ def test_many_clients_share_the_data(use_libuv, world_size):
 
 def test_server_gives_up_on_absent_clients():
     start = partial(serve, world_size=2, timeout=timedelta(seconds=0.9))
-    error = Call("starting the server", start).times_out(0.9)
+    error = BackgroundCall("starting the server", start).times_out(0.9)
     assert isinstance(error, dist.DistStoreError)
     assert "1/2 clients" in str(error)
 
@@ -97,7 +97,7 @@ def test_signal_does_not_end_a_wait(use_libuv):
     received = []
     signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
     before = set(threading.enumerate())
-    waiting = Call("get", partial(client.get, "key"))
+    waiting = BackgroundCall("get", partial(client.get, "key"))
     (thread,) = set(threading.enumerate()) - before
     waiting.check_blocked("the key is missing")
     signal.pthread_kill(thread.ident, signal.SIGUSR1)
@@ -116,7 +116,7 @@ def test_waiting_client_notices_that_the_server_has_gone(world, use_libuv):
         del server
         return
     client = dist.TCPStore(HOST, int(world.store.get("port")))
-    waiting = Call("get", partial(client.get, "key"))
+    waiting = BackgroundCall("get", partial(client.get, "key"))
     waiting.check_blocked("the key is missing")
     meet(world, "blocked")
     assert isinstance(waiting.error(), dist.DistNetworkError)

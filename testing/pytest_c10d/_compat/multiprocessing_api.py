@@ -17,6 +17,8 @@ from collections.abc import Callable
 from multiprocessing import connection, context, reduction, resource_sharer, resource_tracker, spawn
 from typing import Any, NamedTuple, Protocol
 
+from . import patches
+
 _ELASTIC = "torch.distributed.elastic.multiprocessing.api"
 _python: Any = types.SimpleNamespace(context=context, tracker=resource_tracker)
 
@@ -57,10 +59,11 @@ def intercept(origin_for: Callable[[Start], Origin | None], wait: Callable[..., 
 
         return types.SimpleNamespace(Process=make)
 
-    module: Any = importlib.import_module("torch.multiprocessing.spawn")
-    module.multiprocessing = types.SimpleNamespace(
+    module = importlib.import_module("torch.multiprocessing.spawn")
+    ours = types.SimpleNamespace(
         get_context=get_context, connection=types.SimpleNamespace(wait=wait)
     )
+    patches.replace(module, "multiprocessing", lambda _: ours)
 
 
 class _Process(multiprocessing.process.BaseProcess):

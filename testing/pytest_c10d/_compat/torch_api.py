@@ -2,16 +2,12 @@
 
 import contextlib
 import functools
-import inspect
-import os
 import pickle
 import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-_GROUP_MAKER = "_new_process_group_helper"
-"""In `distributed_c10d`: every rank calls it for every group, the default one included."""
 _UNUSED_TAG = 2**31 - 1
 _MESH_MODULES = ("torch.distributed.tensor", "torch.distributed.device_mesh")
 _CACHED = type(functools.cache(int))
@@ -81,33 +77,6 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
-    """`begin` gets name, ranks, size, rank, timeout, store, backend and description.
-
-    `end` gets its result, and the group.
-    """
-    from torch.distributed import distributed_c10d
-
-    make = getattr(distributed_c10d, _GROUP_MAKER)
-    signature = inspect.signature(make)
-    names = (
-        *("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store"),
-        *("backend", "group_desc"),
-    )
-
-    @functools.wraps(make)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        begun = begin(*map(signature.bind(*args, **kwargs).arguments.get, names))
-        made = [None]
-        try:
-            return (made := make(*args, **kwargs))
-        finally:
-            end(begun, made[0])
-
-    setattr(distributed_c10d, _GROUP_MAKER, watched)
-
-
 def mesh_dimension(description: str | None) -> str:
     """From a group's description: its name, "dim_0" if it has none, or empty for no mesh's."""
     is_a_meshs = description and description.startswith("mesh_") and description != "mesh_default"
@@ -134,26 +103,6 @@ def forget_meshes() -> None:
             torch.compiler.reset()
 
 
-def watch_rendezvous(find: Callable[[int, int], Any]) -> None:
-    """For env:// and tcp://. `find` gets the port and the size, and gives a store or None."""
-    module: Any = sys.modules["torch.distributed.rendezvous"]
-    create = module._create_c10d_store
-
-    def create_store(host: str, port: int, rank: int, size: int, *args: Any, **more: Any) -> Any:
-        __tracebackhide__ = True
-        store = find(port, size)
-        return create(host, port, rank, size, *args, **more) if store is None else store
-
-    module._create_c10d_store = create_store
-    # Otherwise code that picks a port of its own would wait for an agent to serve it.
-    module._torchelastic_use_agent_store = lambda: False
-
-
-def replace_debugger(make: Callable[[], Any]) -> None:
-    """The one of `torch.distributed.breakpoint`, whose name differs between releases."""
-    vars(sys.modules["torch.distributed"]).update(_make_distributed_pdb=make, _DistributedPdb=make)
-
-
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` out of a function and what it calls, without importing dynamo."""
     import torch
@@ -161,36 +110,3 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-def keep_gloo_on_loopback() -> None:
-    """Have new gloo groups listen there. On Windows no variable can ask for that."""
-    from torch.distributed import distributed_c10d
-
-    if sys.platform != "win32" or "GLOO_SOCKET_IFNAME" in os.environ:
-        return
-    module: Any = distributed_c10d
-    gloo, make = module.ProcessGroupGloo, getattr(module, _GROUP_MAKER)
-
-    class Bound(gloo):  # type: ignore[misc, valid-type]
-        """Gloo, listening on loopback."""
-
-        def __init__(self, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> None:
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname="127.0.0.1")]
-            options._timeout = timeout
-            # Such as enable_reconfigure. One that the options lack raises, and is not lost.
-            for name, value in more.items():
-                setattr(options, name, value)
-            super().__init__(store, rank, size, options)
-
-    @functools.wraps(make)
-    def make_bound(*args: Any, **kwargs: Any) -> Any:
-        # Only meanwhile: torch also uses the name to recognise gloo groups that C++ hands back.
-        module.ProcessGroupGloo = Bound
-        try:
-            return make(*args, **kwargs)
-        finally:
-            module.ProcessGroupGloo = gloo
-
-    setattr(module, _GROUP_MAKER, make_bound)

@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from . import patches
+
 REPLACED = ("_start_processes", "_join_processes", "_check_return_codes", "join_or_run")
 """The methods that `replace_processes` puts out of use."""
 CONTINUOUS_REPLACED = ("_spawn_processes", "_worker_loop", "_worker_run_main_wait")
@@ -27,7 +29,9 @@ def run(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:
     """What each of its processes does."""
     __tracebackhide__ = True
     # Its thread only serves stack dumps, and would keep deadlocks from being proven.
-    module().MultiProcessTestCase._event_listener = staticmethod(nothing)
+    patches.replace(
+        module().MultiProcessTestCase, "_event_listener", lambda _: staticmethod(nothing)
+    )
     pipe = types.SimpleNamespace(send=nothing, close=nothing)
     cls._run(rank, name, file_name, pipe, fake_pg=fake_pg)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 import pytest
 
 from .._compat import pytest_api, torch_harness
-from ..marks.body import Catalogue
+from ..marks.body import CollectedTests
 from ..protocol.orders import TestKey
 from ..run_ranks import program
 
@@ -31,13 +31,13 @@ def names_used(cls: type) -> set[str]:
 
 
 def without_fixtures(
-    catalogue: Catalogue,
+    collected: CollectedTests,
     test: TestKey,
     unset: Collection[str],
     run: Callable[[pytest.Function], None],
 ) -> pytest.Function:
     """In a rank: the collected test, whose only phase is `run`, as in torch's processes."""
-    item = catalogue.find(test)
+    item = collected.find(test)
     assert isinstance(item, pytest.Function)
     for name in unset:
         os.environ.pop(name, None)

@@ -8,20 +8,22 @@ import functools
 import unittest
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import pytest
 
 from .._compat import pytest_api, torch_harness
 from ..backends.backend import Backend
-from ..controller.hooks import CONTROLLER
+from ..controller.hooks import HOOKS
 from ..marks import marker
-from ..marks.body import Catalogue
+from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
-from ..protocol.orders import TestKey
+from ..protocol.orders import BareSession, TestKey
 from ..rank.world import World
-from . import alone, classes
+from ..run_ranks.caller import changed_variables
+from . import classes
+from .bare_session import WHY_NOT_ADOPTED
 
 
 def fits(cls: type) -> bool:
@@ -36,15 +38,14 @@ def refusal(cls: type) -> str | None:
 class KeptClass:
     """The controller's side of one class, from its first test to its last."""
 
-    def __init__(self, cls: type, variable: dict[str, str], before: dict[str, str]) -> None:
-        self.cls = cls
+    def __init__(self, cls: type, session: BareSession) -> None:
+        self.cls, self._session = cls, session
         # Its own, so that no other class gets these ranks.
         self.backend = Backend("adopted", backend="gloo")
-        self._started: tuple[int, dict[str, str], set[str]] | None = None
+        self._started: tuple[int, dict[str, str], tuple[str, ...]] | None = None
 
         def start(size: int) -> None:
-            changed, unset = alone.changes(before)
-            self._started = int(size), changed | variable, unset
+            self._started = int(size), *changed_variables(dict(session.environment))
 
         self.restore = torch_harness.replace_workers(cls, start)
 
@@ -58,29 +59,29 @@ class KeptClass:
             settings, test = item.config.stash[SETTINGS], item.instance
             timeout = settings.timeout or torch_harness.module().get_timeout(test.id())
             case = marker.Case(self.backend, size, timeout, True, "none", env, rules=settings.rules)
-            item.stash[alone.FATE] = ""
-            body = ContinuousTest(key_of(item), test.id(), unset)
-            item.config.stash[CONTROLLER].run_as_the_call(item, case, body)
+            item.stash[WHY_NOT_ADOPTED] = ""
+            body = ContinuousTest(key_of(item), test.id(), unset, self._session)
+            item.config.stash[HOOKS].controller.run_as_the_call(item, case, body)
 
         item.obj = run
 
 
 @dataclass(frozen=True)
-class ContinuousTest:
+class ContinuousTest(Body):
     """Its body in a rank: the test's method on a new instance, with no `setUp`."""
 
-    is_program: ClassVar[bool] = False
     test: TestKey
     test_id: str
-    unset: set[str]
+    unset: tuple[str, ...]
+    session: BareSession | None = None
 
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+    def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         def run(item: pytest.Function) -> None:
             __tracebackhide__ = True
             with _with_skips():
                 torch_harness.run_continuous(item.cls, self.test_id)
 
-        item = classes.without_fixtures(catalogue, self.test, self.unset, run)
+        item = classes.without_fixtures(collected, self.test, self.unset, run)
         return item, marker.Case(_backend_of(item.cls), 1)
 
 

@@ -1,16 +1,16 @@
 """`--c10d-adopt`: hands each test to whatever can adopt it, and says what came of that."""
 
 import collections
-import os
 from collections.abc import Generator
 
 import pytest
 
 from .._compat import torch_harness
-from ..controller.hooks import CONTROLLER
+from ..controller.hooks import HOOKS
 from ..marks import marker
-from ..marks.options import SETTINGS
-from . import alone, continuous, torch_testcase
+from ..protocol.orders import BareSession
+from . import bare_session, continuous, torch_testcase
+from .bare_session import WHY_NOT_ADOPTED
 from .spawn import Spawns
 
 _OWN = "it runs on this runner already"
@@ -20,13 +20,13 @@ _NONE_STARTED = "it started no ranks, or did so in a way that the flag leaves al
 class Adoption:
     """The controller's side."""
 
+    _session: BareSession
+
     def __init__(self) -> None:
         self._refusals: dict[type, str | None] = {}
-        self._environment: dict[str, str] = {}
-        self._variable: dict[str, str] = {}
         self._spawns: Spawns | None = None
         self._kept: continuous.KeptClass | None = None
-        self._fates: dict[str, str] = {}
+        self._reasons: dict[str, str] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self._takes(item):
@@ -38,8 +38,7 @@ class Adoption:
     ) -> None:
         taken = [item for item in items if marker.DRIVEN_BY_A_PLUGIN in item.stash]
         files = list(dict.fromkeys(str(item.path) for item in taken))
-        self._environment = dict(os.environ)
-        self._variable = alone.variable(config, files, diagnose=config.stash[SETTINGS].diagnose)
+        self._session = bare_session.collecting(files, config)
         if items and not config.getoption("collectonly"):
             self._spawns = Spawns(config)
 
@@ -48,7 +47,7 @@ class Adoption:
         __tracebackhide__ = True
         cls = getattr(item, "cls", None)
         if cls and self._takes(item) and continuous.fits(cls) and self._kept is None:
-            self._kept = continuous.KeptClass(cls, self._variable, self._environment)
+            self._kept = continuous.KeptClass(cls, self._session)
         return (yield from self._phase(item, is_call=False))
 
     @pytest.hookimpl(wrapper=True)
@@ -58,7 +57,7 @@ class Adoption:
             if self._kept:
                 self._kept.adopt(item)
             else:
-                torch_testcase.adopt(item, self._variable, self._environment)
+                torch_testcase.adopt(item, self._session)
         return (yield from self._phase(item, is_call=True))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -74,7 +73,7 @@ class Adoption:
             if self._kept and getattr(nextitem, "cls", None) is not self._kept.cls:
                 kept, self._kept = self._kept, None
                 kept.restore()
-                item.config.stash[CONTROLLER].release(kept.backend)
+                item.config.stash[HOOKS].controller.pools.release(kept.backend)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -82,20 +81,22 @@ class Adoption:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         has_own = marker.is_ranked(item) or marker.RUN_RANKS in getattr(item, "fixturenames", ())
-        vars(report)["c10d_fate"] = item.stash.get(alone.FATE, _OWN if has_own else _NONE_STARTED)
+        vars(report)["c10d_why_not_adopted"] = item.stash.get(
+            WHY_NOT_ADOPTED, _OWN if has_own else _NONE_STARTED
+        )
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """By the reports, which under xdist is all that this process sees."""
-        self._fates[report.nodeid] = getattr(report, "c10d_fate", _NONE_STARTED)
+        self._reasons[report.nodeid] = getattr(report, "c10d_why_not_adopted", _NONE_STARTED)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        counts = collections.Counter(self._fates.values())
+        counts = collections.Counter(self._reasons.values())
         terminalreporter.write_line(
-            f"c10d: adopted {counts.pop('', 0)} of {len(self._fates)} tests"
+            f"c10d: adopted {counts.pop('', 0)} of {len(self._reasons)} tests"
         )
         for why, count in counts.most_common():
-            example = next(test for test, fate in self._fates.items() if fate == why)
+            example = next(test for test, reason in self._reasons.items() if reason == why)
             which = example if count == 1 else f"{count} tests, such as {example}"
             terminalreporter.write_line(f"c10d: not adopted: {which}: {why}")
 
@@ -115,5 +116,5 @@ class Adoption:
             kind = next((one for one in (torch_testcase, continuous) if one.fits(cls)), None)
             self._refusals[cls] = kind.refusal(cls) if kind else ""
         if why := self._refusals[cls]:
-            item.stash[alone.FATE] = f"{cls.__name__} ran on torch's harness: {why}"
+            item.stash[WHY_NOT_ADOPTED] = f"{cls.__name__} ran on torch's harness: {why}"
         return why is None

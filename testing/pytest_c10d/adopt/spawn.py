@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing import connection
 from typing import Any
@@ -14,16 +14,18 @@ import pytest
 
 from .._compat import multiprocessing_api
 from .._compat.multiprocessing_api import Start
+from ..controller import reporting
 from ..controller.background import BackgroundTest
-from ..controller.hooks import CONTROLLER
-from ..errors import RankFailure
+from ..controller.hooks import HOOKS
 from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
 from ..marks.options import SETTINGS
+from ..protocol.orders import BareSession
 from ..protocol.reports import Exited
-from ..run_ranks.errand import Errand
+from ..run_ranks.caller import Caller, changed_variables
 from ..unpatched import unpatched
-from . import alone
+from . import bare_session
+from .bare_session import NO_BACKEND, WHY_NOT_ADOPTED
 from .spawned_process import SpawnedProcesses
 
 _DEADLINE = 300.0
@@ -38,7 +40,7 @@ class Spawns:
         self._open: list[Launch] = []
         self._told: list[Launch] = []
         """Those whose failure an earlier phase of the test has reported."""
-        self._variable = alone.variable(config, (), diagnose=config.stash[SETTINGS].diagnose)
+        self._session = bare_session.collecting((), config)
         self.item: pytest.Item | None = None
         self.is_in_call = False
         multiprocessing_api.intercept(self._launch_for, self._wait)
@@ -72,10 +74,10 @@ class Spawns:
         if not isinstance(item, pytest.Function):
             return None
         if why := self._refusal(item, start):
-            item.stash[alone.FATE] = why
+            item.stash[WHY_NOT_ADOPTED] = why
             return None
-        item.stash.setdefault(alone.FATE, "")
-        self._open.append(Launch(item, start, self._variable))
+        item.stash.setdefault(WHY_NOT_ADOPTED, "")
+        self._open.append(Launch(item, start, self._session))
         return self._open[-1]
 
     def _refusal(self, item: pytest.Function, start: Start) -> str | None:
@@ -115,16 +117,16 @@ class Launch:
 
     _ranked: BackgroundTest
 
-    def __init__(self, item: pytest.Function, start: Start, variable: dict[str, str]) -> None:
-        self._item, self._start, self._variable = item, start, variable
-        self._controller = item.config.stash[CONTROLLER]
+    def __init__(self, item: pytest.Function, start: Start, session: BareSession) -> None:
+        self._item, self._start, self._session = item, start, session
         self._pickled: list[bytes] = []
         self._alive: dict[int, int] = {}
         """By index, the descriptor whose closing tells of the exit."""
         self._statuses: dict[int, int] = {}
         self._has_ended = threading.Event()
-        self._is_running = self._is_joining = self._is_torchs_to_tell = False
-        self._failure: RankFailure | None = None
+        self._is_running = self._is_joining = False
+        self._failure: BaseException | None = None
+        self._pids: list[int] = []
         self._handler: Any = None
         self.sentinels: set[int] = set()
         self._explanation = ""
@@ -140,7 +142,7 @@ class Launch:
         return index, sentinel
 
     def pid(self, index: int) -> int:
-        return self._ranked.pids[index]
+        return self._pids[index]
 
     def status(self, index: int) -> int | None:
         return self._statuses.get(index)
@@ -150,7 +152,7 @@ class Launch:
         __tracebackhide__ = True
         self._is_joining = True
         try:
-            self._ranked.be_patient(not (for_good or self._start.is_joined))
+            self._ranked.supervisor.watch.is_patient = not (for_good or self._start.is_joined)
             # The test waits, so none of its code runs.
             with unpatched():
                 yield
@@ -185,26 +187,29 @@ class Launch:
         __tracebackhide__ = True
         item, settings = self._item, self._item.config.stash[SETTINGS]
         timeout = settings.timeout or _DEADLINE
-        case = marker.Case(alone.NO_BACKEND, self._start.size, timeout, False, "process")
-        errand, changed = Errand.of(item, case, self._controller.environment, with_marks=False)
-        body = SpawnedProcesses(errand, dict(os.environ), tuple(self._pickled))
-        case = replace(case, env=changed | self._variable, rules=settings.rules)
-        self._ranked = ranked = self._controller.in_the_background(item, case, body)
+        case = marker.Case(NO_BACKEND, self._start.size, timeout, False, "process")
+        hooks = item.config.stash[HOOKS]
+        changed, unset = changed_variables(hooks.environment)
+        caller = Caller.of(item, case, unset, with_marks=False)
+        body = SpawnedProcesses(caller, dict(os.environ), tuple(self._pickled), self._session)
+        case = replace(case, env=changed, rules=settings.rules)
+        self._ranked = ranked = BackgroundTest(
+            item, hooks.controller.pools, case, body, is_a_part=True
+        )
         try:
-            self._decide(ranked.setup)
+            if error := reporting.exception_for(ranked.set_up(), item.config):
+                raise error
         except BaseException:
-            ranked.teardown()
+            ranked.tear_down()
             self._tell_exits()
             raise
-        ranked.be_patient(not self._start.is_joined)
+        self._pids = [report.pid for report in ranked.supervisor.state.result.reports]
+        # With join=False the test may mean to end a deadlock, so name one only near the deadline.
+        ranked.supervisor.watch.is_patient = not self._start.is_joined
         # The test may be waiting for something else, such as a queue that they will never fill.
         self._handler = signal.signal(signal.SIGURG, self._on_signal)
         self._is_running = True
         ranked.start(self._on_exit, self._on_end)
-
-    def _decide(self, action: Callable[[], None]) -> None:
-        __tracebackhide__ = True
-        self._controller.decide_by(self._item, self._ranked, action)
 
     def _finish_if_over(self) -> None:
         __tracebackhide__ = True
@@ -219,22 +224,16 @@ class Launch:
         self._has_ended.wait()
         if signal.getsignal(signal.SIGURG) == self._on_signal:
             signal.signal(signal.SIGURG, self._handler)
-        try:
-            self._decide(self._ranked.finish)
-        except RankFailure as failure:
-            if self._is_torchs_to_tell:
-                # With no verdict, the report shows torch's exception, or that the test caught it.
-                self._explanation, self._ranked.verdict = str(failure), None
-            else:
-                self._failure = failure
+        verdict, config = self._ranked.finish(), self._item.config
+        self._failure = reporting.exception_for(verdict, config)
+        if verdict.causes and not self._failure:
+            self._explanation = reporting.as_text(verdict, config)
 
     def _on_exit(self, index: int, exited: Exited) -> None:
         self._statuses[index] = -signal.SIGKILL if exited.status is None else exited.status
         os.close(self._alive.pop(index))
 
-    def _on_end(self) -> None:
-        self._is_torchs_to_tell = any(self._statuses.values())
-        must_tell = self._ranked.has_failed() and not self._is_torchs_to_tell
+    def _on_end(self, must_tell: bool) -> None:
         self._tell_exits()
         self._has_ended.set()
         if must_tell:

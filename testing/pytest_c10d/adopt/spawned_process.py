@@ -4,37 +4,27 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import pytest
 
 from .._compat import multiprocessing_api, pytest_api
-from ..marks import marker
-from ..marks.body import Catalogue
-from ..protocol.orders import TestKey
+from ..protocol.orders import BareSession
 from ..rank import service, world
 from ..run_ranks import program
-from ..run_ranks.errand import Errand
+from ..run_ranks.caller import CallersBody
 from ..unpatched import Real
 
 
 @dataclass(frozen=True)
-class SpawnedProcesses:
+class SpawnedProcesses(CallersBody):
     """The body of ranks that each live the whole life of one of `start_processes`'s processes."""
 
-    is_program: ClassVar[bool] = True
-    errand: Errand
+    exits = "left to the test"
     environment: dict[str, str]
     pickled: tuple[bytes, ...]
+    session: BareSession | None = None
 
-    @property
-    def test(self) -> TestKey:
-        return self.errand.test
-
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
-        return self.errand.begin(catalogue, self._prepare)
-
-    def _prepare(self, item: pytest.Item) -> Callable[[], None]:
+    def prepare(self, item: pytest.Item) -> Callable[[], None]:
         current, rank = world.current(), service.of(item.config)
         assert current is not None
 

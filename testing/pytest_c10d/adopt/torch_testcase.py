@@ -10,19 +10,21 @@ import os
 import sys
 import unittest
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import pytest
 
 from .._compat import pytest_api, torch_harness
-from ..controller.hooks import CONTROLLER
+from ..controller.hooks import HOOKS
 from ..marks import marker
-from ..marks.body import Catalogue
+from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
-from ..protocol.orders import TestKey
+from ..protocol.orders import BareSession, TestKey
 from ..rank import world
-from . import alone, classes
+from ..run_ranks.caller import changed_variables
+from . import classes
+from .bare_session import NO_BACKEND, WHY_NOT_ADOPTED
 
 _harness = torch_harness.module
 
@@ -39,15 +41,15 @@ def refusal(cls: type) -> str | None:
     return classes.refusal(cls, base, torch_harness.REPLACED, gone)
 
 
-def adopt(item: pytest.Function, variable: dict[str, str], before: dict[str, str]) -> None:
-    """`before` is the environment that the ranks start with."""
+def adopt(item: pytest.Function, session: BareSession) -> None:
     test: Any = item.instance
     started: list[tuple[int, dict[str, str], AdoptedTest]] = []
 
     def start_processes(make_process: object) -> None:
-        changed, unset = alone.changes(before)
-        body = AdoptedTest(key_of(item), test.file_name, getattr(test, "fake_pg", False), unset)
-        started.append((int(test.world_size), changed | variable, body))
+        changed, unset = changed_variables(dict(session.environment))
+        fake_pg = getattr(test, "fake_pg", False)
+        body = AdoptedTest(key_of(item), test.file_name, fake_pg, unset, session)
+        started.append((int(test.world_size), changed, body))
 
     def join_processes(function: object) -> None:
         __tracebackhide__ = True
@@ -60,32 +62,30 @@ def adopt(item: pytest.Function, variable: dict[str, str], before: dict[str, str
             body = replace(body, exit=int(test.special_return_code_checks[function]))
         settings = item.config.stash[SETTINGS]
         timeout = settings.timeout or _harness().get_timeout(test.id())
-        case = marker.Case(alone.NO_BACKEND, size, timeout, False, "process", env)
-        item.stash[alone.FATE] = ""
-        item.config.stash[CONTROLLER].run_as_the_call(
-            item, replace(case, rules=settings.rules), body
-        )
+        case = marker.Case(NO_BACKEND, size, timeout, False, "process", env, rules=settings.rules)
+        item.stash[WHY_NOT_ADOPTED] = ""
+        item.config.stash[HOOKS].controller.run_as_the_call(item, case, body)
 
     torch_harness.replace_processes(test, start_processes, join_processes)
 
 
 @dataclass(frozen=True)
-class AdoptedTest:
+class AdoptedTest(Body):
     """Its body in a rank: only `_run`, with no fixtures and no `setUp`, as in torch's processes."""
 
-    is_program: ClassVar[bool] = False
     test: TestKey
     file_name: str
     fake_pg: bool
-    unset: set[str]
+    unset: tuple[str, ...]
     """The variables that `setUp` removed."""
+    session: BareSession | None = None
     exit: int | Literal["any"] | None = None
     """How its processes are meant to die, if they are."""
 
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+    def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         run = functools.partial(_run, body=self)
-        item = classes.without_fixtures(catalogue, self.test, self.unset, run)
-        return item, marker.Case(alone.NO_BACKEND, 1, init=False)
+        item = classes.without_fixtures(collected, self.test, self.unset, run)
+        return item, marker.Case(NO_BACKEND, 1, init=False)
 
 
 def _run(item: pytest.Function, body: AdoptedTest) -> None:

@@ -11,19 +11,12 @@ from importlib import metadata
 
 from ..errors import Misuse
 from .backend import Backend
-from .gloo import GLOO
-from .nccl import NCCL
 
 ENTRY_POINT_GROUP = "pytest_c10d.backends"
 
-_BUILT_IN = {
-    "gloo": GLOO,
-    "nccl": NCCL,
-    "mpi": Backend("mpi"),
-    "ucc": Backend("ucc"),
-    "xccl": Backend("xccl", device="xpu"),
-}
-TORCH_BACKENDS = frozenset(_BUILT_IN)
+_DESCRIBED = {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}
+_BARE = {"mpi": Backend("mpi"), "ucc": Backend("ucc"), "xccl": Backend("xccl", device="xpu")}
+TORCH_BACKENDS = frozenset({*_DESCRIBED, *_BARE})
 _DEVICE_TYPES = {
     *("cpu", "cuda", "hpu", "maia", "mps", "mtia", "xla", "xpu"),
     *("gcu", "mlu", "musa", "npu", "privateuseone", "sdaa", "supa"),
@@ -88,8 +81,8 @@ def _is_no_module(name: str) -> bool:
 def source_of(text: str) -> str | None:
     """The "module:ATTRIBUTE" that holds a backend's description, if any does."""
     name = text.strip().lower()
-    if name in _BUILT_IN:
-        return {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}.get(name)
+    if name in TORCH_BACKENDS:
+        return _DESCRIBED.get(name)
     if name in offered():
         return f"{offered()[name].module}:{offered()[name].attr}"
     is_reference = ":" in name and not _is_device(name)
@@ -126,8 +119,8 @@ def _describe(text: str) -> Backend:
     name = text.lower()
     if not name:
         raise Misuse("a backend's name cannot be empty")
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
+    if name in _BARE:
+        return _BARE[name]
     if source := source_of(text):
         return _load(source)
     if len(split(text)) > 1:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..backends import machine, registry
-from ..controller import admission
+from ..controller import requirements
 from ..errors import Misuse, StartError
 from ..report import environment, terminal, wording
 from ..report.records import Result
@@ -39,7 +39,7 @@ def run(
     _section(console, "Variables", _variables())
     names = [backend] if backend else sorted({*registry.TORCH_BACKENDS, *registry.offered()})
     obstacles = {name: _obstacle(name, setup) for name in names}
-    usable = [name for name, obstacle in obstacles.items() if obstacle is None]
+    usable = [name for name, lack in obstacles.items() if lack is None]
     session = Session(Console(quiet=True), ["c10d-test", "doctor"])
     args = [f"--c10d-timeout={_SECONDS}", *pytest_args]
     status = session.main(["smoke.py"], usable, setup, args) if usable else pytest.ExitCode.OK
@@ -122,12 +122,12 @@ def _obstacle(name: str, setup: str | None) -> str | None:
     try:
         backend = registry.resolve(name, setup)
         registry.check_known(backend)
-        obstacle = admission.backend_obstacle(backend, 2)
+        lack = requirements.lack_for(backend, 2)
     except (Misuse, StartError) as error:
         return str(error)
-    if obstacle is None and "mpi" in backend.torch_backends:
+    if lack is None and "mpi" in backend.torch_backends:
         return "MPI takes its ranks from mpirun"
-    return obstacle.reason if obstacle else None
+    return lack.reason if lack else None
 
 
 def _verdict(test: Result) -> str | Text:

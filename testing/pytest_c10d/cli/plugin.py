@@ -3,16 +3,18 @@
 PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would warn.
 """
 
+import contextlib
 import dataclasses
 
 import pytest
 
-from ..controller.hooks import CONTROLLER
+from ..controller.hooks import HOOKS
 from ..controller.rerun import FRONT_END, FrontEnd
-from ..controller.torchrun import TORCHRUN
-from ..launch.torchrun_env import is_follower
+from ..errors import StartError
+from ..launch.torchrun_env import is_follower, launch
 from ..marks.identity import is_rank
 from ..marks.options import SETTINGS
+from ..protocol.orders import Startup
 from ..report import recorder
 from .preflight import Preflight
 
@@ -42,8 +44,10 @@ def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     # Every command runs ranked tests. xdist's controller leaves that to its workers.
     runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
-    if runs_them and CONTROLLER in config.stash and TORCHRUN not in config.stash:
-        config.stash[CONTROLLER].warm_up()
+    if runs_them and not (is_rank(config) or launch()):
+        # The template then collects while this process does. The first test says what is wrong.
+        with contextlib.suppress(OSError, StartError):
+            config.stash[HOOKS].controller.launchers.warm_up(Startup(), ())
 
 
 def command(name: str, backend: str, setup: str | None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pytest
 
 from ..controller import rerun
-from ..controller.hooks import CONTROLLER
+from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..marks.options import SETTINGS
 from ..report import folding, recorder
@@ -67,7 +67,7 @@ class Preflight:
         reports.append(_phase(trial, "teardown", nextitem=following if goes_on else None))
         # Nobody hears of these reports, so the next one has to carry their notes.
         for note in (note for report in reports for note in getattr(report, "c10d_notes", ())):
-            self._config.stash[CONTROLLER].note(note)
+            self._config.stash[HOOKS].controller.pools.notes.append(note)
         result = folding.fold(reports)
         misuse = next(filter(None, (getattr(one, "c10d_misuse", "") for one in reports)), "")
         # Its message is the whole story, on any rank.

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from .. import garbage
+from .. import gc_pause
 from .._compat import pytest_api
-from ..launch.local import initial_start
 from ..launch.torchrun_env import is_follower
 from ..marks.options import SETTINGS
 from ..report import recorder, terminal, wording
@@ -62,13 +61,13 @@ class Session:
             *args,
         ]
         # Collecting the tests is quicker without it. A follower stays in collection to the end.
-        self._has_paused = garbage.pause()
+        self._has_paused = gc_pause.pause()
         if is_follower():
-            garbage.resume(self._has_paused)
+            gc_pause.resume(self._has_paused)
         try:
             return pytest.main(arguments, plugins=[self, *plugins])
         finally:
-            garbage.resume(self._has_paused)
+            gc_pause.resume(self._has_paused)
             self._end_meter()
 
     def show_why_it_could_not_start(self) -> bool:
@@ -84,7 +83,7 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
-        self.start = "{} ({})".format(*initial_start(config.stash[SETTINGS]))
+        self.start = "{} ({})".format(*config.stash[SETTINGS].initial_start)
         self._recorder = recorder.of(config)
         self._recorder.command = self._command
         self._recorder.listeners.append(self._finished)
@@ -100,7 +99,7 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
-        garbage.freeze_and_resume(self._has_paused)
+        gc_pause.freeze_and_resume(self._has_paused)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:

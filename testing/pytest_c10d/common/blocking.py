@@ -10,7 +10,7 @@ import pytest
 from .peers import PATIENCE, TICK, eventually, meet
 
 # Tests outside the package take the last two from here.
-__all__ = ["Call", "check_not_early", "eventually", "meet"]
+__all__ = ["BackgroundCall", "check_not_early", "eventually", "meet"]
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def check_not_early(what: str, ending: str, took: float, timeout: float) -> None
         pytest.fail(f"{what} gave up after {took:.2f} s, but its timeout is {timeout} s: {ending}")
 
 
-class Call(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Starts `function` on a thread of its own."""
 
     _value: T

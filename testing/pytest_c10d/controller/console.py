@@ -3,19 +3,21 @@ import functools
 import pdb
 import sys
 import time
-from collections.abc import Iterator
-from multiprocessing.connection import wait
+from collections.abc import Iterator, Mapping
+from typing import get_args
 
 import pytest
 
 from .._compat import pytest_api
-from ..launch.base import RankProcess
+from ..launch.base import RankProcess, wait_for
 from ..launch.files import label
-from ..protocol.orders import Debugging, PostMortem, Typed
-from ..protocol.reports import Heard, Said
+from ..protocol.orders import DebuggerInput, Debugging, PostMortem, When
+from ..protocol.reports import DebuggerOutput, Message
 from ..unpatched import Real
+from ..verdict.causes import Raised, outcome_of
+from ..verdict.decision import Verdict
+from . import reporting
 
-_TICK = 0.05
 _STEP_SECONDS = 2.0
 """A step that takes longer may need a rank that is waiting for its turn."""
 
@@ -27,6 +29,8 @@ class Console:
         self._config, self._notes = config, notes
         self._paused = 0.0
         self.has_quit = False
+        self.is_live = config.getoption("capture") == "no"
+        """The ranks' output is shown as they write it."""
 
     def clock(self) -> float:
         """The time that deadlines go by. It stands still while a debugger is open."""
@@ -46,20 +50,32 @@ class Console:
             self._notes.append(f"--pdb and --trace cannot stop in a rank: {obstacle}")
         return Debugging(obstacle)
 
-    def converse(self, number: int, rank: RankProcess, said: Said) -> Heard | None:
+    def converse(self, number: int, rank: RankProcess, said: DebuggerOutput) -> Message | None:
         """Until the rank runs on. Gives what else it has been heard to say by then."""
         with self._lent(f"debugger of rank {number}"):
             return self._relay(number, rank, said)
 
-    def post_mortem(self, number: int, rank: RankProcess, message: str | None, why: str) -> bool:
-        """False if the rank has nothing to show."""
-        rank.send(PostMortem(message))
-        said = _next_from(rank, None)
-        if not (isinstance(said, Said) and said.then == "prompt"):
-            return False
-        with self._lent(f"debugger of rank {number}, after the failure", why):
-            self._relay(number, rank, said)
-        return True
+    def post_mortem(self, verdict: Verdict, ranks: Mapping[int, RankProcess]) -> bool:
+        """Open the debugger on the first cause, or else on a rank that it held up, if any can."""
+        cause, result = verdict.causes[0], verdict.result
+        places = [(n, it.message) for n, it in cause.failures] if isinstance(cause, Raised) else []
+        troubled = sorted(one.rank for one in result.ranks if outcome_of(one) in ("busy", "failed"))
+        for number, message in (*places, *((rank, None) for rank in troubled)):
+            if number in ranks and result.phase in get_args(When):
+                ranks[number].send(PostMortem(message))
+                said = _next_from(ranks[number], None)
+                if isinstance(said, DebuggerOutput) and said.then == "prompt":
+                    why = reporting.as_text(verdict, self._config)
+                    with self._lent(f"debugger of rank {number}, after the failure", why):
+                        self._relay(number, ranks[number], said)
+                    return True
+        return False
+
+    def say(self, text: str) -> None:
+        """At once, and on stderr, which xdist's workers share with the terminal."""
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\nc10d: {text}", file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def _lent(self, title: str, text: str = "") -> Iterator[None]:
@@ -74,13 +90,13 @@ class Console:
         finally:
             self._paused += time.monotonic() - began
 
-    def _relay(self, number: int, rank: RankProcess, heard: Heard | None) -> Heard | None:
-        while isinstance(heard, Said):
+    def _relay(self, number: int, rank: RankProcess, heard: Message | None) -> Message | None:
+        while isinstance(heard, DebuggerOutput):
             printed = label(number, rank.files.take_lines("stdout", unfinished=True))
             text, newline, prompt = heard.text.rpartition("\n")
             print(printed + text + newline, end="", flush=True)
             if heard.then == "prompt":
-                rank.send(Typed(f"{'quit' if self.has_quit else _ask(prompt)}\n"))
+                rank.send(DebuggerInput(f"{'quit' if self.has_quit else _ask(prompt)}\n"))
             elif heard.then != "step":
                 self.has_quit |= heard.then == "quit"
                 return None
@@ -100,13 +116,10 @@ def _ask(prompt: str) -> str:
             print("\n--KeyboardInterrupt--")
 
 
-def _next_from(rank: RankProcess, seconds: float | None) -> Heard | None:
+def _next_from(rank: RankProcess, seconds: float | None) -> Message | None:
     began = time.monotonic()
     while (heard := rank.receive()) is None:
         if seconds is not None and time.monotonic() - began > seconds:
             return None
-        if waitables := rank.waitables():
-            wait(waitables, _TICK)
-        else:
-            time.sleep(_TICK)
+        wait_for([rank])
     return heard

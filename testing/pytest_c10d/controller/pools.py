@@ -6,9 +6,10 @@ from ..launch.base import Launcher, RankProcess
 from ..launch.local import LocalLaunchers
 from ..launch.torchrun.leader import Leader, TorchrunLauncher
 from ..launch.workspace import Workspace
+from ..marks.body import Body
 from ..marks.marker import Case
-from ..marks.options import Isolation, Settings
-from ..protocol.orders import Environment
+from ..marks.options import Settings
+from ..protocol.orders import Isolation, Startup
 from .console import Console
 from .gpus.placement import Placement
 
@@ -22,7 +23,7 @@ class Pool:
     ranks: list[RankProcess]
     isolation: Isolation
     launcher: Launcher
-    started_with: Environment
+    started_with: Startup
     key: object = None
     """What a test must share with it to use it. None if it serves one test only."""
     last_tests: dict[int, str] = field(default_factory=dict)
@@ -62,14 +63,16 @@ class Pools:
         self.workspace.make_folders()
         self.close()
 
-    def acquire(self, case: Case, placement: Placement) -> Pool:
-        env = self._local.needed_from_the_start(case.env)
+    def acquire(self, case: Case, body: Body, placement: Placement) -> Pool:
+        startup = self._local.startup_for(case.env, body.session)
         if self.leader:
             # So that their templates start while this one's does.
-            self.leader.tell_all("warm_up", env)
-        launcher = self._local.launcher(env, [pool.started_with for pool in self._kept.values()])
+            self.leader.tell_all("warm_up", startup)
+        launcher = self._local.launcher(
+            startup, [pool.started_with for pool in self._kept.values()]
+        )
         if self.leader:
-            launcher = TorchrunLauncher(self.leader, launcher, env)
+            launcher = TorchrunLauncher(self.leader, launcher, startup)
         # Libraries remember for good what a launcher has told them.
         is_fresh = self._local.start == "fork" or case.torchrun_env
         default: Isolation = "process" if is_fresh else "group"
@@ -77,15 +80,16 @@ class Pools:
         if isolation == "none" and not case.init:
             isolation = "group"
         if isolation == "process":
-            return Pool(launcher.start(case.size), isolation, launcher, env)
+            return Pool(launcher.start(case.size), isolation, launcher, startup)
         # Libraries cache what they read from the environment, a process keeps its device, and
         # nothing undoes a backend's setup.
         key: object = (tuple(sorted(case.env.items())), placement.devices, id(case.backend.setup))
+        key = (key, body.session)
         if case.torchrun_env:
             key = (key, case.size, case.nodes)
         if isolation == "none":
             key = (key, case.backend, case.size)
-        pool = self._kept.pop(key, None) or Pool([], isolation, launcher, env, key)
+        pool = self._kept.pop(key, None) or Pool([], isolation, launcher, startup, key)
         self._kept[key] = pool
         if len(pool.ranks) < case.size:
             pool.ranks += launcher.start(case.size - len(pool.ranks))

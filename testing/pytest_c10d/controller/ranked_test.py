@@ -1,205 +1,189 @@
-"""Stands in for a ranked item's setup, call and teardown in the controller."""
-
-import contextlib
 import dataclasses
-import functools
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 
 import pytest
 
+from ..diagnosis import wording
+from ..diagnosis.watch import Watch
 from ..errors import Misuse, StartError
-from ..marks import fingerprints, marker, shared
-from ..marks.body import Body, MarkedTest
-from ..marks.identity import key_of
+from ..marks.body import Body
+from ..marks.marker import Case
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
-from ..protocol.orders import When
-from ..protocol.reports import Expectation
+from ..protocol.orders import Job, TestKey, When
 from ..unpatched import unpatched
-from ..verdict.decision import Verdict
-from . import admission, plugin_objects, reporting
-from .execution import Execution
+from ..verdict.decision import Verdict, refusal, worst
+from ..verdict.events import Plan, Warned
+from . import kept_ranks, output, reporting, requirements
 from .gpus.placement import Placement, place
+from .jobs import Jobs
 from .pools import Pools
-from .retirement import retire
+from .supervisor import Supervisor
 
 
 class RankedTest:
-    """An item's phases as the controller runs them. Unless `given` one, it has a marked body."""
+    """One body on its ranks. It runs a phase when asked, and hands the ranks' output to pytest."""
+
+    supervisor: Supervisor
+    _jobs: Jobs
 
     def __init__(
         self,
         item: pytest.Function,
         pools: Pools,
-        given: tuple[marker.Case, Body] | None = None,
+        case: Case,
+        body: Body,
         *,
-        is_the_whole_test: bool = True,
+        is_a_part: bool = False,
     ) -> None:
-        self._item, self._pools, self._given = item, pools, given
-        self._is_the_whole_test = is_the_whole_test
-        self._execution: Execution | None = None
+        """`is_a_part` is for ranks that a test asks for as it runs, and may ask for again."""
+        self._item, self._pools, self._case, self._body = item, pools, case, body
+        self._is_a_part = is_a_part
         self._placement = Placement()
-        self._expectations: list[Expectation] = []
-        self._has_debugged = False
-        self.verdict: Verdict | None = None
-        """Of the last phase, until it has been put in a report."""
-        self.pids: list[int] = []
-        self.returned: list[bytes | None] = []
+        self._warnings_given = 0
+        self._has_debugged = self._has_ranks = False
         self.output: list[tuple[str, str]] = []
-        """Each rank's stdout and stderr, if the body is a program."""
-        self.outer_timeout: float | None = None
-        """pytest-timeout's limit for this test."""
-        self.next_item: pytest.Item | None = None
+        """Each rank's stdout and stderr, if the body is a script."""
+        item.stash[reporting.HAS_USED_RANKS] = True
 
-    def setup(self) -> None:
-        __tracebackhide__ = True
-        produced = {} if self._given else shared.produce(self._item)
-        if produced:
-            # The ranks must be done with a shared fixture before that is torn down.
-            self._item.addfinalizer(self.teardown)
-        with unpatched():
-            self._run("setup", functools.partial(self._set_up, produced))
+    def set_up(self) -> Verdict:
+        return self._run("setup", self._start)
 
-    @unpatched()
-    def runtest(self) -> None:
-        __tracebackhide__ = True
-        assert self._execution is not None
-        self._run("call", self._execution.call)
+    def call(self) -> Verdict:
+        return self._run("call", lambda: self.supervisor.run("call"))
 
-    @unpatched()
-    def teardown(self) -> None:
-        __tracebackhide__ = True
-        execution = self._execution
+    def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
+        """None if there was nothing left to do."""
         try:
-            if execution and not execution.is_over:
-                next_test = key_of(self.next_item) if self.next_item else None
-                self._run("teardown", lambda: execution.tear_down(next_test))
+            if self._has_ranks and self.supervisor.state.stage != "over":
+                return self._run("teardown", lambda: self.supervisor.run("teardown", next_test))
+            return None
         finally:
-            self._execution = None
-            if execution:
-                execution.close()
-                if self._given and self._given[1].is_program:
-                    self.output = execution.whole_output()
-            if self._placement.lease:
-                # The next holder needs the memory that ending ranks still have.
-                self._pools.reap()
-                self._placement.lease.release()
+            self._release()
 
-    def run_whole(self) -> None:
-        """All three phases as one, for an item whose own call has asked for it."""
-        __tracebackhide__ = True
+    def run_whole(self) -> Verdict:
+        """All three phases, for an item whose own call has asked for them."""
         try:
-            self.setup()
-            self.runtest()
+            setup = self.set_up()
+            call = self.call() if setup.outcome == "passed" else None
         finally:
-            first = self.verdict
-            try:
-                self.teardown()
-            finally:
-                both = [one for one in (first, self.verdict) if one]
-                failed = (one for one in both if one.outcome == "failed")
-                self.verdict = next(failed, next((one for one in both if one.causes), first))
+            teardown = self.tear_down()
+        # If all have passed, the call's has what the ranks returned.
+        return worst([call, setup, teardown])
 
-    def refuse(self, message: str) -> None:
-        __tracebackhide__ = True
-        self.verdict = reporting.refusal(message)
-        reporting.raise_for(self.verdict)
-
-    def amend(self, report: pytest.TestReport) -> bool:
-        """Put the verdict in the controller's report. False if the ranks had no part in it."""
-        found, self.verdict = self.verdict, None
-        if found:
-            reporting.apply(found, self._item, report)
-        if self._expectations:
-            edits = [dataclasses.astuple(met) for met in dict.fromkeys(self._expectations)]
-            vars(report).setdefault("c10d_expectations", []).extend(edits)
-            self._expectations = []
-        return found is not None
-
-    def _set_up(self, produced: dict[str, object]) -> Verdict:
-        item, pools, settings = self._item, self._pools, self._item.config.stash[SETTINGS]
-        if not self._given:
-            plugin_objects.check_none_is_needed(item.config)
-        case, body = self._given or (
-            marker.case_of(item),
-            MarkedTest(key_of(item), fingerprints.of(item), shared.pack(produced)),
-        )
+    def _start(self) -> Verdict:
+        item, pools, case, body = self._item, self._pools, self._case, self._body
+        settings = item.config.stash[SETTINGS]
         is_folder_gone = not pools.workspace.folder.is_dir()
-        retire(item, pools, everything=is_folder_gone)
+        kept_ranks.retire(item, pools, everything=is_folder_gone)
         if is_folder_gone:
             pools.start_afresh()
-        if pools.leader:
-            self._placement = Placement(pools.leader.cluster.local_ranks(case.size))
-        else:
-            # Waiting for devices comes before any limit starts to run.
-            gpus = admission.gated_gpus(item)
-            self._placement = place(case, gpus, settings.share_gpu, item.nodeid, self._say)
-            if wanted := self._placement.uncounted:
-                lack = admission.Obstacle("", case.backend, wanted)
-                self._placement.is_required = bool(admission.refusal_to_skip(lack, settings))
-        limits = filter(None, (case.timeout or settings.timeout, self.outer_timeout))
-        # The marker turns the checks off; only the option also spares the cost of the trace.
-        diagnose = settings.diagnose if case.diagnose is None else case.diagnose
-        self._execution = Execution(
-            pools,
-            pools.acquire(case, self._placement),
-            min(limits, default=DEFAULT_TIMEOUT),
-            live=item.config.getoption("capture") == "no",
-            trace=settings.diagnose or diagnose or bool(case.rules),
-            diagnose=diagnose,
-        )
+        self._placement = self._place()
         expected = reporting.expected_of(item, case.backend)
-        # A known failure is of a whole test: one call of several need not show it.
-        is_whole = self._is_the_whole_test
-        self._execution.expected = expected if is_whole else dataclasses.replace(expected, known=())
-        return self._execution.set_up(body, case, self._placement, seed_of(item.config))
+        # The marker turns the checks off; only the option also spares the cost of the trace.
+        is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
+        # A real NCCL enforces its own rules.
+        rules = case.rules if case.rules and case.backend.device == "cpu" else frozenset()
+        # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
+        backends = case.backend.torch_backends
+        is_spared = body.session or (backends == ("gloo",) and sys.platform != "linux")
+        pool = pools.acquire(case, body, self._placement)
+        plan = Plan(
+            case.size,
+            case.timeout or settings.timeout or DEFAULT_TIMEOUT,
+            pools.workspace.start_timeout,
+            # A known failure is of a whole test: one call of several need not show it.
+            dataclasses.replace(expected, known=()) if self._is_a_part else expected,
+            pool.isolation,
+            body.exits,
+            is_traced=settings.diagnose or is_diagnosed or bool(case.rules),
+            is_diagnosed=is_diagnosed,
+            refusal_spoils="nothing"
+            if is_spared
+            else "destroying"
+            if "nccl" in backends
+            else "reuse",
+        )
+        seed, debugging = seed_of(item.config), pools.console.debugging
+        job = Job(body, case.size, seed, plan.timeout, plan.is_traced, rules, debugging)
+        self._jobs = Jobs(pools, case, self._placement, job)
+        traces = [rank.files.trace for rank in pool.ranks]
+        watch = Watch(traces, rules, has_tags=case.backend.supports("tags"))
+        self.supervisor, self._has_ranks = Supervisor(pools, pool, plan, watch, self._jobs), True
+        return self.supervisor.run("setup")
 
-    def _say(self, text: str) -> None:
-        """At once, and on stderr, which xdist's workers share with the terminal."""
-        capture = self._item.config.pluginmanager.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            print(f"\nc10d: {text}", file=sys.stderr, flush=True)
+    def _place(self) -> Placement:
+        """Waiting for devices comes before any limit starts to run."""
+        item, case, settings = self._item, self._case, self._item.config.stash[SETTINGS]
+        if leader := self._pools.leader:
+            return Placement(leader.cluster.local_ranks(case.size))
+        gpus, say = requirements.gated_gpus(item), self._pools.console.say
+        placement = place(case, gpus, settings.share_gpu, item.nodeid, say)
+        if placement.uncounted:
+            lack = requirements.SkipReason("", case.backend, placement.uncounted)
+            placement.is_required = bool(requirements.refusal_to_skip(lack, settings))
+        return placement
 
-    def _debug(self, verdict: Verdict) -> None:
-        console = self._pools.console
-        is_due = console.debugging.after_failure and verdict.outcome == "failed" and verdict.causes
-        if is_due and self._execution and not (self._has_debugged or console.has_quit):
-            self._has_debugged = True
-            self._execution.debug(verdict, reporting.as_text(verdict, self._item.config))
-        if console.has_quit:
-            self._item.session.shouldstop = "the debugger was quit"
-
-    def _run(self, when: When, phases: Callable[[], Verdict]) -> None:
+    @unpatched()
+    def _run(self, when: When, phases: Callable[[], Verdict]) -> Verdict:
         __tracebackhide__ = True
-        item = self._item
         try:
             verdict = phases()
+            phase = verdict.result.phase
+            is_unexplained = {"crash", "hang"} & set(verdict.kinds) and phase != "leave"
+            if is_unexplained or (verdict.causes and phase in ("start", "join")):
+                self._pools.workspace.check_has_room()
             self._debug(verdict)
         except BaseException as error:
             is_ctrl_c = isinstance(error, KeyboardInterrupt)
-            if self._execution:
-                self._execution.abandon(gently=is_ctrl_c)
-            if isinstance(error, (Misuse, StartError)):
-                self.refuse(str(error))
+            if self._has_ranks:
+                self.supervisor.abandon(gently=is_ctrl_c)
             # pytest-timeout raises a failure from its signal handler.
-            if not (is_ctrl_c or isinstance(error, pytest.fail.Exception)):
-                # No mark expects the runner itself to fail.
-                self.refuse(f"the runner failed:\n{traceback.format_exc()}")
-            raise
-        execution = self._execution
-        assert execution is not None
-        section = "call" if self._given else when
-        execution.take_output(functools.partial(item.add_report_section, section))
-        reports, execution.reports = execution.reports, []
-        reporting.pass_on(item, reports)
-        if when == "setup":
-            self.pids = [report.pid for report in verdict.result.reports]
-        if when == "call":
-            by_rank = {known.rank: known.report for known in verdict.result.ranks}
-            each = map(by_rank.get, range(verdict.result.size))
-            self.returned = [report.returned if report else None for report in each]
-        if verdict.result.is_clean:
-            self._expectations = [met for report in reports for met in report.expectations]
-        self.verdict = verdict = reporting.warn(execution.take_warnings(), verdict)
-        reporting.raise_for(verdict)
+            if is_ctrl_c or isinstance(error, pytest.fail.Exception):
+                raise
+            is_ours = isinstance(error, (Misuse, StartError))
+            return refusal(
+                str(error) if is_ours else f"the runner failed:\n{traceback.format_exc()}"
+            )
+        section = when if self._body.has_own_phases else "call"
+        output.add_sections(
+            self._item, section, self.supervisor.pool.ranks, self._pools.console.is_live
+        )
+        reporting.pass_on(self._item, self.supervisor.reports, accept=verdict.result.is_clean)
+        self._warn()
+        return self.supervisor.state.verdicts[when]
+
+    def _warn(self) -> None:
+        oversized = [*self.supervisor.watch.log.oversized.values()][self._warnings_given :]
+        self._warnings_given += len(oversized)
+        for send, receive in oversized if self.supervisor.state.plan.is_diagnosed else ():
+            text = wording.oversized(send, receive)
+            try:
+                warnings.warn_explicit(text, RuntimeWarning, *receive.call.line[:2])
+            except RuntimeWarning:
+                self.supervisor.feed(Warned(f"RuntimeWarning: {text}"))
+
+    def _debug(self, verdict: Verdict) -> None:
+        console, pool = self._pools.console, self.supervisor.pool
+        is_due = console.debugging.after_failure and verdict.outcome == "failed" and verdict.causes
+        if is_due and not (self._has_debugged or console.has_quit):
+            self._has_debugged = True
+            ranks = {number: pool.ranks[number] for number in self.supervisor.state.present}
+            if not console.post_mortem(verdict, ranks):
+                self._pools.notes.append(f"{pool.last_tests.get(0)}: no rank was left for --pdb")
+        if console.has_quit:
+            self._item.session.shouldstop = "the debugger was quit"
+
+    @unpatched()
+    def _release(self) -> None:
+        if self._has_ranks:
+            self._jobs.close(has_left=self.supervisor.state.result.phase == "leave")
+            if self._body.exits == "zero passes":
+                files = (rank.files for rank in self.supervisor.pool.ranks)
+                self.output = [(one.whole("stdout"), one.whole("stderr")) for one in files]
+        if self._placement.lease:
+            # The next holder needs the memory that ending ranks still have.
+            self._pools.reap()
+            self._placement.lease.release()

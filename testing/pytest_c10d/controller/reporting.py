@@ -4,7 +4,7 @@ import builtins
 import copy
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import pytest
@@ -13,23 +13,25 @@ from .._compat import pytest_api
 from ..backends import machine
 from ..backends.backend import Backend
 from ..errors import RankCrash, RankFailure, RankHang
-from ..marks import expectations, gates
-from ..protocol.reports import Finding, Gathered, PhaseResult, RecordedWarning, Report
-from ..protocol.trace import Line
+from ..marks import gates, known_failures
+from ..protocol.reports import InlineValue, RecordedWarning, Report, StateChange
 from ..verdict.causes import Raised
 from ..verdict.decision import Expected, Verdict
 from ..verdict.wording import explain
 from . import rerun
 
-GATHERED = pytest.StashKey[list[tuple[Gathered, ...]]]()
+HAS_USED_RANKS = pytest.StashKey[bool]()
+STATE_CHANGES = pytest.StashKey[list[tuple[StateChange, ...]]]()
 """On an item, until its teardown is reported: what each rank has gathered for session hooks."""
+_VERDICT = pytest.StashKey[Verdict | None]()
+_INLINE_VALUES = pytest.StashKey[list[InlineValue]]()
 _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}
 
 
 def expected_of(item: pytest.Function, backend: Backend) -> Expected:
     if item.config.getoption("runxfail"):
         return Expected()
-    known, version = expectations.covering(item, backend), machine.torch_version()
+    known, version = known_failures.covering(item, backend), machine.torch_version()
     if (mark := pytest_api.evaluated_xfail(item)) is None:
         return Expected(known=known, torch_version=version)
     named = mark.raises if isinstance(mark.raises, tuple) else (mark.raises,)
@@ -37,25 +39,26 @@ def expected_of(item: pytest.Function, backend: Backend) -> Expected:
     return Expected(mark.reason, mark.raises is None, kinds, known, version)
 
 
-def refusal(message: str) -> Verdict:
-    """A failure that is no rank's, and that no xfail mark may excuse."""
-    return Verdict("failed", PhaseResult("start", 0, ()), reason=message)
-
-
-def raise_for(verdict: Verdict) -> None:
-    """`apply` then corrects the report that pytest makes of this."""
+def end_phase(item: pytest.Item, verdict: Verdict) -> None:
+    """Raise as the verdict says. The item's next report will have it, whoever catches that."""
     __tracebackhide__ = True
-    if verdict.outcome == "skipped" and (lacking := verdict.result.reports[0].unsupported):
-        gates.skip_unsupported(lacking)
+    item.stash[_VERDICT] = verdict
+    if verdict.outcome == "failed":
+        raise _OPT_INS.get(_kind(verdict), RankFailure)(explain(verdict)[0])
     if verdict.outcome in ("skipped", "xfailed"):
         # Not pytest.xfail, which --runxfail disables.
-        pytest.skip(verdict.reason)
-    if verdict.outcome == "failed":
-        raise exception_for(verdict, explain(verdict)[0])
+        raise _skip(verdict)
 
 
-def exception_for(verdict: Verdict, text: str) -> RankFailure:
-    return _OPT_INS.get(_kind(verdict), RankFailure)(text)
+def exception_for(verdict: Verdict, config: pytest.Config, note: str = "") -> BaseException | None:
+    """For a test that may catch it. If it reaches pytest, it brings the verdict along."""
+    if verdict.outcome in ("passed", "xpassed"):
+        return None
+    verdict, error = replace(verdict, notes=(*verdict.notes, note)), _skip(verdict)
+    if verdict.outcome != "skipped":
+        error = _OPT_INS.get(_kind(verdict), RankFailure)(as_text(verdict, config))
+    vars(error)["c10d_verdict"] = verdict
+    return error
 
 
 def as_text(verdict: Verdict, config: pytest.Config) -> str:
@@ -64,7 +67,21 @@ def as_text(verdict: Verdict, config: pytest.Config) -> str:
     return str(shown).strip()
 
 
-def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
+def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
+    """Correct the report that pytest has made of a phase. False if ranks had no part in it."""
+    verdict = getattr(call.excinfo and call.excinfo.value, "c10d_verdict", None)
+    verdict, item.stash[_VERDICT] = verdict or item.stash.get(_VERDICT, None), None
+    if values := item.stash.get(_INLINE_VALUES, None):
+        report.c10d_inline_values = list(map(astuple, dict.fromkeys(values)))
+        values.clear()
+    if verdict or HAS_USED_RANKS in item.stash:
+        report.c10d_is_ranked = True
+    if verdict:
+        _apply(verdict, item, report)
+    return verdict is not None
+
+
+def _apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
     pytest_api.forget_xfail(item)
     if verdict.outcome == "skipped":
         report.longrepr = verdict.result.reports[0].skip
@@ -97,9 +114,14 @@ def add_problems(item: pytest.Item, report: pytest.TestReport, problems: Sequenc
     vars(report).pop("wasxfail", None)
 
 
-def pass_on(item: pytest.Item, reports: Sequence[Report]) -> None:
-    """Give pytest the ranks' properties and warnings, each distinct one once, and their state."""
-    item.stash.setdefault(GATHERED, []).extend(one.gathered for one in reports if one.gathered)
+def pass_on(item: pytest.Item, by_rank: list[tuple[int, Report]], *, accept: bool = False) -> None:
+    """Give pytest what else the reports have, each distinct thing once, and empty the list."""
+    reports = [report for _, report in sorted(by_rank, key=lambda pair: pair[0])]
+    by_rank.clear()
+    item.stash.setdefault(STATE_CHANGES, []).extend(one.gathered for one in reports if one.gathered)
+    if accept:
+        values = (value for report in reports for value in report.inline_values)
+        item.stash.setdefault(_INLINE_VALUES, []).extend(values)
     for entry in dict.fromkeys(entry for report in reports for entry in report.properties):
         if entry not in item.user_properties:
             item.user_properties.append(entry)
@@ -114,18 +136,10 @@ def pass_on(item: pytest.Item, reports: Sequence[Report]) -> None:
         )
 
 
-def warn(found: Sequence[tuple[str, Line]], verdict: Verdict) -> Verdict:
-    """Issue the diagnosis's warnings. The test's filters may turn one into a failure."""
-    for text, (path, number, _) in found:
-        try:
-            warnings.warn_explicit(text, RuntimeWarning, path, number)
-        except RuntimeWarning:
-            told = f"RuntimeWarning: {text}"
-            if verdict.outcome == "failed":
-                verdict = replace(verdict, notes=(*verdict.notes, told))
-            elif not verdict.causes:
-                verdict = Verdict("failed", verdict.result, [Finding("wrong", told)])
-    return verdict
+def _skip(verdict: Verdict) -> BaseException:
+    if verdict.outcome == "skipped" and (lacking := verdict.result.reports[0].unsupported):
+        return gates.unsupported(lacking)
+    return pytest.skip.Exception(verdict.reason)
 
 
 def _kind(verdict: Verdict) -> str:

@@ -9,14 +9,14 @@ import pytest
 
 from .._compat import pytest_api
 from ..errors import StartError
-from ..gathering import readers
 from ..launch import torchrun_env
-from ..launch.torchrun import door
 from ..launch.torchrun import follower as followers
+from ..launch.torchrun import handshake
 from ..launch.torchrun.leader import Leader
 from ..marks import marker
 from ..marks.options import SETTINGS
-from .hooks import CONTROLLER
+from ..session_state import finish_hooks
+from .hooks import HOOKS
 from .rerun import as_typed
 
 _REFUSED = "c10d_refused"
@@ -83,7 +83,7 @@ class TorchrunSession:
             self._step_back()
         else:
             try:
-                door.check_secret(self._launch)
+                handshake.check_secret(self._launch)
                 (self._lead if self._is_first else self._follow)()
             except StartError as error:
                 raise pytest.UsageError(str(error)) from None
@@ -119,7 +119,7 @@ class TorchrunSession:
 
     def _lead(self) -> None:
         config = self._config
-        folder = config.stash[CONTROLLER].workspace_maker.new_folder()
+        folder = config.stash[HOOKS].controller.workspace_maker.new_folder()
         self._leader = leader = Leader(self._launch, config.stash[SETTINGS].start_timeout, folder)
         config.stash[torchrun_env.CLUSTER] = leader.cluster
         # A pytest that one of the tests starts is not part of this launch.
@@ -129,14 +129,14 @@ class TorchrunSession:
         def step_down() -> None:
             signal.signal(signal.SIGTERM, on_term)
             os.environ[torchrun_env.MARK] = run_id
-            config.stash[CONTROLLER].lead(None)
+            config.stash[HOOKS].controller.lead(None)
             leader.close()
 
         config.add_cleanup(step_down)
-        config.stash[CONTROLLER].lead(leader)
+        config.stash[HOOKS].controller.lead(leader)
 
     def _follow(self) -> None:
-        maker = self._config.stash[CONTROLLER].workspace_maker
+        maker = self._config.stash[HOOKS].controller.workspace_maker
         self._follower = followers.connect(self._config, self._launch, maker)
         self._step_back()
         self._follower.serve()
@@ -144,16 +144,13 @@ class TorchrunSession:
     def _step_back(self) -> None:
         self.has_stepped_back, self._terminal = True, None
         pytest_api.silence_terminal(self._config)
-        readers.leave_the_end_to_others(self._config, readers.of(self._session))
+        finish_hooks.leave_the_end_to_others(self._config, finish_hooks.of(self._session))
 
     def _release_output(self) -> None:
         terminal, self._terminal = self._terminal, None
         if terminal:
             pytest_api.redirect_terminal(self._config, terminal)
             self._config.get_terminal_writer().write(self._held_output.getvalue(), flush=True)
-
-
-TORCHRUN = pytest.StashKey[TorchrunSession]()
 
 
 def _both_kinds(config: pytest.Config, plain: list[pytest.Item]) -> str:

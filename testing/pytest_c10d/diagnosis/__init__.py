@@ -1,1 +1,43 @@
-"""Pure: finds deadlocks, mismatches and unmatched calls in traces. See docs/diagnosis.md."""
+"""Finds deadlocks, mismatches and violations of NCCL's rules in traces, without pytest or torch.
+
+`analyse` looks once. `watch.Watch` follows ranks that are running. `wording.describe` gives words.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from ..protocol.rules import Rule
+from ..protocol.trace import Record, Status
+from . import deadlock, unmatched
+from .call_log import CallLog
+from .findings import Deadlock, Finding, Violations
+from .rules.replay import Replay
+
+
+def analyse(
+    traces: Sequence[Iterable[Record]],
+    statuses: Sequence[Status],
+    *,
+    rules: Collection[Rule] = (),
+    seconds_left: float = 60,
+) -> list[Finding]:
+    """Give both by rank. The statuses must have been read first, and have held at one moment.
+
+    A wait that will time out by itself within `seconds_left` is no deadlock.
+    """
+    log, replay = CallLog(len(traces)), Replay(rules, len(traces))
+    # Rank after rank would leave all of the first one's calls open at once.
+    for records in itertools.zip_longest(*traces):
+        for rank, record in enumerate(records):
+            if record:
+                log.add(rank, record)
+                replay.add(rank, record)
+    log.settle(but_for=[rank for rank, status in enumerate(statuses) if status.state == "running"])
+    stuck = deadlock.find(log, statuses, seconds_left)
+    found: Finding | None = log.found_mismatch()
+    if stuck and all(one.proven for one in stuck):
+        found = Deadlock(stuck, statuses, log.found_mismatch(), log.history())
+    has_ended = all(status.state == "finished" for status in statuses)
+    found = found or (unmatched.find(log) if has_ended else None)
+    violations = replay.take(range(len(traces))) + (replay.run() if has_ended and not found else [])
+    return [*([found] if found else []), *([Violations(violations)] if violations else [])]

@@ -4,10 +4,10 @@ import linecache
 import os
 from collections.abc import Iterable, Sequence
 
-from ..protocol.trace import ANY_SOURCE, Call, GroupKey, Line
-from ..protocol.words import in_ranges, list_ranks, name_ranks
-from .advice import NAMES
-from .ledger import Ledger
+from ..protocol.text import alike, in_ranges, list_ranks, name_ranks
+from ..protocol.trace import ANY_SOURCE, GroupKey, Line, TracedCall
+from .findings import History
+from .remedies import NAMES
 
 _MOST_ROWS = 20
 _MOST_HISTORIES = 8
@@ -16,11 +16,8 @@ _FEWEST_TO_SHARE_A_ROW = 3
 
 def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) -> str:
     """Ranks in the same state share a row."""
-    alike: dict[tuple[str, ...], set[int]] = {}
-    for rank, cells in rows:
-        alike.setdefault(tuple(cells), set()).add(rank)
     merged: list[tuple[int, tuple[str, ...]]] = []
-    for cells, ranks in alike.items():
+    for cells, ranks in alike(dict.fromkeys((rank, tuple(cells)) for rank, cells in rows)).items():
         if len(ranks) >= _FEWEST_TO_SHARE_A_ROW:
             merged.append((min(ranks), (f"ranks {in_ranges(ranks)}", *cells)))
         else:
@@ -33,27 +30,27 @@ def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) 
     return "\n".join([*lines, *more])
 
 
-def last_calls(ledger: Ledger) -> str:
-    alike: dict[str, list[int]] = {}
-    for rank, calls in enumerate(ledger.recent):
-        lines = (
-            ("  " if call.position is None else f"  #{call.position + 1} ")
-            + f"{describe(call)} at {place(call.line)}"
-            + (f", while handling {call.handling}" if call.handling else "")
-            for call in calls
-        )
-        alike.setdefault("\n".join(lines) or "  (none)", []).append(rank)
-    told = [f"Last calls of {name_ranks(ranks)}:\n{text}" for text, ranks in alike.items()]
-    if rest := [rank for ranks in list(alike.values())[_MOST_HISTORIES:] for rank in ranks]:
+def last_calls(history: History) -> str:
+    kinds = alike(enumerate("\n".join(map(_past_call, calls)) for calls in history.last_calls))
+    told = [
+        f"Last calls of {name_ranks(who)}:\n{text or '  (none)'}" for text, who in kinds.items()
+    ]
+    if rest := [rank for ranks in list(kinds.values())[_MOST_HISTORIES:] for rank in ranks]:
         told[_MOST_HISTORIES:] = [f"Those of {name_ranks(rest)} differ again, and are left out."]
     return "\n".join(told)
 
 
-def describe(call: Call) -> str:
+def _past_call(call: TracedCall) -> str:
+    number = "" if call.position is None else f"#{call.position + 1} "
+    handling = f", while handling {call.handling}" if call.handling else ""
+    return f"  {number}{describe(call)} at {place(call.line)}{handling}"
+
+
+def describe(call: TracedCall) -> str:
     return signature(call) + (f" for {NAMES[call.purpose]}" if call.purpose else "")
 
 
-def signature(call: Call) -> str:
+def signature(call: TracedCall) -> str:
     details = []
     if call.dtype:
         details.append(f"{call.dtype}{list(call.shape)}")
@@ -71,7 +68,7 @@ def signature(call: Call) -> str:
     return f"{call.title}({', '.join(details)})"
 
 
-def name_group(group: GroupKey, call: Call | None) -> str:
+def name_group(group: GroupKey, call: TracedCall | None) -> str:
     """`call` is one on that group, if any is known."""
     if not group[0]:
         return "the default group"

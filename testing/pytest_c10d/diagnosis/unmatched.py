@@ -2,44 +2,30 @@
 
 import collections
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
-from ..protocol.trace import ANY_SOURCE, Call, GroupKey, GroupState
-from .ledger import Ledger, Transfer
-
-
-@dataclass(frozen=True)
-class Unmatched:
-    """One rank's call that its peers never matched."""
-
-    rank: int
-    call: Call | None
-    """None for a collective issued from C++."""
-    group: GroupKey
-    absent: tuple[int, ...]
-    """The ranks that did not match it."""
+from ..protocol.trace import ANY_SOURCE, GroupKey, GroupState
+from .call_log import CallLog
+from .findings import OpenCall, Unmatched
 
 
-def find(ledger: Ledger, departed: Collection[int] = ()) -> list[Unmatched]:
+def find(log: CallLog, departed: Collection[int] = ()) -> Unmatched | None:
     """Call it when every rank has ended a phase."""
     groups: dict[GroupKey, dict[int, GroupState]] = {}
-    for rank, tally in ledger.tallies.items():
-        for key, state in tally.items():
+    for rank, own in log.group_states.items():
+        for key, state in own.items():
             groups.setdefault(key, {})[rank] = state
-    found: list[Unmatched] = []
+    found: list[OpenCall] = []
     for key, states in groups.items():
-        is_whole = not any(rank in departed for one in states.values() for rank in one.members)
+        is_whole = set(departed).isdisjoint(next(iter(states.values())).members)
         if is_whole and not any(one.issued is None or one.gave_up for one in states.values()):
-            found += _collectives(key, states, ledger)
+            found += _collectives(key, states, log)
             # Otherwise a transfer's other half may have come from C++.
             if len({state.hidden for state in states.values()}) == 1:
-                found += _transfers(key, states, ledger)
-    return found
+                found += _transfers(key, states, log)
+    return Unmatched(found, log.history()) if found else None
 
 
-def _collectives(
-    key: GroupKey, states: dict[int, GroupState], ledger: Ledger
-) -> Iterator[Unmatched]:
+def _collectives(key: GroupKey, states: dict[int, GroupState], log: CallLog) -> Iterator[OpenCall]:
     issued = {rank: state.issued or 0 for rank, state in states.items()}
     least = min(issued.values())
     absent = tuple(rank for rank in sorted(issued) if issued[rank] == least)
@@ -51,24 +37,19 @@ def _collectives(
             or state.oldest_unfinished is not None
         )
         if issued[rank] > least and is_real:
-            own = (call for issuer, call in ledger.open_calls() if issuer == rank)
-            call = next((c for c in own if (c.group, c.position) == (key, least)), None)
-            yield Unmatched(rank, call, key, absent)
+            yield OpenCall(rank, log.issuers(key, least).get(rank), key, absent)
 
 
-def _transfers(key: GroupKey, states: dict[int, GroupState], ledger: Ledger) -> Iterator[Unmatched]:
-    by_receiver: dict[int, list[Transfer]] = {}
-    for (group, receiver, _), waiting in ledger.transfers.items():
-        if group == key:
-            by_receiver.setdefault(receiver, []).extend(waiting)
-    # The backend may then have paired them otherwise than the ledger, and only the counts tell.
-    is_loose = not ledger.has_tags or key in ledger.any_source_groups
-    for left in by_receiver.values():
-        counts = collections.Counter(one.call.op for one in left)
-        for one in left if not is_loose or counts["send"] != counts["recv"] else ():
-            assert one.call.peer is not None
-            others = tuple(rank for rank in sorted(states) if rank != one.rank)
-            absent = others if one.call.peer == ANY_SOURCE else (one.call.peer,)
-            # A rank with no account of the group may have used it untraced.
-            if absent and all(rank in states for rank in absent):
-                yield Unmatched(one.rank, one.call, key, absent)
+def _transfers(key: GroupKey, states: dict[int, GroupState], log: CallLog) -> Iterator[OpenCall]:
+    left = [one for one in log.transfers if one.call.group == key]
+    counts = collections.Counter((one.route[1], one.call.op) for one in left)
+    # The backend may then have paired them otherwise than the log, and only the counts tell.
+    is_loose = not log.has_tags or key in log.any_source_groups
+    for one in left:
+        (rank, call), receiver = one, one.route[1]
+        assert call.peer is not None
+        absent = tuple(sorted(states.keys() - {rank})) if call.peer == ANY_SOURCE else (call.peer,)
+        is_even = is_loose and counts[receiver, "send"] == counts[receiver, "recv"]
+        # A rank with no account of the group may have used it untraced.
+        if absent and not is_even and all(peer in states for peer in absent):
+            yield OpenCall(rank, call, key, absent)

@@ -1,13 +1,18 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
-from ..protocol.reports import Departure, Finding
-from ..protocol.trace import Line, News, Status
-from . import deadlock, dependence, obstacles, unmatched, wording
-from .ledger import Ledger
+from ..protocol.reports import Departure
+from ..protocol.rules import Rule
+from ..protocol.trace import Batch, Status
+from . import blocked_peers, deadlock
+from .call_log import CallLog
+from .findings import Deadlock, Finding, Mismatch
+from .rules.replay import Replay
 
+_MOST_BATCHES = 16
+"""In one look, so that ranks which write faster than this reads still meet their deadline."""
 _FRESH_SAMPLES = 3
-"""From each rank, all unchanged: then there was a moment when all of them held at once."""
+"""If so many of each rank's statuses are equal, there was a moment when all held at once."""
 _DWELL = 1.0
 _IDLE_CPU_SHARE = 0.1
 _TIMEOUT_WORTH_AWAITING = 10.0
@@ -20,43 +25,43 @@ Hold = Literal["free", "suspected", "hang up", "stop"]
 class Trace(Protocol):
     """Where one rank's records and status are read."""
 
-    def news(self) -> News: ...
+    def read(self) -> Batch: ...
     def status(self) -> Status: ...
 
 
 class Watch:
-    """Follows one test's traces, and decides when a suspicion has stood long enough."""
+    """Follows the traces of running ranks, and decides when a suspicion has stood long enough."""
 
-    def __init__(self, traces: Sequence[Trace], *, checks: bool) -> None:
+    def __init__(
+        self, traces: Sequence[Trace], rules: Collection[Rule] = (), *, has_tags: bool = True
+    ) -> None:
         self._traces = traces
-        self._checks = checks
         self._first: list[Status] = []
         self._has_told_mismatch = False
         self._first_held: dict[int, Status] = {}
-        self._is_following = True
-        self._warnings_told = 0
+        self.is_following = True
         self.is_patient = False
-        """Looks for a deadlock only as the deadline nears."""
-        self.ledger = Ledger(len(traces))
-        self.departed: dict[int, Departure] = {}
+        """Look for a deadlock only as the deadline nears."""
+        self.log = CallLog(len(traces), has_tags=has_tags)
+        self.replay = Replay(rules, len(traces))
+        self.departed: Mapping[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
         """Call it often while a phase runs. `finished` are the ranks that have reported it."""
-        # Statuses first, so that the ledger has every call that they speak of.
+        # Statuses first, so that the log has every call that they speak of.
         statuses = self.statuses()
-        self._read()
-        finished = {*finished, *self.departed}
-        is_still = all(
-            status.state != "running" and (status.state == "finished") == (rank in finished)
+        is_still = self.read() and all(
+            status.state != "running"
+            and (status.state == "finished") == (rank in finished or rank in self.departed)
             for rank, status in enumerate(statuses)
         )
         is_due = not self.is_patient or seconds_left < _LAST_SECONDS
         for rank, status in enumerate(statuses):
-            self.ledger.settle_taken(rank, status.taken)
-        if self._checks and self._is_following and self.ledger.has_mismatch_between_threads():
+            self.log.settle_taken(rank, status.taken)
+        if self.is_following and (found := self.log.found_mismatch()) and found.is_between_threads:
             # Ranks with busy threads never stand still, so no deadlock would be proven.
             return self._mismatch()
-        if not (self._checks and self._is_following and is_still and is_due):
+        if not (self.is_following and is_still and is_due):
             self._first = []
             return None
         if [status.progress for status in self._first] != [s.progress for s in statuses]:
@@ -65,14 +70,14 @@ class Watch:
         living = [pair for rank, pair in enumerate(pairs) if rank not in self.departed]
         if any(now.sample - first.sample < _FRESH_SAMPLES for first, now in living):
             return None
-        self.ledger.settle()
-        if self.ledger.mismatch and self.ledger.mismatch.aspect == "making":
+        self.log.settle()
+        if self.log.mismatch and self.log.mismatch.aspect == "making":
             # Whether such ranks wait, and for whom, depends on who came first to the store.
             return self._mismatch()
-        stuck = deadlock.find(self.ledger, statuses, seconds_left)
+        stuck = deadlock.find(self.log, statuses, seconds_left)
         # The backend may notice a dead member at any moment, and raise.
         dead = {rank for rank, how in self.departed.items() if how != "froze"}
-        if any(dead.intersection(self._members(one)) for one in stuck):
+        if dead and any(dead.intersection(one.group[0] or dead) for one in stuck):
             return None
         # One rank that can never move is not enough: the others might yet come to its aid.
         if not (stuck and all(one.proven for one in stuck)):
@@ -83,25 +88,26 @@ class Watch:
                 self._first = statuses
                 return self._mismatch()
         self._has_told_mismatch = True
-        return wording.deadlock(stuck, statuses, self.ledger)
+        return Deadlock(stuck, statuses, self.log.found_mismatch(), self.log.history())
 
     def hold(self, failed: Collection[int], busy: Collection[int], seconds_left: float) -> Hold:
         """Call it often while some ranks have failed and others are busy."""
         now = {rank: self._traces[rank].status() for rank in busy}
-        self._read()
-        self.ledger.settle()
-        owed = {rank for rank in busy if dependence.is_owed(rank, failed, self.ledger)}
-        at_least: Hold = "hang up" if owed and self._is_following else "free"
-        if not dependence.all_wait_for(failed, now, self.ledger if self._is_following else None):
+        if not self.read():
+            return "suspected"
+        self.log.settle()
+        owed = blocked_peers.left_waiting(failed, self.log).intersection(busy)
+        at_least: Hold = "hang up" if owed and self.is_following else "free"
+        if not blocked_peers.all_wait_for(failed, now, self.log if self.is_following else None):
             self._first_held = {}
             return at_least
         if _progress(self._first_held) != _progress(now):
             self._first_held = now
         pairs = [(rank, self._first_held[rank], status) for rank, status in now.items()]
         waited = min(status.clock - first.clock for _, first, status in pairs)
-        # Without the ledger, a call that is merely slow looks the same.
+        # Without the log, a call that is merely slow looks the same.
         if any(status.sample - first.sample < _FRESH_SAMPLES for _, first, status in pairs) or (
-            waited < _DWELL and not self._is_following
+            waited < _DWELL and not self.is_following
         ):
             return "suspected" if at_least == "free" else at_least
         if not all(_is_waiting(first, status, rank in owed) for rank, first, status in pairs):
@@ -112,58 +118,43 @@ class Watch:
 
     def stop_following(self) -> None:
         """After a failure has put the ranks out of step, their further calls prove nothing."""
-        self._read()
-        self._is_following = False
-        self._first_held = {}
+        self.read()
+        self.is_following, self._first_held = False, {}
 
-    def left_behind(self) -> Finding | None:
-        """The calls that are unmatched now that a phase has ended, whether or not checks are on."""
-        left = unmatched.find(self.ledger, self.departed)
-        return wording.unmatched(left, self.ledger) if left else None
-
-    def has_spoilt_a_group(self) -> bool:
-        tallies = self.ledger.tallies.values()
-        return any(s.gave_up and not s.destroyed for tally in tallies for s in tally.values())
-
-    def take_warnings(self) -> list[tuple[str, Line]]:
-        fresh = list(self.ledger.oversized.values())[self._warnings_told :] if self._checks else []
-        self._warnings_told += len(fresh)
-        return [(wording.oversized(send, receive), receive.call.line) for send, receive in fresh]
-
-    def why_unproven(self, statuses: Sequence[Status]) -> str:
-        return obstacles.explain(statuses, self.ledger) if self._checks else ""
-
-    def conclude(self, busy: Collection[int]) -> Finding | None:
+    def conclude(self, busy: Collection[int]) -> Mismatch | None:
         """Call it when a phase has ended, or has been given up with ranks still `busy`."""
-        self._first = []
-        self._read()
-        statuses = self.statuses() if busy else []
-        self.ledger.settle(but_for=[rank for rank in busy if statuses[rank].state == "running"])
-        return self._mismatch() if self._checks else None
+        self._first, self._first_held = [], {}
+        while not (self.read() or busy):
+            pass
+        self.log.settle([rank for rank in busy if self._traces[rank].status().state == "running"])
+        return self._mismatch()
 
     def statuses(self) -> list[Status]:
         statuses = [trace.status() for trace in self._traces]
         for rank, how in self.departed.items():
-            groups = self.ledger.tallies.get(rank, {})
+            groups = self.log.group_states.get(rank, {})
             statuses[rank] = Status("finished", groups=groups, is_frozen=how == "froze")
         return statuses
 
-    def _members(self, stuck: deadlock.Stuck) -> Collection[int]:
-        return stuck.group[0] or range(len(self._traces))
+    def read(self) -> bool:
+        """Takes in the new records, from each rank in turn. False if some are still unread."""
+        for _ in range(_MOST_BATCHES):
+            batches = [trace.read() for trace in self._traces]
+            for rank, batch in enumerate(batches):
+                if batch.lost:
+                    self.log.lose_track()
+                for record in batch.records:
+                    self.replay.add(rank, record)
+                    if self.is_following:
+                        self.log.add(rank, record)
+            if not any(batch.has_more for batch in batches):
+                return True
+        return False
 
-    def _mismatch(self) -> Finding | None:
-        if self.ledger.mismatch is None or self._has_told_mismatch:
-            return None
-        self._has_told_mismatch = True
-        return wording.mismatch(self.ledger.mismatch, self.ledger)
-
-    def _read(self) -> None:
-        for rank, trace in enumerate(self._traces if self._is_following else ()):
-            news = trace.news()
-            if news.lost:
-                self.ledger.lose_track()
-            for record in news.records:
-                self.ledger.add(rank, record)
+    def _mismatch(self) -> Mismatch | None:
+        found = None if self._has_told_mismatch else self.log.found_mismatch()
+        self._has_told_mismatch |= found is not None
+        return found
 
 
 def _progress(statuses: dict[int, Status]) -> dict[int, object]:

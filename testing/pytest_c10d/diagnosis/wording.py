@@ -1,66 +1,68 @@
-"""The words of deadlock and mismatch reports."""
+"""Turns findings into the words of a report."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
-from ..protocol.reports import Finding
-from ..protocol.trace import NEW_GROUP, Call, Status
-from ..protocol.words import list_ranks, name_ranks
-from . import advice
-from .deadlock import Stuck, other_tag
-from .ledger import Ledger, Mismatch, Transfer, uneven_exchange
-from .tables import by_rank, describe, last_calls, name_group, place, signature
-from .unmatched import Unmatched
+from ..protocol.text import alike, list_ranks, name_ranks
+from ..protocol.trace import NEW_GROUP, TracedCall
+from . import remedies, tables
+from .call_log import uneven_exchange
+from .findings import Deadlock, Finding, Mismatch, OpenCall, Violations
+from .pairing import Transfer
+from .rules import wording as rules
+from .tables import by_rank, name_group, place, signature
 
 _ASPECTS = {"op": "operation", "reduce_op": "reduce op", "exchange": "split sizes"}
 _FROM_CPP = "a collective issued from C++"
 _MOST_NAMED = 8
 
 
-def deadlock(stuck: Sequence[Stuck], statuses: Sequence[Status], ledger: Ledger) -> Finding:
-    waits = {one.rank: one for one in stuck}
-    rows = []
-    for rank, status in enumerate(statuses):
-        if one := waits.get(rank):
-            rows.append((rank, (_described(one), place(status.line), name_ranks(one.waits_for))))
-        else:
-            rows.append((rank, ("(frozen)" if status.is_frozen else "(finished)", "", "")))
-    table = by_rank(("call", "at", "waits for"), rows)
-    headline = f"deadlock: {_cause(waits, statuses, ledger)}."
-    return Finding("hang", headline, f"{table}\n\n{last_calls(ledger)}")
-
-
-def mismatch(found: Mismatch, ledger: Ledger) -> Finding:
-    rows = [(rank, (describe(call), place(call.line))) for rank, call in found.calls.items()]
-    detail = f"{by_rank(('call', 'at'), rows)}\n\n{last_calls(ledger)}"
-    return Finding("wrong", f"{_disagreement(found, ledger)}.", detail)
-
-
-def unmatched(left: Sequence[Unmatched], ledger: Ledger) -> Finding:
-    rows = [
-        (it.rank, (_described(it), place(it.call.line) if it.call else "?", name_ranks(it.absent)))
-        for it in left
-    ]
-    first = left[0]
-    headline = (
-        f"unmatched call: rank {first.rank} issued {_title(first)}, "
-        f"which {name_ranks(first.absent)} never matched"
-        f"{advice.on({first.rank: first.call}, first.absent, ledger)}."
-    )
-    table = by_rank(("call", "at", "not matched by"), rows)
-    return Finding("wrong", headline, f"{table}\n\n{last_calls(ledger)}")
+def describe(found: Finding) -> tuple[str, str]:
+    """A headline, and the detail that goes below it."""
+    if isinstance(found, Violations):
+        return rules.describe(found.violations)
+    # Most ranks wait for the same ones.
+    names = functools.cache(name_ranks)
+    rows: dict[int, Sequence[str]]
+    if isinstance(found, Deadlock):
+        rows = {
+            rank: ("(frozen)" if status.is_frozen else "(finished)", "", "")
+            for rank, status in enumerate(found.statuses)
+        }
+        for one in found.stuck:
+            line = found.statuses[one.rank].line
+            rows[one.rank] = (_described(one), place(line), names(one.waits_for))
+        headline = f"deadlock: {_cause(found)}"
+        table = by_rank(("call", "at", "waits for"), rows.items())
+    elif isinstance(found, Mismatch):
+        rows = {rank: (tables.describe(it), place(it.line)) for rank, it in found.calls.items()}
+        headline, table = _disagreement(found), by_rank(("call", "at"), rows.items())
+    else:
+        first = found.calls[0]
+        headline = (
+            f"unmatched call: rank {first.rank} issued {_title(first)}, "
+            f"which {names(first.waits_for)} never matched"
+            f"{remedies.for_calls({first.rank: first.call}, first.waits_for, found.history)}"
+        )
+        listed = (
+            (
+                it.rank,
+                (_described(it), place(it.call.line) if it.call else "?", names(it.waits_for)),
+            )
+            for it in found.calls
+        )
+        table = by_rank(("call", "at", "not matched by"), listed)
+    return f"{headline}.", f"{table}\n\n{tables.last_calls(found.history)}"
 
 
 def oversized(send: Transfer, receive: Transfer) -> str:
+    sent, room = send.call.size, receive.call.size
+    assert isinstance(sent, int) and isinstance(room, int)
     return (
-        f"the receive buffer is larger than its message: {_transfer(send, receive)}. "
-        f"The last {_elements(receive.call) - _elements(send.call)} of its "
-        f"{receive.call.size} elements are not part of it, and NCCL may hang or overwrite them"
+        f"the receive buffer is larger than its message: {_transfer(send, receive)}. The last "
+        f"{room - sent} of its {room} elements are not part of it, "
+        "and NCCL may hang or overwrite them"
     )
-
-
-def _elements(call: Call) -> int:
-    assert isinstance(call.size, int)
-    return call.size
 
 
 def _transfer(send: Transfer, receive: Transfer) -> str:
@@ -71,9 +73,10 @@ def _transfer(send: Transfer, receive: Transfer) -> str:
     )
 
 
-def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) -> str:
-    if ledger.mismatch:
-        return _disagreement(ledger.mismatch, ledger)
+def _cause(found: Deadlock) -> str:
+    if found.mismatch:
+        return _disagreement(found.mismatch)
+    stuck = {one.rank: one for one in found.stuck}
     for one in stuck.values():
         group = name_group(one.group, one.call)
         if one.clash:
@@ -88,49 +91,44 @@ def _cause(stuck: dict[int, Stuck], statuses: Sequence[Status], ledger: Ledger) 
                 f"{group} that holds up {waiting}; every rank must make the same "
                 "such calls in the same order"
             )
-        if (
-            one.call
-            and one.call.peer is not None
-            and (other := other_tag(one.rank, one.call, ledger))
-        ):
+        if one.call and (other := one.other_tag):
             return (
                 f"the tags differ: rank {one.rank} calls {one.call.title} with tag {one.call.tag}, "
                 f"but rank {one.call.peer} calls {other.title} with tag {other.tag}"
             )
     for one in stuck.values():
-        if frozen := [rank for rank in one.waits_for if statuses[rank].is_frozen]:
-            return (
-                f"rank {one.rank} waits in {_title(one)} for {name_ranks(frozen)}, which froze, "
-                "and no timeout ends that wait before the deadline"
-            )
+        waits = f"rank {one.rank} waits in {_title(one)} for"
+        if frozen := [rank for rank in one.waits_for if found.statuses[rank].is_frozen]:
+            why = "which froze, and no timeout ends that wait before the deadline"
+            return f"{waits} {name_ranks(frozen)}, {why}"
         if done := [rank for rank in one.waits_for if rank not in stuck]:
-            return (
-                f"rank {one.rank} waits in {_title(one)} for {name_ranks(done)}, which finished "
-                f"without the matching call{advice.on({one.rank: one.call}, done, ledger)}"
-            )
-    path = [next(iter(stuck))]
-    while (following := stuck[path[-1]].waits_for[0]) not in path:
-        path.append(following)
-    circle = path[path.index(following) :]
+            remedy = remedies.for_calls({one.rank: one.call}, done, found.history)
+            return f"{waits} {name_ranks(done)}, which finished without the matching call{remedy}"
+    path: dict[int, int] = {}
+    following = next(iter(stuck))
+    while following not in path:
+        path[following], following = len(path), stuck[following].waits_for[0]
+    circle = list(path)[path[following] :]
     steps = [f"rank {rank} in {_title(stuck[rank])}" for rank in circle]
     if len(steps) > _MOST_NAMED:
         steps[3:-1] = [f"{len(steps) - 4} more"]
-    remedy = advice.on({rank: stuck[rank].call for rank in circle}, (), ledger)
+    remedy = remedies.for_calls({rank: stuck[rank].call for rank in circle}, (), found.history)
     return f"a circle of waits: {' -> '.join(steps)} -> rank {following}{remedy}"
 
 
-def _described(one: Stuck | Unmatched) -> str:
-    return describe(one.call) if one.call else f"{_FROM_CPP} on {name_group(one.group, one.call)}"
+def _described(one: OpenCall) -> str:
+    from_cpp = f"{_FROM_CPP} on {name_group(one.group, None)}"
+    return tables.describe(one.call) if one.call else from_cpp
 
 
-def _title(one: Stuck | Unmatched) -> str:
+def _title(one: OpenCall) -> str:
     title = one.call.title if one.call else _FROM_CPP
     if one.call and one.call.purpose:
-        title += f" ({advice.NAMES[one.call.purpose]})"
+        title += f" ({remedies.NAMES[one.call.purpose]})"
     return f"{title} on {name_group(one.group, one.call)}" if one.group[0] else title
 
 
-def _disagreement(found: Mismatch, ledger: Ledger) -> str:
+def _disagreement(found: Mismatch) -> str:
     first = next(iter(found.calls.values()))
     if found.aspect == "making":
         lists = {r: f"[{list_ranks(c.making[2])}]" for r, c in found.calls.items() if c.making}
@@ -144,18 +142,18 @@ def _disagreement(found: Mismatch, ledger: Ledger) -> str:
         send, receive = (Transfer(*side) for side in found.calls.items())
         return f"mismatch in the {what} of a transfer on {group}: {_transfer(send, receive)}"
     at = f"at collective #{first.position + 1} on {group}"
-    if ledger.has_mismatch_between_threads():
+    if found.is_between_threads:
         threads = {
             rank: f"{call.title} from {call.thread or 'the main thread'}"
             for rank, call in found.calls.items()
         }
-        remedy = advice.on_threads(found.calls.values())
+        remedy = remedies.for_threads(found.calls.values())
         return f"two threads use one group: {at}, {_sides(threads, 'called')}; {remedy}"
-    remedy = advice.on(found.calls, (), ledger)
+    remedy = remedies.for_calls(found.calls, (), found.history)
     if len({call.purpose for call in found.calls.values()}) > 1:
         return f"mismatch {at}: {_meeting(found.calls)}{remedy}"
     of = "" if found.aspect == "op" else f" of {first.title}"
-    of += f" for {advice.NAMES[first.purpose]}" if first.purpose else ""
+    of += f" for {remedies.NAMES[first.purpose]}" if first.purpose else ""
     where = f"mismatch in the {what}{of} {at}"
     if found.aspect == "exchange":
         return next(
@@ -173,23 +171,20 @@ def _disagreement(found: Mismatch, ledger: Ledger) -> str:
 
 
 def _sides(values: dict[int, str], verb: str) -> str:
-    alike: dict[str, list[int]] = {}
-    for rank, value in sorted(values.items(), reverse=True):
-        alike.setdefault(value, []).append(rank)
     # The fewest first: that is the odd one out.
-    sides = sorted(alike.items(), key=lambda side: len(side[1]))
+    sides = sorted(alike(sorted(values.items(), reverse=True)).items(), key=lambda it: len(it[1]))
     told = [f"{name_ranks(who)} {verb} {value}" for value, who in sides]
     return ", but ".join(told[:_MOST_NAMED]) + (", and so on" if len(told) > _MOST_NAMED else "")
 
 
-def _meeting(calls: dict[int, Call]) -> str:
+def _meeting(calls: Mapping[int, TracedCall]) -> str:
     """The user's own call first."""
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank, call in sorted(calls.items()):
-        purpose = advice.NAMES[call.purpose] if call.purpose else ""
-        alike.setdefault((purpose, signature(call)), []).append(rank)
+    kinds = alike(
+        (rank, (remedies.NAMES[call.purpose] if call.purpose else "", signature(call)))
+        for rank, call in calls.items()
+    )
     first, *rest = (
         f"{purpose}, {call}, on {name_ranks(who)}" if purpose else f"{name_ranks(who)}'s {call}"
-        for (purpose, call), who in sorted(alike.items())
+        for (purpose, call), who in sorted(kinds.items())
     )
     return f"{first} met {' and '.join(rest[:_MOST_NAMED])}"

@@ -3,15 +3,19 @@
 import contextlib
 import select
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, Protocol, TypeVar
 
 from ..protocol.orders import Order
-from ..protocol.reports import Heard, Imports
+from ..protocol.reports import Imports, Message
 from .files import RankFiles
 
 _MOST_SPARES = 4
+_TICK = 0.05
+_MOST_WAITABLES = 60
+"""Windows' limit. Any ranks beyond it are heard at the next tick."""
 
 
 class RankProcess(Protocol):
@@ -23,7 +27,7 @@ class RankProcess(Protocol):
     def send(self, command: Order) -> None:
         """Never fails: a dead process shows in `receive`."""
 
-    def receive(self) -> Heard | None:
+    def receive(self) -> Message | None:
         """The next event, without waiting. Once the process has ended, always its exit."""
 
     def waitables(self) -> Sequence[Any]:
@@ -34,6 +38,17 @@ class RankProcess(Protocol):
 
     def close(self) -> object:
         """Kill it, wait until it is gone, and free what was held for it."""
+
+
+def wait_for(ranks: Sequence[RankProcess], *others: Any) -> None:
+    """Sleep until one of them may have a message, or for a tick."""
+    each = [rank.waitables() for rank in ranks]
+    # A rank with nothing to wait on has closed its channel, and its exit is about to show.
+    timeout = _TICK if all(each) else 0.002
+    if waitables := list({id(one): one for several in (others, *each) for one in several}.values()):
+        wait(waitables[:_MOST_WAITABLES], timeout)
+    else:
+        time.sleep(timeout)
 
 
 _Rank = TypeVar("_Rank", bound=RankProcess)
@@ -78,7 +93,7 @@ class Launcher(Protocol):
     def stand_by(self, count: int) -> None:
         """Begin to start spares, for a later `start` of so many."""
 
-    def learn(self, imports: Imports) -> None:
+    def preload(self, imports: Imports) -> None:
         """Hear of modules that a rank had to import."""
 
 

@@ -78,7 +78,12 @@ class RankFiles:
 
     def discard(self) -> None:
         self.trace.close()
-        for suffix in ("stack", "trace", *(() if self._named_in_a_report else STREAMS)):
+        for suffix in (
+            "stack",
+            "trace",
+            "trace.all",
+            *(() if self._named_in_a_report else STREAMS),
+        ):
             with contextlib.suppress(OSError):
                 os.unlink(self.path(suffix))
 

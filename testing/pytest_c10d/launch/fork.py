@@ -4,15 +4,15 @@ import multiprocessing
 import socket
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from ..errors import StartError
-from ..protocol.orders import Order
-from ..protocol.reports import Exited, Heard, Imports
-from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
+from ..protocol.orders import Order, Startup
+from ..protocol.reports import Exited, Imports, Message
+from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady, is_torchs_own
 from . import torchrun_env
 from .base import Channel, RankProcess, Spares
 from .files import RankFiles
@@ -25,16 +25,16 @@ _REAP_SECONDS = 10
 class ForkLauncher:
     """Forks ranks from a template, which it keeps fit for that."""
 
-    def __init__(self, workspace: Workspace, env: Mapping[str, str], notes: list[str]) -> None:
-        self._workspace, self._env, self._notes = workspace, env, notes
-        self._template = Template(workspace, env)
+    def __init__(self, workspace: Workspace, startup: Startup, notes: list[str]) -> None:
+        self._workspace, self._startup, self._notes = workspace, startup, notes
+        self._template = Template(workspace, startup)
         self._spares = Spares(self._fork)
         self._offered: set[str] = set()
-        self._unlearnable: set[str] = set()
+        self._refused: set[str] = set()
         self._pending: list[str] = []
         self._varying = set(torchrun_env.FOR_EACH_RANK)
         self.variables_read: frozenset[str] = frozenset()
-        """By the packages that the template has learnt, as they loaded."""
+        """By the packages that the template has preloaded, as they loaded."""
 
     def hazard(self) -> str | None:
         """Why forking the template is unsafe, if it is. Waits until the template is ready."""
@@ -54,7 +54,7 @@ class ForkLauncher:
         if self._template.is_ready and not self._pending:
             self._spares.stand_by(count)
 
-    def learn(self, imports: Imports) -> None:
+    def preload(self, imports: Imports) -> None:
         for name in sorted(imports.variables & self.variables_read):
             self._notes.append(
                 f"a rank set {name} too late for a package that its template had imported ahead, "
@@ -63,7 +63,8 @@ class ForkLauncher:
         new = [
             name
             for name in imports.modules
-            if name not in self._offered and name.partition(".")[0] not in self._unlearnable
+            if name not in self._offered and name.partition(".")[0] not in self._refused
+            if self._startup.preloads_packages or is_torchs_own(name)
         ]
         self._offered.update(new)
         self._pending += new
@@ -89,12 +90,12 @@ class ForkLauncher:
         if ready and ready.hazard is None:
             self.variables_read |= ready.variables
             if ready.refused:
-                self._unlearnable.add(ready.refused)
+                self._refused.add(ready.refused)
                 # Ranks will name again what came after it.
                 self._offered.difference_update(modules)
             return
         # They spoiled the template, though not its trial copy. Ranks import them for themselves.
-        self._unlearnable.update(name.partition(".")[0] for name in modules)
+        self._refused.update(name.partition(".")[0] for name in modules)
         # A hook that fails here fails again for the last template, which is reported.
         self.finish(_REAP_SECONDS)
         self._restart()
@@ -103,14 +104,14 @@ class ForkLauncher:
     def _restart(self) -> None:
         self.close()
         self._offered, self._pending, self.variables_read = set(), [], frozenset()
-        self._template = Template(self._workspace, self._env)
+        self._template = Template(self._workspace, self._startup)
 
 
 class Template:
     """The controller's handle on a template's process."""
 
-    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
-        self._interpreter = Interpreter(workspace, "template", env)
+    def __init__(self, workspace: Workspace, startup: Startup) -> None:
+        self._interpreter = Interpreter(workspace, "template", startup)
         self._start_timeout = workspace.start_timeout
         self._ready: TemplateReady | None = None
         self._lost: Exited | None = None
@@ -238,10 +239,10 @@ class ForkedRank:
     def send(self, command: Order) -> None:
         self._channel.send(command)
 
-    def receive(self) -> Heard | None:
+    def receive(self) -> Message | None:
         # The exit is read first: a report sent just before it must not be missed.
         self.is_alive()
-        report: Heard | None = self._channel.receive()
+        report: Message | None = self._channel.receive()
         return report or self._exited
 
     def waitables(self) -> Sequence[Any]:

@@ -1,11 +1,12 @@
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import sys
-from collections.abc import Mapping
 from typing import Literal
 
 from .._compat import python_api
+from ..protocol.orders import Startup
 from ..protocol.reports import Exited
 from .base import Channel
 from .files import RankFiles
@@ -23,7 +24,7 @@ _BOOT = "from pytest_c10d.rank.startup.boot import main; main()"
 class Interpreter:
     """A new interpreter that repeats the pytest run, and that cannot outlive the controller."""
 
-    def __init__(self, workspace: Workspace, role: Role, env: Mapping[str, str]) -> None:
+    def __init__(self, workspace: Workspace, role: Role, startup: Startup) -> None:
         self.files = RankFiles(workspace.new_path(role))
         ours, theirs = multiprocessing.Pipe()
         self.channel = Channel(ours)  # type: ignore[arg-type, unused-ignore]
@@ -39,11 +40,16 @@ class Interpreter:
                 [*python, "-c", _BOOT, role, str(handle)],
                 handle,
                 cwd=workspace.cwd,
-                env={**workspace.env, **env},
+                env={**workspace.env, **dict(startup.env)},
                 stdout=stdout,
                 stderr=stderr,
             )
-        self.channel.send((workspace.invocation, self.files.stem))
+        run = workspace.invocation
+        if startup.session:
+            run = dataclasses.replace(
+                run, plugins=(), xdist_input=None, **startup.session._asdict()
+            )
+        self.channel.send((run, self.files.stem))
 
     def exited(self) -> Exited | None:
         return self._tree.exited()

@@ -1,13 +1,10 @@
 """Chooses the launcher for ranks on this machine."""
 
 import functools
-import os
-import sys
 from collections.abc import Callable, Collection, Mapping
 
 from ..marks.options import Settings
-from ..protocol.alone import ALONE
-from ..protocol.orders import UNTAUGHT, Environment
+from ..protocol.orders import BareSession, Startup
 from ..protocol.reports import Imports
 from .base import Launcher
 from .fork import ForkLauncher
@@ -16,36 +13,18 @@ from .workspace import Workspace
 
 _MOST_LAUNCHERS = 3
 _FINISH_SECONDS = 60
-_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON", ALONE)
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON")
 _READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_DEBUG", "TORCH_DIST_INIT_")
 
 
-def initial_start(settings: Settings) -> tuple[str, str]:
-    """How ranks start, and why, as far as can be known before collecting."""
-    if settings.start != "auto":
-        return settings.start, "chosen by --c10d-start"
-    if sys.platform == "linux":
-        return "fork", "safe on Linux, unless collecting starts threads or a GPU"
-    return "spawn", "fork is unsafe here" if hasattr(os, "fork") else "this platform has no fork"
-
-
-def _read_at_import(env: Mapping[str, str]) -> Environment:
-    """The variables that must be set before the interpreter starts, not after a fork."""
-    return tuple(
-        (name, value)
-        for name, value in sorted(env.items())
-        if name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
-    )
-
-
 class LocalLaunchers:
-    """One launcher for each environment that has to be in place from the start."""
+    """One launcher for each way in which the tests need their processes started."""
 
     def __init__(self, settings: Settings, make_workspace: Callable[[], Workspace]) -> None:
         self._insists_on_fork = settings.start == "fork"
         self._make_workspace = make_workspace
-        self._launchers: dict[Environment, ForkLauncher | SpawnLauncher] = {}
-        self.start = initial_start(settings)[0]
+        self._launchers: dict[Startup, ForkLauncher | SpawnLauncher] = {}
+        self.start = settings.initial_start[0]
         self.notes: list[str] = []
         self.problems: list[str] = []
 
@@ -53,54 +32,56 @@ class LocalLaunchers:
     def workspace(self) -> Workspace:
         return self._make_workspace()
 
-    def launcher(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
-        launcher = self.warm_up(env, in_use)
+    def launcher(self, startup: Startup, in_use: Collection[Startup]) -> Launcher:
+        launcher = self.warm_up(startup, in_use)
         if isinstance(launcher, ForkLauncher) and (hazard := launcher.hazard()):
             if self._insists_on_fork:
                 self.notes.append(f"ranks were forked as asked, which may hang them: {hazard}")
                 return launcher
             self.notes.append(f"ranks were started by spawn, since fork is unsafe: {hazard}")
             self.start = "spawn"
-            self._end(env, _FINISH_SECONDS)
-            return self.warm_up(env, in_use)
+            self._end(startup, _FINISH_SECONDS)
+            return self.warm_up(startup, in_use)
         return launcher
 
-    def needed_from_the_start(self, env: Mapping[str, str]) -> Environment:
-        """Of a test's variables, what picks its launcher."""
-        needed = _read_at_import(env)
-        launcher = self._launchers.get(needed)
-        if isinstance(launcher, ForkLauncher) and not launcher.variables_read.isdisjoint(env):
-            return (*needed, (UNTAUGHT, "1"))
-        return needed
+    def startup_for(self, variables: Mapping[str, str], session: BareSession | None) -> Startup:
+        """Some variables must be set before the interpreter starts, and not after a fork."""
+        early = (name for name in sorted(variables) if name.startswith(_READ_AT_IMPORT))
+        needed = tuple(
+            (name, variables[name]) for name in early if not name.startswith(_READ_LATER)
+        )
+        launcher = self._launchers.get(Startup(needed, session))
+        is_read = isinstance(launcher, ForkLauncher) and launcher.variables_read & variables.keys()
+        return Startup(needed, session, preloads_packages=not is_read)
 
-    def stand_by(self, env: Environment, count: int) -> None:
-        if env in self._launchers:
-            self._launchers[env].stand_by(count)
+    def stand_by(self, startup: Startup, count: int) -> None:
+        if startup in self._launchers:
+            self._launchers[startup].stand_by(count)
 
-    def learn(self, env: Environment, imports: Imports) -> None:
-        if env in self._launchers:
-            self._launchers[env].learn(imports)
+    def preload(self, startup: Startup, imports: Imports) -> None:
+        if startup in self._launchers:
+            self._launchers[startup].preload(imports)
 
     def finish(self, seconds: float) -> None:
         """Give each template or spare so long to end its session, or with 0 end it at once."""
-        for env in list(self._launchers):
-            self._end(env, seconds)
+        for startup in list(self._launchers):
+            self._end(startup, seconds)
 
-    def _end(self, env: Environment, seconds: float) -> None:
-        launcher = self._launchers[env]
+    def _end(self, startup: Startup, seconds: float) -> None:
+        launcher = self._launchers[startup]
         if seconds and (problem := launcher.finish(seconds)):
             self.problems.append(problem)
         launcher.close()
-        del self._launchers[env]
+        del self._launchers[startup]
 
-    def warm_up(self, env: Environment, in_use: Collection[Environment]) -> Launcher:
-        if env not in self._launchers:
-            idle = [key for key in self._launchers if key and key not in in_use]
+    def warm_up(self, startup: Startup, in_use: Collection[Startup]) -> Launcher:
+        if startup not in self._launchers:
+            idle = [key for key in self._launchers if key not in (Startup(), *in_use)]
             if idle and len(self._launchers) >= _MOST_LAUNCHERS:
                 self._end(idle[0], _FINISH_SECONDS)
-            self._launchers[env] = (
-                ForkLauncher(self.workspace, dict(env), self.notes)
+            self._launchers[startup] = (
+                ForkLauncher(self.workspace, startup, self.notes)
                 if self.start == "fork"
-                else SpawnLauncher(self.workspace, dict(env))
+                else SpawnLauncher(self.workspace, startup)
             )
-        return self._launchers[env]
+        return self._launchers[startup]

@@ -1,9 +1,9 @@
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..protocol.orders import Leave, Order
-from ..protocol.reports import Exited, Heard, Imports
+from ..protocol.orders import Leave, Order, Startup
+from ..protocol.reports import Exited, Imports, Message
 from .base import RankProcess, Spares
 from .interpreter import Interpreter
 from .workspace import Workspace
@@ -12,8 +12,8 @@ from .workspace import Workspace
 class SpawnLauncher:
     """Each rank is a new interpreter."""
 
-    def __init__(self, workspace: Workspace, env: Mapping[str, str]) -> None:
-        self._spares = Spares(lambda: SpawnedRank(workspace, "rank", env))
+    def __init__(self, workspace: Workspace, startup: Startup) -> None:
+        self._spares = Spares(lambda: SpawnedRank(workspace, "rank", startup))
 
     def start(self, count: int) -> list[RankProcess]:
         if any(spare.exited() for spare in self._spares):
@@ -23,7 +23,7 @@ class SpawnLauncher:
     def stand_by(self, count: int) -> None:
         self._spares.stand_by(count)
 
-    def learn(self, imports: Imports) -> None:
+    def preload(self, imports: Imports) -> None:
         """A spawned rank imports for itself."""
 
     def finish(self, seconds: float) -> str | None:
@@ -50,10 +50,10 @@ class SpawnedRank(Interpreter):
     def send(self, command: Order) -> None:
         self.channel.send(command)
 
-    def receive(self) -> Heard | None:
+    def receive(self) -> Message | None:
         # The exit is read first: a report sent just before the exit must not be missed.
         exited = self.exited()
-        report: Heard | None = self.channel.receive()
+        report: Message | None = self.channel.receive()
         return report or exited
 
     def waitables(self) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """What torchrun tells a process about itself, and which processes a test runs under."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pytest
@@ -34,12 +35,12 @@ class Launch:
         return self.position.host_size == self.size
 
 
-def launch() -> Launch | None:
+def launch(env: Mapping[str, str] = os.environ) -> Launch | None:
     """None unless all of torchrun's variables are there: shells and images keep stray ones."""
     names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "MASTER_PORT")
-    texts = [os.environ.get(name, "") for name in names]
-    address = os.environ.get("MASTER_ADDR")
-    if MARK not in os.environ or not address or not all(map(str.isdecimal, texts)):
+    texts = [env.get(name, "") for name in names]
+    address = env.get("MASTER_ADDR")
+    if MARK not in env or not address or not all(map(str.isdecimal, texts)):
         return None
     *position, size, _ = map(int, texts)
     return Launch(Position(*position), size, address) if position[0] < size else None

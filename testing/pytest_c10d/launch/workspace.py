@@ -78,14 +78,14 @@ class Workspace:
 
 
 class WorkspaceMaker:
-    """Notes the process's state before any test can change it; makes folders only when asked."""
+    """Makes folders only when asked."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, environment: dict[str, str], path: list[str]) -> None:
         self._config = config
-        is_launched = torchrun_env.launch() or "TORCHELASTIC_MAX_RESTARTS" in os.environ
+        is_launched = torchrun_env.launch(environment) or "TORCHELASTIC_MAX_RESTARTS" in environment
         dropped = torchrun_env.VARIABLES if is_launched else ()
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
-        self._sys_path = tuple(os.path.abspath(entry) for entry in sys.path)
+        self._env = {k: v for k, v in environment.items() if not k.startswith(dropped)}
+        self._sys_path = tuple(path)
 
     def make(self, folder: Path | None = None, interface: str | None = None) -> Workspace:
         """By default under pytest's temp folder, and on loopback."""

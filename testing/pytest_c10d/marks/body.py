@@ -6,12 +6,12 @@ from typing import ClassVar, Protocol
 import pytest
 
 from ..errors import Misuse
-from ..protocol.orders import TestKey
+from ..protocol.orders import BareSession, Exits, TestKey
 from . import fingerprints, marker, shared
 
 
 @dataclass
-class Catalogue:
+class CollectedTests:
     """What a rank's process has collected."""
 
     session: pytest.Session
@@ -34,14 +34,17 @@ class Catalogue:
 class Body(Protocol):
     """What the controller pickles for each rank, so that the rank knows what to run."""
 
-    is_program: ClassVar[bool]
-    """It is a process's whole life: it may end with exit 0, and pytest's filters do not apply."""
+    exits: ClassVar[Exits] = "crash"
+    """Any other value is for a body that is its process's whole life, as a script is."""
+    has_own_phases: ClassVar[bool] = False
+    """Its phases are its test's own. Any other body runs within its test's call."""
+    session: BareSession | None = None
+    """Set for an adopted test, whose ranks know as little of the run as torch's processes do."""
 
-    @property
-    def test(self) -> TestKey:
-        """The collected test that it belongs to."""
+    test: TestKey
+    """The collected test that it belongs to."""
 
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
+    def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         """In the rank: the item whose phases to run, and the case whose group to make."""
 
 
@@ -50,16 +53,16 @@ RETURNED = pytest.StashKey[bytes]()
 
 
 @dataclass(frozen=True)
-class MarkedTest:
+class MarkedTest(Body):
     """The body of a test with the `ranks` marker: the test itself, as the rank collected it."""
 
-    is_program: ClassVar[bool] = False
+    has_own_phases = True
     test: TestKey
     fingerprint: fingerprints.Fingerprint | None
     shared_values: dict[str, bytes]
 
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
-        item = fingerprints.match(catalogue.find(self.test), self.fingerprint)
+    def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
+        item = fingerprints.match(collected.find(self.test), self.fingerprint)
         if self.shared_values:
             shared.receive(item, self.shared_values)
         return item, marker.case_of(item)

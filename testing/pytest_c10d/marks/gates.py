@@ -1,9 +1,7 @@
 """Gates: marks that skip a test which this machine cannot run.
 
-A gate only records its question. `admission` answers it when the test's turn comes.
+A gate only records its question. `controller.requirements` answers it when the test's turn comes.
 """
-
-from typing import NoReturn
 
 import pytest
 
@@ -29,12 +27,15 @@ skip_if_rocm = pytest.mark.skip_if_rocm
 skip_if_lt_x_gpu = pytest.mark.skip_if_lt_x_gpu
 
 
-def skip_unsupported(what: str, *, at_item: bool = False) -> NoReturn:
-    """Skip a test because of what its backend lacks, which reports tell from other skips."""
-    __tracebackhide__ = True
+def are_on(item: pytest.Item) -> bool:
+    return any(mark.name in DESCRIPTIONS for mark in item.iter_markers())
+
+
+def unsupported(what: str, *, at_item: bool = False) -> BaseException:
+    """The skip of a test whose backend lacks something, which reports tell from other skips."""
     skip = pytest_api.make_skip(f"unsupported: {what}", at_item=at_item)
-    skip.c10d_unsupported = what  # type: ignore[attr-defined]
-    raise skip
+    vars(skip)["c10d_unsupported"] = what
+    return skip
 
 
 def unsupported_in(call: pytest.CallInfo[None]) -> str | None:

@@ -12,9 +12,10 @@ from .._compat import pytest_api
 from ..backends import registry
 from ..backends.backend import Backend, is_environment, is_world_size
 from ..errors import Misuse
+from ..protocol.orders import Isolation
 from ..protocol.rules import Rule
 from . import rules
-from .options import SECONDS_WANTED, SETTINGS, Isolation, Settings, is_seconds
+from .options import SECONDS_WANTED, SETTINGS, Settings, is_seconds
 
 DESCRIPTION = (
     "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "

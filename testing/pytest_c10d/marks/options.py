@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar, cast, get_args
@@ -12,12 +13,12 @@ import pytest
 from .._compat import pytest_api
 from ..backends import registry
 from ..errors import Misuse
+from ..protocol.orders import Isolation
 from ..protocol.rules import Rule
-from ..protocol.words import cut
+from ..protocol.text import cut
 from . import rules
 
 Start = Literal["auto", "fork", "spawn"]
-Isolation = Literal["process", "group", "none"]
 
 DEFAULT_TIMEOUT = 120.0
 SECONDS_WANTED = "give a number of seconds above 0, from 0.001 to 1e19"
@@ -45,6 +46,7 @@ _REPEATABLE = {
         "nccl|off",
         "hold CPU tests to NCCL's rules; 'nccl,-tags' allows one; repeatable (default: off)",
     ),
+    "report": ("FILE", "write a report, as .json, .html or .md; repeatable"),
 }
 _SINGLE = {
     "start": ("auto|fork|spawn", "how a rank's process is made (default: auto)"),
@@ -87,6 +89,17 @@ class Settings:
     adopt: bool
     share_gpu: bool
     torchrun_env: bool
+
+    @property
+    def initial_start(self) -> tuple[str, str]:
+        """How ranks start, and why, as far as can be known before collecting."""
+        if self.start != "auto":
+            return self.start, "chosen by --c10d-start"
+        if sys.platform == "linux":
+            return "fork", "safe on Linux, unless collecting starts threads or a GPU"
+        return "spawn", "fork is unsafe here" if hasattr(
+            os, "fork"
+        ) else "this platform has no fork"
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -231,7 +244,7 @@ def seed_of(config: pytest.Config) -> int:
     return shuffled if isinstance(shuffled, int) else 0
 
 
-def chosen_options(config: pytest.Config) -> dict[str, object]:
+def chosen_options(config: pytest.Config) -> tuple[tuple[str, object], ...]:
     """Options whose values were drawn as the run started."""
     shuffled = getattr(config.option, "randomly_seed", None)
-    return {"randomly_seed": shuffled} if isinstance(shuffled, int) else {}
+    return (("randomly_seed", shuffled),) if isinstance(shuffled, int) else ()

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .reports import Heard
+from .reports import Message
 
 Action = Literal[
-    "welcome", "warm_up", "start", "stand_by", "learn", "order", "invoke", "finish", "dismiss"
+    "welcome", "warm_up", "start", "stand_by", "preload", "order", "invoke", "finish", "dismiss"
 ]
 """The methods of a follower that the leader may call."""
 
@@ -52,4 +52,4 @@ class Event:
     """What a follower has heard from one of its ranks."""
 
     process: int
-    event: Heard
+    event: Message

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .rules import Rule
 
 Environment = tuple[tuple[str, str], ...]
-UNTAUGHT = "PYTEST_C10D_UNTAUGHT"
-"""Set for a template whose tests have variables that other packages read as they load."""
+Isolation = Literal["process", "group", "none"]
+Exits = Literal["crash", "zero passes", "left to the test"]
+"""What it means if a rank's process exits during the test's call."""
 XDIST_VARIABLES = {
     "PYTEST_XDIST_WORKER": "workerid",
     "PYTEST_XDIST_WORKER_COUNT": "workercount",
@@ -31,20 +32,38 @@ class Invocation:
     sys_path: tuple[str, ...]
     plugins: tuple[str, ...]
     seed: int
-    options: dict[str, Any]
+    options: tuple[tuple[str, Any], ...]
     """Options whose values the controller chose as it started."""
     xdist_input: dict[str, Any] | None
     """Ranks look like a worker of xdist, so that a hook which is guarded for xdist acts once."""
     shared_root: Path
     """Where this host's ranks keep what they share."""
     under_torchrun: bool = False
-    environment: dict[str, str] | None = None
-    """For adopted tests, the controller's: what keeps plugins out is undone once pytest is up."""
+    environment: Environment | None = None
+    """Set for a `BareSession`."""
 
     @property
     def xdist_variables(self) -> dict[str, str]:
         worker = self.xdist_input
         return {name: str(worker[key]) for name, key in XDIST_VARIABLES.items()} if worker else {}
+
+
+class BareSession(NamedTuple):
+    """A pytest run with no conftest, plugins or filters, to make in place of the controller's."""
+
+    args: tuple[str, ...]
+    sys_path: tuple[str, ...]
+    options: tuple[tuple[str, Any], ...]
+    environment: Environment
+
+
+class Startup(NamedTuple):
+    """How a process must be started to run a test. Each has a template of its own."""
+
+    env: Environment = ()
+    session: BareSession | None = None
+    preloads_packages: bool = True
+    """False if a package that the template would preload reads one of the test's variables."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +76,23 @@ class Debugging:
     after_failure: bool = False
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """Tells a rank to join a test's world."""
 
     body: Any
     """A `marks.body.Body`, which gives the rank its test."""
-    rank: int
     size: int
     seed: int
     timeout: float
-    seconds: float
-    world_name: str
-    """Names the test's store and its shared folder."""
     trace: bool
-    env: dict[str, str]
+    rules: frozenset[Rule]
     debugging: Debugging
+    rank: int = 0
+    seconds: float = 0
+    """For making the group."""
+    world_name: str = ""
+    """Names the test's store and its shared folder."""
+    env: dict[str, str] | None = None
     device: int | None = None
     store_address: tuple[str, int] | None = None
     """Of a TCP store to meet in, where a file will not do."""
@@ -82,11 +102,10 @@ class Job:
     devices_wanted: int = 0
     """How many, where the rank has to count them."""
     devices_are_required: bool = False
-    rules: frozenset[Rule] = frozenset()
 
 
 @dataclass(frozen=True)
-class Step:
+class RunPhase:
     """Tells a rank to run the next phase, within `seconds`."""
 
     phase: When
@@ -131,7 +150,7 @@ class PostMortem:
 
 
 @dataclass(frozen=True)
-class Typed:
+class DebuggerInput:
     """A line for a rank's debugger."""
 
     line: str
@@ -139,4 +158,4 @@ class Typed:
 
 Urgent = HangUp | Stop | Extend
 """These are heard even while the rank is busy."""
-Order = Job | Step | Leave | PostMortem | Typed | Urgent
+Order = Job | RunPhase | Leave | PostMortem | DebuggerInput | Urgent

@@ -1,14 +1,12 @@
-"""What a rank says of a phase, and what else the controller knows of it."""
+"""What a rank tells the controller."""
 
 import os
 import signal
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..backends.known_failure import Kind
 from .orders import Phase
-from .rules import Conduct
 
 _WINDOWS_STATUSES = {
     0xC0000005: "access violation",
@@ -21,8 +19,8 @@ _WINDOWS_STATUSES = {
     0xC0000409: "abort or stack buffer overrun",
 }
 
-Departure = Literal["died", "froze", "exited"]
-"""How a rank has left its test on purpose. A program may exit with 0."""
+Departure = Literal["died", "froze", "exited", "failed"]
+"""How a rank has left its test without failing it. The last two are exits, with 0 or not."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class RecordedWarning:
 
 
 @dataclass(frozen=True)
-class Expectation:
+class InlineValue:
     """One expecttest assertion, met while accepting."""
 
     path: str
@@ -75,7 +73,7 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Imports:
-    """What a rank had to import, so that its template can learn it."""
+    """What a rank had to import, so that its template can preload it."""
 
     modules: tuple[str, ...] = ()
     variables: frozenset[str] = frozenset()
@@ -83,10 +81,10 @@ class Imports:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class StateChange:
     """One change that a rank made to state which a `pytest_sessionfinish` hook reads."""
 
-    reader: str
+    hook: str
     """The name of the hook's plugin."""
     where: str
     pickled: bytes = b""
@@ -109,12 +107,11 @@ class Report:
     xpass: tuple[str, bool] | None = None
     """The reason and strictness of an xfail that this rank's pass did not meet."""
     properties: tuple[tuple[str, object], ...] = ()
-    expectations: tuple[Expectation, ...] = ()
+    inline_values: tuple[InlineValue, ...] = ()
     warnings: tuple[RecordedWarning, ...] = ()
-    gathered: tuple[Gathered, ...] = ()
+    gathered: tuple[StateChange, ...] = ()
     imported: Imports | None = None
     returned: bytes | None = None
-    conduct: Conduct | None = None
     departure: Departure | None = None
     """It is about to leave, and this is its last report."""
     group_intact: bool = False
@@ -147,66 +144,11 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Said:
+class DebuggerOutput:
     """What a rank's debugger has written, and what it does next."""
 
     text: str
     then: Literal["prompt", "step", "continue", "quit"]
 
 
-Heard = Report | Said | Exited
-
-
-@dataclass(frozen=True)
-class RankResult:
-    """All that is known of one rank in one phase. With no report and no exit, it was busy."""
-
-    rank: int
-    report: Report | None = None
-    exited: Exited | None = None
-    stack: str = ""
-    stopped: Literal["", "busy", "waiting"] = ""
-    """What it was when the controller gave up on it. It is `waiting` only for a failed rank."""
-    after_hang_up: bool = False
-    """Connections had been broken on purpose, which explains any error of communication."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A fault of the ranks together, which no single one reports."""
-
-    kind: Kind
-    headline: str
-    detail: str = ""
-
-
-@dataclass(frozen=True)
-class PhaseResult:
-    """All that is known of one phase, which is what a verdict is made from."""
-
-    phase: Phase
-    size: int
-    ranks: tuple[RankResult, ...]
-    """In the order in which they became known."""
-    expired: float | None = None
-    """The limit that passed, in seconds, if one did."""
-    finding: Finding | None = None
-    absent: frozenset[int] = frozenset()
-    """Ranks that take no part, having ended earlier."""
-    follows_failure: bool = False
-    """An earlier phase has failed, which explains lost peers and waits in this one."""
-    departed: Mapping[int, Departure] = field(default_factory=dict)
-
-    @property
-    def reports(self) -> list[Report]:
-        """In rank order."""
-        ordered = sorted(self.ranks, key=lambda known: known.rank)
-        return [known.report for known in ordered if known.report]
-
-    @property
-    def is_clean(self) -> bool:
-        """Every rank that stayed has reported a pass by itself, and nothing speaks against it."""
-        gone = set(self.departed).difference(known.rank for known in self.ranks)
-        passed = [r for r in self.ranks if r.report and r.report.outcome == "passed"]
-        count = sum(not (known.exited or known.stopped) for known in passed)
-        return not self.finding and count + len(gone) == self.size
+Message = Report | DebuggerOutput | Exited

@@ -50,3 +50,8 @@ class Reaped:
 
     stem: Path
     status: int
+
+
+def is_torchs_own(module: str) -> bool:
+    """torch, and what it imports when first needed. A template can always preload these."""
+    return module.partition(".")[0] in ("torch", "sympy", "mpmath", "numpy", "networkx", "einops")

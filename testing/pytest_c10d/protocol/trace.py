@@ -1,10 +1,13 @@
-"""What a rank publishes about its calls. Tuples of plain values, so that they marshal fast."""
+"""The records of a trace. They are tuples of plain values, so that they marshal fast."""
 
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from .rules import Model, Rule
+
 GroupKey = tuple[tuple[int, ...], str, int]
-"""Its ranks, or none for the default group; torch's name; how many such groups came before."""
+"""A group's ranks (none for the default group), torch's name for it, and how many came before."""
+Communicator = tuple[GroupKey, frozenset[int | None]]
+"""A group, and the pair of ranks whose unbatched transfers it carries, or none for its main one."""
 Line = tuple[str, int, str]
 """The user's file and line, and the library's function that it calls, if that made the call."""
 Purpose = Literal[
@@ -20,7 +23,7 @@ Purpose = Literal[
     "async save",
     "functional",
 ]
-"""What torch itself made a call for. `diagnosis.advice` has the words for each."""
+"""What torch itself made a call for. `diagnosis.remedies` has the words for each."""
 
 NOWHERE: Line = ("", 0, "")
 ANY_SOURCE = -1
@@ -29,7 +32,7 @@ STORE = "store"
 POINT_TO_POINT = ("send", "recv")
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """One call. None means unknown, or free to differ between ranks."""
 
     op: str
@@ -65,10 +68,26 @@ class Call(NamedTuple):
     """The name of the mesh dimension that its group is, or is being made, for."""
     thread: str = ""
     """The Python thread that made it, in words, unless that is the main one."""
+    entry: int | None = None
+    """Set if NCCL's rules apply: its serial, or that of the first call of its batch."""
+    is_batched: bool = False
+    strides: tuple[int, ...] = ()
+    """Of the tensor that it hands over or fills, if the rules apply and that is not contiguous."""
 
     @property
     def title(self) -> str:
         return self.name or self.op
+
+    def communicator(self, rank: int, model: Model = "lazy") -> Communicator:
+        assert self.group is not None
+        is_paired = self.op in POINT_TO_POINT and not self.is_batched and model == "lazy"
+        return self.group, frozenset((rank, self.peer) if is_paired else ())
+
+
+class Waited(NamedTuple):
+    """The rank has waited for the calls with this `entry`."""
+
+    entry: int
 
 
 class Refusal(NamedTuple):
@@ -92,10 +111,36 @@ class GroupState(NamedTuple):
     """A wait on it may have raised, so its calls need not add up, and it may be unusable."""
 
 
-class Tally(NamedTuple):
+class GroupStates(NamedTuple):
     """A rank's account of its groups at the end of a phase."""
 
     groups: dict[GroupKey, GroupState]
+
+
+class Site(NamedTuple):
+    """A call, or an access to a tensor, that has a part in a violation."""
+
+    rank: int
+    what: TracedCall | str
+    line: Line
+    role: str = ""
+
+
+class Violation(NamedTuple):
+    """One way in which a program would go wrong on NCCL."""
+
+    rule: Rule
+    problem: str
+    fix: str
+    sites: tuple[Site, ...]
+    only_if: str = ""
+    """When it goes wrong, unless it always does."""
+    only_on: Model | None = None
+    """The communicators on which it goes wrong, unless it does on both kinds."""
+    elsewhere_if: str = ""
+    """When it goes wrong on the other kind of communicator, if it can."""
+    from_release: str = ""
+    """The first release of torch on which it goes wrong, unless it does on all."""
 
 
 class Status(NamedTuple):
@@ -105,7 +150,7 @@ class Status(NamedTuple):
     """`inside_torch` is a stop in torch's C++, which may or may not be a wait for a peer."""
     progress: object = None
     """Changes whenever the rank has moved."""
-    call: Call | None = None
+    call: TracedCall | None = None
     line: Line = NOWHERE
     gives_up_in: float | None = None
     """Seconds until the wait's own timeout."""
@@ -128,15 +173,19 @@ class Status(NamedTuple):
     taken: int = 0
     """The serial of the last call that the backend has taken."""
     is_frozen: bool = False
+    rank: int | None = None
     sample: int = 0
     clock: float = 0.0
     cpu: float = 0.0
 
 
-@dataclass
-class News:
-    """The records since the last look."""
+Record = TracedCall | Waited | Refusal | GroupStates | Violation
 
-    records: list[Call | Refusal | Tally] = field(default_factory=list)
+
+class Batch(NamedTuple):
+    """The next records of a trace."""
+
+    records: tuple[Record, ...] = ()
     lost: bool = False
     """Some records were overwritten before they were read."""
+    has_more: bool = False

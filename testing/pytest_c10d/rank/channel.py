@@ -11,9 +11,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .. import garbage
-from ..protocol.orders import Job, Leave, Phase, PostMortem, Step, Typed, Urgent
-from ..protocol.reports import Report, Said
+from .. import gc_pause
+from ..protocol.orders import DebuggerInput, Job, Leave, Phase, PostMortem, RunPhase, Urgent
+from ..protocol.reports import DebuggerOutput, Report
 from ..unpatched import Real, unpatched
 
 _INTERVAL = 0.01
@@ -34,11 +34,11 @@ class Inbox:
             poller = select.poll()
             poller.register(connection, select.POLLIN)
             self._has_order = poller.poll
-        self.held: collections.deque[Job | Step | Leave | PostMortem] = collections.deque()
+        self.held: collections.deque[Job | RunPhase | Leave | PostMortem] = collections.deque()
         self._typed: collections.deque[str] = collections.deque()
-        self.listener = Real.start_thread(garbage.repeat_unnoticed, (self._listen,))
+        Real.start_thread(gc_pause.repeat_unnoticed, (self._listen,))
 
-    def take(self) -> Job | Step | Leave | PostMortem:
+    def take(self) -> Job | RunPhase | Leave | PostMortem:
         # Read in the caller's thread, since a hand-over would add a third to a small test.
         with self._reading:
             while not self.held:
@@ -67,7 +67,7 @@ class Inbox:
             Real.exit(1)
         if isinstance(order, Urgent):
             self._on_urgent(order)
-        elif isinstance(order, Typed):
+        elif isinstance(order, DebuggerInput):
             self._typed.append(order.line)
         else:
             self.held.append(order)
@@ -115,7 +115,7 @@ class Outbox:
         faulthandler.cancel_dump_traceback_later()
         self.transmit(report)
 
-    def transmit(self, message: Report | Said) -> None:
+    def transmit(self, message: Report | DebuggerOutput) -> None:
         for stream in (sys.__stdout__, sys.__stderr__):
             # A full disk is the controller's to name.
             with suppress(OSError, ValueError, AttributeError):

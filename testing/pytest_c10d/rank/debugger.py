@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import pytest
 
-from .._compat import torch_api
+from .._compat import patches
 from ..launch.stacks import is_plumbing
-from ..protocol.reports import Said
+from ..protocol.reports import DebuggerOutput
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _CONTINUES = -1
@@ -25,7 +25,7 @@ class Line:
 
     encoding = "utf-8"
 
-    def __init__(self, send: Callable[[Said], None], receive: Callable[[], str]) -> None:
+    def __init__(self, send: Callable[[DebuggerOutput], None], receive: Callable[[], str]) -> None:
         self._send, self._receive = send, receive
         self._written: list[str] = []
         self.in_use = threading.RLock()
@@ -46,7 +46,7 @@ class Line:
 
     def say(self, then: Literal["prompt", "step", "continue", "quit"]) -> None:
         text, self._written = "".join(self._written), []
-        self._send(Said(text, then))
+        self._send(DebuggerOutput(text, then))
 
 
 class Debugger:
@@ -60,7 +60,7 @@ class Debugger:
         """Why the user cannot be reached, if they cannot."""
         # breakpoint() calls this one, unless PYTHONBREAKPOINT says otherwise.
         vars(pdb)["set_trace"] = vars(pytest)["set_trace"] = self._set_trace
-        torch_api.replace_debugger(functools.partial(self._make, _AtOnce))
+        patches.replace_debugger(functools.partial(self._make, _AtOnce))
 
     def from_the_start(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

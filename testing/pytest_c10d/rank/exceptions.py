@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Literal
 
-from .._compat import python_api
+from .._compat import frames, python_api
 
 Source = Literal["test", "communication", "lost peer"]
 
@@ -87,7 +87,7 @@ def _is_of_communication(error: BaseException) -> bool:
     dist = sys.modules["torch.distributed"]
     ours = tuple(filter(None, (getattr(dist, n, None) for n in ("ProcessGroup", "Work", "Store"))))
     for frame, _ in traceback.walk_tb(last):
-        is_backend = isinstance(frame.f_locals.get("self"), ours)
+        is_backend = isinstance(frames.self_of(frame), ours)
         if is_backend or frame.f_globals.get("__name__") in _COMMUNICATING:
             return True
     while last.tb_next:

@@ -11,7 +11,7 @@ from ..marks import shared
 from ..marks.body import RETURNED
 from ..protocol.orders import Phase, When
 from ..protocol.reports import Failure, RecordedWarning, Report
-from . import accepting, exceptions, reporting
+from . import exceptions, expecttest_accept, reporting
 
 
 class PhaseRecorder:
@@ -38,7 +38,9 @@ class PhaseRecorder:
             first = _failures(item, when, exceptions.displaced_by(call.excinfo.value))
             record = dataclasses.replace(record, failures=(*first, *record.failures))
         returned = item.stash.get(RETURNED, None) if when == "call" else None
-        return dataclasses.replace(record, expectations=accepting.take(), returned=returned)
+        return dataclasses.replace(
+            record, inline_values=expecttest_accept.take(), returned=returned
+        )
 
     def report_privately(
         self, item: pytest.Item, phase: Phase, call: pytest.CallInfo[None]

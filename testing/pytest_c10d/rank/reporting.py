@@ -15,7 +15,7 @@ from ..launch.files import RankFiles
 from ..marks import gates
 from ..protocol.orders import Phase
 from ..protocol.reports import Failure, RecordedWarning, Report
-from ..protocol.words import LONGEST_TEXT, cut
+from ..protocol.text import LONGEST_TEXT, cut
 from ..unpatched import unpatched
 from . import exceptions
 

@@ -11,20 +11,18 @@ import sys
 import sysconfig
 import warnings
 
-from .._compat import torch_api
-from ..protocol.orders import UNTAUGHT
+from .._compat import patches
 from ..protocol.reports import Imports
+from ..protocol.template import is_torchs_own
 
-_TORCHS_OWN = ("torch", "sympy", "mpmath", "numpy", "networkx", "einops")
-"""torch, and what it imports when first needed."""
 # Importing torch's test helpers initialises CUDA and changes global settings.
-_NEVER_LEARNED = ("torch.testing._internal",)
+_NEVER_PRELOADED = ("torch.testing._internal",)
 _SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
 
 PLAIN_FILTERS = tuple(warnings.filters)
 """Python's own: a rank imports this before pytest starts."""
 read_ahead: set[str] = set()
-"""The variables that packages read as the template learnt them."""
+"""The variables that packages read as the template preloaded them."""
 _environment: dict[str, str] = {}
 
 
@@ -52,19 +50,14 @@ class ImportWatch:
         if len(sys.modules) != self._seen:
             new = list(itertools.islice(list(sys.modules), self._seen, None))
             self._seen = len(sys.modules)
-        is_wary = has_setup or UNTAUGHT in os.environ
         modules = tuple(
             name
             for name in new
-            if is_torchs_own(name) or (not is_wary and _is_installed(sys.modules.get(name)))
-            if not name.startswith(_NEVER_LEARNED)
+            if is_torchs_own(name) or (not has_setup and _is_installed(sys.modules.get(name)))
+            if not name.startswith(_NEVER_PRELOADED)
         )
         changed, self._changed = frozenset(self._changed - {_SET_BY_PYTEST}), set()
         return Imports(modules, changed) if modules or changed & read_ahead else None
-
-
-def is_torchs_own(module: str) -> bool:
-    return module.partition(".")[0] in _TORCHS_OWN
 
 
 def _is_installed(module: object) -> bool:
@@ -85,7 +78,7 @@ def import_torch() -> None:
         importlib.import_module(name)
     if sys.modules["torch.distributed"].is_available():
         importlib.import_module("pytest_c10d.tracing.sampler")
-        torch_api.keep_gloo_on_loopback()
+        patches.keep_gloo_on_loopback()
 
 
 def install_trace() -> None:

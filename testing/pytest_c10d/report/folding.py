@@ -8,7 +8,7 @@ import pytest
 
 from ..errors import Misuse
 from ..marks import gates, marker
-from ..protocol.words import cut
+from ..protocol.text import cut
 from ..verdict.decision import FIXED
 from .records import Result
 

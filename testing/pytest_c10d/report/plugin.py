@@ -9,24 +9,14 @@ import pytest
 
 from ..errors import Misuse
 from ..launch.torchrun_env import is_follower
-from ..marks import options
-from ..marks.identity import is_rank
 from . import files, recorder
 
-_HELP = "write a report, as .json, .html or .md; repeatable"
 # Only after an extension, since a file's name may hold a comma.
 _SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)),\s*", re.IGNORECASE)
 
 
-def add_options(parser: pytest.Parser) -> None:
-    parser.getgroup("c10d").addoption("--c10d-report", action="append", metavar="FILE", help=_HELP)
-    parser.addini("c10d_report", _HELP, type="args")
-
-
-def configure(config: pytest.Config) -> None:
-    given = [name for text in options.given(config, "report") for name in _SEPARATOR.split(text)]
-    if not given or is_rank(config):
-        return
+def configure(config: pytest.Config, texts: list[str]) -> None:
+    given = [name for text in texts for name in _SEPARATOR.split(text)]
     recorder.of(config)
     if not (hasattr(config, "workerinput") or is_follower()):
         is_typed = config.getoption("c10d_report") or config.inipath is None

@@ -1,13 +1,10 @@
 from collections.abc import Sequence
+from typing import Any
 
 import pytest
 
-from ..controller import edits
-from ..launch.local import initial_start
-from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
-from ..protocol.reports import Expectation
 
 
 class Summary:
@@ -16,7 +13,7 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._notes: dict[str, None] = {}
-        self._expectations: list[Expectation] = []
+        self._inline_values: list[Sequence[Any]] = []
         self._has_described = self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -27,9 +24,11 @@ class Summary:
         is_quiet = self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header")
         if self._has_described or is_quiet:
             return []
+        from ..launch.torchrun_env import CLUSTER
+
         self._has_described = True
         settings = self._config.stash[SETTINGS]
-        start, why = initial_start(settings)
+        start, why = settings.initial_start
         isolation = settings.isolation or ("process" if start == "fork" else "group")
         facts = [
             f"start={start} ({why})",
@@ -46,14 +45,14 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
-        self._expectations += [
-            Expectation(*met) for met in getattr(report, "c10d_expectations", ())
-        ]
+        self._inline_values += getattr(report, "c10d_inline_values", ())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Not before: a rank started after an edit would count the file's lines differently.
-        if self._expectations and not hasattr(self._config, "workerinput"):
-            problems = edits.write(self._expectations)
+        if self._inline_values and not hasattr(self._config, "workerinput"):
+            from . import expecttest_edits
+
+            problems = expecttest_edits.write(self._inline_values)
             self._notes |= dict.fromkeys(problems)
             if problems and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED

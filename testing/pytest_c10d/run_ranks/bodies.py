@@ -9,36 +9,24 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 
 from ..errors import Misuse
-from ..marks import marker
-from ..marks.body import RETURNED, Catalogue
+from ..marks.body import RETURNED
 from ..protocol import values
-from ..protocol.orders import TestKey
 from ..rank import world
 from . import program
-from .errand import Errand
+from .caller import CallersBody
 
 
 @dataclass(frozen=True)
-class FunctionCall:
+class FunctionCall(CallersBody):
     """A function and its arguments."""
 
-    is_program: ClassVar[bool] = False
-    errand: Errand
     pickled: bytes
 
-    @property
-    def test(self) -> TestKey:
-        return self.errand.test
-
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
-        return self.errand.begin(catalogue, self._prepare)
-
-    def _prepare(self, item: pytest.Item) -> Callable[[], None]:
+    def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
         function, *args = pickle.loads(self.pickled)
 
@@ -50,21 +38,13 @@ class FunctionCall:
 
 
 @dataclass(frozen=True)
-class Script:
+class Script(CallersBody):
     """A file to run as `__main__`."""
 
-    is_program: ClassVar[bool] = True
-    errand: Errand
+    exits = "zero passes"
     argv: tuple[str, ...]
 
-    @property
-    def test(self) -> TestKey:
-        return self.errand.test
-
-    def load(self, catalogue: Catalogue) -> tuple[pytest.Item, marker.Case]:
-        return self.errand.begin(catalogue, self._prepare)
-
-    def _prepare(self, item: pytest.Item) -> Callable[[], None]:
+    def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
         path = self.argv[0]
         folder = os.path.dirname(os.path.realpath(path))

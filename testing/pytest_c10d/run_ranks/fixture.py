@@ -7,14 +7,17 @@ from typing import Any
 
 import pytest
 
-from ..controller.hooks import CONTROLLER
+from ..controller import reporting
+from ..controller.hooks import HOOKS
 from ..controller.ranked_test import RankedTest
 from ..errors import Misuse, StartError
 from ..launch import torchrun_env
 from ..marks import marker
 from ..protocol import values
+from ..verdict.decision import Verdict, refusal
+from ..verdict.results import RankResult
 from .bodies import FunctionCall, Script
-from .errand import Errand
+from .caller import Caller, changed_variables
 
 _SENT = "sent to the ranks"
 
@@ -31,7 +34,7 @@ class RunRanks:
     """The value of the `run_ranks` fixture."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._controller = config.stash[CONTROLLER]
+        self._hooks = config.stash[HOOKS]
 
     def __call__(
         self, size: int, function: Callable[..., Any], /, *args: Any, **keywords: Any
@@ -39,18 +42,19 @@ class RunRanks:
         """Call `function(world, *args)` on fresh ranks, and give their values in rank order."""
         __tracebackhide__ = True
 
-        def body(errand: Errand) -> FunctionCall:
+        def body(caller: Caller) -> FunctionCall:
             if not callable(function):
                 raise Misuse(f"{function!r} is not a function; for a file, use run_ranks.script")
             try:
                 # Together, so that an object which two of them hold stays one.
-                return FunctionCall(errand, values.dumps((function, *args), "the call", _SENT))
+                return FunctionCall(caller, values.dumps((function, *args), "the call", _SENT))
             except Misuse:
                 for number, part in enumerate((function, *args)):
                     values.dumps(part, f"argument {number}" if number else "the function", _SENT)
                 raise
 
-        return [_unpack(*each) for each in enumerate(self._run(size, keywords, body).returned)]
+        result = self._run(size, keywords, body)[1].result
+        return [_unpack(result.of(rank)) for rank in range(result.size)]
 
     def script(
         self, size: int, path: str | os.PathLike[str], /, *args: object, **keywords: Any
@@ -58,37 +62,38 @@ class RunRanks:
         """Run a file as `__main__` on fresh ranks, as torchrun would."""
         __tracebackhide__ = True
 
-        def body(errand: Errand) -> Script:
+        def body(caller: Caller) -> Script:
             if keywords.get("init") or keywords.get("torchrun_env") is False:
                 raise Misuse("a script always gets torchrun's variables, and makes its own group")
-            return Script(errand, (self._find(path), *map(_as_argument, args)))
+            return Script(caller, (self._find(path), *map(_as_argument, args)))
 
-        ranked = self._run(size, keywords | {"init": False, "torchrun_env": True}, body)
+        ranked, _ = self._run(size, keywords | {"init": False, "torchrun_env": True}, body)
         return [
             Output(*(text.replace(os.linesep, "\n") for text in both)) for both in ranked.output
         ]
 
     def _run(
-        self, size: int, keywords: dict[str, Any], body: Callable[[Errand], Any]
-    ) -> RankedTest:
+        self, size: int, keywords: dict[str, Any], body: Callable[[Caller], Any]
+    ) -> tuple[RankedTest, Verdict]:
         __tracebackhide__ = True
-        item = self._controller.current
+        item = self._hooks.current
         assert isinstance(item, pytest.Function)
         try:
             case = marker.case_of_call(item, size, keywords)
-            errand, changed = Errand.of(item, case, self._controller.environment)
+            changed, unset = changed_variables(self._hooks.environment)
+            caller = Caller.of(item, case, unset)
             for name in torchrun_env.FOR_EACH_RANK if case.torchrun_env else ():
                 changed.pop(name, None)
             case = replace(case, env={**changed, **case.env})
-            return self._controller.run_for(item, case, body(errand))
+            return self._hooks.controller.run_for(item, case, body(caller))
         except (Misuse, StartError) as error:
-            raise self._controller.refusal(item, f"run_ranks: {error}") from None
+            raise reporting.exception_for(refusal(f"run_ranks: {error}"), item.config) from None  # type: ignore[misc]
 
     def _find(self, path: object) -> str:
         if not isinstance(path, (str, os.PathLike)):
             raise Misuse(f"a script is given by its path; got {path!r}")
-        assert self._controller.current is not None
-        folders = (Path.cwd(), self._controller.current.path.parent)
+        assert self._hooks.current is not None
+        folders = (Path.cwd(), self._hooks.current.path.parent)
         places = list(dict.fromkeys(folder / path for folder in folders))
         for place in places:
             if place.is_file():
@@ -102,13 +107,14 @@ def _as_argument(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _unpack(rank: int, data: bytes | None) -> Any:
+def _unpack(known: RankResult) -> Any:
     """None for a rank that died or froze on purpose."""
     __tracebackhide__ = True
+    data = known.report.returned if known.report else None
     try:
         return None if data is None else pickle.loads(data)
     except Exception as error:
         raise pytest.fail.Exception(
-            f"run_ranks: the value of rank {rank} could not be returned, since it cannot be "
+            f"run_ranks: the value of rank {known.rank} could not be returned, since it cannot be "
             f"unpickled: {type(error).__name__}: {error}"
         ) from None

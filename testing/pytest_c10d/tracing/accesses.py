@@ -1,4 +1,4 @@
-"""Tells the auditor of each read and write of a tensor, and of what completes a call."""
+"""Tells the checker of each read and write of a tensor, and of what completes a call."""
 
 import contextlib
 import functools
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._compat import dispatcher, torch_api
+from .._compat import dispatcher, patches, torch_api
+from .._compat.patches import Method, Wrap
 from ..unpatched import Real
 from . import hooks
-from .hooks import Method
 from .rules.arguments import tensors_in
-from .rules.auditor import Auditor
+from .rules.checker import RuleChecker
 from .tracer import Tracer
 
 # They take a tensor only for its shape, or give a view without saying so.
@@ -28,22 +28,22 @@ _FUTURE_USES = ("then", "add_done_callback", "value", "done", "wait")
 @contextlib.contextmanager
 def watched(tracer: Tracer) -> Iterator[None]:
     """In this thread, and in the backward passes that it starts."""
-    auditor = tracer.auditor
-    if auditor is None or "in-flight" not in auditor.rules:
+    checker = tracer.checker
+    if checker is None or "in-flight" not in checker.rules:
         yield
         return
     _install(tracer)
 
     def observe(operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         # Otherwise it is the backend, at work on its call.
-        if auditor.flights and Real.thread_id() not in tracer.waits:
-            _observe(auditor, operator, args, kwargs, result)
+        if checker.flights and Real.thread_id() not in tracer.waits:
+            _observe(checker, operator, args, kwargs, result)
 
     with dispatcher.observing(observe):
         yield
 
 
-def _observe(auditor: Auditor, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+def _observe(checker: RuleChecker, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
     name, uses = dispatcher.uses(operator)
     if name.startswith(_NO_ACCESS) or name.endswith("_like"):
         return
@@ -52,21 +52,21 @@ def _observe(auditor: Auditor, operator: Any, args: Any, kwargs: Any, result: An
         # reshape, contiguous and `to` copy when they have to.
         if tensors and not (use == "view" and dispatcher.is_view_of(result, tensors[0])):
             partly = position == 0 and name.startswith(_PARTLY)
-            auditor.on_access(name, tensors, writes=use == "write", partly=partly)
+            checker.on_access(name, tensors, writes=use == "write", partly=partly)
 
 
 @functools.cache
 def _install(tracer: Tracer) -> None:
-    def telling(tell: Callable[..., None], *, before: bool = False) -> Callable[[Method], Method]:
+    def telling(tell: Callable[..., None], *, before: bool = False) -> Wrap:
         def wrap(method: Method) -> Method:
             @functools.wraps(method)
             def told(*args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
-                if before and tracer.auditor:
-                    tell(tracer.auditor, *args[:1])
+                if before and tracer.checker:
+                    tell(tracer.checker, *args[:1])
                 result = method(*args, **kwargs)
-                if not before and tracer.auditor:
-                    tell(tracer.auditor, *args[:1], result=result)
+                if not before and tracer.checker:
+                    tell(tracer.checker, *args[:1], result=result)
                 return result
 
             torch_api.hide_from_dynamo(told)
@@ -74,32 +74,31 @@ def _install(tracer: Tracer) -> None:
 
         return wrap
 
-    def read(name: str, auditor: Auditor, tensor: torch.Tensor) -> None:
-        if auditor.flights and dispatcher.is_observed() and Real.thread_id() not in tracer.waits:
-            auditor.on_access(name.strip("_"), [tensor], writes=False)
+    def read(name: str, checker: RuleChecker, tensor: torch.Tensor) -> None:
+        if checker.flights and dispatcher.is_observed() and Real.thread_id() not in tracer.waits:
+            checker.on_access(name.strip("_"), [tensor], writes=False)
 
-    def polled(auditor: Auditor, work: Any, result: bool) -> None:
+    def polled(checker: RuleChecker, work: Any, result: bool) -> None:
         if result and (call := tracer.call_of(work)):
-            auditor.on_wait(call)
+            checker.on_wait(call)
 
-    def gave_future(auditor: Auditor, work: Any, result: Any) -> None:
+    def gave_future(checker: RuleChecker, work: Any, result: Any) -> None:
         if call := tracer.call_of(work):
             # A communication hook hands its future to DDP, which waits for it in C++.
-            (auditor.on_wait if torch_api.is_in_backward() else auditor.on_future)(call)
+            (checker.on_wait if torch_api.is_in_backward() else checker.on_future)(call)
 
-    def used_future(auditor: Auditor, future: Any) -> None:
+    def used_future(checker: RuleChecker, future: Any) -> None:
         # Futures get chained and collected, so any of them may stand for any such call.
-        auditor.complete(lambda flight: flight.has_future)
+        checker.complete(lambda flight: flight.has_future)
 
-    def synchronized(auditor: Auditor, *device: Any) -> None:
-        auditor.complete(lambda flight: True)
+    def synchronized(checker: RuleChecker, *device: Any) -> None:
+        checker.complete(lambda flight: True)
 
     for name in _READERS:
-        wrap = telling(functools.partial(read, name), before=True)
-        setattr(torch.Tensor, name, wrap(getattr(torch.Tensor, name)))
+        patches.replace(torch.Tensor, name, telling(functools.partial(read, name), before=True))
     for name in _FUTURE_USES:
-        hooks.replace(torch_api.future_class(), name, telling(used_future, before=True))
+        patches.wrap_method(torch_api.future_class(), name, telling(used_future, before=True))
     for name, tell in (("is_completed", polled), ("get_future", gave_future)):
-        hooks.replace(dist.Work, name, telling(tell))
+        patches.wrap_method(dist.Work, name, telling(tell))
         hooks.WORK_OVERRIDES[name] = telling(tell)
-    torch.cpu.synchronize = telling(synchronized, before=True)(torch.cpu.synchronize)
+    patches.replace(torch.cpu, "synchronize", telling(synchronized, before=True))

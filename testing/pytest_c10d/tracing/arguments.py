@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ..protocol.trace import ANY_SOURCE
 
 Details = dict[str, Any]
-"""Fields of a `Call`. Roots and peers are still ranks within the group."""
+"""Fields of a `TracedCall`. Roots and peers are still ranks within the group."""
 
 _MOST_LISTED = 128
 _UNSET = timedelta(0)

@@ -1,41 +1,21 @@
 import functools
 import inspect
 import itertools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from .._compat import torch_api
+from .._compat import patches, torch_api
+from .._compat.patches import Method, Wrap
 from .arguments import METHODS, Reader
 from .operators import Operators
 from .tracer import Tracer, Wait
 
-Method = Callable[..., Any]
-
-WORK_OVERRIDES: dict[str, Callable[[Method], Method]] = {}
+WORK_OVERRIDES: dict[str, Wrap] = {}
 """What else to wrap on a handle's class that is written in Python."""
 _STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
 _STORE_WAITS = ("barrier", "get", "multi_get", "queue_pop", "wait")
-
-
-class _OnlyForTheClassItself:
-    """A wrapped method that subclasses do not inherit.
-
-    C++ takes any Python function on a subclass for an override, and would call it in a circle.
-    """
-
-    def __init__(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
-        self._cls = cls
-        self._original = getattr(cls, name)
-        self._descriptor = inspect.getattr_static(cls, name)
-        self._wrapped = wrap(self._original)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if type(instance) is self._cls:
-            return types.MethodType(self._wrapped, instance)
-        return self._descriptor.__get__(instance, owner)
 
 
 @functools.cache
@@ -53,7 +33,7 @@ class _Hooks:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._seen: set[type] = {dist.ProcessGroup, dist.Work, type(None), object}
-        self._group_methods: dict[str, Callable[[Method], Method]] = {
+        self._group_methods: dict[str, Wrap] = {
             name: functools.partial(self._traced_call, op, read)
             for name, (op, read) in METHODS.items()
         } | {"shutdown": self._traced_end, "abort": self._traced_end}
@@ -61,24 +41,23 @@ class _Hooks:
     def install(self) -> None:
         for name, wrap in self._group_methods.items():
             if hasattr(dist.ProcessGroup, name):
-                replace(dist.ProcessGroup, name, wrap)
-        replace(dist.Work, "wait", self._traced_wait)
-        replace(torch_api.future_class(), "wait", self._traced_future)
+                patches.wrap_method(dist.ProcessGroup, name, wrap)
+        patches.wrap_method(dist.Work, "wait", self._traced_wait)
+        patches.wrap_method(torch_api.future_class(), "wait", self._traced_future)
         in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
         for store, name in itertools.product(_STORES, _STORE_WAITS):
             if hasattr(getattr(dist, store, None), name):
-                replace(getattr(dist, store), name, in_a_store)
-        torch_api.watch_group_making(self._tracer.begin_group, self._end_making)
-        torch_api.hide_from_dynamo(_OnlyForTheClassItself.__get__)
+                patches.wrap_method(getattr(dist, store), name, in_a_store)
+        patches.watch_group_making(self._tracer.begin_group, self._end_making)
 
-    def _wrap_overrides(self, cls: type, methods: dict[str, Callable[[Method], Method]]) -> None:
+    def _wrap_overrides(self, cls: type, methods: dict[str, Wrap]) -> None:
         for ancestor in cls.__mro__:
             if ancestor in self._seen:
                 continue
             self._seen.add(ancestor)
             for name, wrap in methods.items():
-                if inspect.isfunction(method := vars(ancestor).get(name)):
-                    setattr(ancestor, name, functools.wraps(method)(wrap(method)))
+                if inspect.isfunction(vars(ancestor).get(name)):
+                    patches.replace(ancestor, name, functools.partial(_wrapped, wrap))
 
     def _traced_call(self, op: str, read: Reader, method: Method) -> Method:
         tracer, seen = self._tracer, self._seen
@@ -158,8 +137,8 @@ class _Hooks:
         self._tracer.end_group(wait, group, sees_every_call=in_python)
 
 
-def replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
-    setattr(cls, name, _OnlyForTheClassItself(cls, name, wrap))
+def _wrapped(wrap: Wrap, method: Method) -> Method:
+    return functools.wraps(method)(wrap(method))
 
 
 def _nothing(*arguments: Any) -> dict[str, Any]:

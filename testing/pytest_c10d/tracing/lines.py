@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from .._compat.frames import self_of
 from ..protocol.trace import NOWHERE, Line, Purpose
 from . import purposes
 
@@ -98,7 +99,7 @@ def may_wait_for_a_peer(frame: FrameType) -> bool:
     """
     module = str(frame.f_globals.get("__name__"))
     if module == "torch._ops":
-        operator = str(frame.f_locals.get("self"))
+        operator = str(self_of(frame))
         return "c10d" in operator or "dtensor" in operator
     is_listed = module.startswith(_WAITING) and not module.startswith(_READING_AND_WRITING)
     return is_listed or frame.f_code.co_filename.startswith(_TRACER)

@@ -10,9 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch
-
-from .._compat import dispatcher, torch_api
+from .._compat import dispatcher, patches
 from ..unpatched import Real, unpatched
 from .arguments import METHODS
 from .tracer import Tracer
@@ -48,16 +46,7 @@ class Operators:
         for name, operator in dispatcher.operators("_c10d_functional").items():
             if name != "wait_tensor":
                 self._kernels.add(operator, self._around_functional)
-        model: Any = torch.nn.parallel.DistributedDataParallel
-
-        # Not `__init__`, whose warnings would then point at the wrapper.
-        def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            self._begin()
-            return super(model, cls).__new__(cls)
-
-        torch_api.hide_from_dynamo(new)
-        new.__wrapped__ = model.__init__  # type: ignore[attr-defined]
-        model.__new__ = staticmethod(new)
+        patches.watch_ddp_making(self._begin)
 
     def _begin(self) -> None:
         while self._waiting:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from types import FrameType
 
+from .._compat.frames import self_of
 from ..protocol.trace import Purpose
 
 _DDP = "torch.nn.parallel.distributed"
@@ -39,7 +40,7 @@ def of(frames: Sequence[FrameType]) -> Purpose | None:
         found = _INNERMOST.get(named[0][1])
     if found in ("buffers", "buckets"):
         # torch.compile may have rewritten the frame.
-        model = getattr(frames[0].f_locals.get("self"), "module", None)
+        model = getattr(self_of(frames[0]), "module", None)
         if not getattr(model, "training", True):
             return "evaluation"
     return found

@@ -1,48 +1,63 @@
 """A rank's trace: a mapped file of fixed size, so it is cheap, bounded, and outlives the rank.
 
 Layout: the count of bytes ever appended; the latest status; a ring of records. The status and
-each record are a length, a checksum and marshalled data.
+each record are a length, a checksum and marshalled data. NCCL's rules need every record, so for
+them the records also go to a second file, in which a record's offset is that count.
 """
 
+import contextlib
 import marshal
 import mmap
 import os
 import struct
 import threading
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO, get_args
 
-from ..protocol.trace import Call, GroupKey, GroupState, News, Refusal, Status, Tally
+from ..protocol.trace import Batch, GroupState, Record, Site, Status, TracedCall
 
 _COUNT = struct.Struct("Q")
 _FRAME = struct.Struct("II")
 _STATUS_AT = 8
 _RING_AT = 128 * 1024
 _RING_BYTES = 4 * 1024 * 1024
+_BATCH_BYTES = 128 * 1024
 FILE_BYTES = _RING_AT + _RING_BYTES
+_KINDS = (*get_args(Record), GroupState, Site, Status)
 
 
-def _frame(value: Any) -> bytes:
-    data = marshal.dumps(value)
+def _pack(value: Any) -> Any:
+    """marshal takes no named tuple, so each becomes a list that starts with its kind."""
+    kind = type(value)
+    if kind in _KINDS:
+        return [_KINDS.index(kind), *(value if kind is TracedCall else map(_pack, value))]
+    if kind is dict:
+        return {key: _pack(part) for key, part in value.items()}
+    return tuple(map(_pack, value)) if kind is tuple and value and type(value[0]) is Site else value
+
+
+def _unpack(value: Any) -> Any:
+    if type(value) is list:
+        kind = _KINDS[value[0]]
+        return kind._make(value[1:] if kind is TracedCall else map(_unpack, value[1:]))
+    if type(value) is dict:
+        return {key: _unpack(part) for key, part in value.items()}
+    has_records = type(value) is tuple and value and type(value[0]) is list
+    return tuple(map(_unpack, value)) if has_records else value
+
+
+def _frame(value: Record | Status) -> bytes:
+    data = marshal.dumps(_pack(value))
     return _FRAME.pack(len(data), zlib.crc32(data)) + data
 
 
 def _unframe(buffer: Any, at: int) -> tuple[Any, int] | None:
     """A value and where it ends, or None if it is only partly written."""
-    length, checksum = _FRAME.unpack_from(buffer, at)
+    length, checksum = _FRAME.unpack_from(buffer, at) if at + _FRAME.size < len(buffer) else (0, 0)
     end = at + _FRAME.size + length
     data = buffer[at + _FRAME.size : end]
-    return (marshal.loads(data), end) if length and zlib.crc32(data) == checksum else None
-
-
-def _record(values: tuple[Any, ...]) -> Call | Refusal | Tally:
-    if len(values) > 1:
-        return Call._make(values)
-    return Tally(_groups(values[0])) if isinstance(values[0], dict) else Refusal(values[0])
-
-
-def _groups(plain: dict[GroupKey, Any]) -> dict[GroupKey, GroupState]:
-    return {key: GroupState._make(state) for key, state in plain.items()}
+    return (_unpack(marshal.loads(data)), end) if length and zlib.crc32(data) == checksum else None
 
 
 class Writer:
@@ -52,6 +67,8 @@ class Writer:
         with open(path, "w+b") as file:
             file.truncate(FILE_BYTES)
             self._map = mmap.mmap(file.fileno(), FILE_BYTES)
+        self._path = path
+        self._all: BinaryIO | None = None
         self._lock = threading.Lock()
         self._written = 0
         if hasattr(os, "register_at_fork"):
@@ -60,10 +77,22 @@ class Writer:
     def _detach(self) -> None:
         """A forked child's calls are not the rank's."""
         self._map, self._lock = mmap.mmap(-1, FILE_BYTES), threading.Lock()
+        self.keep_all(False)
 
-    def append(self, record: tuple[Any, ...]) -> None:
+    def keep_all(self, keeps: bool) -> None:
+        """Whether the records from now on must outlast the ring."""
+        with self._lock:
+            if self._all:
+                self._all.close()
+            self._all = open(f"{self._path}.all", "wb", buffering=0) if keeps else None  # noqa: SIM115
+            if self._all:
+                self._all.seek(self._written)
+
+    def append(self, record: Record) -> None:
         data = _frame(record)
         with self._lock:
+            if self._all and self._all.write(data) != len(data):
+                raise OSError(f"there is no room for the trace in {self._path}.all")
             at = _RING_AT + self._written % _RING_BYTES
             end = at + len(data)
             if end <= FILE_BYTES:
@@ -74,54 +103,53 @@ class Writer:
             self._written += len(data)
             _COUNT.pack_into(self._map, 0, self._written)
 
-    def tally(self, groups: dict[GroupKey, GroupState]) -> None:
-        self.append(({key: tuple(state) for key, state in groups.items()},))
-
     def publish(self, status: Status) -> None:
-        plain = status._asdict()
-        plain["groups"] = {key: tuple(state) for key, state in (status.groups or {}).items()}
-        plain["call"] = status.call and tuple(status.call)
-        data = _frame(tuple(plain.values()))
+        data = _frame(status)
         if _STATUS_AT + len(data) > _RING_AT:
-            data = _frame(tuple(Status()))
+            data = _frame(Status(rank=status.rank))
         self._map[_STATUS_AT : _STATUS_AT + len(data)] = data
 
 
 class Reader:
-    """The controller's end of the file."""
+    """The other end of the file, in any process. Iterating gives the records not yet read."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._map: mmap.mmap | None = None
         self._read = 0
 
-    def news(self) -> News:
-        if not (mapped := self._open()):
-            return News()
-        written = _COUNT.unpack_from(mapped)[0]
-        if written <= self._read:
-            return News()
-        at = _RING_AT + self._read % _RING_BYTES
-        data = mapped[at : at + written - self._read]
-        data += mapped[_RING_AT : _RING_AT + written - self._read - len(data)]
+    def __iter__(self) -> Iterator[Record]:
+        while (batch := self.read()).records:
+            yield from batch.records
+        if batch.lost:
+            raise OSError(f"{self._path} has lost records that were not read in time")
+
+    def read(self) -> Batch:
+        mapped = self._open()
+        if not mapped or (written := _COUNT.unpack_from(mapped)[0]) <= self._read:
+            return Batch()
+        at, length = (
+            _RING_AT + self._read % _RING_BYTES,
+            min(written - self._read, _RING_BYTES // 2),
+        )
+        data = mapped[at : at + length]
+        data += mapped[_RING_AT : _RING_AT + length - len(data)]
         if _COUNT.unpack_from(mapped)[0] - self._read > _RING_BYTES // 2:
             # The writer may have come round while we copied.
-            self._read = written
-            return News(lost=True)
-        news, at = News(), 0
-        while at + _FRAME.size <= len(data) and (found := _unframe(data, at)):
-            values, at = found
-            news.records.append(_record(values))
-        self._read += at
-        return news
+            data = b""
+            with contextlib.suppress(FileNotFoundError), open(f"{self._path}.all", "rb") as file:
+                file.seek(self._read)
+                data = file.read(length)
+        records, at = [], 0
+        while at < _BATCH_BYTES and (found := _unframe(data, at)):
+            record, at = found
+            records.append(record)
+        self._read = self._read + at if records else written
+        return Batch(tuple(records), lost=not records, has_more=self._read < written)
 
     def status(self) -> Status:
-        mapped = self._open()
-        if not (found := mapped and _unframe(mapped, _STATUS_AT)):
-            return Status()
-        status = Status._make(found[0])
-        groups = _groups(status.groups or {})
-        return status._replace(groups=groups, call=status.call and Call._make(status.call))
+        found = (mapped := self._open()) and _unframe(mapped, _STATUS_AT)
+        return found[0] if found else Status()
 
     def close(self) -> None:
         if self._map:
@@ -129,11 +157,8 @@ class Reader:
         self._map = None
 
     def _open(self) -> mmap.mmap | None:
+        # The rank may not have made the file yet, and may never do so.
         if self._map is None:
-            try:
-                with open(self._path, "rb") as file:
-                    self._map = mmap.mmap(file.fileno(), FILE_BYTES, access=mmap.ACCESS_READ)
-            except (OSError, ValueError):
-                # The rank has not made it yet, or never will.
-                return None
+            with contextlib.suppress(OSError, ValueError), open(self._path, "rb") as file:
+                self._map = mmap.mmap(file.fileno(), FILE_BYTES, access=mmap.ACCESS_READ)
         return self._map

@@ -7,14 +7,14 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from .. import garbage
+from .. import gc_pause
 from .._compat import torch_api
-from ..protocol.rules import Conduct, Rule
-from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, Status
+from ..protocol.rules import Rule
+from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, GroupStates, Status
 from ..unpatched import Real
 from . import accesses, hooks, lines, threads
 from .ring import Writer
-from .rules.auditor import Auditor
+from .rules.checker import RuleChecker
 from .tracer import Group, Wait
 
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
@@ -29,25 +29,22 @@ _has_default_group = dist.is_initialized
 class Sampler:
     """A thread in each rank that publishes what the rank is doing, even while it is blocked."""
 
-    def __init__(self, path: str, listener: int) -> None:
+    def __init__(self, path: str) -> None:
         self.tracer = hooks.install()
-        self.tracer.writer = Writer(path)
+        self.tracer.writer, self.tracer.main = Writer(path), Real.thread_id()
         self.finished = False
         """The rank is waiting for the controller."""
-        self.tracer.main = Real.thread_id()
-        self._listener = listener
-        """The runner's other thread in this rank, which makes no call."""
         self._backend_threads: set[threading.Thread] = set()
         self._progress: object = None
         self._still_since = 0.0
         self._samples = self._still_samples = 0
-        Real.start_thread(garbage.repeat_unnoticed, (self._publish,))
+        Real.start_thread(gc_pause.repeat_unnoticed, (self._publish,))
 
     @contextlib.contextmanager
     def joining(self, rank: int, size: int, rules: Collection[Rule]) -> Iterator[None]:
         """Threads that start in here are the backend's, and say nothing about the test."""
         self.tracer.place = (rank, size)
-        self.tracer.auditor = Auditor(rank, rules) if rules else None
+        self.apply_rules(rules)
         if not _has_default_group():
             self.tracer.forget_groups()
         before = set(Real.threads())
@@ -55,24 +52,31 @@ class Sampler:
         now = set(Real.threads())
         self._backend_threads = (self._backend_threads & now) | (now - before)
 
-    def auditing(self) -> contextlib.AbstractContextManager[None]:
+    def apply_rules(self, rules: Collection[Rule]) -> None:
+        self.tracer.checker = RuleChecker(rules, self.tracer.writer.append) if rules else None
+        self.tracer.writer.keep_all(bool(rules))
+
+    def watching_accesses(self) -> contextlib.AbstractContextManager[None]:
         """Around each of the test's phases."""
         return accesses.watched(self.tracer)
 
-    def conduct(self) -> Conduct | None:
-        """Since the last time, if the test is held to rules."""
-        return self.tracer.auditor.take() if self.tracer.auditor else None
-
-    def tally(self) -> None:
-        """Call it as a phase ends."""
+    def end_phase(self) -> None:
+        """Writes the state of each group, by which calls that no peer has matched are found."""
         groups = self._group_states(None, [])
         if any(state.hidden for state in groups.values()):
             groups = self._group_states(None, torch_api.unfinished_collectives())
-        self.tracer.writer.tally(groups)
+        self.tracer.writer.append(GroupStates(groups))
 
-    def halt(self) -> None:
+    def end(self) -> None:
         """A thread that is inside torch as the interpreter ends would abort the process."""
-        garbage.turn.acquire()
+        gc_pause.turn.acquire()
+        self.end_phase()
+        groups = self._group_states(None, [])
+        self.tracer.writer.publish(Status("finished", groups=groups, rank=self._rank))
+
+    @property
+    def _rank(self) -> int | None:
+        return self.tracer.place[0] if self.tracer.place[1] else None
 
     def _publish(self) -> None:
         self._samples += 1
@@ -82,11 +86,11 @@ class Sampler:
             # The rank moved under us, which shows that it is not stuck.
             status = Status()
         clocks = {"sample": self._samples, "clock": Real.monotonic(), "cpu": Real.process_time()}
-        self.tracer.writer.publish(status._replace(**clocks))  # type: ignore[arg-type]
+        self.tracer.writer.publish(status._replace(rank=self._rank, **clocks))  # type: ignore[arg-type]
 
     def _look(self) -> Status:
         frames = sys._current_frames()
-        del frames[Real.thread_id()], frames[self._listener]
+        del frames[Real.thread_id()]
         frame = frames.pop(self.tracer.main)
         finished, waits = self.finished, dict(self.tracer.waits)
         wait = waits.get(self.tracer.main)

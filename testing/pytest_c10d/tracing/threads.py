@@ -1,9 +1,9 @@
 """Tells the threads that might yet make a call from those that cannot."""
 
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal
+from typing import Literal
 
+from .._compat import frames
 from ..protocol.trace import Purpose
 from ..unpatched import Real
 from . import lines
@@ -15,40 +15,12 @@ Role = Literal["housekeeping", "idle", "busy"]
 _HOUSEKEEPING = (
     *("tqdm.", "rich.", "multiprocessing.queues", "multiprocessing.resource_sharer"),
     *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
-    *("tensorboard.", "tensorboardX."),
+    *("tensorboard.", "tensorboardX.", "pytest_c10d.gc_pause"),
 )
-
-Stack = list[FrameType]
-
-
-def _local(stack: Stack, name: str) -> Any:
-    return stack[0].f_locals[name]
-
-
-def _is_in(stack: Stack, function: str) -> bool:
-    return len(stack) > 1 and stack[1].f_code.co_name == function
-
-
-# By a worker's module and function: whether it has nothing to do, and nothing queued.
-_WORKERS: dict[tuple[str, str], Callable[[Stack], bool]] = {
-    ("concurrent.futures.thread", "_worker"): (
-        lambda stack: len(stack) == 1 and _local(stack, "work_queue").empty()
-    ),
-    ("concurrent.futures.process", "run"): (
-        lambda stack: not _local(stack, "self").pending_work_items
-    ),
-    # A pool's open jobs are in the cache, which speaks for its other threads too.
-    ("multiprocessing.pool", "_handle_results"): lambda stack: not _local(stack, "cache"),
-    ("multiprocessing.pool", "_handle_tasks"): lambda stack: True,
-    ("multiprocessing.pool", "_handle_workers"): lambda stack: True,
-    ("multiprocessing.pool", "worker"): lambda stack: len(stack) == 1,
-    ("logging.handlers", "_monitor"): lambda stack: _is_in(stack, "dequeue"),
-    ("loguru._handler", "_queued_writer"): lambda stack: _is_in(stack, "get"),
-}
 
 
 def role_of(innermost: FrameType) -> Role:
-    stack: Stack = []
+    stack: list[FrameType] = []
     frame: FrameType | None = innermost
     while frame is not None:
         if lines.owner_of(frame.f_code.co_filename) == "user":
@@ -61,7 +33,7 @@ def role_of(innermost: FrameType) -> Role:
         return "busy"
     if _module(stack[0]).startswith(_HOUSEKEEPING):
         return "housekeeping"
-    is_idle = _WORKERS.get((_module(stack[0]), stack[0].f_code.co_name))
+    is_idle = frames.IDLE_TESTS.get((_module(stack[0]), stack[0].f_code.co_name))
     return "idle" if is_idle and is_idle(stack) else "busy"
 
 

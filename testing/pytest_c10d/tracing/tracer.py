@@ -6,14 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._compat import torch_api
-from ..protocol.trace import ANY_SOURCE, NEW_GROUP, NOWHERE, POINT_TO_POINT, STORE, Call, GroupKey
-from ..protocol.words import cut
+from .._compat import frames, torch_api
+from ..protocol.text import cut
+from ..protocol.trace import (
+    ANY_SOURCE,
+    NEW_GROUP,
+    NOWHERE,
+    POINT_TO_POINT,
+    STORE,
+    GroupKey,
+    Refusal,
+    TracedCall,
+)
 from ..unpatched import Real
-from . import lines, roster, threads
+from . import group_members, lines, threads
 from .arguments import Reader, own_timeout
 from .ring import Writer
-from .rules.auditor import Auditor
+from .rules.checker import RuleChecker
 
 _MOST_GROUPS = 256
 _MOST_WORKS = 4096
@@ -41,7 +50,7 @@ class Group:
     """It has a backend for the CPU beside another, as "cpu:gloo,cuda:nccl" does."""
     dimension: str = ""
 
-    def would_use_nccl(self, call: Call) -> bool:
+    def would_use_nccl(self, call: TracedCall) -> bool:
         # async_save refuses a group that has no backend for the CPU.
         is_for_objects = "object" in call.name or call.op == "monitored_barrier"
         is_on_the_cpu = call.purpose == "async save" or (self.is_mixed and is_for_objects)
@@ -57,7 +66,7 @@ class Group:
 class Wait:
     """A call or a wait that a thread is inside."""
 
-    call: Call
+    call: TracedCall
     group: Group | None
     timeout: float | None
     """The wait's own, apart from its call's and its group's."""
@@ -81,13 +90,13 @@ class Tracer:
         self.serial = self.taken = 0
         """Of the last call that was begun, and of the last that the backend has taken."""
         self.main = Real.thread_id()
-        self.auditor: Auditor | None = None
+        self.checker: RuleChecker | None = None
         self.place = (0, 0)
-        """This rank's number and world size, as the runner knows them."""
+        """This rank's number and world size. Without a runner, the first default group tells."""
         self._serials = itertools.count(1)
         self._by_id: dict[int, Group] = {}
         self._made: collections.Counter[tuple[tuple[int, ...], str]] = collections.Counter()
-        self._works: dict[int, tuple[weakref.ref[Any], Call, Group | None]] = {}
+        self._works: dict[int, tuple[weakref.ref[Any], TracedCall, Group | None]] = {}
         self._world: Group | None = None
         """The default group, if its members are known."""
         self._unplaced: Callable[[], Group | None] | None = None
@@ -136,8 +145,10 @@ class Tracer:
             if fields["line"] == NOWHERE:
                 fields["line"] = ("", 0, known_as)
         self.serial = fields["serial"] = next(self._serials)
-        call = Call(op, **fields)
-        self.writer.append(tuple(call))
+        call = TracedCall(op, **fields)
+        if self.checker and group and group.would_use_nccl(call):
+            call = self.checker.with_queue_entry(call, self.place[0], arguments)
+        self.writer.append(call)
         is_async = arguments and getattr(arguments[-1], "asyncOp", op != "monitored_barrier")
         self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True, not is_async)
         return wait
@@ -153,19 +164,19 @@ class Tracer:
             del self._works[next(iter(self._works))]
         if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
             self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
-        if self.auditor and wait.group and wait.group.would_use_nccl(wait.call):
+        if self.checker and wait.group and wait.call.entry is not None:
             call = wait.call._replace(group=wait.group.key)
-            return self.auditor.on_call(call, given, work, from_cpp=from_cpp)
+            return self.checker.on_call(call, given, work, from_cpp=from_cpp)
         return work
 
-    def call_of(self, work: Any) -> Call | None:
+    def call_of(self, work: Any) -> TracedCall | None:
         known = self._works.get(id(work))
         return known[1] if known and known[0]() is work else None
 
     def fail_call(self, process_group: Any, wait: Wait) -> None:
-        if self.auditor:
-            self.auditor.on_refusal()
-        self.writer.append((wait.call.serial,))
+        if self.checker:
+            self.checker.on_refusal()
+        self.writer.append(Refusal(wait.call.serial))
         if (group := wait.group) and wait.call.group:
             if group.sequence is None or group.unseen(process_group):
                 group.trusted, group.gave_up = False, True
@@ -183,7 +194,7 @@ class Tracer:
     def begin_store_wait(self, store: Any, arguments: tuple[Any, ...]) -> Wait | None:
         if Real.thread_id() in self.waits:
             return None
-        return self._wait(Call(STORE), None, own_timeout((*arguments[-1:], store)))
+        return self._wait(TracedCall(STORE), None, own_timeout((*arguments[-1:], store)))
 
     def fail_future(self) -> None:
         """A future does not tell which group's call it stands for."""
@@ -194,8 +205,8 @@ class Tracer:
         if raised and wait.group:
             wait.group.trusted, wait.group.gave_up = False, True
         del self.waits[Real.thread_id()]
-        if self.auditor:
-            self.auditor.on_wait(wait.call)
+        if self.checker:
+            self.checker.on_wait(wait.call)
 
     def begin_group(
         self,
@@ -219,7 +230,7 @@ class Tracer:
         else:
             group = None
         if group and (caller := lines.in_c10d("new_group")):
-            group.is_for_the_cpu = str(caller.f_locals["backend"]).lower() in ("gloo", "cpu:gloo")
+            group.is_for_the_cpu = frames.backend_asked_for(caller) in ("gloo", "cpu:gloo")
         dimension = torch_api.mesh_dimension(description)
         if group:
             group.dimension = dimension
@@ -227,7 +238,7 @@ class Tracer:
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
         known_as = group.key if group else None
-        call = Call(
+        call = TracedCall(
             NEW_GROUP,
             known_as,
             name=function,
@@ -237,7 +248,7 @@ class Tracer:
             dimension=dimension,
         )
         if not lines.is_the_runners(line):
-            self.writer.append(tuple(call))
+            self.writer.append(call)
         return self._wait(call, group, None)
 
     def end_group(self, wait: Wait, process_group: Any, *, sees_every_call: bool) -> None:
@@ -260,21 +271,22 @@ class Tracer:
             unseen = group.unseen(process_group)
             group.issued, group.hidden = group.issued + unseen, group.hidden + unseen
             group.sequence, group.destroyed = None, True
-            if self.auditor:
-                self.auditor.complete(lambda flight: flight.communicator[0] == group.key)
+            if self.checker:
+                self.checker.complete(lambda flight: flight.communicator[0] == group.key)
 
     def _begin_world(
         self, name: str, size: int, rank: int, timeout: float | None, store: Any
     ) -> Group | None:
+        self.place = self.place if self.place[1] else (rank, size)
         if (rank, size) == self.place:
             return self._add_group((), name, tuple(range(size)), timeout)
         is_signed = 1 < size <= self.place[1]
         if is_signed:
-            roster.sign(store, rank, self.place[0])
+            group_members.sign(store, rank, self.place[0])
 
         def find() -> Group | None:
             alone = (self.place[0],) if size == 1 else ()
-            members = roster.read(store, size) if is_signed else alone
+            members = group_members.read(store, size) if is_signed else alone
             return self._add_group(members, name, members, timeout) if members else None
 
         self._unplaced = find
@@ -290,7 +302,7 @@ class Tracer:
             self._forget_a_group()
         return group
 
-    def _wait(self, call: Call, group: Group | None, timeout: float | None) -> Wait:
+    def _wait(self, call: TracedCall, group: Group | None, timeout: float | None) -> Wait:
         self.waits[Real.thread_id()] = wait = Wait(call, group, timeout, Real.monotonic(), False)
         return wait
 

@@ -1,1 +1,1 @@
-"""Pure: from the ranks' reports to one verdict, and its words."""
+"""The life of a test as a state machine, from the ranks' reports to its verdict. It does no I/O."""

@@ -1,9 +1,12 @@
-"""What went wrong in a phase, told from what only followed."""
+"""Tells what went wrong in a phase from what only followed from it."""
 
 from dataclasses import dataclass
 
 from ..backends.known_failure import Kind
-from ..protocol.reports import Failure, Finding, PhaseResult, RankResult
+from ..diagnosis.findings import Deadlock, Finding
+from ..protocol.reports import Failure
+from ..protocol.text import alike, name_ranks
+from .results import PhaseResult, Problem, RankResult
 
 
 @dataclass(frozen=True)
@@ -38,33 +41,46 @@ class Silent:
     results: tuple[RankResult, ...]
 
 
-Cause = Raised | Ended | SomeSkipped | Silent | Finding
-_NOBODY_LEFT = Finding(
+Cause = Raised | Ended | SomeSkipped | Silent | Finding | Problem
+_NOBODY_LEFT = Problem(
     "crash", "every rank died or froze on purpose, so none is left to decide the test."
 )
+_KINDS: dict[type, Kind] = {Ended: "crash", Silent: "hang", Deadlock: "hang", SomeSkipped: "error"}
 
 
 def kinds_of(cause: Cause) -> tuple[Kind, ...]:
     if isinstance(cause, Raised):
         return tuple(failure.kind for _, failure in cause.failures)
-    if isinstance(cause, Finding):
+    if isinstance(cause, Problem):
         return (cause.kind,)
-    if isinstance(cause, Ended):
-        return ("crash",)
-    return ("hang",) if isinstance(cause, Silent) else ("error",)
+    return (_KINDS.get(type(cause), "wrong"),)
+
+
+def disagreement(result: PhaseResult) -> Problem | None:
+    """With EXPECTTEST_ACCEPT: a line at which the ranks have different values to write."""
+    places: dict[str, list[tuple[int, str]]] = {}
+    for known in result.ranks:
+        for met in known.report.inline_values if known.report else ():
+            places.setdefault(f"{met.path}:{met.lineno}", []).append((known.rank, met.actual))
+    for place, seen in places.items():
+        if len(values := alike(seen)) > 1:
+            lines = (f"  {name_ranks(ranks)}: {actual!r}" for actual, ranks in values.items())
+            headline = f"cannot accept {place}, because the values there differ"
+            return Problem("wrong", headline, "\n".join(sorted(lines)))
+    return None
 
 
 def blame(phase: PhaseResult) -> tuple[list[Cause], list[RankResult]]:
     """The causes, the first one first, and the ranks that only suffered from them."""
     heard = {result.rank for result in phase.ranks} | phase.absent
     results = [*phase.ranks, *(RankResult(rank) for rank in range(phase.size) if rank not in heard)]
-    is_deserted = sum(how != "exited" for how in phase.departed.values()) == phase.size
+    is_deserted = sum(how in ("died", "froze") for how in phase.departed.values()) == phase.size
     if phase.finding is None and set(map(outcome_of, results)) in ({"passed"}, {"skipped"}, set()):
         return [_NOBODY_LEFT] if is_deserted and not phase.follows_failure else [], []
     causes = _group([(result, _own_failures(result)) for result in results])
     if skipped := tuple(result for result in results if outcome_of(result) == "skipped"):
         causes.append(SomeSkipped(skipped))
-    is_deadlock = phase.finding is not None and phase.finding.kind == "hang"
+    is_deadlock = isinstance(phase.finding, Deadlock)
     if phase.finding:
         # A mismatch explains the wrong values and aborts that follow it, but not an exception
         # that sent a rank into its clean-up.
@@ -112,7 +128,7 @@ def _is_unwinding(cause: Cause) -> bool:
 def _ranks_of(cause: Cause) -> tuple[int, ...]:
     if isinstance(cause, Raised):
         return cause.ranks
-    return () if isinstance(cause, Finding) else tuple(result.rank for result in cause.results)
+    return tuple(result.rank for result in getattr(cause, "results", ()))
 
 
 def _group(results: list[tuple[RankResult, tuple[Failure, ...]]]) -> list[Cause]:

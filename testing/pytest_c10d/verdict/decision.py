@@ -1,16 +1,17 @@
-"""The one place where a phase is decided."""
+"""Weighs what went wrong in a phase against what the test expects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..backends.known_failure import Kind, KnownFailure
-from ..protocol.reports import Finding, PhaseResult, RankResult
 from .causes import Cause, Raised, blame, kinds_of, outcome_of
+from .results import PhaseResult, RankResult
 
 FIXED = "[XPASS(strict)]"
 """How pytest begins the report of a test that passed, and was strictly expected to fail."""
 _KNOWN = "known failure: "
+_WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ def decide(result: PhaseResult, expected: Expected) -> Verdict:
         # A defect excuses the test, not a backend that cannot even start.
         expected = Expected()
     causes, consequences = blame(result)
+    if "failed" in result.departed.values():
+        # torch raises for that exit in the test, which may expect it. The causes only explain it.
+        return Verdict("passed", result, causes, consequences)
     if causes:
         return _weigh(Verdict("failed", result, causes, consequences), expected)
     if {outcome_of(known) for known in result.ranks} == {"skipped"}:
@@ -57,9 +61,14 @@ def decide(result: PhaseResult, expected: Expected) -> Verdict:
     return _weigh_pass(result, expected) if result.phase == "call" else Verdict("passed", result)
 
 
-def is_lost(so_far: PhaseResult, expected: Expected) -> bool:
-    """Whether a phase that is still running fails, whatever its other ranks report."""
-    return decide(so_far, expected).outcome == "failed"
+def refusal(message: str) -> Verdict:
+    """A failure that is no rank's, and that no xfail mark may excuse."""
+    return Verdict("failed", PhaseResult("start", 0), reason=message)
+
+
+def worst(verdicts: Iterable[Verdict | None]) -> Verdict:
+    """The one that stands for several phases: of the worst outcome, the first."""
+    return min(filter(None, verdicts), key=lambda one: _WORST_FIRST.index(one.outcome))
 
 
 def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
@@ -119,5 +128,5 @@ def _excuse(cause: Cause, expected: Expected) -> str | None:
     if isinstance(cause, Raised):
         reasons = [f.expected if f.kind != "crash" else None for _, f in cause.failures]
         return None if None in reasons else reasons[0]
-    is_mismatch = isinstance(cause, Finding) and cause.kind == "wrong"
+    is_mismatch = kinds_of(cause) == ("wrong",)
     return expected.xfail_reason if is_mismatch and expected.any_exception else None

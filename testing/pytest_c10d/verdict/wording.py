@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..protocol.reports import Finding, PhaseResult, RankResult
-from ..protocol.words import name_ranks
+from ..diagnosis.findings import Finding
+from ..diagnosis.wording import describe
+from ..protocol.text import alike, name_ranks
 from .causes import Cause, Ended, Raised, SomeSkipped
 from .decision import Verdict
+from .notes import notes_on
+from .results import PhaseResult, Problem, RankResult
 
 _DOING = {
     "start": "while starting",
@@ -24,7 +27,11 @@ def explain(verdict: Verdict) -> tuple[str, list[Any]]:
     parts = [part for _, several in told for part in several]
     if verdict.consequences:
         parts.append(_consequences(verdict.consequences))
-    parts += [*verdict.notes, verdict.reason if verdict.outcome == "failed" else ""]
+    parts += [
+        *notes_on(verdict),
+        *verdict.notes,
+        verdict.reason if verdict.outcome == "failed" else "",
+    ]
     return told[0][0] if told else verdict.reason, list(filter(None, parts))
 
 
@@ -33,6 +40,8 @@ def _tell(cause: Cause, phase: PhaseResult) -> tuple[str, list[Any]]:
     if isinstance(cause, Raised):
         return _raised(cause, doing)
     if isinstance(cause, Finding):
+        return _text(*describe(cause))
+    if isinstance(cause, Problem):
         return _text(cause.headline, cause.detail)
     who = name_ranks(result.rank for result in cause.results)
     if isinstance(cause, Ended):
@@ -72,38 +81,31 @@ def _raised(cause: Raised, doing: str) -> tuple[str, list[Any]]:
     parts = [f"{heading}:", shown.traceback or shown.message]
     if shown.whole_in:
         parts.append(f"That was cut; the whole is in {shown.whole_in}")
-    others: dict[str, list[int]] = {}
-    for rank, failure in cause.failures:
-        if failure.message != shown.message:
-            others.setdefault(failure.message, []).append(rank)
-    if others:
+    if others := alike((n, it.message) for n, it in cause.failures if it.message != shown.message):
         lines = (f"  {name_ranks(ranks)}: {_indent(text)}" for text, ranks in others.items())
         parts.append("\n".join(["With other values on:", *lines]))
     return f"{who}: {shown.message}", parts
 
 
 def _stacks(results: Iterable[RankResult]) -> str:
-    alike: dict[str, list[int]] = {}
-    for result in results:
-        alike.setdefault(result.stack, []).append(result.rank)
     return "\n\n".join(
         f"Stack of {name_ranks(ranks)}:\n{stack}"
         if stack
         else f"{name_ranks(ranks)} left no stack."
-        for stack, ranks in alike.items()
+        for stack, ranks in alike((result.rank, result.stack) for result in results).items()
     )
 
 
 def _consequences(results: Iterable[RankResult]) -> str:
-    alike: dict[str, list[int]] = {}
-    for result in results:
+    def fate(result: RankResult) -> str:
         if result.report and result.report.failures:
-            what = result.report.failures[0].message.partition("\n")[0]
-        else:
-            what = "was still busy, and was stopped"
-        alike.setdefault(what, []).append(result.rank)
-    lines = (f"  {name_ranks(ranks)}: {what}" for what, ranks in alike.items())
-    return "\n".join(["As a consequence:", *lines])
+            return result.report.failures[0].message.partition("\n")[0]
+        return "was still busy, and was stopped"
+
+    fates = alike((result.rank, fate(result)) for result in results)
+    return "\n".join(
+        ["As a consequence:", *(f"  {name_ranks(r)}: {it}" for it, r in fates.items())]
+    )
 
 
 def _indent(text: str) -> str:

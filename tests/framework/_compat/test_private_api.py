@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 
 import pytest_c10d
-from pytest_c10d._compat import pytest_api, python_api, torch_api
+from pytest_c10d._compat import patches, pytest_api, python_api, torch_api
 
 
 def test_the_public_names():
@@ -72,7 +72,7 @@ def test_torch_internals():
     assert torch_api.group_timeout(group) == 30 * 60
     assert callable(torch_api.future_class().wait)
     seen = []
-    torch_api.watch_group_making(lambda *given: given[1:4], lambda *ended: seen.append(ended))
+    patches.watch_group_making(lambda *given: given[1:4], lambda *ended: seen.append(ended))
     made = dist.new_group([0])
     assert seen == [(([0], 1, 0), made)]
     torch_api.hide_from_dynamo(lambda: None)
@@ -107,7 +107,7 @@ def test_unfinished_collectives(world):
     import torch
     import torch.distributed as dist
 
-    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace") or torch.__version__ < "2.11":
+    if torch.__version__ < "2.11":
         pytest.skip("this release's gloo has no Flight Recorder")
     if world.rank == 1:
         world.store.wait(["looked"])
@@ -160,6 +160,6 @@ def test_gloo_on_loopback_loses_no_argument(world, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         patch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-        torch_api.keep_gloo_on_loopback()
+        patches.keep_gloo_on_loopback()
     made = c10d._new_process_group_helper(world.store, 0, 1, timedelta(seconds=60), _threads=3)
     assert made.options._threads == 3

@@ -120,11 +120,11 @@ def test_threads_at_import_make_ranks_spawn(project):
         import pytest, torch
 
         torch.set_num_threads(2)
-        BIG = torch.ones(2000, 2000).exp().sum()
+        BIG = torch.ones(2000, 2000).mul(2).sum()
 
         @pytest.mark.ranks(2)
         def test_it():
-            assert torch.ones(2000, 2000).exp().sum() == BIG
+            assert torch.ones(2000, 2000).mul(2).sum() == BIG
         """,
     )
     run = project.run()
@@ -140,7 +140,7 @@ def test_the_template_learns_imports_and_gives_early_variables_a_template(projec
         """
         import sys, pytest, torch
 
-        BIG = torch.ones(2000, 2000).exp().sum()
+        BIG = torch.ones(2000, 2000).mul(2).sum()
         pytestmark = pytest.mark.ranks(1)
 
         def test_first():

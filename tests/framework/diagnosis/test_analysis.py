@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import pytest
 
 from pytest_c10d.diagnosis import deadlock, wording
-from pytest_c10d.diagnosis.ledger import Ledger
-from pytest_c10d.protocol.trace import Call, GroupState, Refusal, Status
+from pytest_c10d.diagnosis.call_log import CallLog
+from pytest_c10d.diagnosis.findings import Deadlock
+from pytest_c10d.protocol.trace import GroupState, Refusal, Status, TracedCall
 
 SEEDS = range(400)
 
@@ -93,7 +94,7 @@ class Simulation:
     def __init__(self, programs, groups):
         self.programs = [collections.deque(program) for program in programs]
         self.groups = groups
-        self.ledger = Ledger(len(programs))
+        self.log = CallLog(len(programs))
         self.queues = collections.defaultdict(list)
         self.issued = [{} for _ in programs]
         self.made = [[] for _ in programs]
@@ -128,11 +129,11 @@ class Simulation:
             return
         if step.members:
             making = (key_of(()), str(len(self.made[rank])), step.members)
-            self.ledger.add(rank, Call("new_group", making=making))
+            self.log.add(rank, TracedCall("new_group", making=making))
             self.made[rank].append(step.members)
             return
         queue = self.queue(rank, step)
-        call = Call(
+        call = TracedCall(
             step.op,
             key_of(step.group),
             len(step.group),
@@ -149,7 +150,7 @@ class Simulation:
         self.issued[rank][step.label] = (step, len(queue), call)
         queue.append(step)
         if not step.from_cpp:
-            self.ledger.add(rank, call)
+            self.log.add(rank, call)
 
     def state(self, rank, group):
         queue = self.queues[rank, group]
@@ -194,9 +195,9 @@ class Simulation:
         while True:
             ranks = range(len(self.programs))
             movable = [rank for rank in ranks if self.can_move(rank)]
-            self.ledger.settle()
+            self.log.settle()
             self.statuses = [self.status(rank) for rank in ranks]
-            yield deadlock.find(self.ledger, self.statuses, 100), bool(movable)
+            yield deadlock.find(self.log, self.statuses, 100), bool(movable)
             if not movable:
                 return
             self.move(chance.choice(movable))
@@ -219,8 +220,8 @@ def test_correct_programs_never_raise_an_alarm(with_cpp):
                     seed
                 )
                 assert not (stuck and all(one.proven for one in stuck)), seed
-                assert simulation.ledger.mismatch is None, seed
-                assert not simulation.ledger.oversized, seed
+                assert simulation.log.mismatch is None, seed
+                assert not simulation.log.oversized, seed
             assert not any(simulation.programs), seed
 
 
@@ -233,19 +234,20 @@ def test_spoilt_programs_are_flagged_exactly_when_stuck_or_mismatched():
         simulation = Simulation(programs, groups)
         for stuck, can_move in simulation.run(chance):
             mismatched = simulation.is_mismatched()
-            assert (simulation.ledger.mismatch is not None) == mismatched, seed
+            assert (simulation.log.mismatch is not None) == mismatched, seed
             assert not (stuck and can_move and not mismatched), seed
         is_stuck = any(simulation.programs)
         assert bool(stuck) == is_stuck or mismatched, seed
         if stuck:
-            told = wording.deadlock(stuck, simulation.statuses, simulation.ledger)
-            assert told.headline.startswith("deadlock: ")
+            log = simulation.log
+            found = Deadlock(stuck, simulation.statuses, log.found_mismatch(), log.history())
+            assert wording.describe(found)[0].startswith("deadlock: ")
         seen[is_stuck, mismatched] += 1
         is_oversized = any(a.size < b.size for a, b in simulation.transfers())
-        assert bool(simulation.ledger.oversized) == is_oversized, seed
+        assert bool(simulation.log.oversized) == is_oversized, seed
         seen["oversized"] += is_oversized
-        if found := simulation.ledger.mismatch:
-            assert wording.mismatch(found, simulation.ledger).headline.startswith("mismatch in ")
+        if found := simulation.log.found_mismatch():
+            assert wording.describe(found)[0].startswith("mismatch in ")
             seen[found.aspect, next(iter(found.calls.values())).tag is not None] += 1
     assert all(seen[it] for it in ["oversized", ("making", False), ("dtype", True), ("size", True)])
     assert min(seen[case] for case in [(True, True), (True, False), (False, True)]) > 20
@@ -253,20 +255,20 @@ def test_spoilt_programs_are_flagged_exactly_when_stuck_or_mismatched():
 
 def test_a_wait_that_times_out_before_the_deadline_is_no_deadlock():
     group = key_of((0, 1))
-    call = Call("barrier", group, 2, 0)
+    call = TracedCall("barrier", group, 2, 0)
     statuses = [
         Status("waiting", call=call, gives_up_in=5, groups={group: GroupState((0, 1), 1)}),
         Status("finished", groups={group: GroupState((0, 1), 0)}),
     ]
-    assert not deadlock.find(Ledger(2), statuses, seconds_left=6)
-    assert deadlock.find(Ledger(2), statuses, seconds_left=4)
+    assert not deadlock.find(CallLog(2), statuses, seconds_left=6)
+    assert deadlock.find(CallLog(2), statuses, seconds_left=4)
 
 
 def test_a_refused_call_is_not_compared():
-    ledger, group = Ledger(2), key_of((0, 1))
-    ledger.add(0, Call("all_gather", group, 2, 0, serial=1))
-    ledger.add(1, Call("barrier", group, 2, 0, serial=1))
-    ledger.add(0, Refusal(1))
-    ledger.add(0, Call("barrier", group, 2, 0, serial=2))
-    ledger.settle()
-    assert ledger.mismatch is None
+    log, group = CallLog(2), key_of((0, 1))
+    log.add(0, TracedCall("all_gather", group, 2, 0, serial=1))
+    log.add(1, TracedCall("barrier", group, 2, 0, serial=1))
+    log.add(0, Refusal(1))
+    log.add(0, TracedCall("barrier", group, 2, 0, serial=2))
+    log.settle()
+    assert log.mismatch is None

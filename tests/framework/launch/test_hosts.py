@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from pytest_c10d.launch.torchrun import door
+from pytest_c10d.launch.torchrun import handshake
 from pytest_c10d.launch.torchrun.leader import Leader, RemoteHost
 from pytest_c10d.launch.torchrun.link import HEARTBEAT, Link
 from pytest_c10d.protocol.hosts import Answer, Hello, Position
@@ -38,7 +38,7 @@ def test_the_ranks_of_a_host_share_one_folder(monkeypatch, tmp_path):
         ours = [Link(server.accept()[0]) for _ in range(3)]
     for rank, link in enumerate(theirs, 1):
         link.send(Hello(Position(rank, rank % 2, rank // 2, 2), "name", f"folder {rank}"))
-    monkeypatch.setattr(door, "accept", lambda launch, seconds: iter(ours))
+    monkeypatch.setattr(handshake, "accept", lambda launch, seconds: iter(ours))
     Leader(types.SimpleNamespace(position=Position(0, 0, 0, 2)), 60, tmp_path).welcome(0, {})
     told = [link.connection.recv().args[0] for link in theirs]
     assert told == [str(tmp_path), "folder 2", "folder 2"]

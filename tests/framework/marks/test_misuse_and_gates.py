@@ -78,7 +78,7 @@ def test_no_rank_was_started_for_any_of_those(run, misused):
         ("--c10d-start=thread", "choose from auto, fork, spawn"),
         ("-oc10d_isolation=all", "choose from process, group, none"),
         ("--c10d-timeout=nan", "a number of seconds above 0"),
-        ("--c10d-backend=glue", "unknown backend 'glue'; choose from gloo"),
+        ("--c10d-backend=glue", "unknown backend 'glue'; choose from"),
         ("--c10d-backend=no_such:THING", "cannot load 'no_such:THING'"),
         ("--c10d-require=nccl=1000", "--c10d-require nccl: "),
     ],

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pytest_c10d import garbage
+from pytest_c10d import gc_pause
 
 
 class Recorder:
@@ -34,8 +34,8 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Spares each of these many runs half a second of importing torch and of leaving."""
-    has_paused = garbage.pause()
+    has_paused = gc_pause.pause()
     try:
         return (yield)
     finally:
-        garbage.freeze_and_resume(has_paused)
+        gc_pause.freeze_and_resume(has_paused)

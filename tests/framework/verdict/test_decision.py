@@ -5,8 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_c10d import KnownFailure
-from pytest_c10d.protocol.reports import Exited, Failure, Finding, PhaseResult, RankResult, Report
+from pytest_c10d.diagnosis.findings import Deadlock, History, Mismatch
+from pytest_c10d.protocol.reports import Exited, Failure, Report
+from pytest_c10d.protocol.trace import TracedCall
 from pytest_c10d.verdict.decision import Expected, decide
+from pytest_c10d.verdict.results import PhaseResult, RankResult
 from pytest_c10d.verdict.wording import explain
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -34,7 +37,8 @@ STATES = {
     "missing": None,
 }
 worlds = st.lists(st.sampled_from(sorted(STATES)), min_size=1, max_size=6)
-findings = st.sampled_from([None, Finding("hang", "deadlock"), Finding("wrong", "mismatch")])
+MISMATCH = Mismatch("op", {n: TracedCall(op, ((), "0", 0), 2, 0) for n, op in enumerate("ab")})
+findings = st.sampled_from([None, MISMATCH, Deadlock((), (), MISMATCH, History())])
 
 
 def phase(states, finding=None):

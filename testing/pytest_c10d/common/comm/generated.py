@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_c10d import World
-from pytest_c10d.marks import expectations
+from pytest_c10d.marks import known_failures
 
 from .kit.call import OPERATIONS
 from .kit.marks import selected_by
@@ -22,7 +22,7 @@ class GeneratedTests:
         self, world: World, request: pytest.FixtureRequest, seed: int
     ) -> None:
         """Every call of a random program is right. `c10d-test fuzz` shrinks one that fails."""
-        scope = Scope(world.backend, expectations.entries_for(request.node, None))
+        scope = Scope(world.backend, known_failures.entries_for(request.node, None))
         program = drawing.draw(seed, world.size, STEPS, scope)
         if not program.steps:
             Party(world).end_unsupported("operation")

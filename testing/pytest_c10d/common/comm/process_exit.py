@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pytest_c10d import World
-from pytest_c10d._compat.torch_api import keep_gloo_on_loopback
+from pytest_c10d._compat.patches import keep_gloo_on_loopback
 
 from .. import pickling
 from ..timeout.calls import select_device

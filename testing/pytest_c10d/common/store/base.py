@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from pytest_c10d import Backend, KnownFailure, World
-from pytest_c10d.marks.gates import skip_unsupported
+from pytest_c10d.marks.gates import unsupported
 
 from . import features
 from .team import Team
@@ -54,7 +54,7 @@ class StoreTests:
         __tracebackhide__ = True
         for feature in needed:
             if not self._has(feature):
-                skip_unsupported(f"this store has no {feature}")
+                raise unsupported(f"this store has no {feature}")
 
 
 def check_value(what: str, got: object, wanted: bytes) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from ..blocking import Call
+from ..blocking import BackgroundCall
 from .base import LONG, SHORT, StoreTests, check_usable, three_users
 from .team import Team, User
 from .values import ODD_VALUES
@@ -24,7 +24,7 @@ class QueueTests(StoreTests):
             store.queue_push("queue2", "other")
             assert store.queue_len("queue") == length
         assert store.check(["queue"])
-        Call("wait for a queue that has items", partial(store.wait, ["queue"])).result()
+        BackgroundCall("wait for a queue that has items", partial(store.wait, ["queue"])).result()
         assert [store.queue_pop("queue") for _ in values] == values
         assert (store.queue_len("queue"), store.queue_len("queue2")) == (0, len(values))
         assert not store.check(["queue"])
@@ -33,9 +33,11 @@ class QueueTests(StoreTests):
         """A pop that may not block raises QueueEmptyError, and one that may times out."""
         self._need("queues")
         pop = partial(store.queue_pop, "queue", block=False)
-        assert isinstance(Call("queue_pop(block=False)", pop).error(), dist.QueueEmptyError)
+        assert isinstance(
+            BackgroundCall("queue_pop(block=False)", pop).error(), dist.QueueEmptyError
+        )
         store.set_timeout(timedelta(seconds=SHORT))
-        Call("queue_pop", partial(store.queue_pop, "queue")).times_out(SHORT)
+        BackgroundCall("queue_pop", partial(store.queue_pop, "queue")).times_out(SHORT)
         store.set_timeout(LONG)
         store.queue_push("queue", "kept")
         assert pop() == b"kept"
@@ -52,11 +54,13 @@ class QueueTests(StoreTests):
                 user.meet("blocked")
                 store.queue_push("ask", "a")
                 store.queue_push("ask", "b")
-                answers = [Call("queue_pop", partial(store.queue_pop, "answer")).result()]
-                answers.append(Call("queue_pop", partial(store.queue_pop, "answer")).result())
+                answers = [BackgroundCall("queue_pop", partial(store.queue_pop, "answer")).result()]
+                answers.append(
+                    BackgroundCall("queue_pop", partial(store.queue_pop, "answer")).result()
+                )
                 assert sorted(answers) == [b"A", b"B"]
                 return
-            call = Call("queue_pop", partial(store.queue_pop, "ask"))
+            call = BackgroundCall("queue_pop", partial(store.queue_pop, "ask"))
             call.check_blocked("the queue is empty")
             user.meet("blocked")
             store.queue_push("answer", call.result().upper())

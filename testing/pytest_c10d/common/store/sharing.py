@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from pytest_c10d import World
 
-from ..blocking import Call
+from ..blocking import BackgroundCall
 from .base import LONG, StoreTests, check_value, three_users
 from .team import Team, User, run_threads
 
@@ -50,7 +50,7 @@ class SharingTests(StoreTests):
                 user.store.set("key", "value")
             user.meet("written")
             if user.index != 0:
-                assert Call("get", lambda: user.store.get("key")).result() == b"value"
+                assert BackgroundCall("get", lambda: user.store.get("key")).result() == b"value"
             user.meet("read")
 
         team.run(script)
@@ -124,9 +124,9 @@ class SharingTests(StoreTests):
         def script(user: User) -> None:
             assert user.store.get("before") == b"1"
             if user.index == 0:
-                waiting = Call("get on a clone", lambda: user.store.get("after"))
+                waiting = BackgroundCall("get on a clone", lambda: user.store.get("after"))
                 waiting.check_blocked("the key is missing")
-                Call("set on the original", lambda: store.set("after", "2")).result()
+                BackgroundCall("set on the original", lambda: store.set("after", "2")).result()
                 assert waiting.result() == b"2"
             _race_to_add(user)
 

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_c10d import World
 
 from .. import peers
-from ..blocking import Call
+from ..blocking import BackgroundCall
 
 _LEAST_TURNS = 30
 _RACE_SECONDS = 0.1
@@ -77,7 +77,7 @@ class Team:
 def run_threads(script: Callable[[User], None], world: World, stores: list[Any]) -> None:
     __tracebackhide__ = True
     users = [User(index, store, world) for index, store in enumerate(stores)]
-    running = [Call(f"user {user.index}", partial(script, user)) for user in users]
+    running = [BackgroundCall(f"user {user.index}", partial(script, user)) for user in users]
     # Whichever ends first, since the others may be waiting for one that has failed.
     while running:
         for call in [call for call in running if call.ends_within(0)]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..blocking import Call
+from ..blocking import BackgroundCall
 from . import features
 from .base import StoreTests, check_usable, check_value
 
@@ -72,7 +72,7 @@ class ValueTests(StoreTests):
         store.set("a", "1")
         store.add("b", 0)
         for keys in ([], ["a"], ["b", "a"], ["a", "a"], ["c"], ["a", "c"], ["c", "a"], ["c"]):
-            found = Call(f"check({keys})", partial(store.check, keys)).result()
+            found = BackgroundCall(f"check({keys})", partial(store.check, keys)).result()
             assert found is ("c" not in keys), f"check({keys})"
 
     def test_add(self, store: Any) -> None:
@@ -87,7 +87,7 @@ class ValueTests(StoreTests):
     def test_add_to_text(self, store: Any) -> None:
         """add to a value that is no number raises, and harms neither the value nor the store."""
         store.set("key", "text")
-        Call("add to a text value", lambda: store.add("key", 1)).error()
+        BackgroundCall("add to a text value", lambda: store.add("key", 1)).error()
         assert store.get("key") == b"text"
         check_usable(store)
 
@@ -209,7 +209,7 @@ class ValueTests(StoreTests):
         assert wrapped.add("counter", 2**40) == 2**40
         assert wrapped.check(["key", "counter"])
         assert not wrapped.check(["missing"])
-        Call("wait for present keys", lambda: wrapped.wait(["key", "counter"])).result()
+        BackgroundCall("wait for present keys", lambda: wrapped.wait(["key", "counter"])).result()
         if self._has("num_keys"):
             assert wrapped.num_keys() == store.num_keys()
         if self._has("delete_key"):
@@ -222,5 +222,5 @@ class ValueTests(StoreTests):
             if not self._has(feature):
                 store.set("probe", "1")
                 what = f"{feature}, which is declared unsupported,"
-                Call(what, partial(probe, store)).error()
+                BackgroundCall(what, partial(probe, store)).error()
         check_usable(store)

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from ..blocking import Call
+from ..blocking import BackgroundCall
 from .base import LONG, SHORT, StoreTests, check_usable, three_users
 from .team import Team, User
 
@@ -35,9 +35,9 @@ class WaitingTests(StoreTests):
                 user.meet("written")
                 return
             if user.index == 1:
-                call = Call("wait", partial(user.store.wait, ["key"]))
+                call = BackgroundCall("wait", partial(user.store.wait, ["key"]))
             else:
-                call = Call("get", partial(user.store.get, "key"))
+                call = BackgroundCall("get", partial(user.store.get, "key"))
             call.check_blocked("the key is missing")
             user.meet("blocked")
             user.meet("written")
@@ -56,9 +56,9 @@ class WaitingTests(StoreTests):
             user.meet("begin")
             call = None
             if user.index == 1:
-                call = Call("wait", partial(user.store.wait, keys, LONG))
+                call = BackgroundCall("wait", partial(user.store.wait, keys, LONG))
             elif user.index == 2 and self._has("multi_get"):
-                call = Call("multi_get", partial(user.store.multi_get, keys))
+                call = BackgroundCall("multi_get", partial(user.store.multi_get, keys))
             for written in (["third", "first", "first", "last2"], ["last"]):
                 if call:
                     call.check_blocked("a key is missing")
@@ -85,11 +85,11 @@ class WaitingTests(StoreTests):
             store.set_timeout(timedelta(seconds=SHORT))
             assert store.timeout == timedelta(seconds=SHORT)
             if user.index == 1:
-                Call("wait", partial(store.wait, ["missing"])).times_out(SHORT)
+                BackgroundCall("wait", partial(store.wait, ["missing"])).times_out(SHORT)
             elif user.index == 2 and self._has("multi_get"):
-                Call("multi_get", partial(store.multi_get, ["missing"])).times_out(SHORT)
+                BackgroundCall("multi_get", partial(store.multi_get, ["missing"])).times_out(SHORT)
             else:
-                Call("get", partial(store.get, "missing")).times_out(SHORT)
+                BackgroundCall("get", partial(store.get, "missing")).times_out(SHORT)
             user.meet("given up")
             store.set_timeout(LONG)
             assert not store.check(["missing"])
@@ -106,14 +106,14 @@ class WaitingTests(StoreTests):
             store.set("present", "1")
             keys = [["late"], ["present", "late"], ["late", "present"]][user.index]
             wait = partial(store.wait, keys, timedelta(seconds=SHORT))
-            Call(f"wait({keys})", wait).times_out(SHORT)
+            BackgroundCall(f"wait({keys})", wait).times_out(SHORT)
             user.meet("given up")
             assert store.timeout == LONG
             if user.index == 0:
                 store.set("late", "1")
             user.meet("written")
             check_usable(store, f"user{user.index}")
-            Call("wait for present keys", partial(store.wait, keys, LONG)).result()
+            BackgroundCall("wait for present keys", partial(store.wait, keys, LONG)).result()
 
         team.run(script)
 
@@ -126,11 +126,11 @@ class WaitingTests(StoreTests):
             for late in (0, 2):
                 barrier = partial(user.store.barrier, f"barrier{late}", 3)
                 if user.index != late:
-                    call = Call("barrier", barrier)
+                    call = BackgroundCall("barrier", barrier)
                     call.check_blocked("one user has not come")
                 user.meet(f"blocked without {late}")
                 if user.index == late:
-                    call = Call("barrier", barrier)
+                    call = BackgroundCall("barrier", barrier)
                 call.result()
 
         team.run(script)
@@ -138,14 +138,16 @@ class WaitingTests(StoreTests):
     def test_barrier_with_a_timeout(self, store: Any) -> None:
         """Its own timeout ends a barrier."""
         self._need_barrier()
-        Call("barrier", partial(store.barrier, "key", 2, timedelta(seconds=SHORT))).times_out(SHORT)
+        BackgroundCall(
+            "barrier", partial(store.barrier, "key", 2, timedelta(seconds=SHORT))
+        ).times_out(SHORT)
         check_usable(store)
 
     def test_barrier_with_the_stores_timeout(self, store: Any) -> None:
         """A barrier that is given no timeout has the store's."""
         self._need_barrier()
         store.set_timeout(timedelta(seconds=SHORT))
-        Call("barrier", partial(store.barrier, "key", 2)).times_out(SHORT)
+        BackgroundCall("barrier", partial(store.barrier, "key", 2)).times_out(SHORT)
 
     def _need_barrier(self) -> None:
         self._need("barrier")

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import Backend, World, skip_if_win32
-from pytest_c10d.marks.gates import skip_unsupported
+from pytest_c10d.marks.gates import unsupported
 
 from .. import loopback
-from ..blocking import Call
+from ..blocking import BackgroundCall
 from ..peers import meet
 from . import scenarios
 from .stall import check_stall
@@ -46,7 +46,7 @@ class AbstractTimeoutTest:
         """The timeout of init_process_group bounds a read from the store that it makes."""
         backend, timeout = world.backend, 0.3
         if backend.init:
-            skip_unsupported(f"{backend} is not made by init_process_group")
+            raise unsupported(f"{backend} is not made by init_process_group")
         url = loopback.file_url(world.shared_dir / "rendezvous")
         if scheme == "tcp":
             # init_process_group joins this server, where its own would listen on every interface.
@@ -61,7 +61,7 @@ class AbstractTimeoutTest:
             pg_options=backend.options() if backend.options else None,
         )
         store = dist.distributed_c10d._get_default_store()
-        Call("get of a missing key", partial(store.get, "missing")).times_out(timeout)
+        BackgroundCall("get of a missing key", partial(store.get, "missing")).times_out(timeout)
 
     @pytest.mark.ranks(3)
     @needs("group_timeout", "all_reduce")
@@ -93,7 +93,7 @@ class AbstractTimeoutTest:
         """Work.wait(timeout) returns if the peer comes, and gives up if it does not."""
         names = [name for name in _FAMILIES[family] if world.backend.supports(name)]
         if not names:
-            skip_unsupported(f"{world.backend} has no {' or '.join(_FAMILIES[family])}")
+            raise unsupported(f"{world.backend} has no {' or '.join(_FAMILIES[family])}")
         if not world.backend.supports("subgroups"):
             names = names[:1]
         check_stall(world, partial(scenarios.wait_with_timeout, names), absent=1)
@@ -135,7 +135,7 @@ class AbstractTimeoutTest:
         meet(world, "ready")
         if world.rank != 2:
             barrier = partial(dist.monitored_barrier, timeout=timedelta(seconds=timeout))
-            error = Call("monitored_barrier", barrier).times_out(timeout, since=since)
+            error = BackgroundCall("monitored_barrier", barrier).times_out(timeout, since=since)
             if world.rank == 0:
                 assert re.search(r"(?i)\branks?\W+2\b", str(error)), "the error must name rank 2"
         meet(world, "over")

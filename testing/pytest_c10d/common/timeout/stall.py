@@ -12,7 +12,7 @@ import pytest
 
 from pytest_c10d import World
 
-from ..blocking import Call, check_not_early
+from ..blocking import BackgroundCall, check_not_early
 from ..peers import PATIENCE, meet, share
 from . import calls
 from .stand_in import StandIn, stand_in
@@ -82,12 +82,14 @@ def _together(world: World, staying: list[int], make_up: Stall | None = None) ->
         share(world, "over", among=staying)
 
 
-def _start_calls(world: World, stall: Stall) -> list[Call[object]]:
+def _start_calls(world: World, stall: Stall) -> list[BackgroundCall[object]]:
     def on_device(function: Callable[[], object]) -> object:
         calls.select_device(world)
         return function()
 
-    return [Call(what, functools.partial(on_device, one)) for what, one in stall.calls.items()]
+    return [
+        BackgroundCall(what, functools.partial(on_device, one)) for what, one in stall.calls.items()
+    ]
 
 
 def _check_calls(world: World, stall: Stall, since: float | None) -> None:

@@ -1,1 +1,1 @@
-"""Pure: replays the ranks' calls as NCCL would run them, and words what breaks its rules."""
+"""Replays the ranks' calls as NCCL would run them, to find what breaks its rules."""

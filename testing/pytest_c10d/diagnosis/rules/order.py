@@ -2,21 +2,23 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
 from typing import get_args
 
-from ...protocol.rules import Breach, Communicator, Event, Issued, Model, Rule, Witness
-from ...protocol.trace import ANY_SOURCE, Call, GroupKey
-from ...protocol.words import name_ranks
+from ...protocol.rules import Model, Rule
+from ...protocol.text import name_ranks
+from ...protocol.trace import Communicator, Site, TracedCall, Violation
 from ..tables import name_group
 from . import queues
-from .queues import Entry, Half, Luck
+from .queues import Entry, Half, Overlap
+
+Found = tuple[Model | None, Violation]
+"""A violation, and the model on which it was found, if it takes one."""
 
 _ONLY_IF = {
-    Luck.BUFFERED: "",
-    Luck.SIDE_BY_SIDE: "once a message is too large for NCCL's buffers",
-    Luck.WORST: "when the GPU does not run the calls side by side",
+    Overlap.BUFFERED: "",
+    Overlap.SIDE_BY_SIDE: "once a message is too large for NCCL's buffers",
+    Overlap.NONE: "when the GPU does not run the calls side by side",
 }
 _CIRCLES: dict[Rule, tuple[str, str]] = {
     "crosswise": (
@@ -31,95 +33,74 @@ _CIRCLES: dict[Rule, tuple[str, str]] = {
 }
 
 
-def breaches(
-    traces: Mapping[int, Sequence[Event]],
-    members: Mapping[GroupKey, Sequence[int]],
-    rules: Collection[Rule],
-) -> Iterator[Breach]:
-    """Of matched calls on the groups in `members`. Of each model, only the first can be trusted."""
-    found = {model: list(_replay(traces, members, rules, model)) for model in get_args(Model)}
-    firsts = [(model, listed[0]) for model, listed in found.items() if listed]
-    told: set[Rule] = set()
-    for model, breach in sorted(firsts, key=lambda first: _doubt(first[1])):
-        if breach.rule not in told:
-            told.add(breach.rule)
-            others = (one for other in found if other != model for one in found[other])
-            twin = next((one for one in others if one.rule == breach.rule), None)
-            if twin is None or _doubt(twin) > _doubt(breach):
-                breach = replace(breach, only_on=model, elsewhere_if=twin.only_if if twin else "")
-            yield breach
-    if "layout" in rules:
-        yield from itertools.islice(_of_memory_orders(traces, members), 1)
+def replay(
+    traces: Sequence[queues.Trace], rules: Collection[Rule], first_calls: Sequence[Entry] = ()
+) -> Iterator[Found]:
+    """`traces` are by rank. `first_calls` made communicators before they began."""
+    for model in get_args(Model):
+        entries = queues.entries_of(traces, model, first_calls)
+        found = list(_of_pairs(entries))
+        if model == "lazy":
+            found += _of_first_batches([*first_calls, *entries], len(traces))
+            layouts = _of_memory_orders(entries) if "layout" in rules else ()
+            yield from ((None, violation) for violation in itertools.islice(layouts, 1))
+        if queues.stall(entries, Overlap.NONE):
+            found += _of_circles(entries, rules)
+        yield from ((model, violation) for violation in found if violation.rule in rules)
 
 
-def _doubt(breach: Breach) -> int:
-    return 0 if not breach.only_if else 2 if breach.only_if == _ONLY_IF[Luck.WORST] else 1
+def most_certain(found: Sequence[Found]) -> list[Violation]:
+    """Of each model only the first violation, which may have caused the rest."""
+    firsts = dict(reversed(found))
+    told: dict[Rule, Violation] = {}
+    for model in sorted(filter(None, firsts), key=lambda it: (_doubt(firsts[it]), it != "lazy")):
+        violation = firsts[model]
+        others = (one for other, one in found if other not in (model, None))
+        twin = next((one for one in others if one.rule == violation.rule), None)
+        if twin is None or _doubt(twin) > _doubt(violation):
+            violation = violation._replace(only_on=model, elsewhere_if=twin.only_if if twin else "")
+        told.setdefault(violation.rule, violation)
+    return [*told.values(), *([firsts[None]] if None in firsts else [])]
 
 
-def _entries(
-    traces: Mapping[int, Sequence[Event]], members: Mapping[GroupKey, Sequence[int]], model: Model
-) -> list[Entry]:
-    every = [e for rank in sorted(traces) for e in queues.entries_of(rank, traces[rank], model)]
-    unclear = {call.group for entry in every for call in entry.calls if call.peer == ANY_SOURCE}
-    return [e for e in every if e.communicator[0] in members and e.communicator[0] not in unclear]
+def _doubt(violation: Violation) -> int:
+    return 0 if not violation.only_if else 2 if violation.only_if == _ONLY_IF[Overlap.NONE] else 1
 
 
-def _replay(
-    traces: Mapping[int, Sequence[Event]],
-    members: Mapping[GroupKey, Sequence[int]],
-    rules: Collection[Rule],
-    model: Model,
-) -> Iterator[Breach]:
-    entries = _entries(traces, members, model)
-    first_batches = _of_first_batches(entries, members) if model == "lazy" else ()
-    for breach in (*_of_pairs(entries), *first_batches):
-        if breach.rule in rules:
-            yield breach
-    if queues.stall(entries, Luck.WORST):
-        yield from _of_circles(entries, rules)
-
-
-def _of_memory_orders(
-    traces: Mapping[int, Sequence[Event]], members: Mapping[GroupKey, Sequence[int]]
-) -> Iterator[Breach]:
+def _of_memory_orders(entries: Sequence[Entry]) -> Iterator[Violation]:
     """NCCL moves a dense tensor's memory as it lies, so all ranks' must lie alike."""
-    issued = (event for trace in traces.values() for event in trace if isinstance(event, Issued))
-    strides = {id(event.call): event.strides for event in issued if event.strides}
-    entries = _entries(traces, members, "lazy") if strides else []
-    collectives: dict[object, list[Half]] = collections.defaultdict(list)
-    for entry in entries:
-        if (call := entry.calls[0]).position is not None:
-            collectives[call.group, call.position].append((entry, call))
-    for halves in (*queues.pairs(entries, by_tag=True), *collectives.values()):
-        orders = [strides.get(id(call)) for _, call in halves]
+    has_strides = any(call.strides for entry in entries for call in entry.calls)
+    for halves in queues.meetings(entries) if has_strides else ():
+        orders = [call.strides for _, call in halves]
         if len(set(orders)) > 1:
-            yield Breach(
+            yield Violation(
                 "layout",
                 f"the ranks' tensors of one {halves[0][1].title} lie in memory in different "
                 "orders, so the elements are scrambled",
                 "pass .contiguous() on every rank, and copy the result back if it is an output",
                 tuple(
-                    _witness(*half, f"has the strides {order}" if order else "is contiguous")
+                    _site(*half, f"has the strides {order}" if order else "is contiguous")
                     for half, order in zip(halves, orders, strict=True)
                 ),
             )
 
 
-def _of_pairs(entries: Sequence[Entry]) -> Iterator[Breach]:
+def _of_pairs(entries: Sequence[Entry]) -> Iterator[Violation]:
     on_nccl = {id(send[1]): receive for send, receive in queues.pairs(entries, by_tag=False)}
     told: set[Rule] = set()
-    for send, receive in queues.pairs(entries, by_tag=True):
-        breach = _of_pair(send, receive, on_nccl.get(id(send[1])))
-        if breach and breach.rule not in told:
-            told.add(breach.rule)
-            yield breach
+    by_tag = queues.pairs(entries, by_tag=True)
+    for send, receive in sorted(by_tag, key=lambda pair: (pair[0][0].rank, pair[0][1].serial)):
+        violation = _of_pair(send, receive, on_nccl.get(id(send[1])))
+        if violation and violation.rule not in told:
+            told.add(violation.rule)
+            yield violation
 
 
-def _of_pair(send: Half, receive: Half, instead: Half | None) -> Breach | None:
-    both = (_witness(*send), _witness(*receive))
+def _of_pair(send: Half, receive: Half, instead: Half | None) -> Violation | None:
+    both = (_site(*send), _site(*receive))
     if send[0].communicator != receive[0].communicator:
         batched, plain = both if send[0].is_batch else both[::-1]
-        return Breach(
+        return Violation(
             "mixed-batch",
             f"rank {batched.rank}'s batch never meets rank {plain.rank}'s plain call, since they "
             "use different communicators, and both hang",
@@ -127,15 +108,15 @@ def _of_pair(send: Half, receive: Half, instead: Half | None) -> Breach | None:
             both,
         )
     if instead and instead[1] is not receive[1]:
-        return Breach(
+        return Violation(
             "tags",
             f"tags are ignored, so rank {send[0].rank}'s {send[1].title} with tag {send[1].tag} "
             f"lands in the receive with tag {instead[1].tag}",
             "receive in the order of the sends",
-            (both[0], _witness(*receive, "is meant to get it"), _witness(*instead, "gets it")),
+            (both[0], _site(*receive, "is meant to get it"), _site(*instead, "gets it")),
         )
     if send[1].size != receive[1].size:
-        return Breach(
+        return Violation(
             "recv-size",
             f"a {send[1].title} of {send[1].size} elements meets a buffer of {receive[1].size}, "
             "which hangs, or fills the buffer with wrong data",
@@ -146,53 +127,51 @@ def _of_pair(send: Half, receive: Half, instead: Half | None) -> Breach | None:
     return None
 
 
-def _of_first_batches(
-    entries: Sequence[Entry], members: Mapping[GroupKey, Sequence[int]]
-) -> Iterator[Breach]:
+def _of_first_batches(entries: Sequence[Entry], size: int) -> Iterator[Violation]:
     firsts: dict[Communicator, dict[int, Entry]] = collections.defaultdict(dict)
     for entry in entries:
         firsts[entry.communicator].setdefault(entry.rank, entry)
     for (group, _), by_rank in firsts.items():
         batches = [entry for entry in by_rank.values() if entry.is_batch]
-        absent = set(members[group]).difference(entry.rank for entry in batches)
+        absent = set(group[0] or range(size)).difference(entry.rank for entry in batches)
         if batches and absent:
             never, name = absent - by_rank.keys(), name_group(group, batches[0].calls[0])
-            yield Breach(
+            yield Violation(
                 "first-batch",
                 f"a batch_isend_irecv is the first call on {name}, and hangs without "
                 f"{name_ranks(never or absent)}",
                 "have all members make a collective first, such as barrier()",
-                tuple(_witness(entry, entry.calls[0]) for entry in by_rank.values()),
+                tuple(_site(entry, entry.calls[0]) for entry in by_rank.values()),
                 ""
                 if never
                 else "unless their next call comes in time, which torch leaves undefined",
             )
 
 
-def _of_circles(entries: Sequence[Entry], rules: Collection[Rule]) -> Iterator[Breach]:
+def _of_circles(entries: Sequence[Entry], rules: Collection[Rule]) -> Iterator[Violation]:
     # A circle within one group's transfers is crosswise. Lazy batches queue apart from the rest.
     parts: dict[object, list[Entry]] = collections.defaultdict(list)
     for entry in entries:
         is_eager_batch = entry.is_batch and entry.model == "eager"
         parts[entry.communicator[0], entry.is_plain_transfer or is_eager_batch].append(entry)
-    crossed = [part for part in parts.values() if queues.stall(part, Luck.WORST)]
+    crossed = [part for part in parts.values() if queues.stall(part, Overlap.NONE)]
     suspects: list[tuple[Rule, Sequence[Entry]]] = [("crosswise", part) for part in crossed]
     if "crosswise" not in rules:
         allowed = {entry for part in crossed for entry in part if entry.calls[0].position is None}
         entries = [entry for entry in entries if entry not in allowed]
-    for luck in reversed(Luck):
+    for overlap in reversed(Overlap):
         for rule, part in (*suspects, ("group-order", entries)):
-            if rule in rules and (circle := queues.stall(part, luck)):
-                witnesses = [
-                    witness
+            if rule in rules and (circle := queues.stall(part, overlap)):
+                sites = [
+                    site
                     for first, held in sorted(circle, key=lambda pair: pair[0].rank)
-                    for witness in (
-                        _witness(first, first.calls[0], "waits for a peer"),
-                        _witness(held, held.calls[0], "is held up behind it"),
+                    for site in (
+                        _site(first, first.calls[0], "waits for a peer"),
+                        _site(held, held.calls[0], "is held up behind it"),
                     )
                 ]
-                yield Breach(rule, *_CIRCLES[rule], tuple(witnesses), _ONLY_IF[luck])
+                yield Violation(rule, *_CIRCLES[rule], tuple(sites), _ONLY_IF[overlap])
 
 
-def _witness(entry: Entry, call: Call, role: str = "") -> Witness:
-    return Witness(entry.rank, call, call.line, role)
+def _site(entry: Entry, call: TracedCall, role: str = "") -> Site:
+    return Site(entry.rank, call, call.line, role)

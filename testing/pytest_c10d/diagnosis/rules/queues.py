@@ -11,14 +11,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...protocol.rules import Communicator, Event, Issued, Model
-from ...protocol.trace import POINT_TO_POINT, Call
+from ...protocol.rules import Model
+from ...protocol.trace import POINT_TO_POINT, Communicator, TracedCall, Waited
+from ..pairing import Pairing, Transfer
 
 
-class Luck(enum.IntEnum):
-    """How much the hardware forgives."""
+class Overlap(enum.IntEnum):
+    """How far the hardware lets calls overlap, and so how much it forgives."""
 
-    WORST = 0
+    NONE = 0
     """A rank runs one call at a time."""
     SIDE_BY_SIDE = 1
     """Calls on different communicators overlap."""
@@ -32,11 +33,16 @@ class Entry:
 
     rank: int
     communicator: Communicator
-    is_batch: bool
     model: Model
-    calls: list[Call] = field(default_factory=list)
+    is_first: bool
+    """It is the rank's first on its communicator."""
+    calls: list[TracedCall] = field(default_factory=list)
     after: list["Entry"] = field(default_factory=list)
     """The entries that the rank has waited for since it issued the one before."""
+
+    @property
+    def is_batch(self) -> bool:
+        return self.calls[0].is_batched
 
     @property
     def is_plain_transfer(self) -> bool:
@@ -49,46 +55,78 @@ class Entry:
         return call.op == "barrier" or ("object" in call.name and call.op != "send")
 
 
-Half = tuple[Entry, Call]
-Step = tuple[str, object]
+Trace = list[TracedCall | Waited]
+Half = tuple[Entry, TracedCall]
+Node = tuple[str, object]
 
 
-def entries_of(rank: int, events: Iterable[Event], model: Model) -> list[Entry]:
-    entries: dict[int, Entry] = {}
-    waited: list[Entry] = []
-    for event in events:
-        if not isinstance(event, Issued):
-            waited += [entries[event.entry]] if event.entry in entries else []
-            continue
-        if event.entry not in entries:
-            communicator, is_batch = event.communicator(rank, model), event.batch is not None
-            entries[event.entry] = Entry(rank, communicator, is_batch, model, after=waited)
-            waited = []
-        entries[event.entry].calls.append(event.call)
+def entries_of(traces: Sequence[Trace], model: Model, earlier: Iterable[Entry] = ()) -> list[Entry]:
+    """Rank by rank, each rank's in order. `earlier` are entries that came before these traces."""
+    entries: dict[tuple[int, int | None], Entry] = {}
+    used = {(entry.rank, entry.communicator) for entry in earlier}
+    for rank, trace in enumerate(traces):
+        waited: list[Entry] = []
+        for record in trace:
+            key = (rank, record.entry)
+            if isinstance(record, Waited):
+                waited += [entries[key]] if key in entries else []
+                continue
+            if key not in entries:
+                communicator = record.communicator(rank, model)
+                is_first = (rank, communicator) not in used
+                entries[key], waited = Entry(rank, communicator, model, is_first, after=waited), []
+                used.add((rank, communicator))
+            entries[key].calls.append(record)
     return list(entries.values())
 
 
 def pairs(entries: Iterable[Entry], *, by_tag: bool) -> Iterator[tuple[Half, Half]]:
     """Each send with its receive: as the tags say, or else as NCCL pairs them."""
-    halves: dict[object, tuple[list[Half], list[Half]]] = collections.defaultdict(lambda: ([], []))
+    pairing, owners = Pairing(), {}
     for entry in entries:
         for call in entry.calls:
             if call.op in POINT_TO_POINT:
-                route = (entry.rank, call.peer) if call.op == "send" else (call.peer, entry.rank)
+                owners[id(call)] = entry
                 channel = (call.group, call.tag) if by_tag else entry.communicator
-                halves[channel, route][call.op == "recv"].append((entry, call))
-    for sends, receives in halves.values():
-        yield from zip(sends, receives, strict=False)
+                if pair := pairing.add(Transfer(entry.rank, call), channel):
+                    send, receive = ((owners[id(one.call)], one.call) for one in pair)
+                    yield send, receive
 
 
-def stall(entries: Sequence[Entry], luck: Luck) -> list[tuple[Entry, Entry]]:
+def meetings(entries: Sequence[Entry]) -> list[Sequence[Half]]:
+    """The calls that have met on the backend: each send and its receive, and each collective's."""
+    collectives: dict[object, list[Half]] = collections.defaultdict(list)
+    for entry in entries:
+        if (call := entry.calls[0]).position is not None:
+            collectives[call.group, call.position].append((entry, call))
+    whole = (halves for halves in collectives.values() if len(halves) >= halves[0][1].group_size)
+    return [*pairs(entries, by_tag=True), *whole]
+
+
+def unfinished(entries: Sequence[Entry]) -> set[Entry]:
+    """The entries that calls yet to be read may bear on. No circle can join them to the rest."""
+    met = {id(call): halves for halves in meetings(entries) for _, call in halves}
+    following = {one: after for one, after in itertools.pairwise(entries) if one.rank == after.rank}
+    # A rank's last call may yet be refused, or be a batch that has more parts.
+    due = [e for e in entries if e not in following or any(id(it) not in met for it in e.calls)]
+    found: set[Entry] = set()
+    while due:
+        if (entry := due.pop()) not in found:
+            found.add(entry)
+            due.append(following.get(entry, entry))
+            for halves in [met[id(call)] for call in entry.calls if id(call) in met]:
+                due += (other for other, call in halves if met.pop(id(call), None))
+    return found
+
+
+def stall(entries: Sequence[Entry], overlap: Overlap) -> list[tuple[Entry, Entry]]:
     """A circle, as entries that wait for a peer, each with the one of its rank that it holds up.
 
     `entries` are rank by rank, each rank's in order. Empty if all of them finish.
     """
-    graph: graphlib.TopologicalSorter[Step] = graphlib.TopologicalSorter()
+    graph: graphlib.TopologicalSorter[Node] = graphlib.TopologicalSorter()
     for step, needed in itertools.chain(
-        _within_ranks(entries, luck), _between_ranks(entries, luck)
+        _within_ranks(entries, overlap), _between_ranks(entries, overlap)
     ):
         graph.add(step, needed)
     try:
@@ -98,7 +136,7 @@ def stall(entries: Sequence[Entry], luck: Luck) -> list[tuple[Entry, Entry]]:
     return []
 
 
-def _within_ranks(entries: Sequence[Entry], luck: Luck) -> Iterator[tuple[Step, Step]]:
+def _within_ranks(entries: Sequence[Entry], overlap: Overlap) -> Iterator[tuple[Node, Node]]:
     for _, own in itertools.groupby(entries, lambda entry: entry.rank):
         previous: Entry | None = None
         last_on: dict[Communicator, Entry] = {}
@@ -110,27 +148,27 @@ def _within_ranks(entries: Sequence[Entry], luck: Luck) -> Iterator[tuple[Step, 
             yield from ((("stream", entry), ("done", waited)) for waited in entry.after)
             if ahead := last_on.get(entry.communicator):
                 yield ("started", entry), ("done", ahead)
-            elif entry.model == "lazy":
+            elif entry.model == "lazy" and entry.is_first:
                 yield ("made", entry.communicator), ("reached", entry)
                 yield ("issued", entry), ("made", entry.communicator)
             if previous:
-                is_held = previous.holds_the_host or luck == Luck.WORST
+                is_held = previous.holds_the_host or overlap == Overlap.NONE
                 yield ("reached", entry), ("done" if is_held else "issued", previous)
                 yield ("stream", entry), ("stream", previous)
             previous = last_on[entry.communicator] = entry
 
 
-def _between_ranks(entries: Sequence[Entry], luck: Luck) -> Iterator[tuple[Step, Step]]:
+def _between_ranks(entries: Sequence[Entry], overlap: Overlap) -> Iterator[tuple[Node, Node]]:
     for (sender, _), (receiver, _) in pairs(entries, by_tag=False):
         yield ("done", receiver), ("started", sender)
-        if luck < Luck.BUFFERED:
+        if overlap < Overlap.BUFFERED:
             yield ("done", sender), ("started", receiver)
     for entry in entries:
         call = entry.calls[0]
         if call.position is None:
             continue
         gives = takes = True
-        if luck == Luck.BUFFERED and call.root is not None:
+        if overlap == Overlap.BUFFERED and call.root is not None:
             gives = (call.root == entry.rank) == (call.op in ("broadcast", "scatter"))
             takes = not gives
         if gives:
@@ -139,7 +177,7 @@ def _between_ranks(entries: Sequence[Entry], luck: Luck) -> Iterator[tuple[Step,
             yield ("done", entry), ("met", (call.group, call.position))
 
 
-def _hold_ups(circle: list[Step]) -> list[tuple[Entry, Entry]]:
+def _hold_ups(circle: list[Node]) -> list[tuple[Entry, Entry]]:
     entries = [subject for _, subject in circle if isinstance(subject, Entry)]
     turn = next((at for at, one in enumerate(entries) if one.rank != entries[at - 1].rank), 0)
     by_rank = itertools.groupby(entries[turn:] + entries[:turn], lambda entry: entry.rank)

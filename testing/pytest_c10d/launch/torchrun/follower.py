@@ -13,23 +13,21 @@ import pytest
 from ...errors import StartError
 from ...marks import options
 from ...protocol.hosts import Answer, Event, Hello, Request
-from ...protocol.orders import Environment, Order
+from ...protocol.orders import Order, Startup
 from ...protocol.reports import Exited, Imports
-from ..base import RankProcess
+from ..base import RankProcess, wait_for
 from ..local import LocalLaunchers
 from ..torchrun_env import Launch
 from ..workspace import Workspace, WorkspaceMaker
-from . import door
+from . import handshake
 from . import link as links
 from .leader import SAME_TESTS, for_host
-
-_TICK = 0.05
 
 
 def connect(config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> "Follower":
     seconds = config.stash[options.SETTINGS].start_timeout
     try:
-        link = door.connect(launch, seconds)
+        link = handshake.connect(launch, seconds)
     except (OSError, EOFError, RuntimeError) as error:
         raise StartError(
             f"the process of rank 0 did not come within {seconds:g} s ({error}). {SAME_TESTS}"
@@ -61,7 +59,7 @@ class Follower:
         self._link = link
         self._maker = maker
         self._launchers = LocalLaunchers(config.stash[options.SETTINGS], self._make_workspace)
-        self._ranks: dict[int, tuple[RankProcess, Environment]] = {}
+        self._ranks: dict[int, tuple[RankProcess, Startup]] = {}
         self._watched: set[int] = set()
         self._folder = folder
         self._farewell: Answer | None = None
@@ -90,9 +88,7 @@ class Follower:
 
     def _relay(self) -> None:
         while self._link.is_open and not self._farewell:
-            each = [self._ranks[number][0].waitables() for number in self._watched]
-            waitables = {id(one): one for several in each for one in several}.values()
-            wait([*self._link.waitables(), *waitables], _TICK if all(each) else 0.002)
+            wait_for([self._ranks[number][0] for number in self._watched], *self._link.waitables())
             while (message := self._link.receive()) is not None:
                 self._handle(message)
             for number in list(self._watched):
@@ -118,27 +114,27 @@ class Follower:
             return
         self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
 
-    def _on_welcome(self, shared_root: str, seed: int, chosen: dict[str, Any]) -> None:
+    def _on_welcome(self, shared_root: str, seed: int, chosen: object) -> None:
         self._shared_root = Path(shared_root)
         self._as_the_leader = {"seed": seed, "options": chosen}
 
-    def _on_warm_up(self, env: Environment) -> None:
-        self._launchers.warm_up(env, self._in_use())
+    def _on_warm_up(self, startup: Startup) -> None:
+        self._launchers.warm_up(startup, self._in_use())
 
-    def _on_start(self, number: int, env: Environment) -> None:
+    def _on_start(self, number: int, startup: Startup) -> None:
         try:
-            [rank] = self._launchers.launcher(env, self._in_use()).start(1)
+            [rank] = self._launchers.launcher(startup, self._in_use()).start(1)
         except StartError as error:
             self._link.send(Event(number, Exited(None, str(error))))
             return
-        self._ranks[number] = (rank, env)
+        self._ranks[number] = (rank, startup)
         self._watched.add(number)
 
-    def _on_stand_by(self, env: Environment) -> None:
-        self._launchers.stand_by(env, 1)
+    def _on_stand_by(self, startup: Startup) -> None:
+        self._launchers.stand_by(startup, 1)
 
-    def _on_learn(self, env: Environment, imports: Imports) -> None:
-        self._launchers.learn(env, imports)
+    def _on_preload(self, startup: Startup, imports: Imports) -> None:
+        self._launchers.preload(startup, imports)
 
     def _on_order(self, number: int, order: Order) -> None:
         if number in self._ranks:
@@ -160,8 +156,8 @@ class Follower:
         problems, self._launchers.problems = self._launchers.problems, []
         return problems
 
-    def _in_use(self) -> list[Environment]:
-        return [env for _, env in self._ranks.values()]
+    def _in_use(self) -> list[Startup]:
+        return [startup for _, startup in self._ranks.values()]
 
     def _make_workspace(self) -> Workspace:
         workspace = self._maker.make(self._folder, links.interface_of(self._link.own_address))

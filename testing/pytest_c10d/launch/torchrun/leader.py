@@ -12,13 +12,13 @@ from typing import Any
 
 from ...errors import StartError
 from ...protocol.hosts import Action, Answer, Event, Hello, Position, Request
-from ...protocol.orders import Environment, Order
-from ...protocol.reports import Exited, Heard, Imports
-from ...protocol.trace import News, Status
+from ...protocol.orders import Order, Startup
+from ...protocol.reports import Exited, Imports, Message
+from ...protocol.trace import Batch, Status
 from ..base import Launcher, RankProcess
 from ..torchrun_env import Cluster, Launch
 from ..workspace import Workspace, WorkspaceMaker
-from . import door
+from . import handshake
 from . import link as links
 
 SAME_TESTS = "Every launched process must select the same tests."
@@ -38,7 +38,7 @@ class RemoteHost:
         hello: Hello = link.connection.recv()
         self.position, self.folder = hello.position, hello.folder
         self.name = f"{hello.host_name} (torchrun rank {hello.position.rank})"
-        self.events: dict[int, collections.deque[Heard]] = {}
+        self.events: dict[int, collections.deque[Message]] = {}
         self._ids = itertools.count()
         self._deadlines: dict[int, float] = {}
         self._answers: dict[int, Any] = {}
@@ -93,7 +93,7 @@ class Leader:
         self._address = links.LOOPBACK
         """This host's, on the interface that reaches the others."""
         try:
-            for link in door.accept(launch, seconds):
+            for link in handshake.accept(launch, seconds):
                 self._kept_until_exit.append(link)
                 # Starting a rank may take a template's start twice, and holds up the rest.
                 follower = RemoteHost(link, 2 * seconds + _ANSWER_SECONDS)
@@ -104,7 +104,7 @@ class Leader:
             raise StartError(f"only {came} within {seconds:g} s ({error}). {SAME_TESTS}") from None
         self.cluster = Cluster((launch.position, *(f.position for f in self._followers.values())))
 
-    def welcome(self, seed: int, options: dict[str, Any]) -> None:
+    def welcome(self, seed: int, options: object) -> None:
         """Each host's ranks share the folder of one of its processes."""
         shared = {self._launch.position.host: str(self._shared_root)}
         for follower in self._followers.values():
@@ -135,7 +135,7 @@ class Leader:
 
     def listen(self) -> tuple[str, socket.socket]:
         """A new socket that every host can reach, and the address to reach it by."""
-        return self._address, door.listen(self._address)
+        return self._address, handshake.listen(self._address)
 
     def lost(self) -> list[str]:
         return [follower.name for follower in self._followers.values() if follower.is_lost]
@@ -150,29 +150,32 @@ class Leader:
             follower.ask("dismiss")
         shutil.rmtree(self._shared_root, ignore_errors=True)
 
-    def start_remote(self, position: Position, env: Environment) -> RankProcess:
-        return RemoteRank(self._followers[position.rank], next(self._numbers), env)
+    def start_remote(self, position: Position, startup: Startup) -> RankProcess:
+        return RemoteRank(self._followers[position.rank], next(self._numbers), startup)
 
 
 class TorchrunLauncher:
     """A launcher whose ranks are each under another launched process."""
 
-    def __init__(self, leader: Leader, local: Launcher, env: Environment) -> None:
+    def __init__(self, leader: Leader, local: Launcher, startup: Startup) -> None:
         self._leader = leader
         self._local = local
-        self._env = env
+        self._startup = startup
 
     def start(self, count: int) -> list[RankProcess]:
         others = self._leader.cluster.positions_for(count)[1:]
-        return [*self._local.start(1), *(self._leader.start_remote(s, self._env) for s in others)]
+        return [
+            *self._local.start(1),
+            *(self._leader.start_remote(s, self._startup) for s in others),
+        ]
 
     def stand_by(self, count: int) -> None:
         self._local.stand_by(1)
-        self._leader.tell_all("stand_by", self._env)
+        self._leader.tell_all("stand_by", self._startup)
 
-    def learn(self, imports: Imports) -> None:
-        self._local.learn(imports)
-        self._leader.tell_all("learn", self._env, imports)
+    def preload(self, imports: Imports) -> None:
+        self._local.preload(imports)
+        self._leader.tell_all("preload", self._startup, imports)
 
 
 class _Remote:
@@ -195,22 +198,22 @@ class _Remote:
 class RemoteRank:
     """A rank that a follower supervises."""
 
-    def __init__(self, follower: RemoteHost, number: int, env: Environment) -> None:
+    def __init__(self, follower: RemoteHost, number: int, startup: Startup) -> None:
         self._follower = follower
         self._number = number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
-        self._events = follower.events[number] = collections.deque[Heard]()
+        self._events = follower.events[number] = collections.deque[Message]()
         files: Any = _Remote(follower, number, "files.")
-        files.trace = _Remote(follower, number, "files.trace.", news=News(), status=Status())
+        files.trace = _Remote(follower, number, "files.trace.", read=Batch(), status=Status())
         self.files = files
         self.started = False
-        follower.tell("start", number, env)
+        follower.tell("start", number, startup)
 
     def send(self, command: Order) -> None:
         self._follower.tell("order", self._number, command)
 
-    def receive(self) -> Heard | None:
+    def receive(self) -> Message | None:
         is_lost = self._follower.is_lost
         if self._events:
             event = self._events.popleft()

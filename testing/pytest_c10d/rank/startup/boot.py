@@ -1,6 +1,5 @@
 """Where a template or a spawned rank begins: it repeats the controller's pytest run."""
 
-import dataclasses
 import faulthandler
 import os
 import sys
@@ -12,9 +11,7 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
-from ...protocol.alone import ALONE, Alone
-from ...protocol.orders import Invocation
-from .. import accepting
+from .. import expecttest_accept
 from .collection import RankPlugin
 
 
@@ -23,12 +20,14 @@ def main() -> None:
     connection = _inherit(handle)
     invocation, stem = connection.recv()
     faulthandler.enable()
-    if ALONE in os.environ:
-        invocation = _alone(invocation, Alone.loads(os.environ.pop(ALONE)))
+    if invocation.environment is not None:
+        # `RankPlugin` undoes these once pytest is up.
+        os.environ.update(invocation.environment)
+        os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
     os.environ.update(invocation.xdist_variables)
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]
-    accepting.intercept()
+    expecttest_accept.intercept()
     plugin = RankPlugin(role, connection, invocation, RankFiles(stem))
     try:
         status = pytest.main(list(invocation.args), plugins=[*invocation.plugins, plugin])
@@ -43,21 +42,6 @@ def main() -> None:
         sys.exit(status)
     python_api.run_exit_handlers()
     os._exit(status)
-
-
-def _alone(run: Invocation, alone: Alone) -> Invocation:
-    os.environ.update(alone.environment)
-    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
-    path, args = tuple(alone.sys_path), tuple(alone.args)
-    return dataclasses.replace(
-        run,
-        args=args,
-        sys_path=path,
-        plugins=(),
-        xdist_input=None,
-        options=alone.options,
-        environment=alone.environment,
-    )
 
 
 def _inherit(handle: int) -> Any:

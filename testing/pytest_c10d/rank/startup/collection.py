@@ -6,14 +6,14 @@ from typing import Any
 
 import pytest
 
-from ... import garbage
+from ... import gc_pause
 from ..._compat import pytest_api
-from ...gathering import readers
 from ...launch.files import RankFiles
 from ...marks import identity
-from ...marks.body import Catalogue
+from ...marks.body import CollectedTests
 from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
+from ...session_state import finish_hooks
 from .. import warmup
 from ..service import Service
 
@@ -53,7 +53,7 @@ class RankPlugin:
     """The plugin that turns a pytest run into a template or a rank, once it has collected."""
 
     __name__ = identity.RANK_PLUGIN
-    _catalogue: Catalogue
+    _collected: CollectedTests
 
     def __init__(
         self, role: str, connection: "Connection[Any, Any]", run: Invocation, files: RankFiles
@@ -63,9 +63,9 @@ class RankPlugin:
         self._invocation = run
         self._files = files
         self.has_served = self.may_exit_in_full = False
-        garbage.hide_pauses()
+        gc_pause.hide_pauses()
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
-        self._has_paused = garbage.pause()
+        self._has_paused = gc_pause.pause()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -76,7 +76,7 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        for name, value in {**_RESET, **self._invocation.options}.items():
+        for name, value in (*_RESET.items(), *self._invocation.options):
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         if self._invocation.xdist_input:
@@ -92,7 +92,7 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
-        self._catalogue = Catalogue(session)
+        self._collected = CollectedTests(session)
         if (environment := self._invocation.environment) is not None:
             for name in ("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
                 del os.environ[name]
@@ -111,15 +111,15 @@ class RankPlugin:
             return (yield)
         finally:
             # Reports and caches are the controller's to write.
-            self._readers = readers.of(session)
-            readers.leave_the_end_to_others(session.config, self._readers)
+            self._finish_hooks = finish_hooks.of(session)
+            finish_hooks.leave_the_end_to_others(session.config, self._finish_hooks)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._catalogue.items[identity.key_of(item)] = item
+        self._collected.items[identity.key_of(item)] = item
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._catalogue.problems[report.nodeid] = str(report.longrepr)
+            self._collected.problems[report.nodeid] = str(report.longrepr)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
@@ -138,13 +138,15 @@ class RankPlugin:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
         is_forked = self._role == "template"
-        service = Service(self._catalogue, self._invocation, self._readers, is_forked=is_forked)
+        service = Service(
+            self._collected, self._invocation, self._finish_hooks, is_forked=is_forked
+        )
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.
 
             place = template.serve(self._connection, traced=config.stash[SETTINGS].diagnose)
-        garbage.freeze_and_resume(self._has_paused)
+        gc_pause.freeze_and_resume(self._has_paused)
         if place:
             service.serve(*place)
         self.has_served, self.may_exit_in_full = True, service.may_exit_in_full

@@ -16,7 +16,7 @@ from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
 from .. import warmup
-from . import learning
+from . import preloading
 
 
 def serve(
@@ -66,7 +66,7 @@ def _prepare(request: Import, traced: bool) -> TemplateReady:
     warmup.import_torch()
     if traced:
         warmup.install_trace()
-    ready = learning.learn(request)
+    ready = preloading.preload(request)
     warmup.read_ahead.update(ready.variables)
     warmup.note_environment()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.

@@ -8,8 +8,8 @@ import torch
 from ...backends import machine
 from ...backends.capabilities.comm import DTYPES, REDUCE_OPS
 from ...backends.nccl import NCCL
-from ...protocol.rules import Breach, Rule, Witness
-from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Call
+from ...protocol.rules import Rule
+from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Site, TracedCall, Violation
 
 Tensors = list[torch.Tensor]
 Fault = tuple[Rule, str, str]
@@ -29,7 +29,9 @@ def tensors_in(value: Any) -> Tensors:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def sides(call: Call, rank: int, arguments: Sequence[Any]) -> tuple[Tensors, Tensors]:
+def outputs_and_inputs(
+    call: TracedCall, rank: int, arguments: Sequence[Any]
+) -> tuple[Tensors, Tensors]:
     """What the call writes on this rank, and what it only reads."""
     if call.dtype is None:
         return [], []
@@ -40,7 +42,7 @@ def sides(call: Call, rank: int, arguments: Sequence[Any]) -> tuple[Tensors, Ten
     return ([], tensors) if only_reads.get(call.op) else (tensors, [])
 
 
-def strides_of(call: Call, outputs: Tensors, inputs: Tensors) -> tuple[int, ...]:
+def strides_of(call: TracedCall, outputs: Tensors, inputs: Tensors) -> tuple[int, ...]:
     """Of the tensor whose memory is matched with the other ranks', unless it is contiguous."""
     tensors = [*outputs, *inputs] if call.op in _IN_PLACE else inputs if "gather" in call.op else []
     if not tensors or tensors[0].layout != torch.strided or tensors[0].is_contiguous():
@@ -49,26 +51,24 @@ def strides_of(call: Call, outputs: Tensors, inputs: Tensors) -> tuple[int, ...]
     return tuple(stride if length > 1 else 0 for length, stride in lengths_and_strides)
 
 
-def breaches(
-    call: Call, rank: int, batched: bool, outputs: Tensors, inputs: Tensors
-) -> Iterator[Breach]:
-    witnesses = (Witness(rank, call, call.line),)
+def violations(
+    call: TracedCall, rank: int, outputs: Tensors, inputs: Tensors
+) -> Iterator[Violation]:
+    sites = (Site(rank, call, call.line),)
     rules = set()
-    for rule, problem, fix in _faults(call, rank, batched, outputs, inputs):
+    for rule, problem, fix in _faults(call, rank, outputs, inputs):
         rules.add(rule)
         only_if = _UNLESS_MIXED if call.op == "monitored_barrier" else ""
-        yield Breach(rule, problem, fix, witnesses, only_if)
+        yield Violation(rule, problem, fix, sites, only_if)
     strided = (tensor for tensor in (*outputs, *inputs) if tensor.layout == torch.strided)
     # Earlier releases take a transposed tensor in many calls, and their users may rely on that.
     is_taken = _is_plain if _REFUSES_TRANSPOSED else _is_dense
     if "layout" not in rules and not all(map(is_taken, strided)):
         problem = f"{call.title} refuses any tensor that is not contiguous"
-        yield Breach("layout", problem, _CONTIGUOUS, witnesses, only_on="torch 2.15")
+        yield Violation("layout", problem, _CONTIGUOUS, sites, from_release="2.15")
 
 
-def _faults(
-    call: Call, rank: int, batched: bool, outputs: Tensors, inputs: Tensors
-) -> Iterator[Fault]:
+def _faults(call: TracedCall, rank: int, outputs: Tensors, inputs: Tensors) -> Iterator[Fault]:
     is_sparse = any(tensor.layout != torch.strided for tensor in (*outputs, *inputs))
     op = call.op.replace("_single_coalesced", "_single")
     names = {op, call.dtype, call.reduce_op, "sparse" if is_sparse else None}
@@ -87,7 +87,7 @@ def _faults(
         yield "dtype", f"{call.title} refuses {call.dtype} tensors", "convert it to a wider dtype"
     if call.peer == ANY_SOURCE:
         yield "operation", f"{call.title} with no source is refused", "name the sender, with src="
-    if call.peer == rank and not batched:
+    if call.peer == rank and not call.is_batched:
         yield "operation", f"{call.title} with itself is refused", "use batch_isend_irecv, or copy_"
     if not is_sparse and (problem := _layout(op, outputs, inputs)):
         yield "layout", f"{call.title} {problem}", _CONTIGUOUS

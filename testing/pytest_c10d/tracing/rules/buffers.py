@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..._compat import dispatcher
-from ...protocol.rules import Communicator, Issued
+from ...protocol.trace import Communicator, TracedCall
 
 
 class Region:
@@ -51,7 +51,7 @@ def regions(tensors: list[torch.Tensor]) -> list[Region]:
 class Flight:
     """A call that nothing has completed yet."""
 
-    issued: Issued
+    call: TracedCall
     communicator: Communicator
     outputs: list[Region]
     inputs: list[Region]
@@ -82,12 +82,16 @@ class Flights:
         return iter(list(self._open.values()))
 
     def add(self, flight: Flight) -> None:
-        self._open[flight.issued.call.serial] = flight
+        self._open[flight.call.serial] = flight
 
-    def land(self, communicator: Communicator, entry: int) -> None:
-        """A communicator is a queue, so whatever was ahead of this entry is complete too."""
+    def get(self, call: TracedCall) -> Flight | None:
+        return self._open.get(call.serial)
+
+    def land(self, done: Flight) -> None:
+        """A communicator is a queue, so whatever was ahead of this call is complete too."""
         for flight in self:
-            if flight.communicator[0] == communicator[0] and flight.issued.entry <= entry:
+            is_ahead = (flight.call.entry or 0) <= (done.call.entry or 0)
+            if is_ahead and flight.call.group == done.call.group:
                 flight.is_done_if_eager = True
-                if flight.communicator == communicator:
-                    self._open.pop(flight.issued.call.serial, None)
+                if flight.communicator == done.communicator:
+                    self._open.pop(flight.call.serial, None)

@@ -5,9 +5,9 @@ import random
 from typing import get_args
 
 from pytest_c10d.diagnosis.rules import order, queues
-from pytest_c10d.diagnosis.rules.queues import Luck
-from pytest_c10d.protocol.rules import Issued, Model, Rule, Waited
-from pytest_c10d.protocol.trace import Call
+from pytest_c10d.diagnosis.rules.queues import Overlap
+from pytest_c10d.protocol.rules import Model
+from pytest_c10d.protocol.trace import TracedCall, Waited
 
 
 def draw(chance):
@@ -25,12 +25,13 @@ def draw(chance):
         if op in ("plain", "batch"):
             for _ in range(chance.randint(1, 3) if op == "batch" else 1):
                 source, target = chance.sample(members, 2)
-                steps[source].append(Call("send", group, peer=target, tag=0))
-                steps[target].append(Call("recv", group, peer=source, tag=0))
+                steps[source].append(TracedCall("send", group, peer=target, tag=0))
+                steps[target].append(TracedCall("recv", group, peer=source, tag=0))
         else:
             root = chance.choice(members) if op in ("broadcast", "reduce") else None
             steps = {
-                rank: [Call(op, group, position=positions[group], root=root)] for rank in members
+                rank: [TracedCall(op, group, position=positions[group], root=root)]
+                for rank in members
             }
             positions[group] += 1
         for rank, calls in steps.items():
@@ -44,17 +45,16 @@ def draw(chance):
         for is_batch, calls in program:
             entries.append(first := len(traces[rank]) + 1)
             for serial, call in enumerate(calls, first):
-                traces[rank].append(
-                    Issued(call._replace(serial=serial), first if is_batch else None)
-                )
+                known = {"group_size": len(call.group[0]), "is_batched": is_batch}
+                traces[rank].append(call._replace(serial=serial, entry=first, **known))
             if chance.random() < 0.5:
                 traces[rank].append(Waited(chance.choice(entries)))
-    return traces, {group: group[0] for group in groups}
+    return traces
 
 
 class Scheduler:
-    def __init__(self, traces, luck, model):
-        self.luck, self.traces, self.is_eager = luck, traces, model == "eager"
+    def __init__(self, traces, overlap, model):
+        self.overlap, self.traces, self.is_eager = overlap, traces, model == "eager"
         self.todo = {rank: collections.deque(trace) for rank, trace in traces.items()}
         self.queues = collections.defaultdict(collections.deque)
         self.stream = collections.defaultdict(set)
@@ -63,10 +63,10 @@ class Scheduler:
         self.started, self.done = set(), set()
 
     def lane(self, rank, event):
-        return event.call.group if self.is_eager else event.communicator(rank)
+        return event.group if self.is_eager else event.communicator(rank)
 
     def issued(self, rank):
-        return [event for event in self.traces[rank] if isinstance(event, Issued)]
+        return [event for event in self.traces[rank] if isinstance(event, TracedCall)]
 
     def move_host(self, rank):
         if not self.todo[rank] or not self.holding[rank] <= self.done:
@@ -85,16 +85,16 @@ class Scheduler:
         for _ in parts:
             self.todo[rank].popleft()
         self.queues[rank, lane].append((name, parts, set(self.stream[rank])))
-        if event.call.op == "barrier" or self.luck == Luck.WORST:
+        if event.op == "barrier" or self.overlap == Overlap.NONE:
             self.holding[rank].add(name)
         return True
 
     def route(self, rank, lane, op, peer):
         on_lane = (it for it in self.issued(rank) if self.lane(rank, it) == lane)
-        return [it for it in on_lane if (it.call.op, it.call.peer) == (op, peer)]
+        return [it for it in on_lane if (it.op, it.peer) == (op, peer)]
 
     def needs(self, rank, lane, part):
-        call, is_buffered = part.call, self.luck == Luck.BUFFERED
+        call, is_buffered = part, self.overlap == Overlap.BUFFERED
         if call.op == "send" and is_buffered:
             return []
         if call.peer is not None:
@@ -111,7 +111,7 @@ class Scheduler:
             (peer, it.entry)
             for peer in peers
             for it in self.issued(peer)
-            if (it.call.group, it.call.position) == same
+            if (it.group, it.position) == same
         ]
 
     def move_queue(self, rank, lane):
@@ -137,22 +137,26 @@ class Scheduler:
 def test_the_model_stalls_exactly_when_the_scheduler_hangs():
     seen = collections.Counter()
     for seed in range(1500):
-        traces, members = draw(random.Random(seed))
+        traces = draw(random.Random(seed))
         hangs = {}
         for model in get_args(Model):
-            entries = [e for rank in traces for e in queues.entries_of(rank, traces[rank], model)]
-            hangs[model] = tuple(Scheduler(traces, luck, model).hangs() for luck in Luck)
-            assert tuple(bool(queues.stall(entries, luck)) for luck in Luck) == hangs[model], seed
+            entries = queues.entries_of([*traces.values()], model)
+            hangs[model] = tuple(Scheduler(traces, overlap, model).hangs() for overlap in Overlap)
+            assert (
+                tuple(bool(queues.stall(entries, overlap)) for overlap in Overlap) == hangs[model]
+            ), seed
             seen[model, sum(hangs[model])] += 1
-        found = list(order.breaches(traces, members, {"crosswise", "group-order"}))
+        found = order.most_certain(
+            [*order.replay([*traces.values()], {"crosswise", "group-order"})]
+        )
         assert bool(found) == any(one[0] for one in hangs.values()), seed
         assert any(not it.only_if for it in found) == any(one[-1] for one in hangs.values()), seed
-        for breach in found:
-            assert len({witness.rank for witness in breach.witnesses}) > 1, seed
-            for model in [breach.only_on] if breach.only_on else hangs:
-                assert hangs[model][0 if breach.only_if else -1], seed
+        for violation in found:
+            assert len({site.rank for site in violation.sites}) > 1, seed
+            for model in [violation.only_on] if violation.only_on else hangs:
+                assert hangs[model][0 if violation.only_if else -1], seed
         if hangs["lazy"][0] != hangs["eager"][0]:
             assert {it.only_on for it in found} == {max(hangs, key=hangs.get)}, seed
-        assert not list(order.breaches(traces, members, set(get_args(Rule)) & {"dtype"})), seed
+        assert not list(order.replay([*traces.values()], {"dtype"})), seed
     assert min(seen["lazy", count] for count in range(4)) > 10
     assert min(seen["eager", count] for count in range(4)) > 10

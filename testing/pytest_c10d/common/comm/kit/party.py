@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from pytest_c10d import Backend, World
-from pytest_c10d.marks.gates import skip_unsupported
+from pytest_c10d.marks.gates import unsupported
 
 from ... import peers
 from .call import ROOTED, Call, needs_of
@@ -140,7 +140,7 @@ class Party:
 
     def end_unsupported(self, what: str) -> NoReturn:
         __tracebackhide__ = True
-        skip_unsupported(f"{self.world.backend} has no {what}")
+        raise unsupported(f"{self.world.backend} has no {what}")
 
     def check_or_confirm_unsupported(self, call: Call) -> None:
         __tracebackhide__ = True

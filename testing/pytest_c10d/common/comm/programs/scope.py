@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pytest_c10d import Backend, KnownFailure
-from pytest_c10d.marks import expectations
+from pytest_c10d.marks import known_failures
 
 from ..kit.call import DEFINED_ON, REDUCTIONS, TRANSFERS
 from .step import Step
@@ -32,7 +32,9 @@ class Scope:
             and backend.supports(*call.needs, *(["subgroups"] if step.group else []))
             and (backend.world_sizes is None or members in backend.world_sizes)
             and not any(
-                expectations.matches(entry, expectations.Name(_SCOPES, test, f"[{backend}-{case}]"))
+                known_failures.matches(
+                    entry, known_failures.Name(_SCOPES, test, f"[{backend}-{case}]")
+                )
                 for test, case in _tests_like(step, members)
                 for entry in self._known
             )

@@ -7,9 +7,9 @@ from typing import Any
 
 import expecttest
 
-from ..protocol.reports import Expectation
+from ..protocol.reports import InlineValue
 
-_seen: list[Expectation] = []
+_seen: list[InlineValue] = []
 
 
 def intercept() -> None:
@@ -28,12 +28,12 @@ def intercept() -> None:
         at = options.get("pos") or expecttest.PositionInfo(
             caller.f_code.co_filename, caller.f_lineno
         )
-        _seen.append(Expectation(at.filename, at.lineno, expect, actual))
+        _seen.append(InlineValue(at.filename, at.lineno, expect, actual))
 
     expecttest.assert_expected_inline = assert_expected_inline
 
 
-def take() -> tuple[Expectation, ...]:
+def take() -> tuple[InlineValue, ...]:
     seen = tuple(dict.fromkeys(_seen))
     _seen.clear()
     return seen

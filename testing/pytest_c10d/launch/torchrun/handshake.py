@@ -28,7 +28,7 @@ from .link import LOOPBACK, Link
 SECRET = "PYTEST_C10D_SECRET"
 HANDSHAKE_SECONDS = 10.0
 _SHORTEST_SECRET = 16
-_DOOR_KEY = "pytest-c10d/leader"
+_PLACE_KEY = "pytest-c10d/leader"
 _ADDRESS_KEY = "pytest-c10d/other-host"
 _HANDSHAKE_ERRORS = (AuthenticationError, AssertionError, EOFError, OSError)
 
@@ -48,14 +48,14 @@ def accept(launch: Launch, seconds: float) -> Iterator[Link]:
     deadline = time.monotonic() + seconds
     # Held to the end: without torchrun's own store, this process serves it.
     store = _rendezvous(launch, seconds)
-    with _open(launch, store) as (server, door):
-        store.set(_DOOR_KEY, door)
+    with _open(launch, store) as (server, place):
+        store.set(_PLACE_KEY, place)
         awaited = launch.size - 1
         while awaited:
             server.settimeout(max(deadline - time.monotonic(), 0.001))
             with server.accept()[0] as visitor:
                 try:
-                    link = _shake_hands(visitor, door, HANDSHAKE_SECONDS, is_leader=True)
+                    link = _shake_hands(visitor, place, HANDSHAKE_SECONDS, is_leader=True)
                 except _HANDSHAKE_ERRORS:
                     continue
             awaited -= 1
@@ -66,18 +66,18 @@ def connect(launch: Launch, seconds: float) -> Link:
     store = _rendezvous(launch, seconds)
     if launch.position.host and not launch.position.local_rank:
         store.compare_set(_ADDRESS_KEY, "", _own_address_towards(launch.master_address))
-    door = store.get(_DOOR_KEY).decode()
+    place = store.get(_PLACE_KEY).decode()
     if _is_private(launch):
-        folder = _private_folder(door)
+        folder = _private_folder(place)
         _check_is_ours(folder)
         opened = socket.socket(socket.AF_UNIX)
         opened.connect(str(folder / "socket"))
     else:
-        address, port, _ = door.split()
+        address, port, _ = place.split()
         opened = socket.create_connection((address, int(port)), seconds)
     with opened:
         try:
-            return _shake_hands(opened, door, seconds, is_leader=False)
+            return _shake_hands(opened, place, seconds, is_leader=False)
         except AuthenticationError:
             raise StartError(f"{SECRET} differs between this host and that of rank 0") from None
 
@@ -107,9 +107,9 @@ def _open(launch: Launch, store: Any) -> Iterator[tuple[socket.socket, str]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _shake_hands(opened: socket.socket, door: str, seconds: float, *, is_leader: bool) -> Link:
+def _shake_hands(opened: socket.socket, place: str, seconds: float, *, is_leader: bool) -> Link:
     """The key holds the address, so that nobody can relay a handshake from another one."""
-    key = f"{os.environ.get(SECRET, '')} {door}".encode(errors="replace")
+    key = f"{os.environ.get(SECRET, '')} {place}".encode(errors="replace")
     # Each side's own, so that an answer from one connection is of no use on another.
     ours, theirs = (b"leader", b"follower") if is_leader else (b"follower", b"leader")
     steps = [(connection.deliver_challenge, theirs), (connection.answer_challenge, ours)]
@@ -149,7 +149,7 @@ def _is_private(launch: Launch) -> bool:
 def _private_folder(token: str) -> Path:
     if not token.isalnum():
         raise StartError("somebody else has written to torchrun's store")
-    return SHORT_TEMP / f"c10d-door-{token}"
+    return SHORT_TEMP / f"c10d-place-{token}"
 
 
 def _check_is_ours(folder: Path) -> None:

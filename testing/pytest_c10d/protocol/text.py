@@ -1,9 +1,20 @@
 """How reports name ranks, and shorten long texts."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 _MOST_NAMED_SINGLY = 8
 LONGEST_TEXT = 24_000
+
+_T = TypeVar("_T")
+
+
+def alike(values: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:
+    """From ranks and their values to the ranks that have each value."""
+    ranks: dict[_T, list[int]] = {}
+    for rank, value in values:
+        ranks.setdefault(value, []).append(rank)
+    return ranks
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -29,7 +40,7 @@ def in_ranges(ranks: Iterable[int]) -> str:
 
 
 def cut(text: str, longest: int = LONGEST_TEXT) -> str:
-    """A head and a tail."""
+    """Keeps the head and the tail of a long text."""
     if len(text) <= longest:
         return text
     head = longest // 3

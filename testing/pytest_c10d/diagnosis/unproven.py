@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..protocol.text import alike, name_ranks
 from ..protocol.trace import Status
-from ..protocol.words import name_ranks
 from . import tables
-from .ledger import Ledger
+from .call_log import CallLog
 
 _MOST_LINES = 10
 
 
-def explain(statuses: Sequence[Status], ledger: Ledger) -> str:
-    alike: dict[str, list[int]] = {}
-    for rank, status in enumerate(statuses):
-        for reason in _of_rank(status):
-            alike.setdefault(reason, []).append(rank)
-    for rank, call in ledger.open_calls():
-        if call.timeout:
-            reason = f"its {call.title} at {tables.place(call.line)} has a timeout of its own"
-            alike.setdefault(reason, []).append(rank)
-    lines = [f"  {name_ranks(ranks)}: {reason}" for reason, ranks in alike.items()]
+def explain(statuses: Sequence[Status], log: CallLog) -> str:
+    reasons = [(rank, why) for rank, status in enumerate(statuses) for why in _of_rank(status)]
+    reasons += (
+        (rank, f"its {call.title} at {tables.place(call.line)} has a timeout of its own")
+        for rank, call in log.open_calls()
+        if call.timeout
+    )
+    lines = [f"  {name_ranks(ranks)}: {reason}" for reason, ranks in alike(reasons).items()]
     otherwise = "  every rank waits, but for calls that the trace shows to be matched or under way"
     return "\n".join(["No deadlock could be proven:", *(lines[:_MOST_LINES] or [otherwise])])
 

@@ -11,79 +11,79 @@ import pytest
 
 from .._compat import pytest_api
 from ..marks.identity import key_of
-from ..protocol.reports import Gathered
-from . import holders
-from .holders import Change, Place
-from .readers import Reader, Snapshot
+from ..protocol.reports import StateChange
+from . import containers
+from .containers import Change, Place
+from .finish_hooks import FinishHook, Snapshot
 
 
 class Sender:
     """In a rank, as a plugin: notes what changes from one `take` to the next."""
 
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        self._before = {reader: reader.snapshot() for reader in readers}
+    def __init__(self, hooks: Sequence[FinishHook]) -> None:
+        self._before = {hook: hook.snapshot() for hook in hooks}
         self._by_reports: list[Change] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, object, object]:
         """What a plugin takes from a rank's report, it takes again from the test's real one."""
-        snapshots = [reader.snapshot() for reader in self._before]
+        snapshots = [hook.snapshot() for hook in self._before]
         report = yield
         self._by_reports += (change for one in snapshots for change in one.changes())
         return report
 
-    def take(self) -> tuple[Gathered, ...]:
+    def take(self) -> tuple[StateChange, ...]:
         by_reports, self._by_reports = set(map(_identity, self._by_reports)), []
         taken = []
-        for reader, before in self._before.items():
+        for hook, before in self._before.items():
             for change in before.changes():
                 if _identity(change) not in by_reports:
-                    taken.append(_pack(reader, before, change))
-            self._before[reader] = reader.snapshot()
+                    taken.append(_pack(hook, before, change))
+            self._before[hook] = hook.snapshot()
         return tuple(taken)
 
 
 class Receiver:
     """In pytest's process: made before a test, it makes the ranks' changes after the test."""
 
-    def __init__(self, readers: Sequence[Reader], session: pytest.Session) -> None:
+    def __init__(self, hooks: Sequence[FinishHook], session: pytest.Session) -> None:
         self._session = session
-        self._before = {reader: reader.snapshot() for reader in readers}
+        self._before = {hook: hook.snapshot() for hook in hooks}
 
-    def merge(self, each_rank: Sequence[Sequence[Gathered]]) -> list[str]:
+    def merge(self, each_rank: Sequence[Sequence[StateChange]]) -> list[str]:
         """Gives a message for each hook that cannot have it all, and keeps that from running."""
         problems = []
-        own = {reader: list(before.changes()) for reader, before in self._before.items()}
+        own = {hook: list(before.changes()) for hook, before in self._before.items()}
         # Two hooks may read one list, and it changes once.
         merged: set[object] = set()
-        for reader, before in self._before.items():
-            theirs = [[one for one in rank if one.reader == reader.name] for rank in each_rank]
+        for hook, before in self._before.items():
+            theirs = [[one for one in rank if one.hook == hook.name] for rank in each_rank]
             try:
-                changes = self._distinct(reader, own[reader], theirs)
+                changes = self._distinct(hook, own[hook], theirs)
                 for change in changes:
                     holder = before.holders.get(change.place)
                     if holder is not None and _slot(before, change) not in merged:
-                        holders.apply(change, holder)
+                        containers.apply(change, holder)
                 merged.update(_slot(before, change) for change in changes)
             except _Lost as lost:
                 problems.append(
-                    f"The pytest_sessionfinish of {reader.name} reads {lost}. That hook would go "
+                    f"The pytest_sessionfinish of {hook.name} reads {lost}. That hook would go "
                     "by a part of the run, so it will not be called. Gather plain data, with the "
                     "rank in any key, or leave the plugin out of runs with ranked tests."
                 )
-                self._refuse(reader)
+                self._refuse(hook)
         return problems
 
-    def _refuse(self, reader: Reader) -> None:
+    def _refuse(self, hook: FinishHook) -> None:
         config = self._session.config
-        pytest_api.drop_session_end(config, lambda plugin: plugin is reader.plugin)
+        pytest_api.drop_session_end(config, lambda plugin: plugin is hook.plugin)
 
     def _distinct(
-        self, reader: Reader, own: list[Change], theirs: list[list[Gathered]]
+        self, hook: FinishHook, own: list[Change], theirs: list[list[StateChange]]
     ) -> list[Change]:
         """A change that several processes have made counts once, as in a test with no ranks."""
-        before = self._before[reader]
-        made = collections.Counter(_pack(reader, before, one).digest for one in own)
+        before = self._before[hook]
+        made = collections.Counter(_pack(hook, before, one).digest for one in own)
         values = {(one.place, one.key): one.value for one in own if one.action == "set"}
         set_here = set(values)
         distinct = []
@@ -99,7 +99,7 @@ class Receiver:
             made |= seen
         return distinct
 
-    def _unpack(self, gathered: Gathered, before: Snapshot, own: list[Change]) -> Change | None:
+    def _unpack(self, gathered: StateChange, before: Snapshot, own: list[Change]) -> Change | None:
         problem = gathered.problem
         try:
             if not problem:
@@ -119,19 +119,19 @@ class _Lost(Exception):
 def _is_overruled(change: Change, values: dict[Any, Any], set_here: set[Any]) -> bool:
     """Of several values for one key, something beats nothing, and then this process's wins."""
     slot = (change.place, change.key)
-    if change.action != "set" or isinstance(change.value, holders.CONTAINERS):
+    if change.action != "set" or isinstance(change.value, containers.CONTAINERS):
         return change.action == "set" and slot in set_here and _is_something(values[slot])
     if slot not in values or not _is_something(values[slot]):
         values[slot] = change.value
         return False
-    if slot not in set_here and holders.is_plain(change.value) and change.value:
+    if slot not in set_here and containers.is_plain(change.value) and change.value:
         where, first = _describe(change), values[slot]
         raise _Lost(f"{where}, which one rank set to {first!r} and another to {change.value!r}")
     return True
 
 
 def _is_something(value: object) -> bool:
-    return not holders.is_plain(value) or bool(value)
+    return not containers.is_plain(value) or bool(value)
 
 
 def _identity(change: Change) -> tuple[Any, ...]:
@@ -149,15 +149,15 @@ def _describe(change: Change) -> str:
     return " > ".join(part if isinstance(part, str) else "..." for part in parts)
 
 
-def _pack(reader: Reader, before: Snapshot, change: Change) -> Gathered:
+def _pack(hook: FinishHook, before: Snapshot, change: Change) -> StateChange:
     where, file = _describe(change), io.BytesIO()
     try:
         _Pickler(file, before).dump(tuple(change))
     except Exception as error:
-        return Gathered(reader.name, where, problem=f"{type(error).__name__}: {error}")
+        return StateChange(hook.name, where, problem=f"{type(error).__name__}: {error}")
     # Equal data may pickle differently, by which of its strings are one object.
-    digest = ascii(change).encode() if holders.is_plain(change) else file.getvalue()
-    return Gathered(reader.name, where, file.getvalue(), digest)
+    digest = ascii(change).encode() if containers.is_plain(change) else file.getvalue()
+    return StateChange(hook.name, where, file.getvalue(), digest)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

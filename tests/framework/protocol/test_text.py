@@ -1,7 +1,7 @@
 """How records are put into words."""
 
 from pytest_c10d.protocol.reports import Exited
-from pytest_c10d.protocol.words import name_ranks
+from pytest_c10d.protocol.text import name_ranks
 
 
 def test_many_ranks_are_named_in_ranges():

@@ -1,14 +1,15 @@
-"""Ends kept ranks, and notes what went wrong in them since their last test."""
+"""Ends ranks that were kept between tests, and notes what has gone wrong in them since."""
 
 import pytest
 
+from ..diagnosis.watch import Watch
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS
-from ..protocol.reports import Exited
 from ..unpatched import unpatched
+from ..verdict.events import Plan
 from ..verdict.wording import explain
-from . import reporting
-from .execution import Execution
+from . import output, reporting
 from .pools import Pool, Pools
+from .supervisor import Supervisor
 
 
 def retire(
@@ -32,28 +33,23 @@ def retire(
 def _retire(
     node: pytest.Item | pytest.Session, pools: Pools, pool: Pool, seconds: float | None
 ) -> None:
-    dead = set()
-    for number, rank in enumerate(pool.ranks):
-        if number not in pool.ended and isinstance(exited := rank.receive(), Exited):
-            dead.add(number)
-            pools.problems.append(
-                f"A kept rank died between tests: rank {number} {exited.describe()}. "
-                f"The last test that it ran was {pool.last_tests.get(number)}.\n"
-                f"{rank.files.stack()}".rstrip()
-            )
     timeout = node.config.stash[SETTINGS].timeout or DEFAULT_TIMEOUT
-    live = node.config.getoption("capture") == "no"
-    execution = Execution(pools, pool, timeout, live=live, without=pool.ended | dead)
+    plan = Plan(len(pool.ranks), timeout, timeout, leave_timeout=seconds)
+    supervisor = Supervisor(pools, pool, plan, Watch([rank.files.trace for rank in pool.ranks]))
     try:
-        verdict = execution.leave(exit=True, seconds=seconds)
+        pools.problems += (
+            f"A kept rank died between tests: rank {known.rank} {known.exited.describe()}. "
+            f"The last test that it ran was {pool.last_tests[known.rank]}.\n{known.stack}"
+            for known in supervisor.run("start").result.ranks
+            if known.exited
+        )
+        verdict = supervisor.run("teardown")
     except BaseException:
-        execution.abandon(gently=False)
+        supervisor.abandon(gently=False)
         raise
     if isinstance(node, pytest.Item):
-        execution.take_output(
-            lambda stream, text: node.add_report_section("teardown", stream, text)
-        )
-        reporting.pass_on(node, execution.reports)
+        output.add_sections(node, "teardown", pool.ranks, pools.console.is_live)
+        reporting.pass_on(node, supervisor.reports)
     if verdict.outcome == "failed":
         pools.problems.append(
             f"Ranks kept from earlier tests did not end well: {explain(verdict)[0]}\n"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..protocol.trace import Call, Purpose
-from .ledger import Ledger
+from ..protocol.trace import Purpose, TracedCall
+from .findings import History
 
 NAMES: dict[Purpose, str] = {
     "gradients": "DDP's gradient reduction",
@@ -24,7 +24,7 @@ _LONE_FORWARD = (
     "call model.module"
 )
 # The first that fits wins: a gather or a forward on one rank often meets the others' next step.
-_ADVICE: dict[Purpose, str] = {
+_REMEDIES: dict[Purpose, str] = {
     "state dict": "every rank must take part in a state dict, even if only one keeps or saves it",
     "async save": "every rank must call async_save",
     "full tensor": "full_tensor() gathers from all ranks, so each must call it, even if only one "
@@ -39,21 +39,21 @@ _ADVICE: dict[Purpose, str] = {
 }
 
 
-def on(calls: Mapping[int, Call | None], absent: Iterable[int], ledger: Ledger) -> str:
-    """A clause to end a headline with. `absent` ranks made none of the `calls`."""
+def for_calls(calls: Mapping[int, TracedCall | None], absent: Iterable[int], past: History) -> str:
+    """A clause to end a headline with. The `absent` ranks made none of the `calls`."""
     made = {rank: call for rank, call in calls.items() if call}
     others = {*absent, *calls}
     purposes = set()
-    for call in made.values():
-        without = [r for r in others if r not in made or made[r].purpose != call.purpose]
+    for purpose, line in {(call.purpose, call.line) for call in made.values() if call.purpose}:
+        without = [rank for rank in others if rank not in made or made[rank].purpose != purpose]
         # A forward in the training loop is one that the others have run too.
-        is_lone = not any(call.line in ledger.forward_lines[rank] for rank in without)
-        if without or call.purpose == "wrapping":
-            purposes.add("evaluation" if call.purpose == "buffers" and is_lone else call.purpose)
-    return next((f"; {text}" for purpose, text in _ADVICE.items() if purpose in purposes), "")
+        is_lone = not any(line in past.forward_lines[rank] for rank in without)
+        if without or purpose == "wrapping":
+            purposes.add("evaluation" if purpose == "buffers" and is_lone else purpose)
+    return next((f"; {text}" for purpose, text in _REMEDIES.items() if purpose in purposes), "")
 
 
-def on_threads(calls: Iterable[Call]) -> str:
+def for_threads(calls: Iterable[TracedCall]) -> str:
     """For threads that share a group, whose calls each rank interleaves in its own way."""
     if any(call.purpose == "async save" for call in calls):
         return 'give async_save a process_group of its own, such as new_group(backend="gloo")'

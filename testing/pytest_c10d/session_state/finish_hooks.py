@@ -14,8 +14,8 @@ from typing import Any
 import pytest
 
 from .._compat import pytest_api
-from . import holders
-from .holders import CONTAINERS, Attributes, Change, Place
+from . import containers
+from .containers import CONTAINERS, Attributes, Change, Place
 
 _OURS = ("_pytest", "pytest", "pytest_c10d", "xdist")
 _DEPTH = 6
@@ -35,10 +35,10 @@ class Snapshot:
 
     def changes(self) -> Iterator[Change]:
         for place, holder in self.holders.items():
-            yield from holders.changes(place, self.contents[place], holder)
+            yield from containers.changes(place, self.contents[place], holder)
 
 
-class Reader:
+class FinishHook:
     """One hook. It is taken to reach what its code names, and so on through the plugin."""
 
     def __init__(self, session: pytest.Session, plugin: Any, hook: Any, *, installed: bool) -> None:
@@ -71,7 +71,7 @@ class Reader:
     def goes_by_data(self) -> bool:
         """As opposed to ending what its process has started, such as a server."""
         found = self.snapshot().holders.values()
-        return any(isinstance(one, CONTAINERS) and holders.is_plain(one) for one in found)
+        return any(isinstance(one, CONTAINERS) and containers.is_plain(one) for one in found)
 
     def _learn(self, function: Any) -> None:
         for part in ("fget", "func", "__func__"):
@@ -130,7 +130,7 @@ class Reader:
     def _note(self, place: Place, holder: Any, owner: object) -> None:
         found = self._found
         found.holders[place] = holder
-        found.contents[place] = contents = holders.contents(holder)
+        found.contents[place] = contents = containers.contents(holder)
         if owner is not None:
             self._seen.add(id(owner))
             found.objects[place] = owner
@@ -143,7 +143,7 @@ class Reader:
 
     def _has_state(self, kind: type) -> bool:
         usual = (*CONTAINERS, pytest.StashKey, types.SimpleNamespace)
-        return issubclass(kind, usual) or (self._is_own(kind) and not holders.is_atom(kind))
+        return issubclass(kind, usual) or (self._is_own(kind) and not containers.is_atom(kind))
 
     def _decide_is_own(self, thing: type | types.ModuleType) -> bool:
         """Of an installed plugin's package, or else of the project under test."""
@@ -161,22 +161,22 @@ class Reader:
         return str(thing.__file__).removeprefix(f"{self._session.config.rootpath}{os.sep}")
 
 
-def of(session: pytest.Session) -> list[Reader]:
+def of(session: pytest.Session) -> list[FinishHook]:
     installed = _installed(session.config)
     return [
-        Reader(session, one.plugin, one.function, installed=_package(one.plugin) in installed)
+        FinishHook(session, one.plugin, one.function, installed=_package(one.plugin) in installed)
         for one in session.config.hook.pytest_sessionfinish.get_hookimpls()
         if _package(one.plugin) not in _OURS and _package(one.plugin) != "__channelexec__"
     ]
 
 
-def leave_the_end_to_others(config: pytest.Config, readers: list[Reader]) -> None:
+def leave_the_end_to_others(config: pytest.Config, hooks: list[FinishHook]) -> None:
     """For a process that has seen only a part of the run, and writes no report.
 
     Only those of the project's own hooks that go by no gathered data hear its session end.
     """
     foreign = {*_OURS, *_installed(config)}
-    blind = [one.plugin for one in readers if one.goes_by_data()]
+    blind = [one.plugin for one in hooks if one.goes_by_data()]
     pytest_api.drop_session_end(
         config, lambda plugin: _package(plugin) in foreign or any(plugin is one for one in blind)
     )

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...protocol.rules import Breach, Conduct, Event, Issued, Rule, Waited, Witness
-from ...protocol.trace import POINT_TO_POINT, Call, GroupKey
+from ..._compat import frames
+from ...protocol.rules import Rule
+from ...protocol.trace import POINT_TO_POINT, GroupKey, Record, Site, TracedCall, Violation, Waited
 from ...unpatched import Real
 from .. import lines
 from . import arguments
 from .buffers import Flight, Flights, Region, regions
 
-_MOST_BREACHES = 100
+_MOST_VIOLATIONS = 100
 
 
 class BatchHandle(dist.Work):
@@ -45,42 +46,42 @@ class _Batch:
     works: list[Any] = field(default_factory=list)
 
 
-class Auditor:
-    """Holds one test's calls on one rank to the rules. The tracer tells it of each."""
+class RuleChecker:
+    """Checks the rules that one rank can check alone. The tracer tells it of each call."""
 
-    def __init__(self, rank: int, rules: Collection[Rule]) -> None:
-        self._rank, self.rules = rank, rules
+    def __init__(self, rules: Collection[Rule], write: Callable[[Record], None]) -> None:
+        self.rules, self._write = rules, write
         self.flights = Flights()
-        self._events: list[Event] = []
-        self._breaches: dict[object, Breach] = {}
+        self._rank = 0
+        self._written: set[object] = set()
         self._batches: dict[int, _Batch] = {}
-        self._issued: dict[int, Issued] = {}
 
-    def take(self) -> Conduct:
-        events, self._events, breaches, self._breaches = self._events, [], self._breaches, {}
-        return Conduct(tuple(events), tuple(breaches.values()))
+    def with_queue_entry(self, call: TracedCall, rank: int, given: Sequence[Any]) -> TracedCall:
+        """Before the backend gets the call: adds what the replay of all ranks' calls needs."""
+        self._rank, entry = rank, call.serial
+        if caller := lines.in_c10d("batch_isend_irecv") if call.op in POINT_TO_POINT else None:
+            fresh = _Batch(call.serial, frames.length_of_batch(caller))
+            entry = self._batches.setdefault(Real.thread_id(), fresh).first
+        strides = arguments.strides_of(call, *arguments.outputs_and_inputs(call, rank, given))
+        return call._replace(entry=entry, is_batched=bool(caller), strides=strides)
 
-    def on_call(self, call: Call, given: Sequence[Any], work: Any, *, from_cpp: bool) -> Any:
+    def on_call(self, call: TracedCall, given: Sequence[Any], work: Any, *, from_cpp: bool) -> Any:
         """The backend has taken the call. Gives the handle that its caller is to get."""
-        batch = self._batch_of(call)
-        outputs, inputs = arguments.sides(call, self._rank, given)
-        strides = arguments.strides_of(call, outputs, inputs)
-        issued = self._issued[call.serial] = Issued(call, batch.first if batch else None, strides)
-        self._events.append(issued)
-        communicator = issued.communicator(self._rank)
-        for breach in arguments.breaches(call, self._rank, bool(batch), outputs, inputs):
-            self._note(breach)
-        flight = Flight(issued, communicator, regions(outputs), regions(inputs))
-        others = [other for other in self.flights if other.communicator != communicator]
+        outputs, inputs = arguments.outputs_and_inputs(call, self._rank, given)
+        for violation in arguments.violations(call, self._rank, outputs, inputs):
+            self._note(violation)
+        flight = Flight(call, call.communicator(self._rank), regions(outputs), regions(inputs))
+        others = [other for other in self.flights if other.communicator != flight.communicator]
         self._check(others, call.title, flight.outputs, call.group, writes=True)
         self._check(others, call.title, flight.inputs, call.group, writes=False)
         if from_cpp or call.purpose or work is None:
             # torch waits for its own calls where Python cannot see it.
-            self.flights.land(communicator, issued.entry)
+            self.flights.land(flight)
         elif "in-flight" in self.rules:
             self.flights.add(flight)
-        if batch is None:
+        if not call.is_batched:
             return work
+        batch = self._batches[Real.thread_id()]
         batch.works.append(work)
         if is_last := len(batch.works) == batch.length:
             del self._batches[Real.thread_id()]
@@ -92,18 +93,19 @@ class Auditor:
     def on_refusal(self) -> None:
         self._batches.pop(Real.thread_id(), None)
 
-    def on_wait(self, call: Call) -> None:
-        if issued := self._issued.get(call.serial):
-            self._events.append(Waited(issued.entry))
-            self.flights.land(issued.communicator(self._rank), issued.entry)
+    def on_wait(self, call: TracedCall) -> None:
+        if call.entry is not None:
+            self._write(Waited(call.entry))
+        if flight := self.flights.get(call):
+            self.flights.land(flight)
 
-    def on_future(self, call: Call) -> None:
-        for flight in self.flights:
-            flight.has_future |= flight.issued.call.serial == call.serial
+    def on_future(self, call: TracedCall) -> None:
+        if flight := self.flights.get(call):
+            flight.has_future = True
 
     def complete(self, is_done: Callable[[Flight], bool]) -> None:
         for flight in filter(is_done, self.flights):
-            self.flights.land(flight.communicator, flight.issued.entry)
+            self.flights.land(flight)
 
     def on_access(
         self, what: str, tensors: list[torch.Tensor], *, writes: bool, partly: bool = False
@@ -121,29 +123,25 @@ class Auditor:
         """`group` is that of the call which touches them, if a call does."""
         for flight in flights:
             if any(flight.is_disturbed_by(region, **how) for region in touched):
-                call, verb = flight.issued.call, "writes" if how["writes"] else "reads"
+                call, verb = flight.call, "writes" if how["writes"] else "reads"
                 line = lines.locate(sys._getframe())[1]
                 self._note(
-                    Breach(
+                    Violation(
                         "in-flight",
                         f"{what} {verb} a buffer of an async {call.title} that is still in flight",
                         "call wait() on its handle first",
                         (
-                            Witness(self._rank, call, call.line, "has not been waited for"),
-                            Witness(self._rank, what, line, f"{verb} its buffer"),
+                            Site(self._rank, call, call.line, "has not been waited for"),
+                            Site(self._rank, what, line, f"{verb} its buffer"),
                         ),
                         "it is a race",
                         "lazy" if flight.is_done_if_eager or call.group == group else None,
                     )
                 )
 
-    def _note(self, breach: Breach) -> None:
-        if breach.rule in self.rules and len(self._breaches) < _MOST_BREACHES:
-            self._breaches.setdefault((breach.rule, breach.witnesses[0].line), breach)
-
-    def _batch_of(self, call: Call) -> _Batch | None:
-        caller = lines.in_c10d("batch_isend_irecv") if call.op in POINT_TO_POINT else None
-        if caller is None:
-            return None
-        fresh = _Batch(call.serial, len(caller.f_locals["p2p_op_list"]))
-        return self._batches.setdefault(Real.thread_id(), fresh)
+    def _note(self, violation: Violation) -> None:
+        kind = (violation.rule, violation.sites[0].line)
+        is_new = kind not in self._written and len(self._written) < _MOST_VIOLATIONS
+        if is_new and violation.rule in self.rules:
+            self._written.add(kind)
+            self._write(violation)

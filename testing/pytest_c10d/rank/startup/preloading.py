@@ -15,13 +15,12 @@ from unittest import mock
 import psutil
 
 from ...launch import keeper
-from ...protocol.template import Import, TemplateReady
-from ..warmup import is_torchs_own
+from ...protocol.template import Import, TemplateReady, is_torchs_own
 
 _SECONDS_FOR_A_MODULE = 120
 
 
-def learn(request: Import) -> TemplateReady:
+def preload(request: Import) -> TemplateReady:
     modules = request.modules
     # Imports cannot be undone, and a new template would end the ranks that are kept.
     safe = len(modules) if all(map(is_torchs_own, modules)) else _try_in_a_copy(request)

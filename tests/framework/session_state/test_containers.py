@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from pytest_c10d.gathering import holders
+from pytest_c10d.session_state import containers
 
 EDITS = {
     list: [
@@ -28,16 +28,16 @@ def test_changes_carry_over(kind):
     for seed in range(300):
         chance, theirs = random.Random(seed), kind()
         for _ in range(3):
-            ours, before = copy.copy(theirs), holders.contents(theirs)
+            ours, before = copy.copy(theirs), containers.contents(theirs)
             for _ in range(chance.randint(0, 6)):
                 chance.choice(EDITS[kind])(theirs, chance.choice("abcd"))
-            for change in holders.changes((), before, theirs):
-                holders.apply(change, ours)
+            for change in containers.changes((), before, theirs):
+                containers.apply(change, ours)
             assert sorted(ours) == sorted(theirs) and (kind is list or ours == theirs), seed
 
 
 def test_a_counter_of_a_fresh_rank_adds_to_what_earlier_ones_counted():
     ours = {"leaks": 5}
-    [change] = holders.changes((), {"leaks": 0}, {"leaks": 2})
-    holders.apply(change, ours)
+    [change] = containers.changes((), {"leaks": 0}, {"leaks": 2})
+    containers.apply(change, ours)
     assert ours == {"leaks": 7}

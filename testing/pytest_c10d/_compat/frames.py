@@ -1,0 +1,40 @@
+"""Every read of another package's local variables. tests/framework fails if one is renamed."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+Stack = Sequence[FrameType]
+"""A thread's frames, from its own function inwards."""
+
+
+def self_of(frame: FrameType) -> Any:
+    return frame.f_locals.get("self")
+
+
+def backend_asked_for(new_group: FrameType) -> str:
+    return str(new_group.f_locals["backend"]).lower()
+
+
+def length_of_batch(batch_isend_irecv: FrameType) -> int:
+    return len(batch_isend_irecv.f_locals["p2p_op_list"])
+
+
+def _is_in(function: str) -> Callable[[Stack], bool]:
+    return lambda stack: len(stack) > 1 and stack[1].f_code.co_name == function
+
+
+IDLE_TESTS: dict[tuple[str, str], Callable[[Stack], bool]] = {
+    ("concurrent.futures.thread", "_worker"): (
+        lambda stack: len(stack) == 1 and stack[0].f_locals["work_queue"].empty()
+    ),
+    ("concurrent.futures.process", "run"): lambda stack: not self_of(stack[0]).pending_work_items,
+    # A pool's open jobs are in the cache, which speaks for its other threads too.
+    ("multiprocessing.pool", "_handle_results"): lambda stack: not stack[0].f_locals["cache"],
+    ("multiprocessing.pool", "_handle_tasks"): lambda stack: True,
+    ("multiprocessing.pool", "_handle_workers"): lambda stack: True,
+    ("multiprocessing.pool", "worker"): lambda stack: len(stack) == 1,
+    ("logging.handlers", "_monitor"): _is_in("dequeue"),
+    ("loguru._handler", "_queued_writer"): _is_in("get"),
+}
+"""By a worker thread's module and function: whether it has nothing to do, and nothing queued."""

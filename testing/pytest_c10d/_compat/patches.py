@@ -1,0 +1,140 @@
+"""Every patch of torch is installed by `replace` here, which fails if torch has dropped the name.
+
+The tracer wraps methods of groups, handles, futures and stores, the making of groups and of DDP
+models, and for NCCL's rules a few readers of tensors. A rank also gets the runner's rendezvous and
+debugger. `--c10d-adopt` replaces how `torch.multiprocessing` and torch's harness start processes.
+"""
+
+import functools
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from .torch_api import hide_from_dynamo
+
+Method = Callable[..., Any]
+Wrap = Callable[[Method], Method]
+
+_GROUP_MAKER = "_new_process_group_helper"
+"""In `distributed_c10d`: every rank calls it for every group, the default one included."""
+installed: list[tuple[object, str]] = []
+
+
+def replace(owner: object, name: str, make: Callable[[Any], Any]) -> None:
+    """`make` gets the original, and gives what takes its place."""
+    setattr(owner, name, make(getattr(owner, name)))
+    installed.append((owner, name))
+
+
+def wrap_method(cls: type, name: str, wrap: Wrap) -> None:
+    """For a class written in C++. Its subclasses keep the original."""
+    hide_from_dynamo(_OnlyForTheClassItself.__get__)
+    replace(cls, name, lambda original: _OnlyForTheClassItself(cls, name, wrap(original)))
+
+
+class _OnlyForTheClassItself:
+    """C++ would take the wrapper on a subclass for an override, and call it without end."""
+
+    def __init__(self, cls: type, name: str, wrapped: Method) -> None:
+        self._cls, self._wrapped = cls, wrapped
+        self._descriptor = inspect.getattr_static(cls, name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if type(instance) is self._cls:
+            return types.MethodType(self._wrapped, instance)
+        return self._descriptor.__get__(instance, owner)
+
+
+def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
+    """`begin` gets name, ranks, size, rank, timeout, store, backend and description.
+
+    `end` gets its result, and the group.
+    """
+    make = getattr(_c10d(), _GROUP_MAKER)
+    signature = inspect.signature(make)
+    names = (
+        *("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store"),
+        *("backend", "group_desc"),
+    )
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        begun = begin(*map(signature.bind(*args, **kwargs).arguments.get, names))
+        made = [None]
+        try:
+            return (made := make(*args, **kwargs))
+        finally:
+            end(begun, made[0])
+
+    replace(_c10d(), _GROUP_MAKER, functools.partial(functools.update_wrapper, watched))
+
+
+def watch_ddp_making(begin: Callable[[], None]) -> None:
+    model = sys.modules["torch"].nn.parallel.DistributedDataParallel
+
+    # Not `__init__`, whose warnings would then point at the wrapper.
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        begin()
+        return super(model, cls).__new__(cls)
+
+    hide_from_dynamo(new)
+    new.__wrapped__ = model.__init__  # type: ignore[attr-defined]
+    replace(model, "__new__", lambda _: staticmethod(new))
+
+
+def watch_rendezvous(find: Callable[[int, int], Any]) -> None:
+    """For env:// and tcp://. `find` gets the port and the size, and gives a store or None."""
+
+    def create_store(make: Method, host: str, port: int, *args: Any, **more: Any) -> Any:
+        __tracebackhide__ = True
+        store = find(port, args[1])
+        return make(host, port, *args, **more) if store is None else store
+
+    module = sys.modules["torch.distributed.rendezvous"]
+    replace(module, "_create_c10d_store", lambda make: functools.partial(create_store, make))
+    # Otherwise code that picks a port of its own would wait for an agent to serve it.
+    replace(module, "_torchelastic_use_agent_store", lambda _: lambda: False)
+
+
+def replace_debugger(make: Callable[[], Any]) -> None:
+    """The one of `torch.distributed.breakpoint`, whose name differs between releases."""
+    dist = sys.modules["torch.distributed"]
+    for name in vars(dist).keys() & {"_make_distributed_pdb", "_DistributedPdb"}:
+        replace(dist, name, lambda _: make)
+
+
+def keep_gloo_on_loopback() -> None:
+    """Have new gloo groups listen there. On Windows no variable can ask for that."""
+    if sys.platform != "win32" or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    module = _c10d()
+    gloo, make = module.ProcessGroupGloo, getattr(module, _GROUP_MAKER)
+
+    class Bound(gloo):  # type: ignore[misc, valid-type]
+        """Gloo, listening on loopback."""
+
+        def __init__(self, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> None:
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = timeout
+            # Such as enable_reconfigure. One that the options lack raises, and is not lost.
+            for name, value in more.items():
+                setattr(options, name, value)
+            super().__init__(store, rank, size, options)
+
+    def make_bound(*args: Any, **kwargs: Any) -> Any:
+        # Only meanwhile: torch also uses the name to recognise gloo groups that C++ hands back.
+        module.ProcessGroupGloo = Bound
+        try:
+            return make(*args, **kwargs)
+        finally:
+            module.ProcessGroupGloo = gloo
+
+    replace(module, _GROUP_MAKER, functools.partial(functools.update_wrapper, make_bound))
+
+
+def _c10d() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]

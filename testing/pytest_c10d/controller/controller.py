@@ -1,0 +1,154 @@
+import contextlib
+import sys
+import traceback
+from typing import Any
+
+import pytest
+
+from .._compat import pytest_api
+from ..diagnosis.tables import source_line
+from ..errors import Misuse, StartError
+from ..launch.local import LocalLaunchers
+from ..launch.stacks import is_plumbing
+from ..launch.torchrun.leader import Leader
+from ..launch.workspace import Workspace, WorkspaceMaker
+from ..marks import gates, marker, shared
+from ..marks.body import Body
+from ..marks.options import SETTINGS, chosen_options, seed_of
+from ..session_state import finish_hooks
+from ..session_state.transfer import Receiver
+from ..unpatched import unpatched
+from ..verdict.decision import Verdict, refusal
+from ..verdict.machine import CLEAN_UP_SECONDS
+from . import kept_ranks, reporting, requirements
+from .console import Console
+from .marked_item import MarkedItem
+from .pools import Pools
+from .ranked_test import RankedTest
+
+_MARKED = pytest.StashKey[MarkedItem]()
+
+
+class Controller:
+    """What a run has once it needs ranks. `Hooks` makes it, and calls it around each test."""
+
+    def __init__(self, config: pytest.Config, environment: dict[str, str], path: list[str]) -> None:
+        """`environment` and `path` are as they were when the session started."""
+        self._config, settings = config, config.stash[SETTINGS]
+        self._finish_hooks: list[finish_hooks.FinishHook] = []
+        self._receiver: Receiver | None = None
+        self.workspace_maker = WorkspaceMaker(config, environment, path)
+        self.launchers = LocalLaunchers(settings, self._make_workspace)
+        self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
+        config.add_cleanup(self.pools.close)
+
+    def lead(self, leader: Leader | None) -> None:
+        """Reach ranks through torchrun's other processes from now on, or no longer."""
+        self.pools.leader = leader
+        if leader:
+            leader.welcome(seed_of(self._config), chosen_options(self._config))
+
+    def run_as_the_call(self, item: pytest.Function, case: marker.Case, body: Body) -> None:
+        """Run an unmarked item on ranks, from within its own call, and raise as that ended."""
+        __tracebackhide__ = True
+        reporting.end_phase(item, RankedTest(item, self.pools, case, body).run_whole())
+
+    def run_for(
+        self, item: pytest.Function, case: marker.Case, body: Body
+    ) -> tuple[RankedTest, Verdict]:
+        """Run a body on ranks for an unmarked item, which may catch a failure and go on."""
+        __tracebackhide__ = True
+        requirements.skip_if_lacking(item, case)
+        ranked = RankedTest(item, self.pools, case, body, is_a_part=True)
+        verdict = ranked.run_whole()
+        # A test may ask for ranks several times.
+        places = (
+            (frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(1))
+        )
+        line = (*next(place for place in places if not is_plumbing(place[0])), "")
+        note = f"Started at {source_line(line)}" if verdict.outcome != "passed" else ""
+        if error := reporting.exception_for(verdict, self._config, note):
+            raise error
+        return ranked, verdict
+
+    def note_finish_hooks(self, session: pytest.Session) -> None:
+        self._finish_hooks = finish_hooks.of(session)
+
+    def take_over(self, item: Any) -> MarkedItem | None:
+        if (
+            _MARKED not in item.stash
+            and marker.is_ranked(item)
+            and not self._config.option.setupplan
+        ):
+            item.stash[_MARKED] = MarkedItem(item, self.pools)
+        return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
+
+    def before_setup(self, item: pytest.Item) -> None:
+        self.take_over(item)
+        self._receiver = Receiver(self._finish_hooks, item.session)
+
+    def admit(self, item: pytest.Item) -> None:
+        """Skip the item if this machine cannot run it, or refuse it if it is written wrongly."""
+        __tracebackhide__ = True
+        is_marked = _MARKED in item.stash
+        try:
+            shared.check(item, is_ranked=is_marked)
+            if is_marked or gates.are_on(item):
+                case = marker.case_of(item) if marker.is_ranked(item) else None
+                requirements.skip_if_lacking(item, case)
+        except (Misuse, StartError) as error:
+            if is_marked:
+                reporting.end_phase(item, refusal(str(error)))
+            pytest_api.forget_xfail(item)
+            raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
+
+    def before_teardown(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
+        if _MARKED in item.stash:
+            item.stash[_MARKED].next_item = next_item
+
+    def amend(self, item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> None:
+        wants_debugger = any(self._config.getoption(name, False) for name in ("usepdb", "trace"))
+        if reporting.amend(item, call, report) and wants_debugger:
+            # pdb would open in the runner's frames, where there is nothing to see.
+            call.excinfo = None
+        if call.when == "teardown":
+            receiver, self._receiver = self._receiver, None
+            if changes := item.stash.get(reporting.STATE_CHANGES, None):
+                # Kept ranks may end in the teardown of a test that is not theirs.
+                receiver = receiver or Receiver(self._finish_hooks, item.session)
+                self.pools.problems += receiver.merge(changes)
+                changes.clear()
+            if self.pools.problems:
+                reporting.add_problems(item, report, self.pools.problems)
+                self.pools.problems.clear()
+        if self.pools.notes:
+            report.c10d_notes = self.pools.notes.copy()
+            self.pools.notes.clear()
+
+    def finish(self, session: pytest.Session) -> None:
+        """Ranks are left only if the run was cut short."""
+        self.pools.patience = min(self.pools.patience, CLEAN_UP_SECONDS)
+        # A second Ctrl-C ends them at once, and the summary still follows.
+        with contextlib.suppress(KeyboardInterrupt):
+            self.tidy(session, is_last=True, seconds=self.pools.patience)
+        if self.pools.problems:
+            print("", *self.pools.problems, sep="\nc10d: ", file=sys.stderr)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def tidy(
+        self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
+    ) -> None:
+        try:
+            if self.pools.patience:
+                kept_ranks.retire(node, self.pools, everything=is_last, seconds=seconds)
+        except KeyboardInterrupt:
+            self.pools.patience = 0
+            raise
+        finally:
+            if is_last:
+                with unpatched():
+                    self.pools.close()
+
+    def _make_workspace(self) -> Workspace:
+        leader, maker = self.pools.leader, self.workspace_maker
+        return leader.make_workspace(maker) if leader else maker.make()

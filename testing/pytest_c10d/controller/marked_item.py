@@ -1,0 +1,56 @@
+import dataclasses
+
+import pytest
+
+from ..errors import Misuse
+from ..marks import fingerprints, marker, shared
+from ..marks.body import MarkedTest
+from ..marks.identity import key_of
+from ..marks.options import SETTINGS
+from ..verdict.decision import refusal
+from . import plugin_objects, reporting
+from .pools import Pools
+from .ranked_test import RankedTest
+
+
+class MarkedItem:
+    """Stands in for the setup, call and teardown of an item that has the `ranks` marker."""
+
+    def __init__(self, item: pytest.Function, pools: Pools) -> None:
+        self._item, self._pools = item, pools
+        self._ranked: RankedTest | None = None
+        self.outer_timeout: float | None = None
+        """pytest-timeout's limit for this test."""
+        self.next_item: pytest.Item | None = None
+        item.stash[reporting.HAS_USED_RANKS] = True
+        # Replacing the whole protocol would skip the teardown of the modules around the item.
+        vars(item).update(setup=self._set_up, runtest=self._call, teardown=self._tear_down)
+
+    def _set_up(self) -> None:
+        __tracebackhide__ = True
+        item = self._item
+        if produced := shared.produce(item):
+            # The ranks must be done with a shared fixture before that is torn down.
+            item.addfinalizer(self._tear_down)
+        try:
+            plugin_objects.check_none_is_needed(item.config)
+            body = MarkedTest(key_of(item), fingerprints.of(item), shared.pack(produced))
+        except Misuse as error:
+            return reporting.end_phase(item, refusal(str(error)))
+        case = marker.case_of(item)
+        limits = (case.timeout or item.config.stash[SETTINGS].timeout, self.outer_timeout)
+        case = dataclasses.replace(case, timeout=min(filter(None, limits), default=None))
+        self._ranked = RankedTest(item, self._pools, case, body)
+        reporting.end_phase(item, self._ranked.set_up())
+
+    def _call(self) -> None:
+        __tracebackhide__ = True
+        assert self._ranked is not None
+        reporting.end_phase(self._item, self._ranked.call())
+
+    def _tear_down(self) -> None:
+        __tracebackhide__ = True
+        ranked, self._ranked = self._ranked, None
+        next_test = key_of(self.next_item) if self.next_item else None
+        if ranked and (verdict := ranked.tear_down(next_test)):
+            reporting.end_phase(self._item, verdict)

@@ -1,0 +1,204 @@
+import collections
+from collections.abc import Collection, Iterator
+
+from ..protocol.trace import (
+    ANY_SOURCE,
+    POINT_TO_POINT,
+    GroupKey,
+    GroupState,
+    GroupStates,
+    Line,
+    Record,
+    Refusal,
+    TracedCall,
+)
+from .findings import History, Mismatch
+from .pairing import Pairing, Transfer
+
+_LAST_CALLS = 5
+_MOST_OPEN = 20_000
+_MUST_AGREE = ("op", "root", "dtype", "size", "reduce_op")
+
+_Meeting = tuple[dict[int, TracedCall], dict[object, TracedCall]]
+"""The calls that should match, by rank, and one of each kind among them."""
+
+
+class CallLog:
+    """Matches each rank's calls with its peers', in bounded memory. Notes the first mismatch."""
+
+    def __init__(self, size: int, *, has_tags: bool = True) -> None:
+        """`has_tags` says whether the backend pairs transfers by their tags, as the log does."""
+        self.has_tags = has_tags
+        self.last_calls = [collections.deque[TracedCall](maxlen=_LAST_CALLS) for _ in range(size)]
+        self.mismatch: Mismatch | None = None
+        self.transfers = Pairing()
+        self.has_refusal = False
+        self.oversized: dict[tuple[Line, Line], tuple[Transfer, Transfer]] = {}
+        """For each pair of lines, the first send whose receive had a larger buffer."""
+        self.any_source_groups: set[GroupKey] = set()
+        self.group_states: dict[int, dict[GroupKey, GroupState]] = {}
+        """By rank, its groups as they were when it last ended a phase."""
+        self._knows_all_transfers = True
+        self._forward_lines = [frozenset[Line]()] * size
+        self._collectives = collections.OrderedDict[object, _Meeting]()
+        self._makings = collections.OrderedDict[object, _Meeting]()
+        self._unclear_groups: set[GroupKey] = set()
+        """On these, the backend may have paired transfers otherwise."""
+        self._unsettled: dict[int, TracedCall] = {}
+        self._first_threads: dict[tuple[int, GroupKey | None], str] = {}
+        self._shared_by_threads: set[GroupKey | None] = set()
+        """The groups on which some rank has made collectives from two threads."""
+
+    def add(self, rank: int, record: Record) -> None:
+        """A rank's latest call is held back, since the next record may say that it was refused."""
+        if not isinstance(record, (TracedCall, Refusal, GroupStates)):
+            return
+        held = self._unsettled.pop(rank, None)
+        if held and not (isinstance(record, Refusal) and record.serial == held.serial):
+            self._enter(rank, held)
+        if isinstance(record, Refusal):
+            self.has_refusal = True
+        elif isinstance(record, GroupStates):
+            self.group_states[rank] = record.groups
+        else:
+            self._unsettled[rank] = record
+            # A mesh makes a group for each row of each dimension, which would crowd out the rest.
+            if not (record.making and record.dimension):
+                self.last_calls[rank].append(record)
+            if record.position is not None:
+                first = self._first_threads.setdefault((rank, record.group), record.thread)
+                if first != record.thread:
+                    self._shared_by_threads.add(record.group)
+            if record.purpose == "buffers":
+                self._forward_lines[rank] |= {record.line}
+
+    def settle(self, but_for: Collection[int] = ()) -> None:
+        """Leave out the ranks that may be in the middle of a call which will yet be refused."""
+        for rank in sorted(self._unsettled.keys() - set(but_for), reverse=True):
+            self._enter(rank, self._unsettled.pop(rank))
+
+    def settle_taken(self, rank: int, serial: int) -> None:
+        """The rank's call with this serial can no longer be refused."""
+        if rank in self._unsettled and self._unsettled[rank].serial == serial:
+            self._enter(rank, self._unsettled.pop(rank))
+
+    def history(self) -> History:
+        return History(list(map(tuple, self.last_calls)), tuple(self._forward_lines))
+
+    def found_mismatch(self) -> Mismatch | None:
+        """A copy of the first mismatch, with all that a report needs."""
+        if self.mismatch is None:
+            return None
+        calls = dict(self.mismatch.calls)
+        is_shared = any(call.group in self._shared_by_threads for call in calls.values())
+        is_between_threads = is_shared and len({call.thread for call in calls.values()}) > 1
+        return Mismatch(self.mismatch.aspect, calls, is_between_threads, self.history())
+
+    def lose_track(self) -> None:
+        """Some records were missed. Collectives carry their positions; transfers do not."""
+        self._knows_all_transfers, self.transfers = False, Pairing()
+
+    def issuers(self, group: GroupKey | None, position: int | None) -> dict[int, TracedCall]:
+        """Who has made this collective, if some member has not."""
+        return self._collectives.get((group, position), ({}, {}))[0]
+
+    def open_calls(self) -> Iterator[tuple[int, TracedCall]]:
+        """Each rank's calls that some peer has not been seen to match."""
+        for calls, _ in self._collectives.values():
+            yield from calls.items()
+        yield from self.transfers
+
+    def _enter(self, rank: int, call: TracedCall) -> None:
+        if call.making:
+            parent, name, members = call.making
+            size = len(parent[0] or self.last_calls)
+            kind: object = members if len(members) > 1 else ()
+            self._meet(self._makings, (parent, name), rank, call, kind, size)
+        elif call.position is not None:
+            kind = (call.hidden, call.op, call.root, call.dtype, call.size, call.reduce_op)
+            # Each rank's split sizes have to be compared with every other's.
+            kind = (kind, rank) if call.exchange else kind
+            key = (call.group, call.position)
+            self._meet(self._collectives, key, rank, call, kind, call.group_size)
+        elif call.group and call.op in POINT_TO_POINT and self._knows_all_transfers:
+            self._enter_transfer(Transfer(rank, call), call.group)
+
+    def _meet(
+        self,
+        meetings: collections.OrderedDict[object, _Meeting],
+        key: object,
+        rank: int,
+        call: TracedCall,
+        kind: object,
+        size: int,
+    ) -> None:
+        """A call is compared with one of each other kind, so the cost is linear in ranks."""
+        calls, kinds = meetings.setdefault(key, ({}, {}))
+        calls[rank] = call
+        if self.mismatch is None and kind not in kinds:
+            aspects = (_disagreement(call, other) for other in kinds.values())
+            if aspect := next(filter(None, aspects), None):
+                self.mismatch = Mismatch(aspect, calls)
+            kinds[kind] = call
+        if len(calls) == size:
+            del meetings[key]
+        elif len(meetings) > _MOST_OPEN:
+            meetings.popitem(last=False)
+
+    def _enter_transfer(self, new: Transfer, group: GroupKey) -> None:
+        call = new.call
+        if call.peer is None or self.transfers.open_count > _MOST_OPEN:
+            self.lose_track()
+            return
+        if call.peer == ANY_SOURCE:
+            self.any_source_groups.add(group)
+        if (call.peer == ANY_SOURCE and call.group_size > 2) or (call.tag and not self.has_tags):
+            self._unclear_groups.add(group)
+        pair = self.transfers.add(new, (group, call.tag))
+        if pair and group not in self._unclear_groups:
+            self._compare(*pair)
+
+    def _compare(self, send: Transfer, receive: Transfer) -> None:
+        sent, room = send.call.size, receive.call.size
+        is_sure = send.call.hidden == receive.call.hidden and send.rank != receive.rank
+        if not (is_sure and isinstance(sent, int) and isinstance(room, int)):
+            return
+        is_other_dtype = sent > 0 and send.call.dtype != receive.call.dtype
+        if is_other_dtype or room < sent:
+            aspect = "dtype" if is_other_dtype else "size"
+            self.mismatch = self.mismatch or Mismatch(aspect, dict([send, receive]))
+        elif room > sent:
+            self.oversized.setdefault((send.call.line, receive.call.line), (send, receive))
+
+
+def _disagreement(one: TracedCall, other: TracedCall) -> str | None:
+    if one.making and other.making:
+        # Groups of one never look for a peer, so sharing a name does them no harm.
+        return "making" if max(len(one.making[2]), len(other.making[2])) > 1 else None
+    if one.hidden != other.hidden:
+        # Some backends count C++ transfers among collectives, so the positions may be skewed.
+        return None
+    if one.op != other.op:
+        one, other = _uncoalesced(one), _uncoalesced(other)
+    for aspect in _MUST_AGREE:
+        ours, theirs = getattr(one, aspect), getattr(other, aspect)
+        if ours != theirs and ours is not None and theirs is not None:
+            return aspect
+    return "exchange" if uneven_exchange(one, other) or uneven_exchange(other, one) else None
+
+
+def _uncoalesced(call: TracedCall) -> TracedCall:
+    """Functional collectives coalesce even one tensor, and backends pair that with a plain call."""
+    if call.op.endswith("_coalesced") and isinstance(call.size, tuple) and len(call.size) == 1:
+        return call._replace(op=call.op.removesuffix("_coalesced"), size=call.size[0])
+    return call
+
+
+def uneven_exchange(sender: TracedCall, receiver: TracedCall) -> tuple[int, int] | None:
+    """What one sends the other in an all-to-all and what that expects, if they differ."""
+    if not (sender.exchange and receiver.exchange):
+        return None
+    (source, sent, _), (target, _, expected) = sender.exchange, receiver.exchange
+    if target >= len(sent) or source >= len(expected) or sent[target] == expected[source]:
+        return None
+    return sent[target], expected[source]

@@ -1,0 +1,119 @@
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from ...protocol.reports import Failure
+from ...protocol.rules import Rule
+from ...protocol.trace import (
+    ANY_SOURCE,
+    GroupKey,
+    GroupStates,
+    Record,
+    Refusal,
+    Site,
+    TracedCall,
+    Violation,
+    Waited,
+)
+from . import order, queues
+
+_STRETCH = 2000
+"""How many records are held before those that have been matched are replayed and dropped."""
+_TOO_FEW_HANDLES = re.compile(r"IndexError: (list index|pop from)|ValueError: not enough values")
+
+
+class Replay:
+    """Holds traces to the rules. A long one is replayed in stretches, so memory stays bounded."""
+
+    def __init__(self, rules: Collection[Rule], size: int) -> None:
+        self._rules = frozenset(rules)
+        self._held: list[list[TracedCall | Waited]] = [[] for _ in range(size if rules else 0)]
+        self._room = _STRETCH
+        self.has_news = False
+        self._seen_by_ranks: list[Violation] = []
+        self._listed: set[GroupKey] = set()
+        self._doubtful: set[GroupKey | None] = {None}
+        """The groups of which some call has not been seen, or cannot be paired."""
+        self._first_calls: list[queues.Entry] = []
+        """Of the dropped stretches, each rank's first call on each lazy communicator."""
+        self._found: dict[object, order.Found] = {}
+        """In the dropped stretches, the first violation of each kind."""
+
+    def add(self, rank: int, record: Record) -> None:
+        if not self._rules:
+            return
+        if isinstance(record, Violation):
+            self._seen_by_ranks.append(record)
+        elif isinstance(record, GroupStates):
+            self._listed.update(record.groups)
+            states = record.groups.items()
+            self._doubtful.update(k for k, s in states if s.issued is None or s.gave_up or s.hidden)
+        elif isinstance(record, Refusal):
+            self._held[rank] = [
+                one for one in self._held[rank] if getattr(one, "serial", None) != record.serial
+            ]
+        elif record.entry is not None:
+            if isinstance(record, TracedCall) and (record.hidden or record.peer == ANY_SOURCE):
+                self._doubtful.add(record.group)
+            self._held[rank].append(record)
+            self.has_news, self._room = True, self._room - 1
+            if not self._room:
+                self._drop_a_stretch()
+
+    def take(self, ranks: Collection[int]) -> list[Violation]:
+        """The violations that these ranks have seen by themselves since the last time."""
+        seen, self._seen_by_ranks = self._seen_by_ranks, []
+        own = (violation for violation in seen if violation.sites[0].rank in ranks)
+        return sorted(own, key=lambda violation: violation.sites[0].rank)
+
+    def run(self) -> list[Violation]:
+        """Call it once every call is matched. The order would be blamed for one that is not."""
+        self.has_news = False
+        followed = self._listed - self._doubtful
+        traces = self._without(lambda call: call.group not in followed)
+        earlier = [one for one in self._found.values() if _groups(one[1]) <= followed]
+        first_calls = [one for one in self._first_calls if one.communicator[0] in followed]
+        return order.most_certain([*earlier, *order.replay(traces, self._rules, first_calls)])
+
+    def missing_handles(self, rank: int, failures: Sequence[Failure]) -> Iterator[Violation]:
+        """For a rank that has failed: whether it expected a handle for each part of a batch."""
+        held = self._held[rank] if "batch-handle" in self._rules and failures else []
+        call = next((one for one in reversed(held) if isinstance(one, TracedCall)), None)
+        for failure in failures:
+            if call and call.entry != call.serial and _TOO_FEW_HANDLES.match(failure.message):
+                place = (failure.path, failure.lineno, "")
+                yield Violation(
+                    "batch-handle",
+                    "batch_isend_irecv returns one handle for the whole batch",
+                    "wait() for each handle that it returns, however many those are",
+                    (Site(rank, call, call.line), Site(rank, failure.exception, place)),
+                )
+
+    def _without(self, is_left_out: Callable[[TracedCall], bool]) -> list[queues.Trace]:
+        return [
+            [one for one in held if isinstance(one, Waited) or not is_left_out(one)]
+            for held in self._held
+        ]
+
+    def _drop_a_stretch(self) -> None:
+        traces = self._without(lambda call: call.group in self._doubtful)
+        entries = queues.entries_of(traces, "lazy", self._first_calls)
+        later = {(entry.rank, entry.calls[0].entry) for entry in queues.unfinished(entries)}
+        stretch = [[it for it in one if (n, it.entry) not in later] for n, one in enumerate(traces)]
+        self._held = [[it for it in one if (n, it.entry) in later] for n, one in enumerate(traces)]
+        # Members that have yet to make their first call may do so in the next stretch.
+        for found in order.replay(stretch, self._rules - {"first-batch"}, self._first_calls):
+            model, violation = found
+            kind = (model, violation.rule, violation.only_if, _groups(violation))
+            self._found.setdefault(kind, found)
+        firsts = (one for one in entries if one.is_first)
+        self._first_calls += (
+            dataclasses.replace(one, after=[])
+            for one in firsts
+            if (one.rank, one.calls[0].entry) not in later
+        )
+        self._room = max(_STRETCH, sum(map(len, self._held)))
+
+
+def _groups(violation: Violation) -> frozenset[GroupKey | None]:
+    return frozenset(site.what.group for site in violation.sites if not isinstance(site.what, str))

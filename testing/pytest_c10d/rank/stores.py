@@ -1,0 +1,77 @@
+"""The stores and the folder in which a test's ranks meet."""
+
+import collections
+import ctypes
+import functools
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from ..protocol.orders import Job
+from ..unpatched import unpatched
+
+# Longer than the deadline, whose report says more than a backend's timeout does.
+_GROUP_TIMEOUT = timedelta(minutes=30)
+_LONGEST_SECONDS = 1e6
+
+
+class AgentStore:
+    """What `init_process_group` gets in place of the store at MASTER_PORT."""
+
+    def __init__(self, job: Job, root: Path) -> None:
+        self._port = job.agent_port
+        self._open = functools.cache(functools.partial(open_store, job, root, "agent"))
+        self._made: collections.Counter[int] = collections.Counter()
+
+    def find(self, port: int, size: int) -> Any:
+        if port != self._port:
+            return None
+        # A later group would otherwise read the addresses that an earlier one left.
+        self._made[size] += 1
+        return sys.modules["torch.distributed"].PrefixStore(
+            f"{size}-{self._made[size]}", self._open()
+        )
+
+
+def group_timeout(job: Job) -> timedelta:
+    # A wait cannot be paused, so it has to outlast any stay in a debugger.
+    seconds = job.timeout if job.debugging.obstacle else _LONGEST_SECONDS
+    return max(_GROUP_TIMEOUT, timedelta(seconds=min(seconds, _LONGEST_SECONDS) + 60))
+
+
+@unpatched()
+def open_store(job: Job, root: Path, kind: str = "store") -> Any:
+    import torch.distributed as dist
+
+    if job.store_address:
+        client = dist.TCPStore(*job.store_address, timeout=group_timeout(job))
+        return dist.PrefixStore(f"{job.world_name}.{kind}", client)
+    store = dist.FileStore(str(_for_file_store(root) / f"{job.world_name}.{kind}"), job.size)
+    store.set_timeout(group_timeout(job))
+    return store
+
+
+@unpatched()
+def make_shared_dir(job: Job, root: Path) -> Path:
+    # Tests make file stores of their own in it.
+    folder = _for_file_store(root) / job.world_name
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _for_file_store(folder: Path) -> Path:
+    """Another name for an existing folder. On Windows, FileStore opens only ASCII paths."""
+    if sys.platform == "win32" and not str(folder).isascii():
+        buffer = ctypes.create_unicode_buffer(32768)
+        ctypes.windll.kernel32.GetShortPathNameW(str(folder), buffer, len(buffer))
+        if buffer.value and buffer.value.isascii():
+            return Path(buffer.value)
+        if folder.drive == Path.cwd().drive and os.path.relpath(folder).isascii():
+            return Path(os.path.relpath(folder))
+        raise OSError(
+            f"torch's FileStore cannot open {folder}, which is not ASCII and has no short name; "
+            "choose another folder with --basetemp"
+        )
+    return folder

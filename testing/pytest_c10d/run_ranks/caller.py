@@ -1,0 +1,98 @@
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from .._compat import pytest_api
+from ..marks import marker
+from ..marks.body import Body, CollectedTests
+from ..marks.identity import key_of
+from ..protocol import values
+from ..protocol.orders import XDIST_VARIABLES, TestKey
+
+
+def changed_variables(before: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The variables that have been set since, and those that a rank must remove."""
+    changed = {name: text for name, text in os.environ.items() if before.get(name) != text}
+    changed.pop("PYTEST_CURRENT_TEST", None)
+    return changed, tuple(name for name in (*before, *XDIST_VARIABLES) if name not in os.environ)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The test that has asked for ranks, as things stand in its process at that moment."""
+
+    test: TestKey
+    folder: str
+    sys_path: tuple[str, ...]
+    unset: tuple[str, ...]
+    case_and_marks: bytes
+    """The marks are those that bear on what a rank raises. Both may hold the user's code."""
+
+    @classmethod
+    def of(
+        cls,
+        item: pytest.Item,
+        case: marker.Case,
+        unset: tuple[str, ...],
+        *,
+        with_marks: bool = True,
+    ) -> "Caller":
+        marks: list[tuple[str, Any, Any]]
+        marks = [(m.name, m.args, {}) for m in item.iter_markers("filterwarnings")]
+        if xfail := pytest_api.evaluated_xfail(item):
+            # Whether a pass is unexpected depends on the rest of the test.
+            marks.append(("xfail", (), {"reason": xfail.reason, "raises": xfail.raises}))
+        both = (case, marks if with_marks else [])
+        pickled = values.dumps(both, "the backend or the xfail mark", "sent to the ranks")
+        return cls(key_of(item), os.getcwd(), tuple(sys.path), unset, pickled)
+
+
+@dataclass(frozen=True)
+class CallersBody(Body):
+    """A body that no file holds. It runs in an item with no fixtures."""
+
+    caller: Caller
+
+    @property
+    def test(self) -> TestKey:  # type: ignore[override]
+        return self.caller.test
+
+    def prepare(self, item: pytest.Item) -> Callable[[], None]:
+        """The item's setup, which gives its call."""
+        raise NotImplementedError
+
+    def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
+        os.chdir(self.caller.folder)
+        sys.path[:] = self.caller.sys_path
+        for name in self.caller.unset:
+            os.environ.pop(name, None)
+        case, marks = pickle.loads(self.caller.case_and_marks)
+        item = _Item.from_parent(collected.session, name=self.test[1], callobj=_nothing)
+        item.prepare = self.prepare
+        for name, args, keywords in marks:
+            strictness = {"strict": False} if name == "xfail" else {}
+            item.add_marker(getattr(pytest.mark, name).with_args(*args, **keywords, **strictness))
+        return item, case
+
+
+class _Item(pytest.Function):
+    """An item that no file holds."""
+
+    prepare: Callable[[pytest.Item], Callable[[], None]]
+
+    def setup(self) -> None:
+        __tracebackhide__ = True
+        self.obj = self.prepare(self)
+
+    def runtest(self) -> None:
+        __tracebackhide__ = True
+        self.obj()
+
+
+def _nothing() -> None:
+    __tracebackhide__ = True

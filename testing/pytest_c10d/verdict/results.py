@@ -1,0 +1,119 @@
+"""All that is known of one phase of a test, which is what its verdict is made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from ..backends.known_failure import Kind
+from ..diagnosis.findings import Finding, History
+from ..protocol.orders import Exits, Phase
+from ..protocol.reports import Departure, Exited, Report
+from ..protocol.trace import Status
+
+
+class RankResult(NamedTuple):
+    """One rank in one phase. With no report and no exit, it was busy."""
+
+    rank: int
+    report: Report | None = None
+    exited: Exited | None = None
+    stack: str = ""
+    stopped: Literal["", "busy", "waiting"] = ""
+    """What it was when the controller gave up on it. It is `waiting` only for a failed rank."""
+    after_hang_up: bool = False
+    """Connections had been broken on purpose, which explains any error of communication."""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exited or (self.report and self.report.outcome == "failed"))
+
+
+class Problem(NamedTuple):
+    """A fault of the ranks together that is not found in their traces."""
+
+    kind: Kind
+    headline: str
+    detail: str = ""
+
+
+class Evidence(NamedTuple):
+    """What the ranks were doing when a phase went wrong, before any of them was stopped."""
+
+    statuses: Sequence[Status]
+    history: History
+    stderr: str
+    why_unproven: str
+
+
+@dataclass(frozen=True)
+class PhaseResult:
+    """All ranks in one phase."""
+
+    phase: Phase
+    size: int
+    ranks: tuple[RankResult, ...] = ()
+    """In the order in which they became known."""
+    expired: float | None = None
+    """The limit that passed, in seconds, if one did."""
+    finding: Finding | Problem | None = None
+    absent: frozenset[int] = frozenset()
+    """Ranks from which nothing more will be heard."""
+    follows_failure: bool = False
+    """An earlier phase has failed, which explains lost peers and waits in this one."""
+    departed: Mapping[int, Departure] = field(default_factory=dict)
+    evidence: Evidence | None = None
+
+    @property
+    def reports(self) -> list[Report]:
+        """In rank order."""
+        ordered = sorted(self.ranks, key=lambda known: known.rank)
+        return [known.report for known in ordered if known.report]
+
+    @property
+    def stopped(self) -> frozenset[int]:
+        return frozenset(known.rank for known in self.ranks if known.stopped)
+
+    @property
+    def is_clean(self) -> bool:
+        """Every rank that stayed has reported a pass by itself, and nothing speaks against it."""
+        gone = set(self.departed).difference(known.rank for known in self.ranks)
+        passed = [r for r in self.ranks if r.report and r.report.outcome == "passed"]
+        count = sum(not (known.exited or known.stopped) for known in passed)
+        return not self.finding and count + len(gone) == self.size
+
+    def of(self, rank: int) -> RankResult:
+        return next((known for known in self.ranks if known.rank == rank), RankResult(rank))
+
+    def with_ranks(self, *changed: RankResult) -> "PhaseResult":
+        by_rank = {known.rank: known for known in (*self.ranks, *changed)}
+        return replace(self, ranks=tuple(by_rank.values()))
+
+    def without(self, rank: int, how: Departure | None = None) -> "PhaseResult":
+        departed = {**self.departed, rank: how} if how else self.departed
+        return replace(self, absent=self.absent | {rank}, departed=departed)
+
+
+def add(result: PhaseResult, new: RankResult, exits: Exits) -> PhaseResult:
+    """Takes in one report or one exit. A rank that has reported may still exit."""
+    rank, report, exited = new[:3]
+    known = result.of(rank)
+    if report and report.departure:
+        result = result.without(rank, report.departure)
+        return result.with_ranks(new) if report.failures and not known.report else result
+    if report:
+        assert report.phase == result.phase, (
+            f"rank {rank} reported {report.phase} in {result.phase}"
+        )
+        is_last = result.phase == "leave" and not report.will_exit
+        return (result.without(rank) if is_last else result).with_ranks(new)
+    is_zero, exits = exited == Exited(0), exits if result.phase == "call" else "crash"
+    how: Departure | None = None
+    if exits == "left to the test" or (exits == "zero passes" and is_zero and not known.report):
+        how = "exited" if is_zero else "failed"
+        report = replace(known.report or Report(result.phase, departure=how), will_exit=False)
+        new = known._replace(report=report)
+    elif known.report:
+        exited = None if known.report.will_exit and is_zero else exited
+        report = replace(known.report, will_exit=False)
+        new = known._replace(report=report, exited=exited, stack=new.stack)
+    return result.without(rank, how).with_ranks(new)
