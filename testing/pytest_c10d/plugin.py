@@ -61,7 +61,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         register(Adoption())
     config.stash[HOOKS] = Hooks(config)
-    register(config.stash[HOOKS], "c10d-controller")
+    register(config.stash[HOOKS], "c10d-hooks")
     register(Summary(config), "c10d-summary")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from .controller.torchrun import TorchrunSession

@@ -70,10 +70,6 @@ def fixture_value(item: Any, name: str) -> object:
     return item._request.getfixturevalue(name)
 
 
-def set_fixture_names(item: Any, names: list[str]) -> None:
-    item.fixturenames = names
-
-
 def replace_fixture(item: Any, definition: Any, function: Callable[[], object]) -> None:
     """Also ends the value that it has, and what depends on that."""
     definition.finish(item._request)

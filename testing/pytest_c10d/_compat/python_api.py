@@ -1,10 +1,18 @@
-"""Every use of Python's own private API, but for frames. A test fails if one moves."""
+"""Python's own private API, and where it keeps libraries. A test fails if one of them moves."""
 
 import atexit
+import os
+import site
 import subprocess
 import sys
+import sysconfig
 import threading
 import warnings
+
+_SITES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
+# On Windows that list has the prefix too, which may hold the project.
+PACKAGE_FOLDERS = tuple(os.path.join(folder, "") for folder in _SITES if folder != sys.prefix)
+LIBRARY_FOLDERS = (os.path.join(sysconfig.get_path("stdlib"), ""), *PACKAGE_FOLDERS)
 
 
 def interpreter_flags() -> list[str]:

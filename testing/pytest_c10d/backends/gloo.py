@@ -1,22 +1,13 @@
 """Gloo, on CPU."""
 
-from importlib import metadata
-
+from . import machine
 from .backend import Backend
-from .capabilities.comm import OPERATIONS
-from .gloo_defects import comm, timeouts, training
+from .capabilities import OPERATIONS
+from .gloo_defects import DEFECTS
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _ONLY_SENT = ("int16", "uint16", "uint32", "uint64", *_FLOAT8)
 _ANY_DTYPE = ("send", "recv", "batch_isend_irecv", "barrier", "monitored_barrier")
-
-
-def _installed_release() -> tuple[int, ...]:
-    """Read from the package's metadata, since importing torch takes seconds."""
-    try:
-        return tuple(int(part) for part in metadata.version("torch").split(".")[:2])
-    except (metadata.PackageNotFoundError, ValueError):
-        return (2, 13)
 
 
 def _unsupported(release: tuple[int, ...]) -> set[str]:
@@ -31,8 +22,4 @@ def _unsupported(release: tuple[int, ...]) -> set[str]:
     return names
 
 
-GLOO = Backend(
-    "gloo",
-    unsupported=_unsupported(_installed_release()),
-    known_failures=(*comm.DEFECTS, *training.DEFECTS, *timeouts.DEFECTS),
-)
+GLOO = Backend("gloo", unsupported=_unsupported(machine.release()), known_failures=DEFECTS)

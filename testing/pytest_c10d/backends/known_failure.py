@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Kind = Literal["wrong", "error", "hang", "crash"]
 
@@ -45,7 +45,7 @@ class KnownFailure:
                 f"choose from {', '.join(get_args(Kind))}"
             )
         for version in _several(self.torch) + _several(self.fixed_in or ()):
-            _release(version)
+            release_of(version)
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -57,18 +57,32 @@ class KnownFailure:
     def applies(self, torch_version: str, platform: str) -> bool:
         if self.platforms and platform not in _several(self.platforms):
             return False
-        return self.fixed_in is None or _release(torch_version) < _release(self.fixed_in)
+        return self.fixed_in is None or release_of(torch_version) < release_of(self.fixed_in)
 
     def is_strict(self, torch_version: str) -> bool:
-        seen_here = _release(torch_version) in map(_release, _several(self.torch))
+        seen_here = release_of(torch_version) in map(release_of, _several(self.torch))
         return self.strict and (not self.torch or seen_here)
+
+
+def in_comm_tests(
+    test: str,
+    cases: str,
+    reason: str,
+    issue: int | None = None,
+    make: Any = KnownFailure,
+    **more: Any,
+) -> list[KnownFailure]:
+    """One entry for each word of `cases`, which is what the test's id has after the world size."""
+    link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
+    names = [f"{test}[*-{case}]" for case in cases.split()] or [test]
+    return [make(f"AbstractCommTest::{name}", reason, link=link, **more) for name in names]
 
 
 def _several(value: str | tuple[str, ...]) -> tuple[str, ...]:
     return tuple(value) if isinstance(value, (tuple, list, set, frozenset)) else (value,)
 
 
-def _release(version: str) -> tuple[int, int]:
+def release_of(version: str) -> tuple[int, int]:
     found = re.match(r"(\d+)\.(\d+)", version) if isinstance(version, str) else None
     if not found:
         raise ValueError(f"{version!r} is not a torch release; write it as text, like '2.13'")

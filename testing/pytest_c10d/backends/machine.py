@@ -1,12 +1,16 @@
 """What this machine and its torch build can run, found without initialising a device."""
 
+import contextlib
 import functools
+import importlib
 import json
 import subprocess
 import sys
+from importlib import metadata
 from typing import Any
 
 from ..errors import StartError
+from .known_failure import release_of
 
 _PROBE_SECONDS = 300
 _NAME_DEVICES = """
@@ -35,14 +39,16 @@ print(min(majors, default=0))
 
 
 def torch_version() -> str:
-    import torch
+    """From its metadata if it is not loaded, since importing it takes seconds."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if "torch" not in sys.modules:
+            return metadata.version("torch")
+    return str(importlib.import_module("torch").__version__)
 
-    return str(torch.__version__)
 
-
-def release() -> tuple[int, ...]:
+def release() -> tuple[int, int]:
     """Such as (2, 15), for that release's nightly builds too."""
-    return tuple(int(part) for part in torch_version().split(".")[:2])
+    return release_of(torch_version())
 
 
 def has_distributed() -> bool:

@@ -3,9 +3,11 @@
 It is read from torch's and NCCL's sources. docs/platforms.md says how much has run on a GPU.
 """
 
+from typing import Any
+
 from . import machine
 from .backend import Backend
-from .known_failure import Kind, KnownFailure
+from .known_failure import KnownFailure, in_comm_tests
 
 
 class _BeforeSm90(KnownFailure):
@@ -16,23 +18,11 @@ class _BeforeSm90(KnownFailure):
 
 
 def _defect(
-    test: str,
-    cases: str,
-    reason: str,
-    issue: int | None = None,
-    kind: Kind | tuple[Kind, ...] = "wrong",
-    *,
-    is_seen: bool = False,
-    fixed_in: str | None = None,
-    make: type[KnownFailure] = KnownFailure,
+    test: str, cases: str, reason: str, *issue: int, is_seen: bool = False, **more: Any
 ) -> list[KnownFailure]:
-    link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
     # Even what was seen is lenient: that was one release, with ranks that shared a GPU.
     reason += "; seen with torch 2.11" if is_seen else "; read from the source, not seen on a GPU"
-    tests = (f"AbstractCommTest::{test}[*-{case}]" for case in cases.split())
-    return [
-        make(one, reason, link=link, kind=kind, fixed_in=fixed_in, strict=False) for one in tests
-    ]
+    return in_comm_tests(test, cases, reason, *issue, strict=False, **more)
 
 
 _RAW_MEMORY = "the layout is not checked, and the tensor is taken for contiguous memory"

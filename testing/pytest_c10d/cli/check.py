@@ -10,7 +10,7 @@ from ..controller.rerun import as_typed
 from ..launch.torchrun_env import is_follower
 from ..report import terminal
 from ..report.records import Run
-from .plugin import command
+from .plugin import Target
 from .session import Session
 
 _SUITE = "conformance.py"
@@ -18,21 +18,14 @@ _SUITE = "conformance.py"
 _COMMA = re.compile(r",(?![^\[]*\])")
 
 
-def run(
-    console: Console,
-    backend: str,
-    setup: str | None,
-    only: Sequence[str],
-    reports: Sequence[str],
-    pytest_args: Sequence[str],
-) -> int:
-    prefix = command("check", backend, setup)
+def run(console: Console, target: Target, only: Sequence[str], reports: Sequence[str]) -> int:
+    prefix = target.command("check")
     names = [name.strip() for text in only for name in _COMMA.split(text) if name.strip()]
     selection = [word for name in names for word in ("--only", name)]
-    session = Session(console, [*prefix, *selection, *pytest_args], verbose=bool(only))
+    session = Session(console, [*prefix, *selection, *target.pytest_args], verbose=bool(only))
     tests = [f"{_SUITE}::{name.removeprefix(f'{_SUITE}::')}" for name in names] or [_SUITE]
-    args = [*(f"--c10d-report={name}" for name in reports), *pytest_args]
-    status = session.main(["starting.py", *tests], [backend], setup, args)
+    args = [*(f"--c10d-report={name}" for name in reports), *target.pytest_args]
+    status = session.main(["starting.py", *tests], target._replace(pytest_args=args))
     result = session.run
     if (
         is_follower()

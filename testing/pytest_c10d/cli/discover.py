@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import pytest
@@ -15,29 +15,24 @@ from ..report import terminal, wording
 from ..report.records import Result, Run
 from . import declarations, scaffold
 from .declarations import Use
-from .plugin import command
+from .plugin import Target
 from .session import Session
 
 
-def run(
-    console: Console,
-    backend: str,
-    setup: str | None,
-    output: Path | None,
-    pytest_args: Sequence[str],
-) -> int:
+def run(console: Console, target: Target, output: Path | None) -> int:
+    backend, setup, pytest_args = target
     if "," in backend and len(registry.split(backend)) > 1:
         raise Misuse(f"discover describes one backend; {backend!r} names several")
     if output:
         # Finds out now whether it can be written, and not after the probes.
         _create(output, "")
         output.unlink()
-    words = command("discover", backend, setup)
+    words = target.command("discover")
     session = Session(console, words)
     # Whatever pytest or the backend's module prints must not end up in the file.
     with contextlib.redirect_stdout(sys.stderr):
         args = ["--runxfail", *pytest_args]
-        status = session.main(["starting.py", "probes.py"], [backend], setup, args)
+        status = session.main(["starting.py", "probes.py"], target._replace(pytest_args=args))
     result = session.run
     if session.show_why_it_could_not_start():
         return pytest.ExitCode.TESTS_FAILED

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import pytest
 from rich.console import Console
@@ -14,6 +14,7 @@ from ..controller import requirements
 from ..errors import Misuse, StartError
 from ..report import environment, terminal, wording
 from ..report.records import Result
+from .plugin import Target
 from .session import Session
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "TORCH_GLOO_", "UCX_", "UCC_", "CCL_")
@@ -29,9 +30,8 @@ _LITTLE_SHARED_MEMORY = 256 * _MIB
 _SECONDS = 20
 
 
-def run(
-    console: Console, backend: str | None, setup: str | None, pytest_args: Sequence[str]
-) -> int:
+def run(console: Console, target: Target) -> int:
+    backend, setup, pytest_args = target
     if setup and not backend:
         raise Misuse("--setup needs the name of the backend that it registers")
     _section(console, "Software", _software())
@@ -42,20 +42,24 @@ def run(
     usable = [name for name, lack in obstacles.items() if lack is None]
     session = Session(Console(quiet=True), ["c10d-test", "doctor"])
     args = [f"--c10d-timeout={_SECONDS}", *pytest_args]
-    status = session.main(["smoke.py"], usable, setup, args) if usable else pytest.ExitCode.OK
+    status = (
+        session.main(["smoke.py"], Target(" ".join(usable), setup, args))
+        if usable
+        else pytest.ExitCode.OK
+    )
     tests = session.run.tests if session.run else ()
     rows = [(test.backend or test.id, _verdict(test)) for test in tests]
     rows += [(name, f"cannot run: {why}") for name, why in obstacles.items() if why]
-    _section(console, "Backends", iter(rows))
+    _section(console, "Backends", rows)
     if session.start:
-        _section(console, "Ranks", iter([("start method", session.start)]))
+        _section(console, "Ranks", [("start method", session.start)])
     for note in session.run.notes if session.run else ():
         terminal.say(console, f"  {note}", "yellow")
     works = any(test.outcome == "passed" for test in tests)
     return status or (pytest.ExitCode.OK if works else pytest.ExitCode.TESTS_FAILED)
 
 
-def _section(console: Console, title: str, rows: Iterator[tuple[str, object]]) -> None:
+def _section(console: Console, title: str, rows: Iterable[tuple[str, object]]) -> None:
     terminal.say(console, title, "bold")
     for name, value in rows:
         text = wording.one_line(value, 1000)

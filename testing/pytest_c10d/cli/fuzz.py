@@ -5,10 +5,9 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 from rich.console import Console
@@ -18,8 +17,8 @@ from ..controller.rerun import as_typed
 from ..errors import Misuse, RankFailure, RankHang
 from ..marks.options import SETTINGS
 from ..report import terminal
-from .plugin import command
-from .progress import Countdown
+from .plugin import Target
+from .progress import Meter
 from .session import Session
 
 if TYPE_CHECKING:
@@ -32,27 +31,20 @@ _LEAST_SHRINKING_DEADLINE = 3.0
 _SECONDS_OF_SHRINKING = 300
 
 
-@dataclass(frozen=True)
-class Find:
+class Find(NamedTuple):
     """A program that fails, and how."""
 
     program: "Program"
     failure: RankFailure
 
 
-def run(
-    console: Console,
-    backend: str,
-    setup: str | None,
-    seconds: float,
-    seed: int,
-    pytest_args: Sequence[str],
-) -> int:
+def run(console: Console, target: Target, seconds: float, seed: int) -> int:
+    backend, setup, _ = target
     if len(registry.split(backend)) > 1:
         raise Misuse(f"fuzz searches one backend; {backend!r} names several")
-    search = Search(console, backend, setup, seconds, seed)
-    session = Session(console, command("fuzz", backend, setup), has_meter=False)
-    status = session.main(["starting.py", "searching.py"], [backend], setup, pytest_args, [search])
+    search = Search(console, target, seconds, seed)
+    session = Session(console, target.command("fuzz"), counts=False)
+    status = session.main(["starting.py", "searching.py"], target, [search])
     if session.show_why_it_could_not_start():
         return pytest.ExitCode.TESTS_FAILED
     done = f"{search.programs:,} programs, {search.calls:,} calls, seed {seed}"
@@ -78,11 +70,8 @@ def run(
 class Search:
     """The plugin that draws programs in pytest's process, and has fresh ranks run each."""
 
-    def __init__(
-        self, console: Console, backend: str, setup: str | None, seconds: float, seed: int
-    ) -> None:
-        self._console, self._name, self._setup = console, backend, setup
-        self._seconds, self._seed = seconds, seed
+    def __init__(self, console: Console, target: Target, seconds: float, seed: int) -> None:
+        self._console, self._target, self._seconds, self._seed = console, target, seconds, seed
         self.programs = self.calls = 0
         self.found: Find | None = None
 
@@ -93,17 +82,17 @@ class Search:
         uncaptured = capture.global_and_fixture_disabled if capture else contextlib.nullcontext
 
         def search(run_ranks: Any) -> None:
-            with uncaptured(), Countdown(self._console, self._seconds) as countdown:
-                self._search(run_ranks, countdown)
+            with uncaptured(), contextlib.closing(Meter(self._console, self._seconds)) as meter:
+                self._search(run_ranks, meter)
 
         yield search
 
-    def _search(self, run_ranks: Any, countdown: Countdown) -> None:
+    def _search(self, run_ranks: Any, meter: Meter) -> None:
         # They import torch, which the command line puts off.
         from ..common.comm.programs import drawing, running, shrinking
         from ..common.comm.programs.scope import Scope
 
-        backend = registry.resolve(self._name, self._setup)
+        backend = registry.resolve(self._target.backend, self._target.setup)
         scope, found = Scope(backend), None
         sizes = [size for size in backend.world_sizes or _SIZES if size > 1]
 
@@ -114,9 +103,13 @@ class Search:
                 return failure
             return None
 
-        slowest = 0.0
+        def show(text: str) -> None:
+            spent = time.monotonic() - started
+            meter.show(spent, f"{spent:.0f} of {self._seconds:g} s: {text}")
+
+        slowest, started = 0.0, time.monotonic()
         for number in itertools.count():
-            if not sizes or (self.calls and countdown.is_over):
+            if not sizes or (self.calls and time.monotonic() - started >= self._seconds):
                 return
             program = drawing.draw((self._seed, number), sizes[number % len(sizes)], _STEPS, scope)
             if not program.steps:
@@ -134,7 +127,7 @@ class Search:
             if found:
                 break
             slowest = max(slowest, time.monotonic() - begun) if number else 0.0
-            countdown.show(f"{self.programs:,} programs, {self.calls:,} calls")
+            show(f"{self.programs:,} programs, {self.calls:,} calls")
         assert found is not None
         self.found, give_up = Find(program, found), time.monotonic() + _SECONDS_OF_SHRINKING
         # Each try at a hang costs its whole deadline.
@@ -148,7 +141,7 @@ class Search:
             if failure and isinstance(failure, RankHang) == isinstance(found, RankHang):
                 self.found = Find(smaller, failure)
             assert self.found is not None
-            countdown.show(f"shrinking: {len(self.found.program.steps)} calls")
+            show(f"shrinking: {len(self.found.program.steps)} calls")
             return self.found.program is smaller
 
         for _ in shrinking.shrink(program, scope, fails):

@@ -6,8 +6,9 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 from rich.console import Console
@@ -18,6 +19,7 @@ from ..launch.torchrun_env import is_follower
 from ..marks import options
 from ..report import environment, wording
 from . import check, discover, doctor, fuzz
+from .plugin import Target
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"
 _LOG_WIDTH = 180
@@ -44,15 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
-    setup = registry.join_setups(" ".join(given.setup)) or None
+    target = Target(given.backend or "", registry.join_setups(" ".join(given.setup)) or None, rest)
     if given.command == "check":
-        return check.run(_console(), given.backend, setup, given.only, given.report, rest)
+        return check.run(_console(), target, given.only, given.report)
     if given.command == "discover":
-        return discover.run(_console(stderr=True), given.backend, setup, given.output, rest)
+        return discover.run(_console(stderr=True), target, given.output)
     if given.command == "fuzz":
         seed = secrets.randbelow(10**6) if given.seed is None else given.seed
-        return fuzz.run(_console(), given.backend, setup, given.seconds, seed, rest)
-    return doctor.run(_console(), given.backend, setup, rest)
+        return fuzz.run(_console(), target, given.seconds, seed)
+    return doctor.run(_console(), target)
 
 
 def seconds(text: str) -> float:
@@ -79,49 +81,28 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"pytest-c10d {version}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add(name: str, text: str) -> argparse.ArgumentParser:
+    def add(name: str, text: str, **backend: Any) -> Callable[..., object]:
         epilog = "Other arguments, after BACKEND, go to pytest: -k, -x, -n, -v, --c10d-start, ..."
-        command = commands.add_parser(
-            name, help=text, description=text, epilog=epilog, allow_abbrev=False
-        )
-        command.add_argument(
-            "--setup",
-            metavar="MODULE[:FUNC]",
-            action="append",
-            default=[],
-            help="import or call this in each rank first; repeatable",
-        )
-        return command
+        command = commands.add_parser(name, help=text, description=text, epilog=epilog)
+        command.allow_abbrev, option = False, command.add_argument
+        option("backend", metavar="BACKEND", help=backend.pop("help", _BACKEND), **backend)
+        option("--setup", **_several("MODULE[:FUNC]", "import or call this in each rank first"))
+        return option
 
-    checking = add("check", "run the conformance suite")
-    checking.add_argument("backend", metavar="BACKEND", help=_BACKEND)
-    checking.add_argument(
-        "--report",
-        metavar="FILE",
-        action="append",
-        default=[],
-        help="write a report, as .json, .html or .md; repeatable",
-    )
-    checking.add_argument(
-        "--only",
-        metavar="CLASS::TEST",
-        action="append",
-        default=[],
-        help="run this test, and show its detail; repeatable",
-    )
-    discovering = add("discover", "find out what a backend supports, and print a test file for it")
-    discovering.add_argument("backend", metavar="BACKEND", help=_BACKEND)
-    discovering.add_argument(
+    option = add("check", "run the conformance suite")
+    option("--report", **_several("FILE", "write a report, as .json, .html or .md"))
+    option("--only", **_several("CLASS::TEST", "run this test, and show its detail"))
+    option = add("discover", "find out what a backend supports, and print a test file for it")
+    option(
         "-o", "--output", metavar="FILE", type=Path, help="write the file here, if there is none"
     )
-    fuzzing = add("fuzz", "search for calls that a backend gets wrong, and write them as a test")
-    fuzzing.add_argument("backend", metavar="BACKEND", help=_BACKEND)
-    fuzzing.add_argument(
-        "--seconds", metavar="N", type=seconds, default=60.0, help="how long (default: 60)"
-    )
-    fuzzing.add_argument(
-        "--seed", metavar="N", type=int, help="repeat a search (default: a new one)"
-    )
-    doctoring = add("doctor", "say what can run on this machine, and why the rest cannot")
-    doctoring.add_argument("backend", metavar="BACKEND", nargs="?", help="try only this backend")
+    option = add("fuzz", "search for calls that a backend gets wrong, and write them as a test")
+    option("--seconds", metavar="N", type=seconds, default=60.0, help="how long (default: 60)")
+    option("--seed", metavar="N", type=int, help="repeat a search (default: a new one)")
+    why = "say what can run on this machine, and why the rest cannot"
+    add("doctor", why, nargs="?", help="try only this backend")
     return parser
+
+
+def _several(metavar: str, text: str) -> dict[str, Any]:
+    return {"metavar": metavar, "action": "append", "default": [], "help": f"{text}; repeatable"}

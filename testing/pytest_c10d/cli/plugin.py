@@ -5,6 +5,8 @@ PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pytest
 
@@ -22,6 +24,17 @@ LAST_OWN_ARGUMENT = "--import-mode=importlib"
 """What follows it among pytest's arguments is the user's."""
 
 
+class Target(NamedTuple):
+    """What a command has been told to test."""
+
+    backend: str
+    setup: str | None
+    pytest_args: Sequence[str] = ()
+
+    def command(self, name: str) -> list[str]:
+        return ["c10d-test", name, self.backend, *(["--setup", self.setup] if self.setup else [])]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     if is_rank(config):
@@ -31,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[SETTINGS] = dataclasses.replace(settings, typed_backends=())
     args = config.invocation_params.args
     config.stash[FRONT_END] = FrontEnd(
-        command("check", " ".join(settings.backends), settings.setup),
+        Target(" ".join(settings.backends), settings.setup).command("check"),
         args[args.index(LAST_OWN_ARGUMENT) + 1 :],
     )
     recorder.of(config)
@@ -48,7 +61,3 @@ def pytest_collection(session: pytest.Session) -> None:
         # The template then collects while this process does. The first test says what is wrong.
         with contextlib.suppress(OSError, StartError):
             config.stash[HOOKS].controller.launchers.warm_up(Startup(), ())
-
-
-def command(name: str, backend: str, setup: str | None) -> list[str]:
-    return ["c10d-test", name, backend, *(["--setup", setup] if setup else [])]

@@ -27,8 +27,8 @@ def render(
         opening = ["BACKEND = dataclasses.replace(", f"    {module}.{attribute},"]
     else:
         imports = ["from pytest_c10d import Backend, common"]
-        opening = ["BACKEND = Backend(", f"    {_literal(described.name)},"]
-        opening.append(f"    device={_literal(described.device)},")
+        opening = ["BACKEND = Backend(", f"    {json.dumps(described.name)},"]
+        opening.append(f"    device={json.dumps(described.device)},")
     description = [
         *_comments(defects),
         *opening,
@@ -69,7 +69,7 @@ def _declarations(unsupported: Sequence[str]) -> list[str]:
     return [
         "    # Every rank refused these with an error.",
         "    unsupported=[",
-        *(f"        {_literal(name)}," for name in unsupported),
+        *(f"        {json.dumps(name)}," for name in unsupported),
         "    ],",
     ]
 
@@ -85,7 +85,3 @@ def _comment(text: str) -> str:
     """In ASCII, so that the file survives any console's encoding."""
     line = wording.one_line(text, 500).encode("ascii", "backslashreplace").decode()
     return textwrap.fill(line, _WIDTH, initial_indent="# ", subsequent_indent="#   ")
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text)

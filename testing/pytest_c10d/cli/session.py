@@ -14,7 +14,7 @@ from ..marks.options import SETTINGS
 from ..report import recorder, terminal, wording
 from ..report.records import Result, Run
 from . import preflight
-from .plugin import LAST_OWN_ARGUMENT
+from .plugin import LAST_OWN_ARGUMENT, Target
 from .progress import Meter
 
 SUITES = Path(__file__).parent / "suites"
@@ -29,12 +29,12 @@ class Session:
         command: Sequence[str],
         *,
         verbose: bool = False,
-        has_meter: bool = True,
+        counts: bool = True,
     ) -> None:
-        self._has_meter = has_meter
-        self._console = console
-        self._command = tuple(command)
-        self._verbose = verbose
+        """`counts` says whether to show how many of the tests are done."""
+        self._console, self._command = console, tuple(command)
+        self._verbose, self._counts = verbose, counts
+        self._done = self._failed = 0
         self._meter: Meter | None = None
         self.run: Run | None = None
         """None if pytest refused its arguments."""
@@ -43,22 +43,15 @@ class Session:
         self.properties: dict[str, dict[str, object]] = {}
         """What each test recorded, by its id."""
 
-    def main(
-        self,
-        tests: Sequence[str],
-        backends: Sequence[str],
-        setup: str | None,
-        args: Sequence[str],
-        plugins: Sequence[object] = (),
-    ) -> int:
+    def main(self, tests: Sequence[str], target: Target, plugins: Sequence[object] = ()) -> int:
         arguments = [
             *(f"{SUITES}/{name}" for name in tests),
             *("-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"),
             *("-p", "no:cacheprovider", "-p", "no:randomly", "-p", f"{__package__}.plugin"),
-            *(f"--c10d-backend={name}" for name in backends),
-            *([f"--c10d-setup={setup}"] if setup else []),
+            f"--c10d-backend={target.backend}",
+            *([f"--c10d-setup={target.setup}"] if target.setup else []),
             LAST_OWN_ARGUMENT,
-            *args,
+            *target.pytest_args,
         ]
         # Collecting the tests is quicker without it. A follower stays in collection to the end.
         self._has_paused = gc_pause.pause()
@@ -90,25 +83,27 @@ class Session:
         self._verbose = (self._verbose or _asks_for_pytests_output(config)) and not is_follower()
         if not self._verbose:
             pytest_api.silence_terminal(config)
-            self._meter = Meter(self._console) if self._has_meter else None
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if self._meter:
-            self._meter.begin(len(session.items))
+        self.pytest_xdist_node_collection_finished(session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[object]) -> None:
+        if ids and self._counts and not (self._verbose or self._meter):
+            if not self._console.is_interactive:
+                terminal.say(self._console, f"Running {len(ids)} test{'s' * (len(ids) != 1)}")
+            self._meter = Meter(self._console, len(ids))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
         gc_pause.freeze_and_resume(self._has_paused)
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        if self._meter:
-            self._meter.begin(len(ids))
-
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        if self._meter:
-            self._meter.starting(nodeid)
+        if meter := self._meter:
+            failed = f", {self._failed} failed" if self._failed else ""
+            name = wording.one_line(nodeid.rpartition("::")[2])
+            meter.show(self._done, f"{self._done} of {meter.total} done{failed}", name)
 
     def pytest_internalerror(self, excrepr: object) -> None:
         if not self._verbose:
@@ -121,12 +116,11 @@ class Session:
 
     def _finished(self, result: Result, reports: list[pytest.TestReport]) -> None:
         self.properties[result.id] = dict(reports[-1].user_properties)
-        if self._meter:
-            self._meter.finished(result)
+        self._done, self._failed = self._done + 1, self._failed + (result.outcome == "failed")
 
     def _end_meter(self) -> None:
         if self._meter:
-            self._meter.end()
+            self._meter.close()
             self._meter = None
 
 

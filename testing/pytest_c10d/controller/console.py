@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import math
 import pdb
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import get_args
 import pytest
 
 from .._compat import pytest_api
-from ..launch.base import RankProcess, wait_for
+from ..launch.base import RankProcess, wait_until
 from ..launch.files import label
 from ..protocol.orders import DebuggerInput, Debugging, PostMortem, When
 from ..protocol.reports import DebuggerOutput, Message
@@ -63,7 +64,7 @@ class Console:
         for number, message in (*places, *((rank, None) for rank in troubled)):
             if number in ranks and result.phase in get_args(When):
                 ranks[number].send(PostMortem(message))
-                said = _next_from(ranks[number], None)
+                said = wait_until(ranks[number].receive, math.inf, ranks[number].waitables)
                 if isinstance(said, DebuggerOutput) and said.then == "prompt":
                     why = reporting.as_text(verdict, self._config)
                     with self._lent(f"debugger of rank {number}, after the failure", why):
@@ -100,7 +101,8 @@ class Console:
             elif heard.then != "step":
                 self.has_quit |= heard.then == "quit"
                 return None
-            heard = _next_from(rank, _STEP_SECONDS if heard.then == "step" else None)
+            seconds = _STEP_SECONDS if heard.then == "step" else math.inf
+            heard = wait_until(rank.receive, seconds, rank.waitables)
         return heard
 
 
@@ -114,12 +116,3 @@ def _ask(prompt: str) -> str:
             return "EOF"
         except KeyboardInterrupt:
             print("\n--KeyboardInterrupt--")
-
-
-def _next_from(rank: RankProcess, seconds: float | None) -> Message | None:
-    began = time.monotonic()
-    while (heard := rank.receive()) is None:
-        if seconds is not None and time.monotonic() - began > seconds:
-            return None
-        wait_for([rank])
-    return heard

@@ -1,6 +1,7 @@
 import contextlib
 import sys
 import traceback
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -14,8 +15,9 @@ from ..launch.torchrun.leader import Leader
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import gates, marker, shared
 from ..marks.body import Body
+from ..marks.identity import key_of
 from ..marks.options import SETTINGS, chosen_options, seed_of
-from ..session_state import finish_hooks
+from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Receiver
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict, refusal
@@ -30,12 +32,12 @@ _MARKED = pytest.StashKey[MarkedItem]()
 
 
 class Controller:
-    """What a run has once it needs ranks. `Hooks` makes it, and calls it around each test."""
+    """The plugin that a run has once it needs ranks. It owns them between tests."""
 
     def __init__(self, config: pytest.Config, environment: dict[str, str], path: list[str]) -> None:
         """`environment` and `path` are as they were when the session started."""
         self._config, settings = config, config.stash[SETTINGS]
-        self._finish_hooks: list[finish_hooks.FinishHook] = []
+        self.finish_hooks: list[FinishHook] = []
         self._receiver: Receiver | None = None
         self.workspace_maker = WorkspaceMaker(config, environment, path)
         self.launchers = LocalLaunchers(settings, self._make_workspace)
@@ -71,10 +73,9 @@ class Controller:
             raise error
         return ranked, verdict
 
-    def note_finish_hooks(self, session: pytest.Session) -> None:
-        self._finish_hooks = finish_hooks.of(session)
-
     def take_over(self, item: Any) -> MarkedItem | None:
+        """Before the setup of any item that uses ranks."""
+        self._receiver = Receiver(self.finish_hooks, item.session)
         if (
             _MARKED not in item.stash
             and marker.is_ranked(item)
@@ -82,10 +83,6 @@ class Controller:
         ):
             item.stash[_MARKED] = MarkedItem(item, self.pools)
         return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
-
-    def before_setup(self, item: pytest.Item) -> None:
-        self.take_over(item)
-        self._receiver = Receiver(self._finish_hooks, item.session)
 
     def admit(self, item: pytest.Item) -> None:
         """Skip the item if this machine cannot run it, or refuse it if it is written wrongly."""
@@ -102,11 +99,21 @@ class Controller:
             pytest_api.forget_xfail(item)
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
 
-    def before_teardown(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: Any, nextitem: pytest.Item | None) -> Generator[None]:
+        __tracebackhide__ = True
         if _MARKED in item.stash:
-            item.stash[_MARKED].next_item = next_item
+            item.stash[_MARKED].next_test = key_of(nextitem) if nextitem else None
+        try:
+            return (yield)
+        finally:
+            if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                self._tidy(item, is_last=nextitem is None)
 
-    def amend(self, item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, Any]:
+        """The innermost wrapper, so that other plugins see the verdict in the report."""
+        report = yield
         wants_debugger = any(self._config.getoption(name, False) for name in ("usepdb", "trace"))
         if reporting.amend(item, call, report) and wants_debugger:
             # pdb would open in the runner's frames, where there is nothing to see.
@@ -115,7 +122,7 @@ class Controller:
             receiver, self._receiver = self._receiver, None
             if changes := item.stash.get(reporting.STATE_CHANGES, None):
                 # Kept ranks may end in the teardown of a test that is not theirs.
-                receiver = receiver or Receiver(self._finish_hooks, item.session)
+                receiver = receiver or Receiver(self.finish_hooks, item.session)
                 self.pools.problems += receiver.merge(changes)
                 changes.clear()
             if self.pools.problems:
@@ -124,18 +131,20 @@ class Controller:
         if self.pools.notes:
             report.c10d_notes = self.pools.notes.copy()
             self.pools.notes.clear()
+        return report
 
-    def finish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """Ranks are left only if the run was cut short."""
         self.pools.patience = min(self.pools.patience, CLEAN_UP_SECONDS)
         # A second Ctrl-C ends them at once, and the summary still follows.
         with contextlib.suppress(KeyboardInterrupt):
-            self.tidy(session, is_last=True, seconds=self.pools.patience)
+            self._tidy(session, is_last=True, seconds=self.pools.patience)
         if self.pools.problems:
             print("", *self.pools.problems, sep="\nc10d: ", file=sys.stderr)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def tidy(
+    def _tidy(
         self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
     ) -> None:
         try:

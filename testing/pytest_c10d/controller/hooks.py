@@ -32,11 +32,9 @@ class Hooks:
     def controller(self) -> "Controller":
         from .controller import Controller
 
-        return Controller(self._config, *self._at_the_start)
-
-    @property
-    def _is_used(self) -> bool:
-        return "controller" in vars(self)
+        made = Controller(self._config, *self._at_the_start)
+        self._config.pluginmanager.register(made, "c10d-controller")
+        return made
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -60,7 +58,9 @@ class Hooks:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.environment = dict(os.environ)
         if any(map(marker.uses_ranks, session.items)):
-            self.controller.note_finish_hooks(session)
+            from ..session_state import finish_hooks
+
+            self.controller.finish_hooks = finish_hooks.of(session)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -86,42 +86,18 @@ class Hooks:
     def pytest_runtest_setup_early(self, item: pytest.Item) -> Generator[None]:
         self.current = item
         if marker.uses_ranks(item):
-            self.controller.before_setup(item)
+            self.controller.take_over(item)
         return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """After pytest's own skip marks, and before the item is set up."""
         __tracebackhide__ = True
-        if self._is_used or gates.are_on(item) or "world" in getattr(item, "fixturenames", ()):
+        if (
+            marker.uses_ranks(item)
+            or gates.are_on(item)
+            or "world" in getattr(item, "fixturenames", ())
+        ):
             self.controller.admit(item)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(
-        self, item: pytest.Item, nextitem: pytest.Item | None
-    ) -> Generator[None]:
-        __tracebackhide__ = True
-        if self._is_used:
-            self.controller.before_teardown(item, nextitem)
-        try:
-            return (yield)
-        finally:
-            if self._is_used and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                self.controller.tidy(item, is_last=nextitem is None)
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """The innermost wrapper, so that other plugins see the verdict in the report."""
-        report = yield
-        if self._is_used:
-            self.controller.amend(item, call, report)
-        return report
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._is_used:
-            self.controller.finish(session)
 
 
 HOOKS = pytest.StashKey[Hooks]()

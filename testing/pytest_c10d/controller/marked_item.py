@@ -7,6 +7,7 @@ from ..marks import fingerprints, marker, shared
 from ..marks.body import MarkedTest
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
+from ..protocol.orders import TestKey
 from ..verdict.decision import refusal
 from . import plugin_objects, reporting
 from .pools import Pools
@@ -21,7 +22,7 @@ class MarkedItem:
         self._ranked: RankedTest | None = None
         self.outer_timeout: float | None = None
         """pytest-timeout's limit for this test."""
-        self.next_item: pytest.Item | None = None
+        self.next_test: TestKey | None = None
         item.stash[reporting.HAS_USED_RANKS] = True
         # Replacing the whole protocol would skip the teardown of the modules around the item.
         vars(item).update(setup=self._set_up, runtest=self._call, teardown=self._tear_down)
@@ -51,6 +52,6 @@ class MarkedItem:
     def _tear_down(self) -> None:
         __tracebackhide__ = True
         ranked, self._ranked = self._ranked, None
-        next_test = key_of(self.next_item) if self.next_item else None
-        if ranked and (verdict := ranked.tear_down(next_test)):
+
+        if ranked and (verdict := ranked.tear_down(self.next_test)):
             reporting.end_phase(self._item, verdict)

@@ -67,7 +67,7 @@ class Pools:
         startup = self._local.startup_for(case.env, body.session)
         if self.leader:
             # So that their templates start while this one's does.
-            self.leader.tell_all("warm_up", startup)
+            self.leader.prepare(startup)
         launcher = self._local.launcher(
             startup, [pool.started_with for pool in self._kept.values()]
         )

@@ -1,4 +1,3 @@
-import dataclasses
 import sys
 import traceback
 import warnings
@@ -95,7 +94,7 @@ class RankedTest:
             case.timeout or settings.timeout or DEFAULT_TIMEOUT,
             pools.workspace.start_timeout,
             # A known failure is of a whole test: one call of several need not show it.
-            dataclasses.replace(expected, known=()) if self._is_a_part else expected,
+            expected._replace(known=()) if self._is_a_part else expected,
             pool.isolation,
             body.exits,
             is_traced=settings.diagnose or is_diagnosed or bool(case.rules),

@@ -4,7 +4,6 @@ import builtins
 import copy
 import warnings
 from collections.abc import Sequence
-from dataclasses import astuple, replace
 from typing import Any
 
 import pytest
@@ -54,7 +53,7 @@ def exception_for(verdict: Verdict, config: pytest.Config, note: str = "") -> Ba
     """For a test that may catch it. If it reaches pytest, it brings the verdict along."""
     if verdict.outcome in ("passed", "xpassed"):
         return None
-    verdict, error = replace(verdict, notes=(*verdict.notes, note)), _skip(verdict)
+    verdict, error = verdict._replace(notes=(*verdict.notes, note)), _skip(verdict)
     if verdict.outcome != "skipped":
         error = _OPT_INS.get(_kind(verdict), RankFailure)(as_text(verdict, config))
     vars(error)["c10d_verdict"] = verdict
@@ -72,7 +71,7 @@ def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
     verdict = getattr(call.excinfo and call.excinfo.value, "c10d_verdict", None)
     verdict, item.stash[_VERDICT] = verdict or item.stash.get(_VERDICT, None), None
     if values := item.stash.get(_INLINE_VALUES, None):
-        report.c10d_inline_values = list(map(astuple, dict.fromkeys(values)))
+        report.c10d_inline_values = list(map(tuple, dict.fromkeys(values)))
         values.clear()
     if verdict or HAS_USED_RANKS in item.stash:
         report.c10d_is_ranked = True

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -22,8 +22,7 @@ from ..unpatched import unpatched
 _RUN_PROBLEM = pytest.StashKey[str]()
 
 
-@dataclass(frozen=True)
-class SkipReason:
+class SkipReason(NamedTuple):
     """A reason to skip. It names the backend or devices lacking, for `--c10d-require`."""
 
     reason: str

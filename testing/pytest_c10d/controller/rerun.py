@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -30,8 +30,7 @@ _LEFT_OUT = {
 }
 
 
-@dataclass(frozen=True)
-class FrontEnd:
+class FrontEnd(NamedTuple):
     """A command that runs pytest for the user. It picks tests by name, not by path."""
 
     command: Sequence[str]

@@ -3,14 +3,13 @@ from collections.abc import Callable
 from typing import Literal, get_args
 
 from ..diagnosis import unmatched, unproven
-from ..diagnosis.findings import Violations
 from ..diagnosis.watch import Watch
 from ..launch.base import wait_for
 from ..protocol.orders import Extend, HangUp, Leave, TestKey, When
 from ..protocol.reports import DebuggerOutput, Exited, Report
 from ..verdict import events
 from ..verdict.decision import Verdict
-from ..verdict.machine import REPORTED_IN, step
+from ..verdict.machine import reported_in, step
 from ..verdict.results import Evidence, RankResult
 from ..verdict.state import State
 from . import output
@@ -40,7 +39,7 @@ class Supervisor:
         self, phase: Literal["start", "setup", "call", "teardown"], next_test: TestKey | None = None
     ) -> Verdict:
         self._drive(events.Asked(phase, next_test))
-        return self.state.verdicts[REPORTED_IN[phase]]
+        return self.state.verdicts[reported_in(phase)]
 
     def abandon(self, *, gently: bool) -> None:
         """The controller cannot go on. A second Ctrl-C cuts the gentle way short."""
@@ -149,6 +148,7 @@ class Supervisor:
         state, watch, result = self.state, self.watch, self.state.result
         stacks = self._stacks_of(state.wait.ranks) if result.expired else {}
         mismatch = watch.conclude(state.wait.ranks) if result.phase != "start" else None
+        mismatch = mismatch if state.plan.is_diagnosed else None
         evidence, is_well = None, result.is_clean and not mismatch
         if not is_well:
             statuses = watch.statuses()
@@ -159,18 +159,12 @@ class Supervisor:
             self._prepare_the_next_test()
         if result.phase not in get_args(When):
             return events.Examined(mismatch, stacks=stacks, evidence=evidence)
-        reported = {k.rank: k.report for k in result.ranks if k.report and not k.report.departure}
-        violations = watch.replay.take({*reported, *result.departed})
-        for rank, report in reported.items():
-            violations += watch.replay.missing_handles(rank, report.failures)
-        left = unmatched.find(watch.log, result.departed)
-        if is_well and len(reported) == result.size and watch.replay.has_news:
-            violations += [] if unmatched.find(watch.log) else watch.replay.run()
-        groups = (one for own in watch.log.group_states.values() for one in own.values())
-        is_spoilt = any(one.gave_up and not one.destroyed for one in groups)
-        found = Violations(violations) if violations else None
+        reports = ((known.rank, known.report) for known in result.ranks if known.report)
+        failures = {rank: report.failures for rank, report in reports if not report.departure}
+        violations = watch.violations(failures, is_whole=is_well and len(failures) == result.size)
+        left, log = unmatched.find(watch.log, result.departed), watch.log
         return events.Examined(
-            mismatch, found, left, watch.log.has_refusal, is_spoilt, stacks, evidence
+            mismatch, violations, left, log.has_refusal, log.has_spoilt_a_group(), stacks, evidence
         )
 
     def _prepare_the_next_test(self) -> None:

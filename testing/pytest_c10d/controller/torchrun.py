@@ -137,7 +137,7 @@ class TorchrunSession:
 
     def _follow(self) -> None:
         maker = self._config.stash[HOOKS].controller.workspace_maker
-        self._follower = followers.connect(self._config, self._launch, maker)
+        self._follower = followers.Follower(self._config, self._launch, maker)
         self._step_back()
         self._follower.serve()
 

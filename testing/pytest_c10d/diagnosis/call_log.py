@@ -1,17 +1,8 @@
 import collections
 from collections.abc import Collection, Iterator
 
-from ..protocol.trace import (
-    ANY_SOURCE,
-    POINT_TO_POINT,
-    GroupKey,
-    GroupState,
-    GroupStates,
-    Line,
-    Record,
-    Refusal,
-    TracedCall,
-)
+from ..protocol import trace
+from ..protocol.trace import ANY_SOURCE, POINT_TO_POINT, GroupKey, GroupState, Line, TracedCall
 from .findings import History, Mismatch
 from .pairing import Pairing, Transfer
 
@@ -49,16 +40,16 @@ class CallLog:
         self._shared_by_threads: set[GroupKey | None] = set()
         """The groups on which some rank has made collectives from two threads."""
 
-    def add(self, rank: int, record: Record) -> None:
+    def add(self, rank: int, record: trace.Record) -> None:
         """A rank's latest call is held back, since the next record may say that it was refused."""
-        if not isinstance(record, (TracedCall, Refusal, GroupStates)):
+        if not isinstance(record, (TracedCall, trace.Refusal, trace.GroupStates)):
             return
         held = self._unsettled.pop(rank, None)
-        if held and not (isinstance(record, Refusal) and record.serial == held.serial):
+        if held and not (isinstance(record, trace.Refusal) and record.serial == held.serial):
             self._enter(rank, held)
-        if isinstance(record, Refusal):
+        if isinstance(record, trace.Refusal):
             self.has_refusal = True
-        elif isinstance(record, GroupStates):
+        elif isinstance(record, trace.GroupStates):
             self.group_states[rank] = record.groups
         else:
             self._unsettled[rank] = record
@@ -93,6 +84,10 @@ class CallLog:
         is_shared = any(call.group in self._shared_by_threads for call in calls.values())
         is_between_threads = is_shared and len({call.thread for call in calls.values()}) > 1
         return Mismatch(self.mismatch.aspect, calls, is_between_threads, self.history())
+
+    def has_spoilt_a_group(self) -> bool:
+        states = (state for own in self.group_states.values() for state in own.values())
+        return any(state.gave_up and not state.destroyed for state in states)
 
     def lose_track(self) -> None:
         """Some records were missed. Collectives carry their positions; transfers do not."""

@@ -2,93 +2,71 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
-
-class Hint(NamedTuple):
-    """An error text, with its likely cause and what to try."""
-
-    pattern: str
-    cause: str
-    remedy: str
-
-
-_UNIQUE_ID = Hint(
-    r"ncclUniqueId|broadcastUniqueNCCLID",
-    "the group's rank 0 never published NCCL's unique id: it died, is late, or the store is "
-    "unreachable",
-    "start from that rank's error or stack",
-)
-_HINTS = (
-    _UNIQUE_ID,
-    Hint(
-        r"unhandled system error",
+_UNIQUE_ID = r"ncclUniqueId|broadcastUniqueNCCLID"
+# By an error's text: its likely cause, and what to try.
+_HINTS = {
+    _UNIQUE_ID: (
+        "the group's rank 0 never published NCCL's unique id: it died, is late, or the store is "
+        "unreachable",
+        "start from that rank's error or stack",
+    ),
+    r"unhandled system error": (
         "NCCL hit a system limit: a small /dev/shm, the wrong network interface, or an old glibc",
         "run with NCCL_DEBUG=INFO, set NCCL_SOCKET_IFNAME, or give the container more /dev/shm",
     ),
-    Hint(
-        r"failed to open CUDA IPC handle",
+    r"failed to open CUDA IPC handle": (
         "the ranks cannot see each other's GPUs",
         "give every rank the same CUDA_VISIBLE_DEVICES, and use world.device",
     ),
-    Hint(
-        r"(?i)out of memory",
+    r"(?i)out of memory": (
         "if this came after many iterations, new_group may be in a loop; each group holds memory",
         "make groups once, or destroy each with destroy_process_group",
     ),
-    Hint(
-        r"Duplicate GPU detected",
+    r"Duplicate GPU detected": (
         "two ranks are using the same GPU",
         "put tensors on world.device; with too few GPUs, use --c10d-share-gpu",
     ),
-    Hint(
-        r"connectFullMesh failed",
+    r"connectFullMesh failed": (
         "gloo's ranks could not connect: the wrong network interface, or a store used before",
         "set GLOO_SOCKET_IFNAME, and give each group a fresh store or prefix",
     ),
-    Hint(
-        r"Connection (closed|reset) by peer",
+    r"Connection (closed|reset) by peer": (
         "another rank ended, or destroyed the group, before this call was done",
         "read that rank's report first; if it passed, it made fewer calls than this one",
     ),
-    Hint(
-        r"(?i)Address already in use",
+    r"(?i)Address already in use": (
         "a fixed or probed port is taken, perhaps by another test",
         "meet through world.store or a file, or bind port 0 and keep the socket",
     ),
-    Hint(
-        r"(environment variable |KeyError: ')((LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT))\b",
+    r"(environment variable |KeyError: ')((LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT))\b": (
         "this code expects the variables that a launcher sets, and ranks get none by default",
         "use ranks(torchrun_env=True), or --c10d-torchrun-env for the whole project",
     ),
-    Hint(
-        r"initialize the default process group twice",
+    r"initialize the default process group twice": (
         "the default group was made for the test already",
         "use ranks(init=False) for code that makes its own",
     ),
-    Hint(
-        r"Cannot re-initialize CUDA in forked subprocess",
+    r"Cannot re-initialize CUDA in forked subprocess": (
         "CUDA was touched while the tests were imported, before the rank was forked",
         "move that call into a test or fixture, or use --c10d-start=spawn",
     ),
-    Hint(
-        r"unsupported gloo device",
+    r"unsupported gloo device": (
         "this build's gloo has no transport, as in torch 2.10's Windows wheel",
         "install torch 2.13 or newer",
     ),
-    Hint(
-        r"Found no NVIDIA driver|doesn't have NCCL built in|use_libuv was requested",
+    r"Found no NVIDIA driver|doesn't have NCCL built in|use_libuv was requested": (
         "this machine, or this build of torch, lacks what the test uses",
         "gate the test with requires_nccl, skip_if_lt_x_gpu or skip_if_win32",
     ),
-)
+}
 
 
 def for_text(text: str, first_rank_was: Callable[[], str]) -> list[str]:
     """Two lines for each known error in `text`."""
     return [
-        f"Likely cause: {hint.cause}.{f' {first_rank_was()}' if hint is _UNIQUE_ID else ''}\n"
-        f"What to try: {hint.remedy}."
-        for hint in _HINTS
-        if re.search(hint.pattern, text)
+        f"Likely cause: {cause}.{f' {first_rank_was()}' if pattern == _UNIQUE_ID else ''}\n"
+        f"What to try: {remedy}."
+        for pattern, (cause, remedy) in _HINTS.items()
+        if re.search(pattern, text)
     ]

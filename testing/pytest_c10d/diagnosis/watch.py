@@ -1,12 +1,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
-from ..protocol.reports import Departure
+from ..protocol.reports import Departure, Failure
 from ..protocol.rules import Rule
 from ..protocol.trace import Batch, Status
-from . import blocked_peers, deadlock
+from . import blocked_peers, deadlock, unmatched
 from .call_log import CallLog
-from .findings import Deadlock, Finding, Mismatch
+from .findings import Deadlock, Finding, Mismatch, Violations
 from .rules.replay import Replay
 
 _MOST_BATCHES = 16
@@ -43,7 +43,7 @@ class Watch:
         self.is_patient = False
         """Look for a deadlock only as the deadline nears."""
         self.log = CallLog(len(traces), has_tags=has_tags)
-        self.replay = Replay(rules, len(traces))
+        self._replay = Replay(rules, len(traces))
         self.departed: Mapping[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
@@ -129,6 +129,17 @@ class Watch:
         self.log.settle([rank for rank in busy if self._traces[rank].status().state == "running"])
         return self._mismatch()
 
+    def violations(
+        self, ended: Mapping[int, Sequence[Failure]], is_whole: bool
+    ) -> Violations | None:
+        """Of the ranks that have `ended` a phase. `is_whole` says that all have passed it."""
+        found = self._replay.take({*ended, *self.departed})
+        for rank, failures in ended.items():
+            found += self._replay.missing_handles(rank, failures)
+        if is_whole and self._replay.has_news and not unmatched.find(self.log):
+            found += self._replay.run()
+        return Violations(found) if found else None
+
     def statuses(self) -> list[Status]:
         statuses = [trace.status() for trace in self._traces]
         for rank, how in self.departed.items():
@@ -144,7 +155,7 @@ class Watch:
                 if batch.lost:
                     self.log.lose_track()
                 for record in batch.records:
-                    self.replay.add(rank, record)
+                    self._replay.add(rank, record)
                     if self.is_following:
                         self.log.add(rank, record)
             if not any(batch.has_more for batch in batches):

@@ -4,9 +4,9 @@ import contextlib
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..protocol.orders import Order
 from ..protocol.reports import Imports, Message
@@ -16,6 +16,8 @@ _MOST_SPARES = 4
 _TICK = 0.05
 _MOST_WAITABLES = 60
 """Windows' limit. Any ranks beyond it are heard at the next tick."""
+
+_T = TypeVar("_T")
 
 
 class RankProcess(Protocol):
@@ -51,50 +53,47 @@ def wait_for(ranks: Sequence[RankProcess], *others: Any) -> None:
         time.sleep(timeout)
 
 
-_Rank = TypeVar("_Rank", bound=RankProcess)
+def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], Any] = list) -> _T:
+    """Gives the first value of `look` that is true, or its last one once the time has run out."""
+    limit = time.monotonic() + seconds
+    while not (value := look()) and time.monotonic() < limit:
+        wait(found, _TICK) if (found := waitables()) else time.sleep(0.005)
+    return value
 
 
-class Spares(Generic[_Rank]):
-    """Processes that a launcher has started before any test needs them."""
+class Launcher:
+    """A way to start ranks. It keeps spares, which it has started before any test needs them."""
 
-    def __init__(self, start_one: Callable[[], _Rank]) -> None:
+    def __init__(self, start_one: Callable[[], Any]) -> None:
         self._start_one = start_one
-        self._waiting: list[_Rank] = []
-
-    def __iter__(self) -> Iterator[_Rank]:
-        return iter(self._waiting)
-
-    def take(self, count: int) -> list[RankProcess]:
-        self._fill(count)
-        ranks: list[RankProcess] = list(self._waiting[:count])
-        del self._waiting[:count]
-        return ranks
-
-    def stand_by(self, count: int) -> None:
-        self._fill(min(count, _MOST_SPARES))
-
-    def drop(self) -> None:
-        for spare in self._waiting:
-            spare.close()
-            spare.files.discard()
-        self._waiting = []
-
-    def _fill(self, count: int) -> None:
-        while len(self._waiting) < count:
-            self._waiting.append(self._start_one())
-
-
-class Launcher(Protocol):
-    """A way to start ranks: by fork, by spawn, or under torchrun's processes."""
+        self._spares: list[Any] = []
 
     def start(self, count: int) -> list[RankProcess]:
         """Begin to start processes, without waiting for them."""
+        if not all(spare.is_alive() for spare in self._spares):
+            self._drop_spares()
+        self._fill(count)
+        ranks, self._spares = self._spares[:count], self._spares[count:]
+        return ranks
 
     def stand_by(self, count: int) -> None:
         """Begin to start spares, for a later `start` of so many."""
+        self._fill(min(count, _MOST_SPARES))
 
     def preload(self, imports: Imports) -> None:
         """Hear of modules that a rank had to import."""
+
+    def close(self) -> None:
+        self._drop_spares()
+
+    def _fill(self, count: int) -> None:
+        while len(self._spares) < count:
+            self._spares.append(self._start_one())
+
+    def _drop_spares(self) -> None:
+        while self._spares:
+            self._spares[-1].close()
+            self._spares.pop().files.discard()
 
 
 class Channel:

@@ -50,8 +50,8 @@ class RankFiles:
 
     def take_lines(self, stream: str, *, unfinished: bool) -> str:
         """What is new, uncut, up to the last line's end unless `unfinished` lines are wanted."""
-        start, end = self._read.get(stream, 0), self._size(stream)
-        data = self._bytes(stream, start, end) if end > start else b""
+        start = self._read.get(stream, 0)
+        data = self._bytes(stream, start, self._size(stream))
         if not unfinished:
             data = data[: data.rfind(b"\n") + 1]
         self._read[stream] = start + len(data)
@@ -60,8 +60,7 @@ class RankFiles:
     def peek(self, stream: str) -> str:
         """The tail of what is new, which stays new."""
         end = self._size(stream)
-        start = max(self._read.get(stream, 0), end - _TAIL_BYTES)
-        return _decode(self._bytes(stream, start, end)) if end > start else ""
+        return _decode(self._bytes(stream, max(self._read.get(stream, 0), end - _TAIL_BYTES), end))
 
     def skip(self) -> None:
         self._skipped = {stream: self._size(stream) for stream in STREAMS}
@@ -69,12 +68,10 @@ class RankFiles:
 
     def whole(self, stream: str) -> str:
         """All that it has written as a rank, whether taken or not."""
-        start, end = self._skipped.get(stream, 0), self._size(stream)
-        return _decode(self._bytes(stream, start, end)) if end > start else ""
+        return _decode(self._bytes(stream, self._skipped.get(stream, 0), self._size(stream)))
 
     def stack(self) -> str:
-        size = self._size("stack")
-        return stacks.tidy(_decode(self._bytes("stack", 0, size))) if size else ""
+        return stacks.tidy(self.whole("stack"))
 
     def discard(self) -> None:
         self.trace.close()
@@ -94,6 +91,8 @@ class RankFiles:
             return 0
 
     def _bytes(self, stream: str, start: int, end: int) -> bytes:
+        if end <= start:
+            return b""
         with open(self.path(stream), "rb") as file:
             file.seek(start)
             return file.read(end - start)

@@ -3,9 +3,7 @@
 import multiprocessing
 import socket
 import threading
-import time
 from collections.abc import Collection, Sequence
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from ..protocol.orders import Order, Startup
 from ..protocol.reports import Exited, Imports, Message
 from ..protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady, is_torchs_own
 from . import torchrun_env
-from .base import Channel, RankProcess, Spares
+from .base import Channel, Launcher, RankProcess, wait_until
 from .files import RankFiles
 from .interpreter import Interpreter
 from .workspace import Workspace
@@ -22,13 +20,13 @@ from .workspace import Workspace
 _REAP_SECONDS = 10
 
 
-class ForkLauncher:
+class ForkLauncher(Launcher):
     """Forks ranks from a template, which it keeps fit for that."""
 
     def __init__(self, workspace: Workspace, startup: Startup, notes: list[str]) -> None:
         self._workspace, self._startup, self._notes = workspace, startup, notes
         self._template = Template(workspace, startup)
-        self._spares = Spares(self._fork)
+        super().__init__(lambda: self._template.fork(workspace.new_path("rank")))
         self._offered: set[str] = set()
         self._refused: set[str] = set()
         self._pending: list[str] = []
@@ -46,13 +44,11 @@ class ForkLauncher:
         was_safe = self.hazard() is None
         if self._pending and was_safe:
             self._import_pending()
-        if not all(spare.is_alive() for spare in self._spares):
-            self._spares.drop()
-        return self._spares.take(count)
+        return super().start(count)
 
     def stand_by(self, count: int) -> None:
         if self._template.is_ready and not self._pending:
-            self._spares.stand_by(count)
+            super().stand_by(count)
 
     def preload(self, imports: Imports) -> None:
         for name in sorted(imports.variables & self.variables_read):
@@ -75,14 +71,11 @@ class ForkLauncher:
 
     def close(self) -> None:
         self._template.close()
-        self._spares.drop()
-
-    def _fork(self) -> "ForkedRank":
-        return self._template.fork(self._workspace.new_path("rank"))
+        super().close()
 
     def _import_pending(self) -> None:
         modules, self._pending = self._pending, []
-        self._spares.drop()
+        self._drop_spares()
         try:
             ready = self._template.import_modules(modules, self._varying)
         except StartError:
@@ -126,23 +119,18 @@ class Template:
 
     def has_failed(self) -> bool:
         """Whether it is gone, with its death either reported or harmless to every test."""
-        if self._ready is not None:
-            self._listen()
-        return self._lost is not None
+        return bool(self._listen() if self._ready else self._lost)
 
     def wait_until_ready(self) -> TemplateReady:
         if not self._asked:
             # Only now does it import torch: it may have been started on a guess.
             return self.import_modules(())
-        limit = time.monotonic() + self._start_timeout
-        while self._ready is None:
-            if self._lost is not None:
-                raise StartError(self._lost.note)
-            if time.monotonic() > limit:
-                self._lose(f"was not ready after {self._start_timeout:g} s (--c10d-start-timeout)")
-            else:
-                wait(self.waitables(), 0.1)
-                self._listen()
+        if not wait_until(
+            lambda: self._listen() or self._ready, self._start_timeout, self.waitables
+        ):
+            self._lose(f"was not ready after {self._start_timeout:g} s (--c10d-start-timeout)")
+        if self._ready is None:
+            raise StartError(self._lost and self._lost.note)
         return self._ready
 
     def import_modules(
@@ -164,8 +152,8 @@ class Template:
             self._interpreter.channel.send(Kill(stem))
 
     def exit_of(self, stem: Path) -> Exited | None:
-        self._listen()
-        return self._reaped.get(stem) or self._lost
+        lost = self._listen()
+        return self._reaped.get(stem) or lost
 
     def forget(self, stem: Path) -> None:
         self._reaped.pop(stem, None)
@@ -178,11 +166,7 @@ class Template:
         if self.has_failed():
             return None
         self._interpreter.channel.send(Finish())
-        limit = time.monotonic() + seconds
-        while self._lost is None and time.monotonic() < limit:
-            wait(self.waitables(), 0.1)
-            self._listen()
-        if self._lost is None:
+        if not wait_until(self._listen, seconds, self.waitables):
             self._lose(f"did not end its session within {seconds:g} s")
         assert self._lost is not None
         return None if self._interpreter.exited() == Exited(0) else self._lost.note
@@ -199,7 +183,8 @@ class Template:
         except OSError:
             self._listen()
 
-    def _listen(self) -> None:
+    def _listen(self) -> Exited | None:
+        """Gives how it has ended, if it has."""
         with self._turn:
             while message := self._interpreter.channel.receive():
                 if isinstance(message, Reaped):
@@ -210,12 +195,11 @@ class Template:
                 not self._interpreter.channel.is_open or self._interpreter.exited()
             ):
                 self._lose(None)
+        return self._lost
 
     def _lose(self, how: str | None) -> None:
         if how is None:
-            limit = time.monotonic() + _REAP_SECONDS
-            while self._interpreter.exited() is None and time.monotonic() < limit:
-                time.sleep(0.005)
+            wait_until(self._interpreter.exited, _REAP_SECONDS)
         exited = self._interpreter.close()
         note = f"the template that ranks are forked from {how or exited.describe()}"
         output = self._interpreter.output()
@@ -254,11 +238,7 @@ class ForkedRank:
 
     def close(self) -> None:
         self.kill()
-        limit = time.monotonic() + _REAP_SECONDS
-        while self.is_alive():
-            if time.monotonic() > limit:
-                self._template.close()
-            else:
-                wait(self._template.waitables(), 0.1)
+        if not wait_until(lambda: not self.is_alive(), _REAP_SECONDS, self._template.waitables):
+            self._template.close()
         self._template.forget(self.files.stem)
         self._channel.close()

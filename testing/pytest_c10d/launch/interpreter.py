@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import sys
@@ -46,9 +45,7 @@ class Interpreter:
             )
         run = workspace.invocation
         if startup.session:
-            run = dataclasses.replace(
-                run, plugins=(), xdist_input=None, **startup.session._asdict()
-            )
+            run = run._replace(plugins=(), xdist_input=None, **startup.session._asdict())
         self.channel.send((run, self.files.stem))
 
     def exited(self) -> Exited | None:

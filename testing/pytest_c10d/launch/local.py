@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 
 from ..marks.options import Settings
 from ..protocol.orders import BareSession, Startup
-from ..protocol.reports import Imports
 from .base import Launcher
 from .fork import ForkLauncher
 from .spawn import SpawnLauncher
@@ -53,14 +52,6 @@ class LocalLaunchers:
         launcher = self._launchers.get(Startup(needed, session))
         is_read = isinstance(launcher, ForkLauncher) and launcher.variables_read & variables.keys()
         return Startup(needed, session, preloads_packages=not is_read)
-
-    def stand_by(self, startup: Startup, count: int) -> None:
-        if startup in self._launchers:
-            self._launchers[startup].stand_by(count)
-
-    def preload(self, startup: Startup, imports: Imports) -> None:
-        if startup in self._launchers:
-            self._launchers[startup].preload(imports)
 
     def finish(self, seconds: float) -> None:
         """Give each template or spare so long to end its session, or with 0 end it at once."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -22,8 +22,7 @@ FOR_EACH_RANK = (
 """Those whose values depend on the rank or on the launch."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """One torchrun launch, as one of its processes sees it."""
 
     position: Position
@@ -52,8 +51,7 @@ def is_follower() -> bool:
     return found is not None and found.position.rank != 0
 
 
-@dataclass(frozen=True)
-class Cluster:
+class Cluster(NamedTuple):
     """All the launched processes."""
 
     positions: tuple[Position, ...]

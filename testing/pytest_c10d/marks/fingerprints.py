@@ -7,8 +7,7 @@ import collections
 import hashlib
 import re
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -16,8 +15,7 @@ from ..errors import Misuse
 from . import marker
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(NamedTuple):
     """What a test is besides its id, as digests that other processes can compare."""
 
     marks: str

@@ -4,7 +4,7 @@ import functools
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -16,8 +16,7 @@ from ..errors import Misuse
 _BASES_PACKAGE = "pytest_c10d.common"
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     """A test as a known failure may address it."""
 
     scopes: frozenset[str]

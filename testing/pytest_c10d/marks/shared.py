@@ -67,7 +67,7 @@ def receive(item: pytest.Item, packed: Mapping[str, bytes]) -> None:
             stand_in = functools.partial(_unpack, data)
             vars(stand_in).update({_MARK: True, _NEEDS: _needs(definition)})
             pytest_api.replace_fixture(item, definition, stand_in)
-    pytest_api.set_fixture_names(item, _needed_in_ranks(item))
+    vars(item)["fixturenames"] = _needed_in_ranks(item)
 
 
 def refuse_to_run(definition: "pytest.FixtureDef[Any]") -> None:

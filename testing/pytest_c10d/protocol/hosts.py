@@ -1,13 +1,10 @@
 """What the launched processes tell each other under torchrun."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from .reports import Message
 
-Action = Literal[
-    "welcome", "warm_up", "start", "stand_by", "preload", "order", "invoke", "finish", "dismiss"
-]
+Action = Literal["welcome", "prepare", "start", "invoke", "finish", "dismiss"]
 """The methods of a follower that the leader may call."""
 
 
@@ -20,8 +17,7 @@ class Position(NamedTuple):
     host_size: int
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(NamedTuple):
     """A follower's first message."""
 
     position: Position
@@ -30,8 +26,7 @@ class Hello:
     """Its temp folder."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """From the leader, which takes the follower for lost unless it is answered in time."""
 
     id: int
@@ -39,16 +34,14 @@ class Request:
     args: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     """What came of the request with this id."""
 
     id: int
     value: Any
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     """What a follower has heard from one of its ranks."""
 
     process: int

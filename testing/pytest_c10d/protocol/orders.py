@@ -1,6 +1,5 @@
 """What the controller tells a rank."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,8 +23,7 @@ TestKey = tuple[str, str]
 """A test's file, relative to the root folder, and its node id."""
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(NamedTuple):
     """How to repeat the controller's pytest run in another process."""
 
     args: tuple[str, ...]
@@ -66,8 +64,7 @@ class Startup(NamedTuple):
     """False if a package that the template would preload reads one of the test's variables."""
 
 
-@dataclass(frozen=True)
-class Debugging:
+class Debugging(NamedTuple):
     """What a rank's debugger may do."""
 
     obstacle: str | None
@@ -104,8 +101,7 @@ class Job(NamedTuple):
     devices_are_required: bool = False
 
 
-@dataclass(frozen=True)
-class RunPhase:
+class RunPhase(NamedTuple):
     """Tells a rank to run the next phase, within `seconds`."""
 
     phase: When
@@ -114,8 +110,7 @@ class RunPhase:
     """Teardown keeps the fixtures that this test shares."""
 
 
-@dataclass(frozen=True)
-class Leave:
+class Leave(NamedTuple):
     """Tells a rank to destroy its groups, and perhaps to end."""
 
     seconds: float
@@ -125,32 +120,27 @@ class Leave:
     """The test has failed already, so nothing more is waited for or looked into."""
 
 
-@dataclass(frozen=True)
 class HangUp:
     """Tells a rank that has failed to break its connections, which frees those who wait for it."""
 
 
-@dataclass(frozen=True)
 class Stop:
     """Tells a busy rank to report its phase as stopped, and to get ready for teardown."""
 
 
-@dataclass(frozen=True)
-class Extend:
+class Extend(NamedTuple):
     """Tells a rank what is left of its phase's time, after a pause for a debugger."""
 
     seconds: float
 
 
-@dataclass(frozen=True)
-class PostMortem:
+class PostMortem(NamedTuple):
     """Tells a rank to open the debugger on the failure with this message, or where it stopped."""
 
     message: str | None
 
 
-@dataclass(frozen=True)
-class DebuggerInput:
+class DebuggerInput(NamedTuple):
     """A line for a rank's debugger."""
 
     line: str

@@ -3,7 +3,7 @@
 import os
 import signal
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..backends.known_failure import Kind
 from .orders import Phase
@@ -23,8 +23,7 @@ Departure = Literal["died", "froze", "exited", "failed"]
 """How a rank has left its test without failing it. The last two are exits, with 0 or not."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """One exception in one rank."""
 
     kind: Kind
@@ -49,8 +48,7 @@ class Failure:
     """The file that has all of a traceback which was cut."""
 
 
-@dataclass(frozen=True)
-class RecordedWarning:
+class RecordedWarning(NamedTuple):
     """A warning, without its class."""
 
     message: str
@@ -61,8 +59,7 @@ class RecordedWarning:
     lineno: int
 
 
-@dataclass(frozen=True)
-class InlineValue:
+class InlineValue(NamedTuple):
     """One expecttest assertion, met while accepting."""
 
     path: str
@@ -71,8 +68,7 @@ class InlineValue:
     actual: str
 
 
-@dataclass(frozen=True)
-class Imports:
+class Imports(NamedTuple):
     """What a rank had to import, so that its template can preload it."""
 
     modules: tuple[str, ...] = ()
@@ -80,8 +76,7 @@ class Imports:
     """Those that it had set otherwise than the template."""
 
 
-@dataclass(frozen=True)
-class StateChange:
+class StateChange(NamedTuple):
     """One change that a rank made to state which a `pytest_sessionfinish` hook reads."""
 
     hook: str
@@ -122,8 +117,7 @@ class Report:
     """Its process now ends as any Python does, and the exit status is part of the result."""
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(NamedTuple):
     """A rank's process has ended. A negative status is a signal; None is unknown."""
 
     status: int | None
@@ -143,8 +137,7 @@ class Exited:
         return f"exited with code {status}"
 
 
-@dataclass(frozen=True)
-class DebuggerOutput:
+class DebuggerOutput(NamedTuple):
     """What a rank's debugger has written, and what it does next."""
 
     text: str

@@ -1,11 +1,10 @@
 """What the controller and a template tell each other."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class TemplateReady:
+class TemplateReady(NamedTuple):
     """The template has imported what it was asked to."""
 
     hazard: str | None
@@ -16,22 +15,19 @@ class TemplateReady:
     """Those that installed packages have read as it imported them."""
 
 
-@dataclass(frozen=True)
-class Fork:
+class Fork(NamedTuple):
     """Asks the template for a rank. The descriptor of the rank's channel follows."""
 
     stem: Path
 
 
-@dataclass(frozen=True)
-class Kill:
+class Kill(NamedTuple):
     """Asks the template to end a rank."""
 
     stem: Path
 
 
-@dataclass(frozen=True)
-class Import:
+class Import(NamedTuple):
     """Asks the template to import modules, torch among them."""
 
     modules: tuple[str, ...]
@@ -39,13 +35,11 @@ class Import:
     """Variables that differ between ranks or tests, which the modules must not read."""
 
 
-@dataclass(frozen=True)
 class Finish:
     """Tells the template to end its pytest session."""
 
 
-@dataclass(frozen=True)
-class Reaped:
+class Reaped(NamedTuple):
     """A forked rank has ended."""
 
     stem: Path

@@ -3,7 +3,6 @@
 import functools
 import pdb
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from typing import Any, Literal
 import pytest
 
 from .._compat import patches
+from .._compat.python_api import LIBRARY_FOLDERS
 from ..launch.stacks import is_plumbing
 from ..protocol.reports import DebuggerOutput
 
-_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _CONTINUES = -1
 
 
@@ -169,7 +168,7 @@ class _AfterFailure(_Pdb):
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
         stack, last = super().get_stack(f, t)
         paths = (frame.f_code.co_filename for frame, _ in stack)
-        own = [index for index, path in enumerate(paths) if not path.startswith(_LIBRARIES)]
+        own = [index for index, path in enumerate(paths) if not path.startswith(LIBRARY_FOLDERS)]
         return stack, own[-1] if own else last
 
     def _steps(self) -> bool:

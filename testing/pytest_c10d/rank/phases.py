@@ -96,7 +96,7 @@ def _failures(
     calls = (pytest.CallInfo.from_call(_raising(error), when) for error in errors)
     reports = (item.ihook.pytest_runtest_makereport(item=item, call=call) for call in calls)
     failures = filter(None, map(reporting.failure_of, reports))
-    return tuple(dataclasses.replace(failure, is_unwinding=True) for failure in failures)
+    return tuple(failure._replace(is_unwinding=True) for failure in failures)
 
 
 def _raising(error: BaseException) -> Callable[[], None]:

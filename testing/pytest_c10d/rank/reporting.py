@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import copy
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +69,7 @@ def failure_of(report: pytest.TestReport) -> Failure | None:
 def of_subtests(reports: Sequence[pytest.TestReport]) -> tuple[Failure, ...]:
     failed = ((report, failure_of(report)) for report in reports)
     return tuple(
-        dataclasses.replace(failure, subtest=_subtest_name(report))
+        failure._replace(subtest=_subtest_name(report))
         for report, failure in failed
         if failure and not failure.message.startswith(_XPASS_STRICT)
     )

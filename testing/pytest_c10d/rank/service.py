@@ -12,17 +12,8 @@ from .._compat import pytest_api, python_api, torch_api
 from ..errors import Misuse
 from ..launch.files import RankFiles
 from ..marks.body import CollectedTests
-from ..protocol.orders import (
-    Extend,
-    HangUp,
-    Invocation,
-    Job,
-    Leave,
-    Phase,
-    PostMortem,
-    RunPhase,
-    Urgent,
-)
+from ..protocol import orders
+from ..protocol.orders import Invocation, Job, Leave, Phase, RunPhase
 from ..protocol.reports import Departure, Failure, Report
 from ..session_state.finish_hooks import FinishHook
 from ..unpatched import Real
@@ -159,11 +150,11 @@ class Service:
         outcome: Any = "failed" if failures else "passed"
         self._outbox.send(Report(phase or "leave", outcome, failures, departure=how))
 
-    def _on_urgent(self, order: Urgent) -> None:
+    def _on_urgent(self, order: orders.Urgent) -> None:
         """The thread that calls this must stay free for further orders."""
-        if isinstance(order, HangUp):
+        if isinstance(order, orders.HangUp):
             Real.start_thread(torch_api.hang_up, ())
-        elif isinstance(order, Extend):
+        elif isinstance(order, orders.Extend):
             self._outbox.extend(order.seconds)
         elif phase := self._outbox.claim():
             self._interrupter.expect_stop()
@@ -186,7 +177,7 @@ class Service:
         if sampler := self._runner.sampler:
             sampler.finished = True
         try:
-            while isinstance(order := self._inbox.take(), PostMortem):
+            while isinstance(order := self._inbox.take(), orders.PostMortem):
                 self._debugger.post_mortem(self._place_of(order.message))
             return order
         finally:

@@ -1,17 +1,14 @@
 """Imports and seeds that prepare a process to be a rank."""
 
-import functools
 import importlib
 import inspect
 import itertools
 import os
 import random
-import site
 import sys
-import sysconfig
 import warnings
 
-from .._compat import patches
+from .._compat import patches, python_api
 from ..protocol.reports import Imports
 from ..protocol.template import is_torchs_own
 
@@ -64,13 +61,7 @@ def _is_installed(module: object) -> bool:
     """The user's own modules are left alone, since they may do anything as they load."""
     # Not by getattr, which lazy modules answer by importing.
     path = inspect.getattr_static(module, "__file__", None)
-    return isinstance(path, str) and path.startswith(_package_folders())
-
-
-@functools.cache
-def _package_folders() -> tuple[str, ...]:
-    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
-    return tuple(os.path.join(folder, "") for folder in folders)
+    return isinstance(path, str) and path.startswith(python_api.PACKAGE_FOLDERS)
 
 
 def import_torch() -> None:

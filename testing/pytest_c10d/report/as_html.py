@@ -14,7 +14,7 @@ def render(run: Run) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=_visible,
+        finalize=lambda value: wording.visible("" if value is None else value),
     )
     templates.filters["one_line"] = wording.one_line
     page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
@@ -30,7 +30,3 @@ def render(run: Run) -> str:
         marks=support.MARKS,
         legend=support.LEGEND,
     )
-
-
-def _visible(value: object) -> str:
-    return wording.visible("" if value is None else value)

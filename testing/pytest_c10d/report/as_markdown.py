@@ -8,10 +8,7 @@ from .records import Result, Run
 
 # GitHub refuses a job summary of more than 1 MiB.
 _MOST_LISTED = 300
-_MARKS = {
-    **{state: f"\N{CROSS MARK} {mark}" for state, mark in support.MARKS.items() if mark.isupper()},
-    **{state: mark for state, mark in support.MARKS.items() if not mark.isupper()},
-}
+_MARKS = {state: "\N{CROSS MARK} " * mark.isupper() + mark for state, mark in support.MARKS.items()}
 
 
 def render(run: Run) -> str:

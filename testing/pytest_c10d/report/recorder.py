@@ -3,7 +3,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from ..marks.options import SETTINGS
+from ..marks.options import SETTINGS, seed_of
 from ..unpatched import Real
 from . import environment, folding
 from .records import Result, Run
@@ -53,7 +53,7 @@ class Recorder:
             command=self.command,
             started=self._started.isoformat(timespec="seconds"),
             seconds=round(Real.monotonic() - self._since, 1),
-            environment=environment.describe(self._config),
+            environment={**environment.versions(), "seed": seed_of(self._config)},
             notes=tuple(self._notes),
         )
 

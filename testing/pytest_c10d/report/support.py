@@ -1,9 +1,9 @@
 """The support tables and the totals by area, as every format shows them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..backends.capabilities.comm import DTYPES, OPERATIONS, REDUCE_OPS
+from ..backends.capabilities import DTYPES, OPERATIONS, REDUCE_OPS
 from .records import BY_SEVERITY, Outcome, Result, Run, count
 
 OTHER = "other"
@@ -21,8 +21,7 @@ LEGEND = (
 )
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Operations against dtypes or reduce ops."""
 
     title: str

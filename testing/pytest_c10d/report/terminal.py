@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..backends.capabilities.comm import DTYPES
+from ..backends.capabilities import DTYPES
 from . import support, wording
 from .records import Result, Run
 

@@ -3,7 +3,7 @@ import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -22,8 +22,7 @@ def changed_variables(before: Mapping[str, str]) -> tuple[dict[str, str], tuple[
     return changed, tuple(name for name in (*before, *XDIST_VARIABLES) if name not in os.environ)
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(NamedTuple):
     """The test that has asked for ranks, as things stand in its process at that moment."""
 
     test: TestKey

@@ -3,9 +3,7 @@
 import functools
 import inspect
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from typing import Any
 import pytest
 
 from .._compat import pytest_api
+from .._compat.python_api import LIBRARY_FOLDERS
 from . import containers
 from .containers import CONTAINERS, Attributes, Change, Place
 
@@ -151,7 +150,7 @@ class FinishHook:
             return _package(thing) == self._package
         module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
         path = getattr(module, "__file__", None)
-        return thing is self.plugin or bool(path and not path.startswith(_library_folders()))
+        return thing is self.plugin or bool(path and not path.startswith(LIBRARY_FOLDERS))
 
     def _name_of(self, thing: type | types.ModuleType) -> str:
         if isinstance(thing, type):
@@ -191,13 +190,6 @@ def _package(thing: object) -> str:
     name = thing.__name__ if inspect.ismodule(thing) else str(thing.__module__)
     # A conftest.py may lie inside a package that also has an installed plugin.
     return name if name.endswith("conftest") else name.partition(".")[0]
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    # On Windows that list has the prefix too, which may hold the project.
-    return tuple(folder + os.sep for folder in folders if folder != sys.prefix)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -15,20 +15,12 @@ from ..unpatched import Real, unpatched
 from .arguments import METHODS
 from .tracer import Tracer
 
-# Each operator's `ProcessGroup` method, whose reader then gets the same arguments.
-_METHODS = {
-    "allreduce_": "allreduce",
-    "allreduce_coalesced_": "allreduce_coalesced",
-    "broadcast_": "broadcast",
-    "allgather_": "allgather",
-    "_allgather_base_": "_allgather_base",
-    "allgather_into_tensor_coalesced_": "allgather_into_tensor_coalesced",
-    "_reduce_scatter_base_": "_reduce_scatter_base",
-    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
-    "alltoall_base_": "alltoall_base",
-    "send": "send",
-    "recv_": "recv",
-}
+# Without its last underscore, each is the name of a `ProcessGroup` method with the same arguments.
+_OPERATORS = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_"),
+    *("allgather_into_tensor_coalesced_", "_reduce_scatter_base_"),
+    *("reduce_scatter_tensor_coalesced_", "alltoall_base_", "send", "recv_"),
+)
 _OPTIONS = ("reduce_op", "root_rank", "sparse_indices", "root_tensor", "async_op", "timeout")
 
 
@@ -38,7 +30,7 @@ class Operators:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._kernels = dispatcher.Kernels()
-        self._waiting = {n: op for n, op in dispatcher.operators("c10d").items() if n in _METHODS}
+        self._waiting = {n: op for n, op in dispatcher.operators("c10d").items() if n in _OPERATORS}
         self._functional: set[int] = set()
         """The threads that are inside a functional collective."""
 
@@ -81,7 +73,7 @@ class Operators:
         )
         plain = (*(value for key, value in given.items() if key not in _OPTIONS), options)
         wait = tracer.begin_call(
-            group, *METHODS[_METHODS[name]], plain, is_functional=thread in self._functional
+            group, *METHODS[name.removesuffix("_")], plain, is_functional=thread in self._functional
         )
         assert wait is not None
         try:

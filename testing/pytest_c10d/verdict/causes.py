@@ -1,6 +1,6 @@
 """Tells what went wrong in a phase from what only followed from it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..backends.known_failure import Kind
 from ..diagnosis.findings import Deadlock, Finding
@@ -9,8 +9,7 @@ from ..protocol.text import alike, name_ranks
 from .results import PhaseResult, Problem, RankResult
 
 
-@dataclass(frozen=True)
-class Raised:
+class Raised(NamedTuple):
     """The same exception, from the same line, in one rank or several."""
 
     failures: tuple[tuple[int, Failure], ...]
@@ -20,22 +19,19 @@ class Raised:
         return tuple(sorted({rank for rank, _ in self.failures}))
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(NamedTuple):
     """Ranks whose processes ended in the same way."""
 
     results: tuple[RankResult, ...]
 
 
-@dataclass(frozen=True)
-class SomeSkipped:
+class SomeSkipped(NamedTuple):
     """Ranks that skipped, while others did not."""
 
     results: tuple[RankResult, ...]
 
 
-@dataclass(frozen=True)
-class Silent:
+class Silent(NamedTuple):
     """Ranks that were still busy at the deadline, or gave no report for no known reason."""
 
     results: tuple[RankResult, ...]

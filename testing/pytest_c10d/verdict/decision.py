@@ -1,8 +1,7 @@
 """Weighs what went wrong in a phase against what the test expects."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..backends.known_failure import Kind, KnownFailure
 from .causes import Cause, Raised, blame, kinds_of, outcome_of
@@ -14,8 +13,7 @@ _KNOWN = "known failure: "
 _WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     """The failures that a test may have. Ranks match an xfail's `raises=` themselves."""
 
     xfail_reason: str | None = None
@@ -27,8 +25,7 @@ class Expected:
     torch_version: str = ""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What came of one phase. Keeping or replacing ranks, and every report, go by this alone."""
 
     outcome: Literal["passed", "skipped", "failed", "xfailed", "xpassed"]
@@ -83,27 +80,27 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
         return is_known or _excuse(cause, expected) is not None
 
     # What nobody expected is what the reader has to see.
-    verdict = replace(verdict, causes=sorted(verdict.causes, key=is_expected))
+    verdict = verdict._replace(causes=sorted(verdict.causes, key=is_expected))
     if any(outcome_of(one) == "busy" and one.stopped != "waiting" for one in verdict.consequences):
         # What that rank would have done is not known.
         return verdict
     for entry in known:
         if set(verdict.kinds) <= entry.kinds:
-            return replace(
-                verdict, outcome="xfailed", reason=_KNOWN + entry.describe(), known=entry
+            return verdict._replace(
+                outcome="xfailed", reason=_KNOWN + entry.describe(), known=entry
             )
     reasons = [_excuse(cause, expected) for cause in verdict.causes]
     if None not in reasons:
-        return replace(verdict, outcome="xfailed", reason=reasons[0] or "")
+        return verdict._replace(outcome="xfailed", reason=reasons[0] or "")
     if known:
         wanted, seen = " or ".join(sorted(known[0].kinds)), " and ".join(verdict.kinds)
         reason = f"The known failure here is of kind {wanted}; this is {seen}."
-        return replace(verdict, reason=reason)
+        return verdict._replace(reason=reason)
     if expected.xfail_reason is not None and {"hang", "crash"} & set(verdict.kinds):
         reason = (
             "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash."
         )
-        return replace(verdict, reason=reason)
+        return verdict._replace(reason=reason)
     return verdict
 
 

@@ -7,30 +7,16 @@ the next.
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Literal
 
 from ..diagnosis.findings import Finding
 from ..protocol.orders import HangUp, Leave, Phase, RunPhase, Stop, When
 from ..protocol.reports import Report
 from ..protocol.text import name_ranks
-from . import results
+from . import events, results
 from .causes import disagreement
 from .decision import Verdict, decide, worst
-from .events import (
-    Asked,
-    Event,
-    Examined,
-    Found,
-    Held,
-    Interrupted,
-    Kill,
-    Note,
-    Send,
-    SendJobs,
-    Tick,
-    Warned,
-)
+from .events import Kill, Send
 from .results import PhaseResult, Problem, RankResult
 from .state import Stage, State, Wait
 
@@ -43,25 +29,25 @@ _GRACE = 2.5
 _BLIND_WAIT = 1.0
 """With no trace, how long after a failure its peers are taken to be waiting for it."""
 _ANSWER_WAIT = 2.0
-REPORTED_IN: dict[Phase, When] = {
-    **dict.fromkeys(("start", "join", "setup"), "setup"),
-    "call": "call",
-    **dict.fromkeys(("teardown", "leave"), "teardown"),
-}
 
 
-def step(state: State, event: Event, now: float) -> State:
+def step(state: State, event: events.Event, now: float) -> State:
     """The next state, with the `actions` that lead on from it. `state` is left as it was."""
     state = copy.copy(state)
     state.now, state.actions = now, ()
-    if isinstance(event, Interrupted):
+    if isinstance(event, events.Interrupted):
         _interrupt(state, event)
     else:
         _TRANSITIONS[state.stage, type(event)](state, event)
     return state
 
 
-def _ask(state: State, asked: Asked) -> None:
+def reported_in(phase: Phase) -> When:
+    """The phase of pytest's that it counts as a part of."""
+    return "setup" if phase in ("start", "join") else "teardown" if phase == "leave" else phase
+
+
+def _ask(state: State, asked: events.Asked) -> None:
     state.asked, plan = asked, state.plan
     if asked.phase in ("start", "setup"):
         _begin(state, "start", plan.start_timeout)
@@ -75,13 +61,12 @@ def _ask(state: State, asked: Asked) -> None:
 
 
 def _begin(state: State, phase: Phase, seconds: float, limit: float | None = None) -> None:
-    old, failed_at = state.result, state.now if state.failed else None
-    state.result = PhaseResult(
-        phase,
-        old.size,
-        absent=old.absent,
-        follows_failure=bool(state.failed),
-        departed=old.departed,
+    if phase in ("teardown", "leave"):
+        # Clean-up would wait for a frozen rank.
+        state.actions += (Kill(frozenset(state.result.departed)),)
+    failed_at = state.now if state.failed else None
+    state.result = state.result._replace(
+        phase=phase, ranks=(), expired=None, finding=None, follows_failure=bool(state.failed)
     )
     state.stage = "running"
     state.wait = Wait(state.present, state.now + seconds, limit or seconds, failed_at)
@@ -92,11 +77,9 @@ def _run(state: State, phase: When) -> None:
     left, limit = state.deadline - state.now, state.plan.timeout
     if _is_only_clean_up(state) or (state.is_out_of_step and left < CLEAN_UP_SECONDS):
         left = limit = CLEAN_UP_SECONDS
-    if phase == "teardown":
-        _kill_the_frozen(state)
+    _begin(state, phase, left, limit)
     next_test = state.asked.next_test if _may_keep(state) else None
     state.actions += (Send(state.present, RunPhase(phase, left, next_test)),)
-    _begin(state, phase, left, limit)
 
 
 def _leave(state: State, *, exit: bool) -> None:
@@ -104,10 +87,9 @@ def _leave(state: State, *, exit: bool) -> None:
     # Destroying a group waits for its unfinished calls, which after a failure never finish.
     is_stuck = state.examined.has_refusal and state.plan.refusal_spoils == "destroying"
     destroy = not (state.is_out_of_step or state.result.departed or is_stuck)
-    _kill_the_frozen(state)
+    _begin(state, "leave", limit)
     state.actions += (Send(state.present, Leave(limit, exit, destroy, state.has_failed)),)
     state.keeps_ranks = not exit
-    _begin(state, "leave", limit)
 
 
 def _hear(state: State, new: RankResult) -> None:
@@ -119,26 +101,26 @@ def _hear(state: State, new: RankResult) -> None:
     if failed := {known.rank for known in result.ranks if known.has_failed}:
         state.failed |= failed
         wait, now = state.wait, state.now
-        so_far = decide(replace(result, absent=result.absent | wait.ranks), state.plan.expected)
+        so_far = decide(result._replace(absent=result.absent | wait.ranks), state.plan.expected)
         lost_at = (wait.lost_at or now) if so_far.outcome == "failed" else None
         state.wait = wait._replace(failed_at=wait.failed_at or now, lost_at=lost_at)
 
 
-def _tick(state: State, _: Tick) -> None:
+def _tick(state: State, _: events.Tick) -> None:
     wait = state.wait
     if not wait.ranks or (wait.lost_at and state.now >= wait.lost_at + _GRACE):
         _end(state)
     elif not wait.lost_at and state.now >= wait.until:
-        state.result = replace(state.result, expired=wait.limit)
+        state.result = state.result._replace(expired=wait.limit)
         _end(state)
 
 
-def _find(state: State, found: Found) -> None:
-    state.result = replace(state.result, finding=found.finding)
+def _find(state: State, found: events.Found) -> None:
+    state.result = state.result._replace(finding=found.finding)
     _end(state)
 
 
-def _free_peers(state: State, held: Held) -> None:
+def _free_peers(state: State, held: events.Held) -> None:
     """Failed ranks break their connections, so that peers which wait for them raise."""
     is_long = state.now - (state.wait.failed_at or state.now) > _BLIND_WAIT
     hold = held.hold or ("hang up" if is_long else "free")
@@ -155,14 +137,13 @@ def _end(state: State, stopped: Literal["busy", "waiting"] = "busy") -> None:
     state.result, state.stage = state.result.with_ranks(*busy), "examining"
 
 
-def _examine(state: State, examined: Examined) -> None:
+def _examine(state: State, examined: events.Examined) -> None:
     result, state.examined = state.result, examined
     is_skipped = {report.outcome for report in result.reports} == {"skipped"}
     violations = None if state.is_out_of_step or is_skipped else examined.violations
-    mismatch = examined.mismatch if state.plan.is_diagnosed else None
-    finding = result.finding or mismatch or disagreement(result) or violations
+    finding = result.finding or examined.mismatch or disagreement(result) or violations
     stacks = (result.of(rank)._replace(stack=stack) for rank, stack in examined.stacks.items())
-    state.result = replace(result.with_ranks(*stacks), finding=finding, evidence=examined.evidence)
+    state.result = result.with_ranks(*stacks)._replace(finding=finding, evidence=examined.evidence)
     if state.wait.ranks and result.phase not in ("start", "leave"):
         state.actions += (Send(state.wait.ranks, Stop()),)
         state.stage, state.wait = "stopping", Wait(state.wait.ranks, state.now + _ANSWER_WAIT)
@@ -182,7 +163,7 @@ def _hear_the_stopped(state: State, new: RankResult) -> None:
     state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
 
 
-def _tick_while_stopping(state: State, _: Tick) -> None:
+def _tick_while_stopping(state: State, _: events.Tick) -> None:
     if not state.wait.ranks or state.now >= state.wait.until:
         _conclude(state)
 
@@ -190,8 +171,8 @@ def _tick_while_stopping(state: State, _: Tick) -> None:
 def _conclude(state: State) -> None:
     """No rank is busy with the phase any more. Decide it, and begin the next or go idle."""
     plan, silent, stopped = state.plan, state.wait.ranks, state.result.stopped
-    state.actions += (Kill(silent),) if silent else ()
-    state.result = result = replace(state.result, absent=state.result.absent | silent)
+    state.actions += (Kill(silent),)
+    state.result = result = state.result._replace(absent=state.result.absent | silent)
     # A rank that is stopped breaks its connections.
     state.failed, state.hung_up = state.failed | stopped, state.hung_up | stopped
     state.stage, unmatched = "idle", state.examined.unmatched
@@ -199,23 +180,23 @@ def _conclude(state: State) -> None:
     is_checked = plan.is_diagnosed and plan.exits != "left to the test" and not state.is_out_of_step
     is_due = result.phase in ("call", "teardown") and not state.unmatched_call
     if unmatched and is_checked and is_due and result.is_clean:
-        result = replace(result, finding=unmatched)
+        result = result._replace(finding=unmatched)
         if result.phase == "call":
             state.unmatched_call = result
             _run(state, "teardown")
             return
     if result.phase == "teardown" and (call := state.unmatched_call):
-        _record(state, call if unmatched else replace(call, finding=None))
-        _record(state, replace(result, finding=None, follows_failure=True) if unmatched else result)
+        _record(state, call if unmatched else call._replace(finding=None))
+        _record(state, result._replace(finding=None, follows_failure=True) if unmatched else result)
         return
     if result.phase == "teardown" and result.expired and _is_only_clean_up(state):
         text = f"teardown on {name_ranks(stopped)} was cut short after {result.expired:g} s"
-        state.actions, result = (*state.actions, Note(text)), replace(result, expired=None)
+        state.actions, result = (*state.actions, events.Note(text)), result._replace(expired=None)
     _go_on(state, _record(state, result))
 
 
 def _record(state: State, result: PhaseResult) -> Verdict:
-    verdict, when = decide(result, state.plan.expected), REPORTED_IN[result.phase]
+    verdict, when = decide(result, state.plan.expected), reported_in(result.phase)
     if any(isinstance(cause, Finding | Problem) for cause in verdict.causes):
         state.failed = frozenset(range(result.size))
     state.verdicts = {**state.verdicts, when: worst([state.verdicts.get(when), verdict])}
@@ -225,7 +206,7 @@ def _record(state: State, result: PhaseResult) -> Verdict:
 def _go_on(state: State, verdict: Verdict) -> None:
     result, examined, plan = state.result, state.examined, state.plan
     if result.phase == "start" and verdict.outcome == "passed" and state.asked.phase == "setup":
-        state.actions += (SendJobs(_group_seconds(state)),)
+        state.actions += (events.SendJobs(_group_seconds(state)),)
         _begin(state, "join", _group_seconds(state))
     elif result.phase == "join" and verdict.outcome == "passed":
         state.deadline = state.now + plan.timeout
@@ -246,17 +227,17 @@ def _go_on(state: State, verdict: Verdict) -> None:
         state.keeps_ranks &= not (state.is_out_of_step or result.departed)
 
 
-def _warn(state: State, warned: Warned) -> None:
-    when = REPORTED_IN[state.asked.phase]
+def _warn(state: State, warned: events.Warned) -> None:
+    when = reported_in(state.asked.phase)
     verdict = state.verdicts[when]
     if verdict.outcome == "failed":
-        verdict = replace(verdict, notes=(*verdict.notes, warned.text))
+        verdict = verdict._replace(notes=(*verdict.notes, warned.text))
     elif not verdict.causes:
         verdict = Verdict("failed", verdict.result, [Problem("wrong", warned.text)])
     state.verdicts = {**state.verdicts, when: verdict}
 
 
-def _interrupt(state: State, interrupted: Interrupted) -> None:
+def _interrupt(state: State, interrupted: events.Interrupted) -> None:
     phase = state.result.phase
     if interrupted.gently and state.stage not in ("abandoning", "over") and phase != "start":
         if phase not in ("teardown", "leave"):
@@ -274,9 +255,9 @@ def _hear_the_abandoned(state: State, new: RankResult) -> None:
         state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
 
 
-def _tick_while_abandoning(state: State, _: Tick) -> None:
+def _tick_while_abandoning(state: State, _: events.Tick) -> None:
     if not state.wait.ranks or state.now >= state.wait.until:
-        _interrupt(state, Interrupted(gently=False))
+        _interrupt(state, events.Interrupted(gently=False))
 
 
 def _may_keep(state: State) -> bool:
@@ -293,23 +274,18 @@ def _group_seconds(state: State) -> float:
     return least if state.has_failed else max(state.plan.timeout, least)
 
 
-def _kill_the_frozen(state: State) -> None:
-    """Clean-up would otherwise wait for them."""
-    state.actions += (Kill(frozenset(state.result.departed)),) if state.result.departed else ()
-
-
 _TRANSITIONS: dict[tuple[Stage, type], Callable[[State, Any], None]] = {
-    ("idle", Asked): _ask,
-    ("idle", Warned): _warn,
+    ("idle", events.Asked): _ask,
+    ("idle", events.Warned): _warn,
     ("running", RankResult): _hear,
-    ("running", Tick): _tick,
-    ("running", Found): _find,
-    ("running", Held): _free_peers,
-    ("examining", Examined): _examine,
+    ("running", events.Tick): _tick,
+    ("running", events.Found): _find,
+    ("running", events.Held): _free_peers,
+    ("examining", events.Examined): _examine,
     ("stopping", RankResult): _hear_the_stopped,
-    ("stopping", Tick): _tick_while_stopping,
+    ("stopping", events.Tick): _tick_while_stopping,
     ("abandoning", RankResult): _hear_the_abandoned,
-    ("abandoning", Tick): _tick_while_abandoning,
-    ("over", Warned): _warn,
+    ("abandoning", events.Tick): _tick_while_abandoning,
+    ("over", events.Warned): _warn,
 }
 """`Interrupted` may come at any stage."""

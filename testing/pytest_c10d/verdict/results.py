@@ -1,7 +1,7 @@
 """All that is known of one phase of a test, which is what its verdict is made from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ..backends.known_failure import Kind
@@ -45,8 +45,7 @@ class Evidence(NamedTuple):
     why_unproven: str
 
 
-@dataclass(frozen=True)
-class PhaseResult:
+class PhaseResult(NamedTuple):
     """All ranks in one phase."""
 
     phase: Phase
@@ -60,7 +59,7 @@ class PhaseResult:
     """Ranks from which nothing more will be heard."""
     follows_failure: bool = False
     """An earlier phase has failed, which explains lost peers and waits in this one."""
-    departed: Mapping[int, Departure] = field(default_factory=dict)
+    departed: Mapping[int, Departure] = {}
     evidence: Evidence | None = None
 
     @property
@@ -86,11 +85,11 @@ class PhaseResult:
 
     def with_ranks(self, *changed: RankResult) -> "PhaseResult":
         by_rank = {known.rank: known for known in (*self.ranks, *changed)}
-        return replace(self, ranks=tuple(by_rank.values()))
+        return self._replace(ranks=tuple(by_rank.values()))
 
     def without(self, rank: int, how: Departure | None = None) -> "PhaseResult":
         departed = {**self.departed, rank: how} if how else self.departed
-        return replace(self, absent=self.absent | {rank}, departed=departed)
+        return self._replace(absent=self.absent | {rank}, departed=departed)
 
 
 def add(result: PhaseResult, new: RankResult, exits: Exits) -> PhaseResult:

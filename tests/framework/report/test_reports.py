@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from pytest_c10d.backends.capabilities.comm import DTYPES, OPERATIONS
+from pytest_c10d.backends.capabilities import DTYPES, OPERATIONS
 from pytest_c10d.errors import Misuse
 from pytest_c10d.report import as_json, as_markdown, files, terminal
 from pytest_c10d.report.records import Result, Run

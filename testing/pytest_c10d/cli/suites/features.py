@@ -1,9 +1,8 @@
 """The smallest use of each feature on two ranks, for `discover` to see whether it is refused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +11,7 @@ from pytest_c10d import World
 from pytest_c10d.common import compat
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One feature: how to use it, what that must give, and what it builds on."""
 
     run: Callable[[World], object]

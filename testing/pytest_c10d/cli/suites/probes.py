@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from pytest_c10d import World
-from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
 from pytest_c10d.cli.suites import features
 from pytest_c10d.common.comm.kit.call import (
     DEFINED_ON,

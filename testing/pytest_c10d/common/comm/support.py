@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
-from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
 
 from .kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import needing, reusing_ranks

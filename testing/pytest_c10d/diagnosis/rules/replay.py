@@ -2,19 +2,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from ...protocol import trace
 from ...protocol.reports import Failure
 from ...protocol.rules import Rule
-from ...protocol.trace import (
-    ANY_SOURCE,
-    GroupKey,
-    GroupStates,
-    Record,
-    Refusal,
-    Site,
-    TracedCall,
-    Violation,
-    Waited,
-)
+from ...protocol.trace import ANY_SOURCE, GroupKey, Site, TracedCall, Violation, Waited
 from . import order, queues
 
 _STRETCH = 2000
@@ -39,16 +30,16 @@ class Replay:
         self._found: dict[object, order.Found] = {}
         """In the dropped stretches, the first violation of each kind."""
 
-    def add(self, rank: int, record: Record) -> None:
+    def add(self, rank: int, record: trace.Record) -> None:
         if not self._rules:
             return
         if isinstance(record, Violation):
             self._seen_by_ranks.append(record)
-        elif isinstance(record, GroupStates):
+        elif isinstance(record, trace.GroupStates):
             self._listed.update(record.groups)
             states = record.groups.items()
             self._doubtful.update(k for k, s in states if s.issued is None or s.gave_up or s.hidden)
-        elif isinstance(record, Refusal):
+        elif isinstance(record, trace.Refusal):
             self._held[rank] = [
                 one for one in self._held[rank] if getattr(one, "serial", None) != record.serial
             ]

@@ -13,7 +13,7 @@ import pytest
 from ...errors import StartError
 from ...marks import options
 from ...protocol.hosts import Answer, Event, Hello, Request
-from ...protocol.orders import Order, Startup
+from ...protocol.orders import Startup
 from ...protocol.reports import Exited, Imports
 from ..base import RankProcess, wait_for
 from ..local import LocalLaunchers
@@ -22,20 +22,6 @@ from ..workspace import Workspace, WorkspaceMaker
 from . import handshake
 from . import link as links
 from .leader import SAME_TESTS, for_host
-
-
-def connect(config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> "Follower":
-    seconds = config.stash[options.SETTINGS].start_timeout
-    try:
-        link = handshake.connect(launch, seconds)
-    except (OSError, EOFError, RuntimeError) as error:
-        raise StartError(
-            f"the process of rank 0 did not come within {seconds:g} s ({error}). {SAME_TESTS}"
-        ) from None
-    folder = maker.new_folder()
-    link.send(Hello(launch.position, socket.gethostname(), str(folder)))
-    threading.Thread(target=_beat, args=(link,), daemon=True).start()
-    return Follower(config, launch, link, maker, folder)
 
 
 def _beat(link: links.Link) -> None:
@@ -47,21 +33,20 @@ def _beat(link: links.Link) -> None:
 class Follower:
     """A launched process other than rank 0's: it looks after one rank, and reports nothing."""
 
-    def __init__(
-        self,
-        config: pytest.Config,
-        launch: Launch,
-        link: links.Link,
-        maker: WorkspaceMaker,
-        folder: Path,
-    ) -> None:
-        self._launch = launch
-        self._link = link
-        self._maker = maker
-        self._launchers = LocalLaunchers(config.stash[options.SETTINGS], self._make_workspace)
+    def __init__(self, config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> None:
+        """Waits until it has reached the leader."""
+        settings = config.stash[options.SETTINGS]
+        try:
+            self._link = handshake.connect(launch, settings.start_timeout)
+        except (OSError, EOFError, RuntimeError) as error:
+            late = f"the process of rank 0 did not come within {settings.start_timeout:g} s"
+            raise StartError(f"{late} ({error}). {SAME_TESTS}") from None
+        self._launch, self._maker, self._folder = launch, maker, maker.new_folder()
+        self._link.send(Hello(launch.position, socket.gethostname(), str(self._folder)))
+        threading.Thread(target=_beat, args=(self._link,), daemon=True).start()
+        self._launchers = LocalLaunchers(settings, self._make_workspace)
         self._ranks: dict[int, tuple[RankProcess, Startup]] = {}
         self._watched: set[int] = set()
-        self._folder = folder
         self._farewell: Answer | None = None
 
     def serve(self) -> None:
@@ -118,8 +103,11 @@ class Follower:
         self._shared_root = Path(shared_root)
         self._as_the_leader = {"seed": seed, "options": chosen}
 
-    def _on_warm_up(self, startup: Startup) -> None:
-        self._launchers.warm_up(startup, self._in_use())
+    def _on_prepare(self, startup: Startup, spares: int, imports: Imports | None) -> None:
+        launcher = self._launchers.warm_up(startup, self._in_use())
+        launcher.stand_by(spares)
+        if imports:
+            launcher.preload(imports)
 
     def _on_start(self, number: int, startup: Startup) -> None:
         try:
@@ -129,16 +117,6 @@ class Follower:
             return
         self._ranks[number] = (rank, startup)
         self._watched.add(number)
-
-    def _on_stand_by(self, startup: Startup) -> None:
-        self._launchers.stand_by(startup, 1)
-
-    def _on_preload(self, startup: Startup, imports: Imports) -> None:
-        self._launchers.preload(startup, imports)
-
-    def _on_order(self, number: int, order: Order) -> None:
-        if number in self._ranks:
-            self._ranks[number][0].send(order)
 
     def _on_invoke(self, number: int, method: str, args: Any, kwargs: Any) -> object:
         """Calls a method of a rank's process, or of something that it has."""

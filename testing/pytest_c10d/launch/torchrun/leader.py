@@ -27,7 +27,7 @@ _ANSWER_SECONDS = 120
 
 def for_host(workspace: Workspace, shared_root: Path, **changes: Any) -> Workspace:
     changes |= {"shared_root": shared_root, "under_torchrun": True}
-    return replace(workspace, invocation=replace(workspace.invocation, **changes))
+    return replace(workspace, invocation=workspace.invocation._replace(**changes))
 
 
 class RemoteHost:
@@ -111,9 +111,10 @@ class Leader:
             folder = shared.setdefault(follower.position.host, follower.folder)
             follower.tell("welcome", folder, seed, options)
 
-    def tell_all(self, action: Action, *args: Any) -> None:
+    def prepare(self, startup: Startup, spares: int = 0, imports: Imports | None = None) -> None:
+        """Have each follower get its launcher ready for later ranks."""
         for follower in self._followers.values():
-            follower.tell(action, *args)
+            follower.tell("prepare", startup, spares, imports)
 
     def make_workspace(self, maker: WorkspaceMaker) -> Workspace:
         workspace = maker.make(interface=links.interface_of(self._address))
@@ -154,13 +155,11 @@ class Leader:
         return RemoteRank(self._followers[position.rank], next(self._numbers), startup)
 
 
-class TorchrunLauncher:
+class TorchrunLauncher(Launcher):
     """A launcher whose ranks are each under another launched process."""
 
     def __init__(self, leader: Leader, local: Launcher, startup: Startup) -> None:
-        self._leader = leader
-        self._local = local
-        self._startup = startup
+        self._leader, self._local, self._startup = leader, local, startup
 
     def start(self, count: int) -> list[RankProcess]:
         others = self._leader.cluster.positions_for(count)[1:]
@@ -171,21 +170,18 @@ class TorchrunLauncher:
 
     def stand_by(self, count: int) -> None:
         self._local.stand_by(1)
-        self._leader.tell_all("stand_by", self._startup)
+        self._leader.prepare(self._startup, spares=1)
 
     def preload(self, imports: Imports) -> None:
         self._local.preload(imports)
-        self._leader.tell_all("preload", self._startup, imports)
+        self._leader.prepare(self._startup, imports=imports)
 
 
 class _Remote:
     """Stands for an object in a follower. Once that is lost, its methods have nothing to give."""
 
     def __init__(self, follower: RemoteHost, process: int, path: str, **nothing: Any) -> None:
-        self._follower = follower
-        self._process = process
-        self._path = path
-        self._nothing = nothing
+        self._follower, self._process, self._path, self._nothing = follower, process, path, nothing
 
     def __getattr__(self, name: str) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -199,8 +195,7 @@ class RemoteRank:
     """A rank that a follower supervises."""
 
     def __init__(self, follower: RemoteHost, number: int, startup: Startup) -> None:
-        self._follower = follower
-        self._number = number
+        self._follower, self._number = follower, number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
         self._events = follower.events[number] = collections.deque[Message]()
@@ -211,7 +206,7 @@ class RemoteRank:
         follower.tell("start", number, startup)
 
     def send(self, command: Order) -> None:
-        self._follower.tell("order", self._number, command)
+        self._follower.tell("invoke", self._number, "send", (command,), {})
 
     def receive(self) -> Message | None:
         is_lost = self._follower.is_lost

@@ -19,33 +19,16 @@ from ..service import Service
 
 # Options that would make this process repeat, undo or wait for what the controller does.
 _RESET: dict[str, Any] = {
-    "basetemp": None,
-    "cacheclear": False,
-    "capture": "no",
-    "collectonly": False,
-    "debug": None,
-    "dist": "no",
-    "distload": False,
-    "failedfirst": False,
-    "htmlpath": None,
-    "json_report": False,
-    "lf": False,
+    **dict.fromkeys(("basetemp", "debug", "htmlpath", "pastebin", "report_log", "xmlpath")),
+    **dict.fromkeys(("cacheclear", "collectonly", "json_report", "trace", "usepdb"), False),
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "looponfail", "distload"), False),
+    **dict.fromkeys(("stepwise", "stepwise_reset", "stepwise_skip"), False),
+    **dict.fromkeys(("capture", "dist"), "no"),
+    **dict.fromkeys(("maxfail", "numprocesses"), 0),
     "log_file": os.devnull,
-    "looponfail": False,
-    "maxfail": 0,
-    "newfirst": False,
-    "numprocesses": 0,
-    "pastebin": None,
+    "tx": [],
     # It would give every rank the same random numbers.
     "randomly_reset_seed": False,
-    "report_log": None,
-    "stepwise": False,
-    "stepwise_reset": False,
-    "stepwise_skip": False,
-    "trace": False,
-    "tx": [],
-    "usepdb": False,
-    "xmlpath": None,
 }
 
 

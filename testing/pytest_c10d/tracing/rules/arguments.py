@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...backends import machine
-from ...backends.capabilities.comm import DTYPES, REDUCE_OPS
+from ...backends.capabilities import DTYPES, REDUCE_OPS
 from ...backends.nccl import NCCL
 from ...protocol.rules import Rule
 from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Site, TracedCall, Violation

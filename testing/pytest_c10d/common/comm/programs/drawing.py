@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_c10d.backends.capabilities.comm import DTYPES, REDUCE_OPS
+from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
 
 from ..kit.call import OPERATIONS, REDUCTIONS, Call
 from .scope import Scope

@@ -1,28 +1,12 @@
-"""Known failures of gloo in collectives, point-to-point calls and groups."""
+"""What the conformance suite finds wrong with gloo. docs/known-defects.md lists it."""
 
-from ..known_failure import Kind, KnownFailure
+import functools
+
+from .known_failure import KnownFailure, in_comm_tests
 
 _CHECKED = ("2.10", "2.13", "2.16")
-
-
-def _defect(
-    test: str,
-    cases: str,
-    reason: str,
-    issue: int | None = None,
-    *,
-    kind: Kind | tuple[Kind, ...] = "wrong",
-    torch: tuple[str, ...] = _CHECKED,
-    fixed_in: str | None = None,
-) -> list[KnownFailure]:
-    """One entry for each word of `cases`, which is what the test's id has after the world size."""
-    link = f"https://github.com/pytorch/pytorch/issues/{issue}" if issue else ""
-    names = [f"AbstractCommTest::{test}[*-{case}]" for case in cases.split()]
-    return [
-        KnownFailure(name, reason, link=link, kind=kind, torch=torch, fixed_in=fixed_in)
-        for name in names or [f"AbstractCommTest::{test}"]
-    ]
-
+_SCATTERING = "reduce_scatter reduce_scatter_single"
+_defect = functools.partial(in_comm_tests, torch=_CHECKED)
 
 DEFECTS: tuple[KnownFailure, ...] = (
     *_defect(
@@ -69,28 +53,15 @@ DEFECTS: tuple[KnownFailure, ...] = (
         "the tensor is left as it was, with no error",
         torch=("2.13", "2.16"),
     ),
-    *_defect(
-        "test_is_completed_after_wait",
-        "reduce_scatter reduce_scatter_single",
-        "its handle is never is_completed()",
-    ),
-    *_defect(
-        "test_is_completed_by_polling",
-        "reduce_scatter reduce_scatter_single",
-        "its handle is never is_completed()",
-    ),
+    *_defect("test_is_completed_after_wait", _SCATTERING, "its handle is never is_completed()"),
+    *_defect("test_is_completed_by_polling", _SCATTERING, "its handle is never is_completed()"),
     *_defect(
         "test_is_completed_by_polling",
         "recv",
         "isend and irecv are not is_completed() until they are waited for",
         30723,
     ),
-    *_defect(
-        "test_future",
-        "reduce_scatter reduce_scatter_single",
-        "its handle has no future",
-        kind="error",
-    ),
+    *_defect("test_future", _SCATTERING, "its handle has no future", kind="error"),
     *_defect(
         "test_wait_twice", "reduce_scatter_single", "each wait() writes the output over again"
     ),
@@ -117,5 +88,17 @@ DEFECTS: tuple[KnownFailure, ...] = (
         kind="error",
         torch=("2.13",),
         fixed_in="2.16",
+    ),
+    KnownFailure(
+        "AbstractTimeoutTest::test_wait_timeout[*-reduce_scatter]",
+        "the Work of reduce_scatter and reduce_scatter_single ignores the timeout given to wait",
+        torch=_CHECKED,
+    ),
+    KnownFailure(
+        "AbstractTimeoutTest::test_monitored_barrier_names_the_absent_rank",
+        "with libuv, gloo's transport on Windows and macOS, only rank 0 gives up: the others do "
+        "not notice, and wait on",
+        torch="2.13",
+        platforms=("win32", "darwin"),
     ),
 )

@@ -1,1 +1,0 @@
-"""What the conformance suite finds wrong with gloo. docs/known-defects.md lists them."""
