@@ -33,27 +33,25 @@ def parameters(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
-class Kernels:
-    """Python functions around operators, for as long as this object lives."""
+@functools.cache
+def _library(namespace: str) -> Any:
+    """Its kernels last as long as it does."""
+    return torch.library.Library(namespace, "IMPL")
 
-    def __init__(self) -> None:
-        self._libraries = {
-            name: torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional")
-        }
 
-    def add(self, operator: Any, around: Around) -> None:
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+def add_kernel(operator: Any, around: Around) -> None:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+
+        def proceed() -> Any:
             __tracebackhide__ = True
+            return operator._handle.redispatch_boxed(keys & _BELOW, *args, **kwargs)
 
-            def proceed() -> Any:
-                __tracebackhide__ = True
-                return operator._handle.redispatch_boxed(keys & _BELOW, *args, **kwargs)
+        # A compiler's dry run reaches no backend.
+        return proceed() if keys.has(_META) else around(proceed, args)
 
-            # A compiler's dry run reaches no backend.
-            return proceed() if keys.has(_META) else around(proceed, args)
-
-        torch_api.hide_from_dynamo(kernel)
-        self._libraries[operator.namespace].impl(operator, kernel, _KEY.name, with_keyset=True)
+    torch_api.hide_from_dynamo(kernel)
+    _library(operator.namespace).impl(operator, kernel, _KEY.name, with_keyset=True)
 
 
 def unbox_group(boxed: Any) -> Any:

@@ -116,19 +116,14 @@ class _Popen:
         connection.wait([self.sentinel], timeout)
         return self.poll()
 
-    def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._signal(signal.SIGKILL)
-
-    def interrupt(self) -> None:
-        self._signal(signal.SIGINT)
-
-    def _signal(self, number: int) -> None:
+    def _signal(self, name: str) -> None:
         if self.poll() is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(self.pid, signal.Signals[name])
+
+    terminate = functools.partialmethod(_signal, "SIGTERM")
+    kill = functools.partialmethod(_signal, "SIGKILL")
+    interrupt = functools.partialmethod(_signal, "SIGINT")
 
 
 def _after(first: Callable[[], object], then: Callable[[], object]) -> object:

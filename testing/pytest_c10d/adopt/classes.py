@@ -1,5 +1,6 @@
 """What adopting either of torch's test classes takes."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Collection
@@ -7,9 +8,15 @@ from collections.abc import Callable, Collection
 import pytest
 
 from .._compat import pytest_api, torch_harness
-from ..marks.body import CollectedTests
+from ..controller import reporting
+from ..controller.hooks import HOOKS
+from ..controller.ranked_test import RankedTest
+from ..marks import marker
+from ..marks.body import Body, CollectedTests
+from ..marks.options import SETTINGS
 from ..protocol.orders import TestKey
 from ..run_ranks import program
+from .bare_session import WHY_NOT_ADOPTED
 
 NOT_STARTED = "setUp started no processes, so the test did not run"
 
@@ -60,3 +67,13 @@ def skip_for(exit_code: object) -> BaseException | None:
         one for one in torch_harness.module().TEST_SKIPS.values() if one.exit_code == exit_code
     )
     return next((pytest_api.make_skip(skip.message, at_item=True) for skip in skips), None)
+
+
+def run_as_the_call(item: pytest.Function, case: marker.Case, body: Body) -> None:
+    """From within the item's own call: run it on ranks, and raise as that ended."""
+    __tracebackhide__ = True
+    settings, pools = item.config.stash[SETTINGS], item.config.stash[HOOKS].controller.pools
+    timeout = settings.timeout or torch_harness.module().get_timeout(item.instance.id())
+    case = dataclasses.replace(case, timeout=timeout, rules=settings.rules)
+    item.stash[WHY_NOT_ADOPTED] = ""
+    reporting.end_phase(item, RankedTest(item, pools, case, body).run_whole())

@@ -14,16 +14,13 @@ import pytest
 
 from .._compat import pytest_api, torch_harness
 from ..backends.backend import Backend
-from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
-from ..marks.options import SETTINGS
 from ..protocol.orders import BareSession, TestKey
 from ..rank.world import World
 from ..run_ranks.caller import changed_variables
 from . import classes
-from .bare_session import WHY_NOT_ADOPTED
 
 
 def fits(cls: type) -> bool:
@@ -56,12 +53,10 @@ class KeptClass:
             if self._started is None:
                 raise pytest_api.make_skip(classes.NOT_STARTED, at_item=True)
             size, env, unset = self._started
-            settings, test = item.config.stash[SETTINGS], item.instance
-            timeout = settings.timeout or torch_harness.module().get_timeout(test.id())
-            case = marker.Case(self.backend, size, timeout, True, "none", env, rules=settings.rules)
-            item.stash[WHY_NOT_ADOPTED] = ""
-            body = ContinuousTest(key_of(item), test.id(), unset, self._session)
-            item.config.stash[HOOKS].controller.run_as_the_call(item, case, body)
+            body = ContinuousTest(key_of(item), item.instance.id(), unset, self._session)
+            classes.run_as_the_call(
+                item, marker.Case(self.backend, size, None, True, "none", env), body
+            )
 
         item.obj = run
 

@@ -193,9 +193,7 @@ class Launch:
         caller = Caller.of(item, case, unset, with_marks=False)
         body = SpawnedProcesses(caller, dict(os.environ), tuple(self._pickled), self._session)
         case = replace(case, env=changed, rules=settings.rules)
-        self._ranked = ranked = BackgroundTest(
-            item, hooks.controller.pools, case, body, is_a_part=True
-        )
+        self._ranked = ranked = BackgroundTest(item, hooks.controller.pools, case, body)
         try:
             if error := reporting.exception_for(ranked.set_up(), item.config):
                 raise error

@@ -15,16 +15,14 @@ from typing import Any, Literal
 import pytest
 
 from .._compat import pytest_api, torch_harness
-from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
-from ..marks.options import SETTINGS
 from ..protocol.orders import BareSession, TestKey
 from ..rank import world
 from ..run_ranks.caller import changed_variables
 from . import classes
-from .bare_session import NO_BACKEND, WHY_NOT_ADOPTED
+from .bare_session import NO_BACKEND
 
 _harness = torch_harness.module
 
@@ -60,11 +58,9 @@ def adopt(item: pytest.Function, session: BareSession) -> None:
             body = replace(body, exit="any")
         elif function in test.special_return_code_checks:
             body = replace(body, exit=int(test.special_return_code_checks[function]))
-        settings = item.config.stash[SETTINGS]
-        timeout = settings.timeout or _harness().get_timeout(test.id())
-        case = marker.Case(NO_BACKEND, size, timeout, False, "process", env, rules=settings.rules)
-        item.stash[WHY_NOT_ADOPTED] = ""
-        item.config.stash[HOOKS].controller.run_as_the_call(item, case, body)
+        classes.run_as_the_call(
+            item, marker.Case(NO_BACKEND, size, None, False, "process", env), body
+        )
 
     torch_harness.replace_processes(test, start_processes, join_processes)
 
@@ -91,14 +87,11 @@ class AdoptedTest(Body):
 def _run(item: pytest.Function, body: AdoptedTest) -> None:
     __tracebackhide__ = True
     if body.exit is not None:
-        _run_to_its_exit(item, body)
-        return
+        return _run_to_its_exit(item, body)
     try:
-        _call_run(item, body)
+        return _call_run(item, body)
     except SystemExit as leaving:
         error = _meaning_of(leaving)
-    else:
-        return
     if error:
         raise error
 

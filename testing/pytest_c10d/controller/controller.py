@@ -1,32 +1,26 @@
 import contextlib
 import sys
-import traceback
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from .._compat import pytest_api
-from ..diagnosis.tables import source_line
 from ..errors import Misuse, StartError
 from ..launch.local import LocalLaunchers
-from ..launch.stacks import is_plumbing
-from ..launch.torchrun.leader import Leader
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import gates, marker, shared
-from ..marks.body import Body
 from ..marks.identity import key_of
-from ..marks.options import SETTINGS, chosen_options, seed_of
+from ..marks.options import SETTINGS
 from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Receiver
 from ..unpatched import unpatched
-from ..verdict.decision import Verdict, refusal
+from ..verdict.decision import refusal
 from ..verdict.machine import CLEAN_UP_SECONDS
 from . import kept_ranks, reporting, requirements
 from .console import Console
 from .marked_item import MarkedItem
 from .pools import Pools
-from .ranked_test import RankedTest
 
 _MARKED = pytest.StashKey[MarkedItem]()
 
@@ -44,43 +38,11 @@ class Controller:
         self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
         config.add_cleanup(self.pools.close)
 
-    def lead(self, leader: Leader | None) -> None:
-        """Reach ranks through torchrun's other processes from now on, or no longer."""
-        self.pools.leader = leader
-        if leader:
-            leader.welcome(seed_of(self._config), chosen_options(self._config))
-
-    def run_as_the_call(self, item: pytest.Function, case: marker.Case, body: Body) -> None:
-        """Run an unmarked item on ranks, from within its own call, and raise as that ended."""
-        __tracebackhide__ = True
-        reporting.end_phase(item, RankedTest(item, self.pools, case, body).run_whole())
-
-    def run_for(
-        self, item: pytest.Function, case: marker.Case, body: Body
-    ) -> tuple[RankedTest, Verdict]:
-        """Run a body on ranks for an unmarked item, which may catch a failure and go on."""
-        __tracebackhide__ = True
-        requirements.skip_if_lacking(item, case)
-        ranked = RankedTest(item, self.pools, case, body, is_a_part=True)
-        verdict = ranked.run_whole()
-        # A test may ask for ranks several times.
-        places = (
-            (frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(sys._getframe(1))
-        )
-        line = (*next(place for place in places if not is_plumbing(place[0])), "")
-        note = f"Started at {source_line(line)}" if verdict.outcome != "passed" else ""
-        if error := reporting.exception_for(verdict, self._config, note):
-            raise error
-        return ranked, verdict
-
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""
         self._receiver = Receiver(self.finish_hooks, item.session)
-        if (
-            _MARKED not in item.stash
-            and marker.is_ranked(item)
-            and not self._config.option.setupplan
-        ):
+        is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
+        if is_due and _MARKED not in item.stash:
             item.stash[_MARKED] = MarkedItem(item, self.pools)
         return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
 

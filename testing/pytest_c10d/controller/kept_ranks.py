@@ -48,7 +48,7 @@ def _retire(
         supervisor.abandon(gently=False)
         raise
     if isinstance(node, pytest.Item):
-        output.add_sections(node, "teardown", pool.ranks, pools.console.is_live)
+        output.add_sections(node, "teardown", pool.ranks)
         reporting.pass_on(node, supervisor.reports)
     if verdict.outcome == "failed":
         pools.problems.append(

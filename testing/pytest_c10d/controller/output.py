@@ -18,8 +18,8 @@ def echo(ranks: Sequence[RankProcess], *, unfinished: bool = False) -> None:
                 target.flush()
 
 
-def add_sections(item: pytest.Item, when: str, ranks: Sequence[RankProcess], is_live: bool) -> None:
-    if is_live:
+def add_sections(item: pytest.Item, when: str, ranks: Sequence[RankProcess]) -> None:
+    if is_live := item.config.getoption("capture") == "no":
         echo(ranks, unfinished=True)
     for stream in ("log",) if is_live else STREAMS:
         texts = (label(number, rank.files.take(stream)) for number, rank in enumerate(ranks))

@@ -11,7 +11,7 @@ from ..errors import Misuse, StartError
 from ..marks.body import Body
 from ..marks.marker import Case
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
-from ..protocol.orders import Job, TestKey, When
+from ..protocol.orders import Isolation, Job, TestKey, When
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict, refusal, worst
 from ..verdict.events import Plan, Warned
@@ -28,18 +28,8 @@ class RankedTest:
     supervisor: Supervisor
     _jobs: Jobs
 
-    def __init__(
-        self,
-        item: pytest.Function,
-        pools: Pools,
-        case: Case,
-        body: Body,
-        *,
-        is_a_part: bool = False,
-    ) -> None:
-        """`is_a_part` is for ranks that a test asks for as it runs, and may ask for again."""
+    def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
         self._item, self._pools, self._case, self._body = item, pools, case, body
-        self._is_a_part = is_a_part
         self._placement = Placement()
         self._warnings_given = 0
         self._has_debugged = self._has_ranks = False
@@ -74,37 +64,15 @@ class RankedTest:
 
     def _start(self) -> Verdict:
         item, pools, case, body = self._item, self._pools, self._case, self._body
-        settings = item.config.stash[SETTINGS]
         is_folder_gone = not pools.workspace.folder.is_dir()
         kept_ranks.retire(item, pools, everything=is_folder_gone)
         if is_folder_gone:
             pools.start_afresh()
         self._placement = self._place()
-        expected = reporting.expected_of(item, case.backend)
-        # The marker turns the checks off; only the option also spares the cost of the trace.
-        is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
+        pool = pools.acquire(case, body, self._placement)
+        plan = _plan(item, case, body, pool.isolation)
         # A real NCCL enforces its own rules.
         rules = case.rules if case.rules and case.backend.device == "cpu" else frozenset()
-        # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
-        backends = case.backend.torch_backends
-        is_spared = body.session or (backends == ("gloo",) and sys.platform != "linux")
-        pool = pools.acquire(case, body, self._placement)
-        plan = Plan(
-            case.size,
-            case.timeout or settings.timeout or DEFAULT_TIMEOUT,
-            pools.workspace.start_timeout,
-            # A known failure is of a whole test: one call of several need not show it.
-            expected._replace(known=()) if self._is_a_part else expected,
-            pool.isolation,
-            body.exits,
-            is_traced=settings.diagnose or is_diagnosed or bool(case.rules),
-            is_diagnosed=is_diagnosed,
-            refusal_spoils="nothing"
-            if is_spared
-            else "destroying"
-            if "nccl" in backends
-            else "reuse",
-        )
         seed, debugging = seed_of(item.config), pools.console.debugging
         job = Job(body, case.size, seed, plan.timeout, plan.is_traced, rules, debugging)
         self._jobs = Jobs(pools, case, self._placement, job)
@@ -142,14 +110,10 @@ class RankedTest:
             # pytest-timeout raises a failure from its signal handler.
             if is_ctrl_c or isinstance(error, pytest.fail.Exception):
                 raise
-            is_ours = isinstance(error, (Misuse, StartError))
-            return refusal(
-                str(error) if is_ours else f"the runner failed:\n{traceback.format_exc()}"
-            )
-        section = when if self._body.has_own_phases else "call"
-        output.add_sections(
-            self._item, section, self.supervisor.pool.ranks, self._pools.console.is_live
-        )
+            told = f"the runner failed:\n{traceback.format_exc()}"
+            return refusal(str(error) if isinstance(error, (Misuse, StartError)) else told)
+        section = when if self._body.scope == "test" else "call"
+        output.add_sections(self._item, section, self.supervisor.pool.ranks)
         reporting.pass_on(self._item, self.supervisor.reports, accept=verdict.result.is_clean)
         self._warn()
         return self.supervisor.state.verdicts[when]
@@ -186,3 +150,20 @@ class RankedTest:
             # The next holder needs the memory that ending ranks still have.
             self._pools.reap()
             self._placement.lease.release()
+
+
+def _plan(item: pytest.Function, case: Case, body: Body, isolation: Isolation) -> Plan:
+    settings, backends = item.config.stash[SETTINGS], case.backend.torch_backends
+    expected = reporting.expected_of(item, case.backend)
+    if body.scope == "part of the call":
+        # A known failure is of a whole test: one part of several need not show it.
+        expected = expected._replace(known=())
+    # The marker turns the checks off; only the option also spares the cost of the trace.
+    is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
+    is_traced = settings.diagnose or is_diagnosed or bool(case.rules)
+    limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
+    plan = Plan(case.size, *limits, expected, isolation, body.exits, is_traced, is_diagnosed)
+    # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
+    if body.session or (backends == ("gloo",) and sys.platform != "linux"):
+        return plan
+    return plan._replace(refusal_spoils="destroying" if "nccl" in backends else "reuse")

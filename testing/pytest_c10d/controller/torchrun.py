@@ -14,7 +14,7 @@ from ..launch.torchrun import follower as followers
 from ..launch.torchrun import handshake
 from ..launch.torchrun.leader import Leader
 from ..marks import marker
-from ..marks.options import SETTINGS
+from ..marks.options import SETTINGS, chosen_options, seed_of
 from ..session_state import finish_hooks
 from .hooks import HOOKS
 from .rerun import as_typed
@@ -118,8 +118,8 @@ class TorchrunSession:
         return hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")
 
     def _lead(self) -> None:
-        config = self._config
-        folder = config.stash[HOOKS].controller.workspace_maker.new_folder()
+        config, controller = self._config, self._config.stash[HOOKS].controller
+        folder = controller.workspace_maker.new_folder()
         self._leader = leader = Leader(self._launch, config.stash[SETTINGS].start_timeout, folder)
         config.stash[torchrun_env.CLUSTER] = leader.cluster
         # A pytest that one of the tests starts is not part of this launch.
@@ -129,11 +129,12 @@ class TorchrunSession:
         def step_down() -> None:
             signal.signal(signal.SIGTERM, on_term)
             os.environ[torchrun_env.MARK] = run_id
-            config.stash[HOOKS].controller.lead(None)
+            controller.pools.leader = None
             leader.close()
 
         config.add_cleanup(step_down)
-        config.stash[HOOKS].controller.lead(leader)
+        controller.pools.leader = leader
+        leader.welcome(seed_of(config), chosen_options(config))
 
     def _follow(self) -> None:
         maker = self._config.stash[HOOKS].controller.workspace_maker

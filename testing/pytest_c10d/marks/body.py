@@ -1,7 +1,7 @@
 """Where a test's body comes from."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 import pytest
 
@@ -36,8 +36,8 @@ class Body(Protocol):
 
     exits: ClassVar[Exits] = "crash"
     """Any other value is for a body that is its process's whole life, as a script is."""
-    has_own_phases: ClassVar[bool] = False
-    """Its phases are its test's own. Any other body runs within its test's call."""
+    scope: ClassVar[Literal["test", "call", "part of the call"]] = "call"
+    """What it is of its test. A test may ask for several parts, and catch their failures."""
     session: BareSession | None = None
     """Set for an adopted test, whose ranks know as little of the run as torch's processes do."""
 
@@ -56,7 +56,7 @@ RETURNED = pytest.StashKey[bytes]()
 class MarkedTest(Body):
     """The body of a test with the `ranks` marker: the test itself, as the rank collected it."""
 
-    has_own_phases = True
+    scope = "test"
     test: TestKey
     fingerprint: fingerprints.Fingerprint | None
     shared_values: dict[str, bytes]

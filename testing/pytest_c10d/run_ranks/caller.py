@@ -55,6 +55,7 @@ class Caller(NamedTuple):
 class CallersBody(Body):
     """A body that no file holds. It runs in an item with no fixtures."""
 
+    scope = "part of the call"
     caller: Caller
 
     @property

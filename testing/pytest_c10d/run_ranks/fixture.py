@@ -1,5 +1,6 @@
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +8,14 @@ from typing import Any
 
 import pytest
 
-from ..controller import reporting
+from ..controller import reporting, requirements
 from ..controller.hooks import HOOKS
 from ..controller.ranked_test import RankedTest
+from ..diagnosis.tables import source_line
 from ..errors import Misuse, StartError
 from ..launch import torchrun_env
 from ..marks import marker
+from ..marks.body import Body
 from ..protocol import values
 from ..verdict.decision import Verdict, refusal
 from ..verdict.results import RankResult
@@ -73,21 +76,31 @@ class RunRanks:
         ]
 
     def _run(
-        self, size: int, keywords: dict[str, Any], body: Callable[[Caller], Any]
+        self, size: int, keywords: dict[str, Any], body: Callable[[Caller], Body]
     ) -> tuple[RankedTest, Verdict]:
         __tracebackhide__ = True
-        item = self._hooks.current
+        item, note = self._hooks.current, ""
         assert isinstance(item, pytest.Function)
         try:
             case = marker.case_of_call(item, size, keywords)
             changed, unset = changed_variables(self._hooks.environment)
-            caller = Caller.of(item, case, unset)
             for name in torchrun_env.FOR_EACH_RANK if case.torchrun_env else ():
                 changed.pop(name, None)
-            case = replace(case, env={**changed, **case.env})
-            return self._hooks.controller.run_for(item, case, body(caller))
+            made, case = (
+                body(Caller.of(item, case, unset)),
+                replace(case, env=changed | {**case.env}),
+            )
+            requirements.skip_if_lacking(item, case)
+            ranked = RankedTest(item, self._hooks.controller.pools, case, made)
+            if (verdict := ranked.run_whole()).outcome != "passed":
+                # A test may ask for ranks several times.
+                frame = sys._getframe(2)
+                note = f"Started at {source_line((frame.f_code.co_filename, frame.f_lineno, ''))}"
         except (Misuse, StartError) as error:
-            raise reporting.exception_for(refusal(f"run_ranks: {error}"), item.config) from None  # type: ignore[misc]
+            verdict = refusal(f"run_ranks: {error}")
+        if failure := reporting.exception_for(verdict, item.config, note):
+            raise failure
+        return ranked, verdict
 
     def _find(self, path: object) -> str:
         if not isinstance(path, (str, os.PathLike)):

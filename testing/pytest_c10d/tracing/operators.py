@@ -29,7 +29,6 @@ class Operators:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._kernels = dispatcher.Kernels()
         self._waiting = {n: op for n, op in dispatcher.operators("c10d").items() if n in _OPERATORS}
         self._functional: set[int] = set()
         """The threads that are inside a functional collective."""
@@ -37,7 +36,7 @@ class Operators:
     def install(self) -> None:
         for name, operator in dispatcher.operators("_c10d_functional").items():
             if name != "wait_tensor":
-                self._kernels.add(operator, self._around_functional)
+                dispatcher.add_kernel(operator, self._around_functional)
         patches.watch_ddp_making(self._begin)
 
     def _begin(self) -> None:
@@ -45,7 +44,7 @@ class Operators:
             name, operator = self._waiting.popitem()
             around = functools.partial(self._around_call, name, dispatcher.parameters(operator))
             with unpatched():
-                self._kernels.add(operator, around)
+                dispatcher.add_kernel(operator, around)
 
     def _around_functional(self, proceed: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True

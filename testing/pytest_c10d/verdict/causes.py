@@ -1,10 +1,10 @@
 """Tells what went wrong in a phase from what only followed from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..backends.known_failure import Kind
 from ..diagnosis.findings import Deadlock, Finding
-from ..protocol.reports import Failure
+from ..protocol.reports import Exited, Failure
 from ..protocol.text import alike, name_ranks
 from .results import PhaseResult, Problem, RankResult
 
@@ -128,21 +128,16 @@ def _ranks_of(cause: Cause) -> tuple[int, ...]:
 
 
 def _group(results: list[tuple[RankResult, tuple[Failure, ...]]]) -> list[Cause]:
-    raised: dict[object, list[tuple[int, Failure]]] = {}
-    ended: dict[object, list[RankResult]] = {}
-    order: dict[object, None] = {}
+    """Ranks that went wrong alike make one cause."""
+    kinds: dict[object, list[Any]] = {}
     for result, failures in results:
         for failure in failures:
             exception = "" if failure.kind == "wrong" else failure.exception
             key = (failure.kind, exception, failure.path, failure.lineno, failure.subtest)
-            raised.setdefault(key, []).append((result.rank, failure))
-            order[key] = None
+            kinds.setdefault(key, []).append((result.rank, failure))
         if result.exited:
-            ended.setdefault(result.exited, []).append(result)
-            order[result.exited] = None
+            kinds.setdefault(result.exited, []).append(result)
     return [
-        Raised(tuple(sorted(raised[key], key=lambda pair: pair[0])))
-        if key in raised
-        else Ended(tuple(sorted(ended[key], key=lambda result: result.rank)))
-        for key in order
+        (Ended if isinstance(key, Exited) else Raised)(tuple(sorted(some, key=lambda one: one[0])))
+        for key, some in kinds.items()
     ]

@@ -82,7 +82,10 @@ def _raised(cause: Raised, doing: str) -> tuple[str, list[Any]]:
     if shown.whole_in:
         parts.append(f"That was cut; the whole is in {shown.whole_in}")
     if others := alike((n, it.message) for n, it in cause.failures if it.message != shown.message):
-        lines = (f"  {name_ranks(ranks)}: {_indent(text)}" for text, ranks in others.items())
+        lines = (
+            f"  {name_ranks(ranks)}: {text}".replace("\n", "\n    ")
+            for text, ranks in others.items()
+        )
         parts.append("\n".join(["With other values on:", *lines]))
     return f"{who}: {shown.message}", parts
 
@@ -106,7 +109,3 @@ def _consequences(results: Iterable[RankResult]) -> str:
     return "\n".join(
         ["As a consequence:", *(f"  {name_ranks(r)}: {it}" for it, r in fates.items())]
     )
-
-
-def _indent(text: str) -> str:
-    return text.replace("\n", "\n    ")

@@ -94,8 +94,7 @@ def test_a_kernel_sees_a_call_from_cpp():
         seen.append(type(dispatcher.unbox_work(result := proceed())))
         return result
 
-    kernels = dispatcher.Kernels()
-    kernels.add(operator, around)
+    dispatcher.add_kernel(operator, around)
     options = dist.AllreduceCoalescedOptions()
     options.reduceOp = dist.ReduceOp.MAX
     dist.group.WORLD.allreduce_coalesced([torch.ones(1)], options).wait()
