@@ -2,14 +2,24 @@ import sys
 
 import pytest
 
-from pytest_c10d import GLOO
+from pytest_c10d import GLOO, gc_pause
 from pytest_c10d.marks import known_failures
 
 pytest_plugins = ["pytester"]
-# Spawned ranks take seconds to start, so CI runs the other files' scenarios with forked ones only.
-BOTH_STARTS = "test_session_hooks.py"
+# Spawned ranks take seconds to start, so CI runs the other scenarios with forked ones only.
+BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
 # The topics of the bases in which ranks make different calls, so that their order can be wrong.
 ORDERED = ("point_to_point", "groups", "subgroups", "objects", "barrier")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Thousands of items would otherwise slow down each later collection of garbage."""
+    has_paused = gc_pause.pause()
+    try:
+        return (yield)
+    finally:
+        gc_pause.freeze_and_resume(has_paused)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,4 +36,4 @@ def _is_exhaustive(item):
     if item.path.name == "test_under_nccl_rules.py":
         return item.function.__module__.rpartition(".")[2] not in ORDERED
     is_spawned = hasattr(item, "callspec") and item.callspec.params.get("start") == "spawn"
-    return is_spawned and item.path.name != BOTH_STARTS and sys.platform == "linux"
+    return is_spawned and item.originalname != BOTH_STARTS and sys.platform == "linux"

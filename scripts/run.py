@@ -1,7 +1,8 @@
 """Set up a virtual environment in .venv, then run something in it. Needs only Python.
 
 python scripts/run.py check [BACKEND] [args]   the conformance suite, on gloo by default
-python scripts/run.py test [pytest args]       this project's tests, on all cores
+python scripts/run.py test [pytest args]       this project's tests, as CI runs them
+python scripts/run.py exhaustive [pytest args] the slow tests that those leave out
 python scripts/run.py lint                     ruff, mypy and the import contracts
 python scripts/run.py benchmark [args]         the comparison with torch's harnesses
 """
@@ -25,19 +26,21 @@ LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main(
 
 
 def in_parallel(args: list[str]) -> list[str]:
-    """One worker more than there are cores, since many tests wait. A later -n wins."""
+    """Two workers more than there are cores, since many tests wait. A later -n wins."""
     if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # By file, since the tests of one share a run of a scenario.
-    return ["-n", str(min((cores or 1) + 1, MOST_WORKERS)), "--dist", "loadfile"]
+    return ["-n", str(min((cores or 1) + 2, MOST_WORKERS)), "--dist", "loadfile"]
 
 
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
     named_backend = bool(args) and not args[0].startswith("-")
+    pytest = ["-m", "pytest", *in_parallel(args), "--c10d-require", "gloo"]
     return {
         "check": [["-m", "pytest_c10d", "check", *([] if named_backend else ["gloo"]), *args]],
-        "test": [["-m", "pytest", *in_parallel(args), *args]],
+        "test": [[*pytest, "-m", "not exhaustive", *args]],
+        "exhaustive": [[*pytest, "-m", "exhaustive", *args]],
         "lint": [
             ["-m", "ruff", "check"],
             ["-m", "ruff", "format", "--check"],

@@ -16,6 +16,10 @@ import pytest
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUN_SECONDS = 1500 if sys.platform == "win32" else 600
 STARTS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
+FEW_PLUGINS = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_PLUGINS": "pytest_c10d.plugin,xdist.plugin",
+}
 READ_AT_START = ("PYTHON", "TORCH_", "LD_", "LC_", "LANG")
 
 
@@ -29,6 +33,7 @@ def heed_ctrl_c():
 
 @dataclass
 class Result:
+    file: str
     outcome: str = "passed"
     when: str = "call"
     text: str = ""
@@ -52,6 +57,9 @@ class Run:
 
     def outcomes(self):
         return {name: result.outcome for name, result in self.results.items()}
+
+    def outcomes_in(self, file):
+        return {result.outcome for result in self.results.values() if result.file == file}
 
     def assert_all_passed(self, count=None):
         assert set(self.outcomes().values()) == {"passed"}, self.output
@@ -90,8 +98,14 @@ class Project:
         self.folder = folder
         self.temp = temp
         self.server = server
+        self.plugins = FEW_PLUGINS
         self.write("pytest.ini", "[pytest]\n")
         shutil.copy(SCENARIOS / "recorder.py", temp)
+
+    def with_all_plugins(self):
+        """As they are installed. Loading them is a fifth of a small run."""
+        self.plugins = {}
+        return self
 
     def write(self, name, text):
         path = self.folder / name
@@ -111,7 +125,7 @@ class Project:
         temp = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(self.temp))
         record = str(self.temp / "reports.jsonl")
         ours = {"PYTHONPATH": path, "RECORD": record, "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
-        return env | temp | ours | (extra or {})
+        return env | temp | ours | self.plugins | (extra or {})
 
     def start(self, *args, env=None, runner=(), shuffle=False):
         """In a new interpreter, which has not imported torch as `run`'s may have."""
@@ -141,26 +155,26 @@ class Project:
         return Run(process.returncode, output, self._results())
 
     def run(self, *args, env=None, runner=(), shuffle=False):
-        if runner:
-            return self.finish(self.start(*args, env=env, runner=runner, shuffle=shuffle))
-        return self._run_module("pytest", [*plugins(shuffle), *args], env)
+        """`runner` are the arguments of Python that come before `-m pytest`."""
+        return self.module(*runner, "-m", "pytest", *plugins(shuffle), *args, env=env)
 
     def c10d_test(self, *args, env=None):
-        return self._run_module("pytest_c10d", args, env)
+        return self.module("-m", "pytest_c10d", *args, env=env)
 
     def read(self, name):
         text = (self.folder / name).read_text(encoding="utf-8")
         return json.loads(text) if name.endswith(".json") else text
 
-    def _run_module(self, module, args, env):
-        # Python and torch read some variables only as they start.
-        if self.server is None or any(name.startswith(READ_AT_START) for name in env or ()):
-            return self.finish(self.python("-m", module, *args, env=env))
+    def module(self, *args, env=None):
+        """Runs `python -m ...`, where possible in a process that has imported torch already."""
+        is_read_at_start = any(name.startswith(READ_AT_START) for name in env or ())
+        if self.server is None or args[0] != "-m" or is_read_at_start:
+            return self.finish(self.python(*args, env=env))
         (self.temp / "reports.jsonl").write_text("")
         output = self.folder.with_name("output")
         status = self.server.run(
-            module=module,
-            args=list(map(str, args)),
+            module=args[1],
+            args=list(map(str, args[2:])),
             folder=str(self.folder),
             env=self.environment(env),
             output=str(output),
@@ -172,7 +186,7 @@ class Project:
         for line in (self.temp / "reports.jsonl").read_text().splitlines():
             report = json.loads(line)
             if report["when"] == "setup":
-                results[report["name"]] = Result()
+                results[report["name"]] = Result(report["file"])
             result = results[report["name"]]
             result.seconds[report["when"]] = report["seconds"]
             result.sections = report["sections"]

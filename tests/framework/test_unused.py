@@ -36,6 +36,7 @@ NOTHING_RUNS_ON_RANKS = """
 
 @pytest.mark.parametrize("more", [[], ["--c10d-adopt"]])
 def test_no_process_starts_unless_a_test_uses_ranks(project, more):
+    project.with_all_plugins()
     project.write("conftest.py", DIARY)
     project.write("test_it.py", NOTHING_RUNS_ON_RANKS)
     run = project.run("-k", "not deselected", *more)
@@ -45,6 +46,7 @@ def test_no_process_starts_unless_a_test_uses_ranks(project, more):
 
 
 def test_the_output_is_as_without_the_plugin(project):
+    project.with_all_plugins()
     project.write("test_it.py", "def test_good(): pass\ndef test_bad(): assert False")
 
     def output(*args):
@@ -65,3 +67,18 @@ def test_stray_variables_of_torchrun_do_no_harm(project, env):
     project.write("test_it.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_it(): pass")
     project.run("--c10d-report=it.json", env=env).assert_all_passed(1)
     assert project.read("it.json")["verdict"] == "passed"
+
+
+def test_it_loads_few_of_its_modules(project):
+    project.write(
+        "test_it.py",
+        """
+        import sys
+
+        def test_it():
+            ours = [name for name in sys.modules if name.partition(".")[0] == "pytest_c10d"]
+            assert 1 < len(ours) <= 30, ours
+        """,
+    )
+    run = project.finish(project.with_all_plugins().python("-m", "pytest"))
+    assert run.status == 0, run.output

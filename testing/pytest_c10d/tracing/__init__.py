@@ -24,11 +24,13 @@ def attach(folder: str | os.PathLike[str], *, rules: Collection[Rule] = ()) -> N
     atexit.register(at_exit.close)
 
 
-def traces_in(folder: str | os.PathLike[str]) -> list[Reader]:
+def traces_in(folder: str | os.PathLike[str], size: int) -> list[Reader]:
     """Those of one launch's attached processes, in rank order."""
-    found = [Reader(str(path)) for path in Path(folder).glob("*.trace")]
-    ranked = [(rank, one) for one in found if (rank := one.status().rank) is not None]
-    ranked.sort(key=lambda pair: pair[0])
-    if (ranks := [rank for rank, _ in ranked]) != list(range(len(ranks) or 1)):
-        raise ValueError(f"{folder} must hold one trace for each rank, but has those of {ranks}")
-    return [trace for _, trace in ranked]
+    found = [
+        (one.status().rank, one) for one in map(Reader, map(str, Path(folder).glob("*.trace")))
+    ]
+    if sorted(ranks := [rank for rank, _ in found if rank is not None]) != list(range(size)):
+        raise ValueError(
+            f"{folder} needs one trace for each of {size} ranks, but has those of {ranks}"
+        )
+    return list(map(dict(found).__getitem__, range(size)))

@@ -1,17 +1,21 @@
 """Fails when something private to pytest or torch moves, and pins our own public names."""
 
 import copy
+import inspect
 import logging
 import subprocess
 import sys
 import threading
 import types
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 import pytest_c10d
 from pytest_c10d._compat import patches, pytest_api, python_api, torch_api
+
+PACKAGE = str(Path(pytest_c10d.__file__).parent)
 
 
 def test_the_public_names():
@@ -162,3 +166,27 @@ def test_gloo_on_loopback_loses_no_argument(world, monkeypatch):
         patches.keep_gloo_on_loopback()
     made = c10d._new_process_group_helper(world.store, 0, 1, timedelta(seconds=60), _threads=3)
     assert made.options._threads == 3
+
+
+@pytest.mark.ranks(1, isolation="process", rules="nccl", torchrun_env=True)
+def test_every_patch_of_torch_is_installed_in_one_place():
+    def is_ours(value):
+        for part in ("__func__", "func", "_wrapped"):
+            if inspect.getattr_static(value, part, None) is not None and type(value) is not type:
+                value = getattr(value, part)
+        return type(value) is types.FunctionType and value.__code__.co_filename.startswith(PACKAGE)
+
+    modules = [one for name, one in sys.modules.items() if name.partition(".")[0] == "torch"]
+    members = (value for module in modules for value in vars(module).values())
+    owners = [*modules, *(one for one in members if issubclass(type(one), type))]
+    found = {(id(it), name) for it in owners for name, value in vars(it).items() if is_ours(value)}
+    assert len(found) > 30
+    assert found - {(id(owner), name) for owner, name in patches.installed} == set()
+    assert {name for _, name in patches.installed} & {"_make_distributed_pdb", "_DistributedPdb"}
+
+
+def test_local_variables_are_read_only_in_compat():
+    paths = Path(PACKAGE).rglob("*.py")
+    assert {path.parent.name for path in paths if "f_locals" in path.read_text("utf-8")} == {
+        "_compat"
+    }

@@ -8,12 +8,12 @@ import pytest
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked only on Linux")
 
 DIARY = """
-    import json, os, pytest, torch.distributed as dist
+    import json, os, pytest, torch, torch.distributed as dist
 
     groups = []
 
     def note(*entry):
-        with open("diary", "a") as file:
+        with open("{name}.diary", "a") as file:
             file.write(json.dumps(entry) + "\\n")
 
     @pytest.fixture(scope="module")
@@ -21,31 +21,89 @@ DIARY = """
         yield
         note("torn down", os.getpid())
 
-    @pytest.mark.ranks(2)
+    @pytest.mark.ranks(2, isolation={isolation!r}, env=dict(ITS_OWN_POOL="{name}"))
     @pytest.mark.parametrize("step", range(4))
-    def test_step(world, shared, step):
+    def test_{name}(world, shared, step):
         if dist.group.WORLD not in groups:
             groups.append(dist.group.WORLD)
         if world.rank == 0:
             note("ran", os.getpid(), len(groups))
-        assert step != 2
+        {last}
 """
+REFUSED = "step or pytest.raises(RuntimeError, dist.all_gather, [torch.ones(1)], torch.ones(1))"
+FILES = {
+    "broken": """
+        import pytest, sys
+
+        assert sys.argv[0] != "pytest", "not in a rank"
+
+        @pytest.mark.ranks(1)
+        def test_uncollectable(): pass
+    """,
+    "fragile": """
+        import os, pytest
+        from pytest_c10d import Backend
+
+        FRAGILE = Backend("fragile", backend="gloo", teardown=lambda w: w.rank and os._exit(7))
+        pytestmark = pytest.mark.ranks(2, isolation="group")
+
+        @pytest.mark.ranks(backend=FRAGILE)
+        def test_guilty(): pass
+
+        def test_innocent(): pass
+
+        @pytest.mark.parametrize("pid", [os.getpid()])
+        def test_unstable(pid): pass
+    """,
+    "group": DIARY.format(name="group", isolation="group", last="assert step != 2"),
+    "none": DIARY.format(name="none", isolation=None, last="assert step != 2"),
+    "process": DIARY.format(name="process", isolation="process", last="assert step != 2"),
+    "refused": DIARY.format(name="refused", isolation=None, last=REFUSED),
+    "the_end": """
+        import pytest
+
+        @pytest.fixture(scope="session")
+        def spoilt():
+            yield
+            raise OSError("at the very end")
+
+        @pytest.mark.ranks(2)
+        def test_ranked(spoilt): pass
+
+        def test_plain(): pass
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def written(new_project):
+    project = new_project()
+    for name, text in FILES.items():
+        project.write(f"test_{name}.py", text)
+    return project
+
+
+@pytest.fixture(scope="module")
+def run(written):
+    return written.run("--c10d-isolation=none")
+
+
+def diary_of(name, project):
+    return [json.loads(line) for line in project.read(f"{name}.diary").splitlines()]
 
 
 @pytest.mark.parametrize(
     ("isolation", "processes", "groups"),
     [
-        pytest.param("process", [0, 1, 2, 3], [1, 1, 1, 1], marks=needs_fork),
+        ("process", [0, 1, 2, 3], [1, 1, 1, 1]),
         ("group", [0, 0, 0, 1], [1, 2, 3, 1]),
         ("none", [0, 0, 0, 1], [1, 1, 1, 1]),
     ],
 )
-def test_isolation_levels(project, isolation, processes, groups):
-    project.write("test_it.py", DIARY)
-    project.write("test_later.py", "def test_plain(): pass")
-    run = project.run(f"--c10d-isolation={isolation}")
-    assert list(run.outcomes().values()) == ["passed", "passed", "failed", "passed", "passed"]
-    diary = [json.loads(line) for line in (project.folder / "diary").read_text().splitlines()]
+def test_isolation_levels(run, written, isolation, processes, groups):
+    outcomes = [run[f"test_{isolation}[gloo-2-{step}]"].outcome for step in range(4)]
+    assert outcomes == ["passed", "passed", "failed", "passed"]
+    diary = diary_of(isolation, written)
     ran = [entry[1:] for entry in diary if entry[0] == "ran"]
     pids = list(dict.fromkeys(pid for pid, _ in ran))
     assert [pids.index(pid) for pid, _ in ran] == processes
@@ -54,62 +112,26 @@ def test_isolation_levels(project, isolation, processes, groups):
 
 
 @needs_fork
-def test_ranks_are_replaced_after_a_refused_call(project):
-    refused = """
-        if step == 0:
-            with pytest.raises(RuntimeError):
-                dist.all_gather([torch.ones(1)], torch.ones(1))
-"""
-    test = DIARY.replace("        assert step != 2\n", refused).replace("os, ", "os, torch, ")
-    project.write("test_it.py", test)
-    project.run("--c10d-isolation=none").assert_all_passed(4)
-    diary = map(json.loads, project.read("diary").splitlines())
-    first, *later = [entry[1] for entry in diary if entry[0] == "ran"]
+def test_ranks_are_replaced_after_a_refused_call(run, written):
+    assert run.outcomes_in("test_refused.py") == {"passed"}
+    first, *later = [entry[1] for entry in diary_of("refused", written) if entry[0] == "ran"]
     assert len(set(later)) == 1 and first not in later
 
 
-def test_a_kept_ranks_last_teardown_can_fail_the_run(project):
-    project.write(
-        "test_it.py",
-        """
-        import pytest
-
-        @pytest.fixture(scope="session")
-        def spoilt():
-            yield
-            raise OSError("at the very end")
-
-        @pytest.mark.ranks(2, isolation="group")
-        def test_ranked(spoilt): pass
-
-        def test_plain(): pass
-        """,
-    )
-    run = project.run()
-    assert run.status == 1
+def test_a_kept_ranks_last_teardown_fails_the_last_test(run):
+    assert (run["test_ranked"].outcome, run["test_plain"].outcome) == ("passed", "failed")
     assert "at the very end" in run["test_plain"].text
 
 
-def test_a_crash_while_destroying_the_group_reaches_its_own_test(project):
-    project.write(
-        "test_it.py",
-        """
-        import os, pytest
-        from pytest_c10d import Backend
-
-        FRAGILE = Backend("fragile", backend="gloo", teardown=lambda w: w.rank and os._exit(7))
-
-        @pytest.mark.ranks(2, backend=FRAGILE)
-        def test_guilty(): pass
-
-        @pytest.mark.ranks(2)
-        def test_innocent(): pass
-        """,
-    )
-    run = project.run()
+def test_a_crash_while_destroying_the_group_reaches_its_own_test(run):
+    assert run["test_guilty"].outcome == "failed"
     assert "rank 1 exited with code 7 while destroying its groups" in run["test_guilty"].text
     assert run["test_innocent"].outcome == "passed"
-    assert run.status == 1
+
+
+def test_what_ranks_cannot_collect_is_an_error(run):
+    assert "not in a rank" in run["test_uncollectable"].text
+    assert "must collect the same test ids" in run["test_unstable"].text
 
 
 @needs_fork
@@ -215,33 +237,6 @@ def test_a_lost_template_fails_one_test_and_is_restarted(project):
     assert "template that ranks are forked from was killed by SIGKILL" in run["test_kills_it"].text
 
 
-def test_what_ranks_cannot_collect_is_an_error(project):
-    project.write(
-        "test_broken.py",
-        """
-        import pytest, sys
-
-        assert sys.argv[0] != "pytest", "not in a rank"
-
-        @pytest.mark.ranks(1)
-        def test_uncollectable(): pass
-        """,
-    )
-    project.write(
-        "test_ids.py",
-        """
-        import os, pytest
-
-        @pytest.mark.ranks(1)
-        @pytest.mark.parametrize("pid", [os.getpid()])
-        def test_unstable(pid): pass
-        """,
-    )
-    run = project.run()
-    assert "not in a rank" in run["test_uncollectable"].text
-    assert "must collect the same test ids" in run["test_unstable"].text
-
-
 @pytest.mark.exhaustive
 def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
     project.write(
@@ -293,7 +288,7 @@ def test_kept_ranks_forget_the_last_tests_mesh(project):
     project.write(
         "test_it.py",
         """
-        import pytest, torch, torch.distributed as dist
+        import pytest, torch, torch._dynamo, torch.distributed as dist
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor import DTensor, Shard
 

@@ -21,7 +21,7 @@ FAILS_ON_ONE = """
 
 @pytest.fixture(scope="module")
 def odd_project(new_project):
-    return new_project("a folder #1 é").add("features")
+    return new_project("a folder #1 é").with_all_plugins().add("features")
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,8 @@ def test_junit_has_each_test_once(run, odd_project):
 
 @pytest.mark.exhaustive
 def test_xdist_with_shuffling_and_nothing_new_per_test(project):
-    run = project.add("features").run("-n", "2", "--c10d-isolation=none", shuffle=True)
+    project.with_all_plugins().add("features")
+    run = project.run("-n", "2", "--c10d-isolation=none", shuffle=True)
     run.assert_all_passed(FEATURE_TESTS)
     assert "OwnWarning: take care" in run.output
 
@@ -136,7 +137,7 @@ def test_other_plugins_and_subtests(project):
             assert world.rank == 0
         """,
     )
-    run = project.run()
+    run = project.with_all_plugins().run()
     assert "deadline of 1 s" in run["test_slow"].text
     assert "time.sleep(600)" in run["test_slow"].text
     assert run["test_flaky"].outcome == "passed"
@@ -161,7 +162,7 @@ def test_coverage_counts_every_rank(project, start):
             assert library.pick(world.rank) == world.rank
         """,
     )
-    run = project.run(start, "--cov=library", "--cov-fail-under=100")
+    run = project.with_all_plugins().run(start, "--cov=library", "--cov-fail-under=100")
     run.assert_all_passed(1)
     assert [path.name for path in project.folder.glob(".coverage*")] == [".coverage"]
 
@@ -173,14 +174,18 @@ def test_expecttest_accepts_once_and_only_what_ranks_agree_on(project):
         import pytest
         from expecttest import assert_expected_inline
 
-        pytestmark = pytest.mark.ranks(2)
+        def test_called(run_ranks):
+            run_ranks(2, lambda world: assert_expected_inline(str(world.hosts), """"""))
 
+        @pytest.mark.ranks(2)
         def test_lines():
             assert_expected_inline("a\\nb\\n", """""")
 
+        @pytest.mark.ranks(2)
         def test_differs(world):
             assert_expected_inline(str(world.rank), """0""")
 
+        @pytest.mark.ranks(2)
         def test_size(world):
             assert_expected_inline(str(world.size), """""")
         ''',
@@ -189,4 +194,5 @@ def test_expecttest_accepts_once_and_only_what_ranks_agree_on(project):
     assert "the values there differ" in accepting["test_differs"].text
     assert 'str(world.rank), """0""")' in path.read_text()
     assert 'str(world.size), """2""")' in path.read_text()
-    project.run("-k", "not differs").assert_all_passed(2)
+    assert 'str(world.hosts), """1""")' in path.read_text()
+    assert '"""\\\na\nb\n"""' in path.read_text()

@@ -77,14 +77,14 @@ def test_the_wording_of_a_deadlock(run):
 deadlock: rank 0 waits in all_reduce for rank 1, which finished without the matching call.
 
 rank  call                         at                    waits for
-0     all_reduce(float32[4], SUM)  test_deadlocks.py:44  rank 1
+0     all_reduce(float32[4], SUM)  test_deadlocks.py:45  rank 1
 1     (finished)
 
 Last calls of rank 0:
-  #1 barrier() at test_deadlocks.py:41
-  #2 all_reduce(float32[4], SUM) at test_deadlocks.py:44
+  #1 barrier() at test_deadlocks.py:42
+  #2 all_reduce(float32[4], SUM) at test_deadlocks.py:45
 Last calls of rank 1:
-  #1 barrier() at test_deadlocks.py:41
+  #1 barrier() at test_deadlocks.py:42
 """,
     )
 
@@ -96,14 +96,14 @@ def test_the_wording_of_a_mismatch(run):
 mismatch in the reduce op of all_reduce at collective #1 on the default group: rank 1 passed MAX, but rank 0, rank 2 passed SUM.
 
 rank  call                         at
-0     all_reduce(float32[4], SUM)  test_deadlocks.py:88
-1     all_reduce(float32[4], MAX)  test_deadlocks.py:88
-2     all_reduce(float32[4], SUM)  test_deadlocks.py:88
+0     all_reduce(float32[4], SUM)  test_deadlocks.py:89
+1     all_reduce(float32[4], MAX)  test_deadlocks.py:89
+2     all_reduce(float32[4], SUM)  test_deadlocks.py:89
 
 Last calls of rank 0, rank 2:
-  #1 all_reduce(float32[4], SUM) at test_deadlocks.py:88
+  #1 all_reduce(float32[4], SUM) at test_deadlocks.py:89
 Last calls of rank 1:
-  #1 all_reduce(float32[4], MAX) at test_deadlocks.py:88
+  #1 all_reduce(float32[4], MAX) at test_deadlocks.py:89
 """,
     )
 
@@ -149,23 +149,29 @@ def test_a_known_error_gets_two_lines(error, advice):
     assert advice in remedy
 
 
-def test_no_false_alarms(project):
+@pytest.fixture(scope="module")
+def named(new_project):
     chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
-    project.add("innocents").run(*chosen).assert_all_passed()
+    return new_project().add("innocents", "slow_innocents", "meshes_and_threads").run(*chosen)
+
+
+def test_no_false_alarms_though_ranks_are_slow_or_have_threads(named):
+    assert named.outcomes_in("test_innocents.py") == {"passed"}, named.output
+    assert named.outcomes_in("test_slow_innocents.py") - {"skipped"} == {"passed"}, named.output
 
 
 def test_the_option_turns_the_checks_off(project):
-    project.add("deadlocks").run("--c10d-diagnose=off", "-k", "reduce_op").assert_all_passed(1)
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch, torch.distributed as dist
 
-
-def test_a_rank_that_connects_or_writes_slowly_is_not_stuck(project):
-    run = project.add("slow_innocents").run()
-    assert set(run.outcomes().values()) <= {"passed", "skipped"} and run.status == 0, run.output
-
-
-@pytest.fixture(scope="module")
-def named(new_project):
-    return new_project().add("meshes_and_threads").run()
+        @pytest.mark.ranks(2)
+        def test_it(world):
+            dist.all_reduce(torch.ones(4), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][world.rank])
+        """,
+    )
+    project.run("--c10d-diagnose=off").assert_all_passed(1)
 
 
 def test_groups_go_by_their_mesh_dimension_and_their_making_crowds_out_nothing(named):

@@ -92,7 +92,9 @@ def test_tests_run_unchanged_and_only_rank_0_reports(project, port):
     assert run.status != 0
 
 
-@pytest.mark.parametrize("more", [[], ["-n", "1"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(["-n", "1"], marks=pytest.mark.exhaustive)], ids=["alone", "xdist"]
+)
 def test_with_no_ranked_test_every_process_runs_pytest(project, port, more):
     project.write("test_it.py", EVERY_PROCESS)
     runner = torchrun(port, "--nproc-per-node=2")
@@ -110,9 +112,10 @@ def test_a_mixed_selection_is_refused_with_two_commands_that_run_it_all(project,
     refused = project.run("-k", "not sum", runner=runner)
     assert (refused.status, refused.results) == (1, {})
     commands = re.findall(r"^  torchrun ... -m pytest (.*)", refused.output, re.MULTILINE)
-    ranked, plain = (project.run(*shlex.split(command), runner=runner) for command in commands)
+    ranked = project.run(*shlex.split(commands[0]), runner=runner)
     assert ranked.outcomes() == {"test_ranked": "passed", "test_asks": "passed"}, ranked.output
-    assert "FAILED test_it.py::test_on_rank_0_only" in plain.output
+    # The test above runs this one.
+    assert shlex.split(commands[1])[-4:] == ["-k", "not sum", "-m", "not ranks"]
 
 
 def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
@@ -155,7 +158,8 @@ def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
 
 
 def test_xdist_is_refused(project, port):
-    run = project.add("features").run("-n", "2", runner=torchrun(port, "--nproc-per-node=2"))
+    project.write("test_it.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_it(): pass")
+    run = project.run("-n", "1", runner=torchrun(port, "--nproc-per-node=2"))
     assert run.output.count("-n cannot be used under torchrun") == 1
     assert not run.results
     assert run.status != 0

@@ -1,7 +1,5 @@
 """pytest's process and its ranks agree on what a test is, and on how Python runs it."""
 
-import pytest
-
 FROM_A_SET = """
     import pytest
 
@@ -104,24 +102,26 @@ def test_interpreter_flags_and_a_random_hash_seed_reach_the_ranks(project, start
     project.run(start, runner=flags, env={"PYTHONHASHSEED": "random"}).assert_all_passed(1)
 
 
-@pytest.mark.parametrize("isolation", ["group", "none"])
-def test_a_backends_setup_reaches_no_other(project, isolation):
+def test_a_backends_setup_reaches_no_other(project):
     project.write(
         "test_it.py",
         """
         import pytest
         from pytest_c10d import Backend
 
-        CALLS = []
+        CALLS, LEVELS = [], ("group", "none")
         PATCHED = Backend("patched", backend="gloo", setup=lambda: CALLS.append(1))
 
         @pytest.mark.ranks(1, backend=[PATCHED, Backend("clean", backend="gloo")])
-        def test_it(world):
+        @pytest.mark.parametrize(
+            "level", [pytest.param(it, marks=pytest.mark.ranks(isolation=it)) for it in LEVELS]
+        )
+        def test_it(world, level):
             assert len(CALLS) == (world.backend is PATCHED)
         """,
     )
-    project.run(f"--c10d-isolation={isolation}").assert_all_passed(2)
+    project.run().assert_all_passed(4)
 
 
 def test_the_runner_calls_nothing_that_a_test_has_mocked(project, start):
-    project.add("mocks").run(start).assert_all_passed(5)
+    project.with_all_plugins().add("mocks").run(start).assert_all_passed(5)

@@ -13,7 +13,8 @@ import sys
 import tempfile
 
 import pytest  # noqa: F401
-import torch.distributed  # noqa: F401
+import torch._dynamo
+import torch.distributed.run  # noqa: F401
 
 
 def serve():

@@ -14,6 +14,7 @@ class Recorder:
         if hasattr(report, "wasxfail"):
             outcome = "xfailed" if report.skipped else "xpassed"
         record = {
+            "file": report.nodeid.partition("::")[0],
             "name": report.nodeid.rpartition("::")[2],
             "when": report.when,
             "outcome": outcome,

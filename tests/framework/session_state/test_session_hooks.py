@@ -181,6 +181,7 @@ SNAPSHOTS = """
 
 
 def test_syrupy_writes_keeps_and_prunes_the_snapshots_of_ranked_tests(project):
+    project.with_all_plugins()
     project.write("test_it.py", SNAPSHOTS + "\n    def test_gone(snapshot): assert snapshot == 3")
     project.run("--snapshot-update").assert_all_passed(3)
     project.write("test_it.py", SNAPSHOTS)

@@ -1,11 +1,23 @@
-"""Random scripts on real ranks, against a model of the table in docs/writing-tests.md.
+"""Random scripts against a model of the table in docs/writing-tests.md.
 
-SCRIPTS=1000 draws that many, and SCRIPTS_SEED other ones.
+They run on simulated ranks, and in an exhaustive test on real ones. For that, SCRIPTS=1000 draws
+that many, and SCRIPTS_SEED other ones.
 """
 
 import json
 import os
 import random
+
+import pytest
+
+from pytest_c10d.diagnosis.findings import Deadlock, History
+from pytest_c10d.protocol.orders import HangUp, Leave, RunPhase, Stop
+from pytest_c10d.protocol.reports import Exited, Failure, Report
+from pytest_c10d.verdict import events
+from pytest_c10d.verdict.decision import Expected
+from pytest_c10d.verdict.machine import step
+from pytest_c10d.verdict.results import RankResult
+from pytest_c10d.verdict.state import State
 
 COUNT = int(os.environ.get("SCRIPTS", "30"))
 SEED = int(os.environ.get("SCRIPTS_SEED", "0"))
@@ -76,7 +88,120 @@ def draw(chance):
     }
 
 
-def test_outcomes_are_those_of_the_model(project):
+class Simulation:
+    """Ranks that act out a script as scenarios/scripted.py does, and a controller for them."""
+
+    def __init__(self, script):
+        self.script, self.now, xfail = script, 1.0, script["xfail"]
+        opt_ins = {"RankCrash": "crash", "RankHang": "hang"}
+        expected = Expected()
+        if xfail:
+            kinds = frozenset(opt_ins[name] for name in xfail["raises"] if name in opt_ins)
+            expected = Expected("marked", not xfail["raises"], kinds)
+        self.size = len(script["ranks"])
+        limits = (script["timeout"], 60)
+        self.state = State.before(events.Plan(self.size, *limits, expected, script["isolation"]))
+        self.sent = [RankResult(rank, Report("start")) for rank in range(self.size)]
+        self.phase, self.acts_at, self.waiting, self.is_broken = "start", {}, set(), False
+
+    def outcome(self):
+        outcomes = [self.run("setup")]
+        outcomes += [self.run("call")] if outcomes == ["passed"] else []
+        outcomes.append(self.run("teardown"))
+        assert self.state.stage == "over"
+        keeps = self.script["isolation"] != "process" and not self.state.is_out_of_step
+        assert self.state.keeps_ranks == keeps
+        others = (outcome for outcome in outcomes if outcome != "passed")
+        return "failed" if "failed" in outcomes else next(others, "passed")
+
+    def run(self, when):
+        self.feed(events.Asked(when))
+        while self.state.stage not in ("idle", "over"):
+            if self.state.stage == "examining":
+                self.feed(events.Examined())
+                continue
+            self.act()
+            while self.sent:
+                self.feed(self.sent.pop(0))
+            self.feed(events.Tick())
+            if self.state.stage == "running" and self.waiting:
+                self.diagnose()
+            self.now += 0.25
+        return self.state.verdicts[when].outcome
+
+    def feed(self, event):
+        self.state = step(self.state, event, self.now)
+        for action in self.state.actions:
+            if isinstance(action, events.SendJobs):
+                self.sent += (RankResult(rank, Report("join")) for rank in range(self.size))
+            elif isinstance(action, events.Send):
+                self.obey(action.ranks, action.order)
+
+    def obey(self, ranks, order):
+        self.is_broken |= isinstance(order, (HangUp, Stop))
+        if isinstance(order, RunPhase):
+            self.phase, self.waiting = order.phase, set()
+        for rank in sorted(ranks):
+            _, when, delay = self.script["ranks"][rank]
+            if isinstance(order, RunPhase):
+                self.acts_at[rank] = self.now + delay * (when == order.phase)
+            elif isinstance(order, Stop):
+                self.acts_at.pop(rank, None)
+                self.report(rank, "stopped")
+            elif isinstance(order, Leave):
+                self.sent.append(RankResult(rank, Report("leave")))
+
+    def act(self):
+        for rank in [rank for rank, at in self.acts_at.items() if at <= self.now]:
+            action, when, _ = self.script["ranks"][rank]
+            action = action if when == self.phase else "pass"
+            if action == "hang":
+                continue
+            del self.acts_at[rank]
+            if action == "pass":
+                self.waiting.add(rank)
+            elif action == "skip":
+                self.report(rank, "skipped", skip=("", 0, "scripted"))
+            elif action in ("crash", "os._exit"):
+                self.sent.append(RankResult(rank, exited=Exited(-15 * (action == "crash"))))
+                self.is_broken = True
+            else:
+                excuse = "expected" if is_expected(action, self.script["xfail"]) else None
+                kind = "crash" if action == "sys.exit" else "error"
+                self.report(rank, "failed", (Failure(kind, action, expected=excuse),))
+        meeting, xfail = self.script["meeting"], self.script["xfail"]
+        if meeting == "barrier" and self.is_broken:
+            for rank in sorted(self.waiting):
+                self.report(rank, "failed", (Failure("error", "closed", source="lost peer"),))
+        elif meeting is None or len(self.waiting) == self.size:
+            xpass = ("marked", xfail["strict"]) if xfail and self.phase == "call" else None
+            for rank in sorted(self.waiting):
+                self.report(rank, "passed", xpass=xpass)
+
+    def report(self, rank, *args, **more):
+        self.waiting.discard(rank)
+        self.sent.append(RankResult(rank, Report(self.phase, *args, **more)))
+
+    def diagnose(self):
+        in_a_barrier = self.script["meeting"] == "barrier"
+        if self.state.failed:
+            self.feed(
+                events.Held("hang up" if in_a_barrier else "free" if self.acts_at else "stop")
+            )
+        elif in_a_barrier and not self.acts_at:
+            self.feed(events.Found(Deadlock((), (), None, History())))
+
+
+def test_the_state_machine_agrees_with_the_model():
+    chance, seen = random.Random(SEED), set()
+    for script in (draw(chance) for _ in range(1000)):
+        assert Simulation(script).outcome() == model(script), script
+        seen.add(model(script))
+    assert seen == {"passed", "failed", "skipped", "xfailed", "xpassed"}
+
+
+@pytest.mark.exhaustive
+def test_real_ranks_agree_with_the_model(project):
     chance = random.Random(SEED)
     scripts = [draw(chance) for _ in range(COUNT)]
     project.add("scripted").write("scripts.json", json.dumps(scripts))

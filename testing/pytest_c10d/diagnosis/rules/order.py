@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import get_args
 
 from ...protocol.rules import Model, Rule
@@ -34,14 +34,14 @@ _CIRCLES: dict[Rule, tuple[str, str]] = {
 
 
 def replay(
-    traces: Sequence[queues.Trace], rules: Collection[Rule], first_calls: Sequence[Entry] = ()
+    traces: Sequence[queues.Trace], rules: Collection[Rule], made: Container[Communicator] = ()
 ) -> Iterator[Found]:
-    """`traces` are by rank. `first_calls` made communicators before they began."""
+    """`traces` are by rank. `made` are the communicators that exist before they begin."""
     for model in get_args(Model):
-        entries = queues.entries_of(traces, model, first_calls)
+        entries = queues.entries_of(traces, model, made)
         found = list(_of_pairs(entries))
         if model == "lazy":
-            found += _of_first_batches([*first_calls, *entries], len(traces))
+            found += _of_first_batches(entries, len(traces))
             layouts = _of_memory_orders(entries) if "layout" in rules else ()
             yield from ((None, violation) for violation in itertools.islice(layouts, 1))
         if queues.stall(entries, Overlap.NONE):
@@ -128,23 +128,20 @@ def _of_pair(send: Half, receive: Half, instead: Half | None) -> Violation | Non
 
 
 def _of_first_batches(entries: Sequence[Entry], size: int) -> Iterator[Violation]:
-    firsts: dict[Communicator, dict[int, Entry]] = collections.defaultdict(dict)
-    for entry in entries:
-        firsts[entry.communicator].setdefault(entry.rank, entry)
-    for (group, _), by_rank in firsts.items():
-        batches = [entry for entry in by_rank.values() if entry.is_batch]
+    for (group, _), firsts in queues.first_entries(entries).items():
+        batches = [entry for entry in firsts if entry.is_batch]
         absent = set(group[0] or range(size)).difference(entry.rank for entry in batches)
         if batches and absent:
-            never, name = absent - by_rank.keys(), name_group(group, batches[0].calls[0])
+            never = absent.difference(entry.rank for entry in firsts)
+            name = name_group(group, batches[0].calls[0])
+            unless = "unless their next call comes in time, which torch leaves undefined"
             yield Violation(
                 "first-batch",
                 f"a batch_isend_irecv is the first call on {name}, and hangs without "
                 f"{name_ranks(never or absent)}",
                 "have all members make a collective first, such as barrier()",
-                tuple(_site(entry, entry.calls[0]) for entry in by_rank.values()),
-                ""
-                if never
-                else "unless their next call comes in time, which torch leaves undefined",
+                tuple(_site(entry, entry.calls[0]) for entry in firsts),
+                "" if never else unless,
             )
 
 

@@ -8,7 +8,7 @@ import collections
 import enum
 import graphlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...protocol.rules import Model
@@ -35,7 +35,7 @@ class Entry:
     communicator: Communicator
     model: Model
     is_first: bool
-    """It is the rank's first on its communicator."""
+    """It is the rank's first on a communicator that has yet to be made."""
     calls: list[TracedCall] = field(default_factory=list)
     after: list["Entry"] = field(default_factory=list)
     """The entries that the rank has waited for since it issued the one before."""
@@ -60,10 +60,12 @@ Half = tuple[Entry, TracedCall]
 Node = tuple[str, object]
 
 
-def entries_of(traces: Sequence[Trace], model: Model, earlier: Iterable[Entry] = ()) -> list[Entry]:
-    """Rank by rank, each rank's in order. `earlier` are entries that came before these traces."""
+def entries_of(
+    traces: Sequence[Trace], model: Model, made: Container[Communicator] = ()
+) -> list[Entry]:
+    """Rank by rank, each rank's in order. `made` are the communicators that exist already."""
     entries: dict[tuple[int, int | None], Entry] = {}
-    used = {(entry.rank, entry.communicator) for entry in earlier}
+    used = set()
     for rank, trace in enumerate(traces):
         waited: list[Entry] = []
         for record in trace:
@@ -73,7 +75,7 @@ def entries_of(traces: Sequence[Trace], model: Model, earlier: Iterable[Entry] =
                 continue
             if key not in entries:
                 communicator = record.communicator(rank, model)
-                is_first = (rank, communicator) not in used
+                is_first = (rank, communicator) not in used and communicator not in made
                 entries[key], waited = Entry(rank, communicator, model, is_first, after=waited), []
                 used.add((rank, communicator))
             entries[key].calls.append(record)
@@ -103,19 +105,33 @@ def meetings(entries: Sequence[Entry]) -> list[Sequence[Half]]:
     return [*pairs(entries, by_tag=True), *whole]
 
 
+def first_entries(entries: Iterable[Entry]) -> dict[Communicator, list[Entry]]:
+    """For each lazy communicator, the entries that make it."""
+    firsts = collections.defaultdict(list)
+    for entry in (one for one in entries if one.is_first):
+        firsts[entry.communicator].append(entry)
+    return firsts
+
+
 def unfinished(entries: Sequence[Entry]) -> set[Entry]:
     """The entries that calls yet to be read may bear on. No circle can join them to the rest."""
-    met = {id(call): halves for halves in meetings(entries) for _, call in halves}
+    met = meetings(entries)
+    matched = {id(call) for halves in met for _, call in halves}
     following = {one: after for one, after in itertools.pairwise(entries) if one.rank == after.rank}
     # A rank's last call may yet be refused, or be a batch that has more parts.
-    due = [e for e in entries if e not in following or any(id(it) not in met for it in e.calls)]
+    due = [e for e in entries if e not in following or not matched.issuperset(map(id, e.calls))]
+    linked = [[entry for entry, _ in halves] for halves in met]
+    for (_, pair), firsts in first_entries(entries).items():
+        linked.append(firsts)
+        due += firsts if len(firsts) < (len(pair) or firsts[0].calls[0].group_size) else ()
+    links = collections.defaultdict(list)
+    for one, other in (two for some in linked for two in itertools.pairwise([*some, some[0]])):
+        links[one].append(other)
     found: set[Entry] = set()
     while due:
         if (entry := due.pop()) not in found:
             found.add(entry)
-            due.append(following.get(entry, entry))
-            for halves in [met[id(call)] for call in entry.calls if id(call) in met]:
-                due += (other for other, call in halves if met.pop(id(call), None))
+            due += (following.get(entry, entry), *links[entry])
     return found
 
 

@@ -1,11 +1,18 @@
-import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...protocol import trace
 from ...protocol.reports import Failure
 from ...protocol.rules import Rule
-from ...protocol.trace import ANY_SOURCE, GroupKey, Site, TracedCall, Violation, Waited
+from ...protocol.trace import (
+    ANY_SOURCE,
+    Communicator,
+    GroupKey,
+    Site,
+    TracedCall,
+    Violation,
+    Waited,
+)
 from . import order, queues
 
 _STRETCH = 2000
@@ -25,8 +32,7 @@ class Replay:
         self._listed: set[GroupKey] = set()
         self._doubtful: set[GroupKey | None] = {None}
         """The groups of which some call has not been seen, or cannot be paired."""
-        self._first_calls: list[queues.Entry] = []
-        """Of the dropped stretches, each rank's first call on each lazy communicator."""
+        self._made: set[Communicator] = set()
         self._found: dict[object, order.Found] = {}
         """In the dropped stretches, the first violation of each kind."""
 
@@ -63,8 +69,7 @@ class Replay:
         followed = self._listed - self._doubtful
         traces = self._without(lambda call: call.group not in followed)
         earlier = [one for one in self._found.values() if _groups(one[1]) <= followed]
-        first_calls = [one for one in self._first_calls if one.communicator[0] in followed]
-        return order.most_certain([*earlier, *order.replay(traces, self._rules, first_calls)])
+        return order.most_certain([*earlier, *order.replay(traces, self._rules, self._made)])
 
     def missing_handles(self, rank: int, failures: Sequence[Failure]) -> Iterator[Violation]:
         """For a rank that has failed: whether it expected a handle for each part of a batch."""
@@ -88,21 +93,15 @@ class Replay:
 
     def _drop_a_stretch(self) -> None:
         traces = self._without(lambda call: call.group in self._doubtful)
-        entries = queues.entries_of(traces, "lazy", self._first_calls)
-        later = {(entry.rank, entry.calls[0].entry) for entry in queues.unfinished(entries)}
+        entries = queues.entries_of(traces, "lazy", self._made)
+        unfinished = queues.unfinished(entries)
+        later = {(entry.rank, entry.calls[0].entry) for entry in unfinished}
         stretch = [[it for it in one if (n, it.entry) not in later] for n, one in enumerate(traces)]
         self._held = [[it for it in one if (n, it.entry) in later] for n, one in enumerate(traces)]
-        # Members that have yet to make their first call may do so in the next stretch.
-        for found in order.replay(stretch, self._rules - {"first-batch"}, self._first_calls):
-            model, violation = found
+        for model, violation in order.replay(stretch, self._rules, self._made):
             kind = (model, violation.rule, violation.only_if, _groups(violation))
-            self._found.setdefault(kind, found)
-        firsts = (one for one in entries if one.is_first)
-        self._first_calls += (
-            dataclasses.replace(one, after=[])
-            for one in firsts
-            if (one.rank, one.calls[0].entry) not in later
-        )
+            self._found.setdefault(kind, (model, violation))
+        self._made |= {entry.communicator for entry in entries if entry not in unfinished}
         self._room = max(_STRETCH, sum(map(len, self._held)))
 
 

@@ -4,18 +4,18 @@ import collections
 import random
 from typing import get_args
 
-from pytest_c10d.diagnosis.rules import order, queues
+from pytest_c10d.diagnosis.rules import order, queues, replay
 from pytest_c10d.diagnosis.rules.queues import Overlap
-from pytest_c10d.protocol.rules import Model
-from pytest_c10d.protocol.trace import TracedCall, Waited
+from pytest_c10d.protocol.rules import Model, Rule
+from pytest_c10d.protocol.trace import GroupState, GroupStates, TracedCall, Waited
 
 
-def draw(chance):
+def draw(chance, most=7, in_order=0.8):
     """Calls that all match on gloo, with each rank's own order across queues and its own waits."""
     world = tuple(range(chance.randint(2, 4)))
     groups = [(world, "0", 0), (world, "1", 0), (tuple(sorted(chance.sample(world, 2))), "2", 0)]
     programs, positions = [[] for _ in world], collections.Counter()
-    for _ in range(chance.randint(1, 7)):
+    for _ in range(chance.randint(1, most)):
         group = chance.choice(groups)
         members = group[0]
         op = chance.choice(
@@ -35,7 +35,7 @@ def draw(chance):
             }
             positions[group] += 1
         for rank, calls in steps.items():
-            program, is_late = programs[rank], chance.random() < 0.8
+            program, is_late = programs[rank], chance.random() < in_order
             is_free = program and None in (program[-1][1][0].position, calls[0].position)
             is_free = is_free or (program and program[-1][1][0].group != group)
             program.insert(len(program) if is_late or not is_free else -1, (op == "batch", calls))
@@ -160,3 +160,41 @@ def test_the_model_stalls_exactly_when_the_scheduler_hangs():
         assert not list(order.replay([*traces.values()], {"dtype"})), seed
     assert min(seen["lazy", count] for count in range(4)) > 10
     assert min(seen["eager", count] for count in range(4)) > 10
+
+
+def replayed(traces):
+    """As the watch feeds it, a few records of each rank in turn. Also gives the most it held."""
+    replaying, most = replay.Replay(get_args(Rule), len(traces)), 0
+    for start in range(0, max(map(len, traces.values())), 5):
+        for rank, trace in traces.items():
+            for record in trace[start : start + 5]:
+                replaying.add(rank, record)
+        most = max(most, sum(map(len, replaying._held)))
+    groups = {getattr(one, "group", None) for trace in traces.values() for one in trace}
+    replaying.add(0, GroupStates(dict.fromkeys(groups, GroupState((), 0))))
+    return replaying.run(), most
+
+
+def test_a_replay_in_stretches_fails_exactly_what_a_whole_one_fails(monkeypatch):
+    seen = collections.Counter()
+    for seed in range(300):
+        traces = draw(random.Random(seed), most=14, in_order=0.97)
+        monkeypatch.setattr(replay, "_STRETCH", 10**6)
+        whole, size = replayed(traces)
+        monkeypatch.setattr(replay, "_STRETCH", 4)
+        in_stretches, held = replayed(traces)
+        assert bool(in_stretches) == bool(whole), seed
+        seen[bool(whole)] += held < size
+    assert min(seen.values()) > 20
+
+
+def test_a_long_trace_is_not_held_and_an_early_violation_is_not_forgotten():
+    group, traces = ((), "0", 0), {0: [], 1: []}
+    for serial in range(1, 6000):
+        for rank, trace in traces.items():
+            call = TracedCall("all_reduce", group, 2, serial, serial=serial, entry=serial)
+            if serial < 3:
+                call = call._replace(op=["recv", "send"][serial - 1], position=None, peer=1 - rank)
+            trace.append(call)
+    found, most = replayed(traces)
+    assert ({one.rule for one in found}, most < 2100) == ({"crosswise"}, True)

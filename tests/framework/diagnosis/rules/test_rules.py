@@ -51,7 +51,8 @@ FINDINGS = {
 
 @pytest.fixture(scope="module")
 def run(new_project):
-    return new_project().add("nccl_bugs").run("--c10d-rules= NCCL")
+    chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
+    return new_project().add("nccl_bugs", "nccl_healthy").run("--c10d-rules= NCCL", *chosen)
 
 
 def report(run, name):
@@ -114,9 +115,8 @@ def test_without_the_rules_all_pass(project):
     project.add("nccl_bugs").run("-k", "not twin").assert_all_passed(len(FINDINGS))
 
 
-def test_no_false_alarms(project):
-    chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
-    project.add("nccl_healthy").run(*chosen).assert_all_passed()
+def test_no_false_alarms(run):
+    assert run.outcomes_in("test_nccl_healthy.py") == {"passed"}, run.output
 
 
 def test_every_rule_is_tested_and_in_the_manual():
