@@ -8,8 +8,8 @@ from pytest_c10d.marks import known_failures
 pytest_plugins = ["pytester"]
 # Spawned ranks take seconds to start, so CI runs the other scenarios with forked ones only.
 BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
-# The topics of the bases in which ranks make different calls, so that their order can be wrong.
-ORDERED = ("point_to_point", "groups", "subgroups", "objects", "barrier")
+# The topics of the bases that send and receive, where the order of calls is most easily wrong.
+ORDERED = ("point_to_point", "objects")
 
 
 @pytest.hookimpl(wrapper=True)

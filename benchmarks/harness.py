@@ -18,6 +18,7 @@ class Timings:
     seconds: float
     tests: dict
     resources: list
+    peak_memory: int
 
     def each_further(self, first=0, last=None):
         """Seconds per test, from the end of one test to the end of a later one."""

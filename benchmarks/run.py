@@ -176,11 +176,28 @@ def long_run():
     yield title, "", f"{before:.1f} and {after:.1f} MiB", ""
 
 
+def analysis():
+    for size in (1024, 4096):
+        output = python(WORKLOADS / "analysis.py", size, folder=WORKLOADS)
+        matched, stuck = map(float, output.split())
+        title = f"Analysing one collective of {size:,} ranks, matched and deadlocked"
+        yield title, "", f"{matched:.1f} and {stuck:.1f} ms", ""
+
+
+def rules_memory():
+    few, many = (
+        ours("probes.py", only=[f"test_under_the_rules[gloo-2-{calls}]"]).peak_memory / MIB
+        for calls in (10_000, 100_000)
+    )
+    title = "Peak memory of the controller under NCCL's rules, for 10,000 and 100,000 calls"
+    yield title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
+
+
 MEASURES = {
     measure.__name__: measure
     for measure in (
         *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, spawn, script, imports),
-        *(memory, scale, tracing, rules, long_run),
+        *(memory, scale, tracing, rules, long_run, analysis, rules_memory),
     )
 }
 

@@ -2,9 +2,18 @@
 
 import json
 import os
+import re
 import time
+from pathlib import Path
 
 import psutil
+
+
+def peak_memory():
+    """In bytes, and 0 where the system does not tell."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s+(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else 0
 
 
 class Clock:
@@ -24,7 +33,8 @@ class Clock:
 
     def pytest_sessionfinish(self):
         with open(os.environ["CLOCK"], "w") as file:
-            json.dump({"tests": self.tests, "resources": self.resources}, file)
+            found = {"tests": self.tests, "resources": self.resources, "peak_memory": peak_memory()}
+            json.dump(found, file)
 
 
 def pytest_configure(config):

@@ -44,3 +44,12 @@ def test_long_run(world, record_property):
             work.wait()
         if made in (100_000, 1_000_000) and world.rank == 0:
             record_property("resident", sum(process.memory_info().rss for process in processes))
+
+
+@pytest.mark.parametrize("calls", [10_000, 100_000])
+@pytest.mark.ranks(rules="nccl")
+def test_under_the_rules(world, calls):
+    tensor = torch.ones(4)
+    for _ in range(calls // 2):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        (dist.recv if world.rank else dist.send)(tensor, 1 - world.rank)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,10 +22,6 @@ FEW_PLUGINS = {
     "PYTEST_PLUGINS": "pytest_c10d.plugin,xdist.plugin",
 }
 READ_AT_START = ("PYTHON", "TORCH_", "LD_", "LC_", "LANG")
-
-
-def plugins(shuffle):
-    return ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
 
 
 def heed_ctrl_c():
@@ -67,37 +64,43 @@ class Run:
         assert self.status == 0, self.output
 
 
-class ForkServer:
-    """This end of scenarios/fork_server.py."""
+class Forked:
+    """A run that scenarios/fork_server.py has forked, with as much of `Popen` as the tests use."""
 
-    def __init__(self):
-        self.process = subprocess.Popen(
-            [sys.executable, SCENARIOS / "fork_server.py"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
-            bufsize=0,
-        )
+    def __init__(self, server, request):
+        server.stdin.write(json.dumps(request).encode() + b"\n")
+        self.answers, self.output = server.stdout, Path(request["output"])
+        self.pid, self.returncode = int(self.answers.readline()), None
 
-    def run(self, **request):
-        """Gives the exit status."""
-        self.process.stdin.write(json.dumps(request).encode() + b"\n")
-        pid, has_ended = int(self.process.stdout.readline()), False
-        try:
-            has_ended = bool(select.select([self.process.stdout], [], [], RUN_SECONDS)[0])
-        finally:
-            if not has_ended:
-                os.kill(pid, signal.SIGKILL)
-            status = int(self.process.stdout.readline())
-        assert has_ended, f"{request['args']} took over {RUN_SECONDS} s"
-        return status
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        self.poll(None)
+
+    def poll(self, seconds=0):
+        if self.returncode is None and select.select([self.answers], [], [], seconds)[0]:
+            self.returncode = int(self.answers.readline())
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def communicate(self, timeout):
+        assert self.poll(timeout) is not None, f"the run took over {timeout} s"
+        return self.output.read_text("utf-8", "replace"), None
 
 
 class Project:
-    def __init__(self, folder, temp, server):
+    def __init__(self, folder, temp, fork):
         self.folder = folder
         self.temp = temp
-        self.server = server
+        self.fork = fork
         self.plugins = FEW_PLUGINS
         self.write("pytest.ini", "[pytest]\n")
         shutil.copy(SCENARIOS / "recorder.py", temp)
@@ -127,9 +130,20 @@ class Project:
         ours = {"PYTHONPATH": path, "RECORD": record, "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
         return env | temp | ours | self.plugins | (extra or {})
 
-    def start(self, *args, env=None, runner=(), shuffle=False):
-        """In a new interpreter, which has not imported torch as `run`'s may have."""
-        return self.python(*runner, "-m", "pytest", *plugins(shuffle), *args, env=env)
+    def start(self, *args, env=None, runner=(), shuffle=False, cold=False):
+        """`runner` are the arguments of Python that come before `-m pytest`."""
+        plugins = ["-p", "recorder", *([] if shuffle else ["-p", "no:randomly"])]
+        begin = self.python if cold else self.module
+        return begin(*runner, "-m", "pytest", *plugins, *args, env=env)
+
+    def module(self, *args, env=None):
+        """Starts `python -m ...`, where possible in a process that has imported torch already."""
+        is_read_at_start = any(name.startswith(READ_AT_START) for name in env or ())
+        if self.fork is None or args[0] != "-m" or is_read_at_start:
+            return self.python(*args, env=env)
+        (self.temp / "reports.jsonl").write_text("")
+        places = {"folder": str(self.folder), "output": str(self.folder.with_name("output"))}
+        return self.fork({"args": list(map(str, args[1:])), "env": self.environment(env), **places})
 
     def python(self, *args, env=None):
         (self.temp / "reports.jsonl").write_text("")
@@ -154,32 +168,15 @@ class Project:
                 process.kill()
         return Run(process.returncode, output, self._results())
 
-    def run(self, *args, env=None, runner=(), shuffle=False):
-        """`runner` are the arguments of Python that come before `-m pytest`."""
-        return self.module(*runner, "-m", "pytest", *plugins(shuffle), *args, env=env)
+    def run(self, *args, **options):
+        return self.finish(self.start(*args, **options))
 
     def c10d_test(self, *args, env=None):
-        return self.module("-m", "pytest_c10d", *args, env=env)
+        return self.finish(self.module("-m", "pytest_c10d", *args, env=env))
 
     def read(self, name):
         text = (self.folder / name).read_text(encoding="utf-8")
         return json.loads(text) if name.endswith(".json") else text
-
-    def module(self, *args, env=None):
-        """Runs `python -m ...`, where possible in a process that has imported torch already."""
-        is_read_at_start = any(name.startswith(READ_AT_START) for name in env or ())
-        if self.server is None or args[0] != "-m" or is_read_at_start:
-            return self.finish(self.python(*args, env=env))
-        (self.temp / "reports.jsonl").write_text("")
-        output = self.folder.with_name("output")
-        status = self.server.run(
-            module=args[1],
-            args=list(map(str, args[2:])),
-            folder=str(self.folder),
-            env=self.environment(env),
-            output=str(output),
-        )
-        return Run(status, output.read_text("utf-8", "replace"), self._results())
 
     def _results(self):
         results = {}
@@ -200,22 +197,24 @@ class Project:
 
 
 @pytest.fixture(scope="session")
-def fork_server():
+def fork():
+    """Forks a run from the server. That serves one at a time, so any earlier run is ended."""
     if sys.platform != "linux":
         yield None
         return
-    server = ForkServer()
-    with server.process:
-        yield server
+    command, env = [sys.executable, SCENARIOS / "fork_server.py"], {"PYTHONIOENCODING": "utf-8"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, env=os.environ | env, **pipes) as server, ExitStack() as last:
+        yield lambda request: last.close() or last.enter_context(Forked(server, request))
 
 
 @pytest.fixture(scope="session")
-def new_project(tmp_path_factory, fork_server):
+def new_project(tmp_path_factory, fork):
     def make(name="project"):
         root = tmp_path_factory.mktemp("run")
         (root / name).mkdir()
         (root / "temp").mkdir()
-        return Project(root / name, root / "temp", fork_server)
+        return Project(root / name, root / "temp", fork)
 
     return make
 

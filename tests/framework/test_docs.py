@@ -25,23 +25,21 @@ def blocks(page, language):
 
 def test_the_examples_run(project):
     deadlocked, plain, crosswise = blocks("README.md", "python")
+    shown = dict(zip(["sum_twice", "swap"], blocks("README.md", "text"), strict=True))
     project.write("test_sum.py", deadlocked)
     project.write("test_swap.py", crosswise)
+    for name, page in (("mean", "docs/nccl-rules.md"), ("loss", "docs/diagnosis.md")):
+        project.write(f"test_{name}.py", blocks(page, "python")[0])
+        shown[name] = blocks(page, "text")[0]
     project.write("train.py", "print('loss')")
-    rest = [
-        plain,
-        *blocks("docs/writing-tests.md", "python"),
-        *blocks("docs/training.md", "python"),
-    ]
-    for number, code in enumerate(rest):
+    rest = [*blocks("docs/writing-tests.md", "python"), *blocks("docs/training.md", "python")]
+    for number, code in enumerate([plain, *rest]):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
-    for name, shown in zip(
-        ["test_sum_twice", "test_swap"], blocks("README.md", "text"), strict=True
-    ):
-        told = run.results.pop(f"{name}[gloo-2]").text
-        assert told.startswith(shown.partition("Reproduce with")[0])
-    assert list(run.outcomes().values()) == ["passed"] * 8, run.output
+    for name, text in shown.items():
+        told = run.results.pop(f"test_{name}[gloo-2]").text
+        assert told.startswith(text.partition("Reproduce with")[0])
+    assert list(run.outcomes().values()) == ["passed"] * 9, run.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())

@@ -8,15 +8,15 @@ from pytest_c10d.common.store import features
 GUIDE = (Path(__file__).parents[2] / "docs" / "stores.md").read_text(encoding="utf-8")
 
 
-def test_example_passes(pytester):
+def test_example_passes(project):
     (example,) = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
-    pytester.makepyfile(test_my_store=example)
+    project.write("test_my_store.py", example)
     # tests/store runs these on the same store, where each takes a second.
-    result = pytester.runpytest_subprocess("-k", "not timeout", timeout=120)
-    outcomes = result.parseoutcomes()
-    assert result.ret == 0
-    assert outcomes["passed"] > 20
-    assert outcomes["xfailed"] == example.count("KnownFailure(")
+    run = project.run("-k", "not timeout")
+    outcomes = list(run.outcomes().values())
+    assert run.status == 0
+    assert outcomes.count("passed") > 20
+    assert outcomes.count("xfailed") == example.count("KnownFailure(")
 
 
 def test_every_feature_is_explained():

@@ -6,6 +6,7 @@ the bases' tests, since the manual has users write those in their known failures
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import json
@@ -113,7 +114,7 @@ def resolve(path):
     return pkgutil.resolve_name(path.replace(":", "."))
 
 
-def run_pytest(folder, *args):
+def in_a_new_python(folder, *args):
     command = [sys.executable, "-m", "pytest", "-p", "no:randomly", *args]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600).stdout
 
@@ -126,19 +127,19 @@ def command_flags(*command):
     return [" ".join([*command, flag]) for flag in flags]
 
 
-def names(folder):
+def names(folder, run_pytest):
     """Everything that is pinned by its name alone, by topic."""
     (folder / "pytest.ini").write_text("[pytest]\n")
     (folder / "test_it.py").write_text(REPORTED)
-    usage, markers = run_pytest(folder, "--help"), run_pytest(folder, "--markers")
-    fixtures = run_pytest(folder, "--fixtures")
-    foreign = run_pytest(folder, "--markers", "-p", "no:pytest_c10d")
-    run_pytest(folder, "--c10d-report=it.json")
+    usage, markers = run_pytest("--help"), run_pytest("--markers")
+    fixtures = run_pytest("--fixtures")
+    foreign = run_pytest("--markers", "-p", "no:pytest_c10d")
+    run_pytest("--c10d-report=it.json")
     report = json.loads((folder / "it.json").read_text())
 
     (folder / "test_it.py").write_text(BASES)
     (folder / "conftest.py").write_text(SKIP_ALL)
-    run_pytest(folder, "--c10d-report=bases.json", "--import-mode=importlib")
+    run_pytest("--c10d-report=bases.json", "--import-mode=importlib")
     tests = json.loads((folder / "bases.json").read_text())["tests"]
 
     mark = r"^@pytest\.mark\.(\w+)"
@@ -170,7 +171,8 @@ def record():
     code = code_in_the_manual(ROOT)
     with tempfile.TemporaryDirectory() as folder:
         api = shown(public_api(), code)
-        return {"api": api, "imports": imports_in(code), "names": names(Path(folder))}
+        found = names(Path(folder), functools.partial(in_a_new_python, folder))
+        return {"api": api, "imports": imports_in(code), "names": found}
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
@@ -179,8 +181,9 @@ def release(request):
 
 
 @pytest.fixture(scope="module")
-def todays_names(tmp_path_factory):
-    return names(tmp_path_factory.mktemp("release"))
+def todays_names(new_project):
+    project = new_project().with_all_plugins()
+    return names(project.folder, lambda *args: project.run(*args).output)
 
 
 def test_public_names_and_their_arguments(release):

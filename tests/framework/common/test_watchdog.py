@@ -71,6 +71,7 @@ def test_watchdog_that_fires_on_time_passes(run):
     run("watched(Watchdog)", ALL_ENDINGS).assert_all_passed(4)
 
 
+@pytest.mark.exhaustive
 def test_child_is_spawned_where_it_cannot_be_forked(run):
     no_fork = "    stand_in._can_fork = lambda world: False\n"
     run("watched(Watchdog)", "never_arrives", more=no_fork).assert_all_passed(1)

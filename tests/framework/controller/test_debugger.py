@@ -134,7 +134,11 @@ def test_trace_stops_at_the_first_line(open_terminal):
 
 
 @pytest.mark.parametrize(
-    ("args", "why"), [(["--pdb", "--trace"], "there is no terminal"), (["-n", "1"], "xdist")]
+    ("args", "why"),
+    [
+        (["--pdb", "--trace"], "there is no terminal"),
+        pytest.param(["-n", "1"], "xdist", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_with_no_terminal_it_says_so(project, args, why):
     project.write("test_it.py", SUITE)

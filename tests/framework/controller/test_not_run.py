@@ -71,7 +71,7 @@ GIVES_OBJECTS = """
 def test_a_plugin_object_that_a_ranked_test_would_miss_is_named(project, given, told):
     project.write("main.py", GIVES_OBJECTS)
     project.write("test_it.py", RANKED_AND_PLAIN.replace("assert False", "pass"))
-    run = project.module("-m", "main", given)
+    run = project.finish(project.module("-m", "main", given))
     assert run["test_plain"].outcome == "passed"
     if told:
         assert (run.status, run["test_ranked"].when) == (1, "setup")

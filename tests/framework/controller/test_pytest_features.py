@@ -87,7 +87,7 @@ def test_output_is_live_with_s(project):
                 time.sleep(0.01)
         """,
     )
-    process = project.start("-s")
+    process = project.start("-s", cold=True)
     heard = set()
     for line in process.stdout:
         heard.update(re.findall(r"\[rank (\d)\] hello from \1", line))

@@ -73,7 +73,7 @@ def test_ctrl_c_at_an_instruction_with_no_line_is_an_ordinary_interruption(proje
 
 
 @pytest.mark.skipif(WINDOWS, reason="a Job Object does the keeper's work there")
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGKILL", pytest.param("SIGTERM", marks=pytest.mark.exhaustive)])
 def test_a_killed_keeper_is_named_and_leaves_no_orphan(project, start, name):
     process = project.add("lingering").start(start)
     while len(list(project.folder.glob("*.pids"))) < 2:

@@ -140,7 +140,9 @@ def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
         )
     secret = {"PYTEST_C10D_SECRET": "the same on both hosts"}
     leader, follower = (
-        host.start(runner=torchrun(port, "--nnodes=2", f"--node-rank={number}"), env=secret)
+        host.start(
+            runner=torchrun(port, "--nnodes=2", f"--node-rank={number}"), env=secret, cold=number
+        )
         for number, host in enumerate(hosts)
     )
     while not (hosts[1].folder / "begun").exists() and leader.poll() is None:

@@ -109,7 +109,7 @@ def test_a_run_with_no_ranked_test_never_imports_torch(project):
         def test_plain(): pass
         """,
     )
-    project.finish(project.start()).assert_all_passed(1)
+    project.run(cold=True).assert_all_passed(1)
     assert not (project.folder / "imported").exists()
 
 

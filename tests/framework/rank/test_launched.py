@@ -34,7 +34,10 @@ def test_the_failure_names_its_cause(run, name, wanted):
     assert wanted in run[name].text
 
 
-def test_the_option_is_a_default_that_a_marker_overrides(project):
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(["-n", "2"], marks=pytest.mark.exhaustive)], ids=repr
+)
+def test_the_option_is_a_default_that_a_marker_overrides(project, more):
     project.write("pytest.ini", "[pytest]\nc10d_torchrun_env = Yes\n")
     project.write(
         "test_it.py",
@@ -52,4 +55,4 @@ def test_the_option_is_a_default_that_a_marker_overrides(project):
             assert "RANK" not in os.environ
         """,
     )
-    project.run("-n", "2").assert_all_passed(5)
+    project.run(*more).assert_all_passed(5)

@@ -28,7 +28,7 @@ def serve():
     os._exit(0)
 
 
-def run(module, args, folder, env, output):
+def run(args, folder, env, output):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
@@ -38,8 +38,8 @@ def run(module, args, folder, env, output):
         for source, target in ((nothing, 0), (file, 1), (file, 2)):
             os.dup2(source.fileno(), target)
     sys.path[:1] = [folder, *env["PYTHONPATH"].split(os.pathsep)]
-    sys.argv[1:] = args
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    sys.argv[:] = args
+    runpy.run_module(args[0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

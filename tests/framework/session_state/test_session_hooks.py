@@ -40,7 +40,9 @@ USES_WHAT_IS_SHARED = """
 """
 
 
-@pytest.mark.parametrize("more", [[], ["-n", "1"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(["-n", "1"], marks=pytest.mark.exhaustive)], ids=["alone", "xdist"]
+)
 def test_a_hook_that_is_guarded_for_xdist_acts_once(project, start, more):
     project.write("conftest.py", GUARDED)
     project.write("test_it.py", USES_WHAT_IS_SHARED)

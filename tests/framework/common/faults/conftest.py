@@ -5,6 +5,7 @@
 
 The name is the test's id without the backend. That test must fail on the class in the way that
 `kind=` says ("wrong" by default), which shows as xfailed, and pass on the unbroken backend.
+The second half is exhaustive, since CI passes the same test on gloo.
 
 For a fault that is not in a process group, mark a subclass of the base that has it built in.
 """
@@ -52,8 +53,10 @@ def _classes_for(module, fault, base, test, kind="wrong"):
     if not issubclass(fault, ReferenceGroup):
         return [_only(module, f"Test{fault.__name__}", fault, test, known_failures=expected)]
     backend = describe(fault.__name__.lower(), fault)
+    unbroken = _only(module, f"TestWithout{fault.__name__}", base, test, backend=REFERENCE)
+    unbroken.add_marker("exhaustive")
     return [
-        _only(module, f"TestWithout{fault.__name__}", base, test, backend=REFERENCE),
+        unbroken,
         _only(
             module, f"Test{fault.__name__}", base, test, backend=backend, known_failures=expected
         ),
