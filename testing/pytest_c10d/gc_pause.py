@@ -15,14 +15,14 @@ turn = RLock()
 
 
 class _Pause:
-    """The one that is going on, if any."""
+    """The state of the pause that is going on, if there is one."""
 
     is_on = False
     ends_enabled = True
 
 
 def pause() -> bool:
-    """Gives what `resume` needs. It allocates nothing, since that could start a collection."""
+    """Returns the argument for `resume`. It allocates nothing, which could start a collection."""
     if _Pause.is_on:
         return False
     _Pause.is_on, _Pause.ends_enabled = True, isenabled()
@@ -38,9 +38,9 @@ def resume(has_paused: bool) -> None:
 
 
 def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
-    """For a thread of the runner: 20 times a second, with no collection in this thread.
+    """Calls `action` 20 times a second, and keeps the collector from running in this thread.
 
-    One would run the test's finalizers here, and meanwhile its own `gc.collect()` would do nothing.
+    A collection would run the test's finalizers here, and make its own `gc.collect()` do nothing.
     """
     # Unlike `time.sleep`, which from Python 3.13 calls audit hooks, this wait allocates nothing.
     wait, briefly = Lock().acquire, (True, _INTERVAL)
@@ -54,13 +54,13 @@ def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
 
 
 def freeze_and_resume(has_paused: bool) -> None:
-    """Ends a pause for start-up, whose objects no later collection need look through."""
+    """Ends a pause for start-up, and keeps later collections from looking at its objects."""
     freeze()
     resume(has_paused)
 
 
 def hide_pauses() -> None:
-    """From now on, `gc`'s switch is what the tests have made it, also during a pause."""
+    """From now on, `gc.isenabled()` tells a test what it has set, even during a pause."""
     vars(gc).update(enable=_enable, disable=_disable, isenabled=_isenabled)
     if hasattr(os, "register_at_fork"):
         # A test's child has no thread that would end a pause.

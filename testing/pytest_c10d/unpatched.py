@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 
 class Real:
-    """For code that runs beside a test. In a class, since freezegun rewrites modules' names."""
+    """For code that runs beside a test. In a class, because freezegun rewrites modules' globals."""
 
     monotonic = staticmethod(time.monotonic)
     process_time = staticmethod(time.process_time)
@@ -30,7 +30,7 @@ _ORIGINALS += ((vars(builtins), {"open": open}),)
 
 @contextlib.contextmanager
 def unpatched() -> Iterator[None]:
-    """Lifts mocks of `time`, `os` and `open`, for code that runs while no test's does."""
+    """Lifts mocks of `time`, `os` and `open`, for code that runs while no test's code does."""
     lifted = [
         (names, name, original, names[name])
         for names, originals in _ORIGINALS

@@ -18,6 +18,7 @@ Around = Callable[[Callable[[], Any], tuple[Any, ...]], Any]
 _KEY = torch._C.DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 _META = torch._C.DispatchKey.Meta
+Future = torch._C.Future
 
 
 def operators(namespace: str) -> dict[str, Any]:
@@ -115,6 +116,10 @@ def _set_modes(stack: list[Any]) -> None:
         modes._pop_mode()
     for mode in stack:
         modes._push_mode(mode)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def is_observed() -> bool:

@@ -65,18 +65,6 @@ def hang_up() -> None:
             group.abort()
 
 
-def future_class() -> type:
-    import torch
-
-    return torch._C.Future
-
-
-def is_in_backward() -> bool:
-    import torch
-
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
 def mesh_dimension(description: str | None) -> str:
     """From a group's description: its name, "dim_0" if it has none, or empty for no mesh's."""
     is_a_meshs = description and description.startswith("mesh_") and description != "mesh_default"

@@ -29,7 +29,7 @@ from .bare_session import NO_BACKEND, WHY_NOT_ADOPTED
 from .spawned_process import SpawnedProcesses
 
 _DEADLINE = 300.0
-"""torch's harness allows its tests as long."""
+"""The time that torch's own harness allows a test."""
 
 
 class Spawns:
@@ -39,7 +39,7 @@ class Spawns:
         self._config = config
         self._open: list[Launch] = []
         self._told: list[Launch] = []
-        """Those whose failure an earlier phase of the test has reported."""
+        """The launches whose failure an earlier phase of the test has reported."""
         self._session = bare_session.collecting((), config)
         self.item: pytest.Item | None = None
         self.is_in_call = False
@@ -167,7 +167,7 @@ class Launch:
             raise self._failure
 
     def has_caused(self, error: BaseException | None) -> bool:
-        """Also where the test has raised an exception of its own in place of the failure."""
+        """Whether the error is this launch's failure, or was raised while handling it."""
         while error is not None and error is not self._failure:
             error = error.__context__
         return error is not None
@@ -238,7 +238,7 @@ class Launch:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
     def _tell_exits(self) -> None:
-        """Of the processes that were given up on. All statuses come first, for whoever wakes."""
+        """Reports the processes that were given up on as killed, and only then wakes torch."""
         left, self._alive = self._alive, {}
         self._statuses.update(dict.fromkeys(left, -signal.SIGKILL))
         for descriptor in left.values():

@@ -56,32 +56,22 @@ class Backend:
         for hook in ("device_index", "setup", "options", "init", "new_group", "teardown"):
             value = getattr(self, hook)
             self._check(value is None or callable(value), hook, "a function, not its result")
-        self._check(
-            isinstance(self.device, str) and self.device.isidentifier(),
-            "device",
-            "a device type such as 'cpu' or 'cuda'",
+        is_device = isinstance(self.device, str) and self.device.isidentifier()
+        self._check(is_device, "device", "a device type such as 'cpu' or 'cuda'")
+        is_text = self.backend is None or (
+            isinstance(self.backend, str) and all(self.torch_backends)
         )
-        self._check(
-            self.backend is None or (isinstance(self.backend, str) and all(self.torch_backends)),
-            "backend",
-            "text such as 'gloo' or 'cpu:gloo,cuda:nccl'",
-        )
+        self._check(is_text, "backend", "text such as 'gloo' or 'cpu:gloo,cuda:nccl'")
         self._check(isinstance(self.unsupported, Iterable), "unsupported", "a list of names")
         self._check(is_environment(self.env), "env", "a mapping of text to text")
-        self._check(
-            isinstance(self.known_failures, (list, tuple))
-            and all(isinstance(entry, KnownFailure) for entry in self.known_failures),
-            "known_failures",
-            "a list of KnownFailure",
-        )
-        if self.world_sizes is not None:
-            self._check(
-                isinstance(self.world_sizes, (list, tuple, range, set, frozenset))
-                and all(is_world_size(size) for size in self.world_sizes),
-                "world_sizes",
-                "a list of whole numbers from 1 up",
-            )
-            object.__setattr__(self, "world_sizes", tuple(self.world_sizes))
+        entries = self.known_failures if isinstance(self.known_failures, (list, tuple)) else [None]
+        are_known = all(isinstance(entry, KnownFailure) for entry in entries)
+        self._check(are_known, "known_failures", "a list of KnownFailure")
+        if (sizes := self.world_sizes) is not None:
+            is_a_list = isinstance(sizes, (list, tuple, range, set, frozenset))
+            are_sizes = is_a_list and all(map(is_world_size, sizes))
+            self._check(are_sizes, "world_sizes", "a list of whole numbers from 1 up")
+            object.__setattr__(self, "world_sizes", tuple(sizes))
         self._check(_are_tolerances(self.tolerances), "tolerances", "like {'float32': 1e-3}")
         tolerances = {capabilities.dtype(name): error for name, error in self.tolerances.items()}
         object.__setattr__(self, "tolerances", MappingProxyType(tolerances))

@@ -66,16 +66,8 @@ def _is_device(part: str) -> bool:
     if before.lower() in _DEVICE_TYPES:
         return True
     # Any accelerator may name itself, and its collective library is nearly always a "ccl".
-    return (
-        before.isidentifier()
-        and after.islower()
-        and after.endswith("ccl")
-        and _is_no_module(before)
-    )
-
-
-def _is_no_module(name: str) -> bool:
-    return name not in sys.modules and importlib.util.find_spec(name) is None
+    is_a_ccl = before.isidentifier() and after.islower() and after.endswith("ccl")
+    return is_a_ccl and before not in sys.modules and importlib.util.find_spec(before) is None
 
 
 def source_of(text: str) -> str | None:

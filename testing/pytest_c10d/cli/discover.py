@@ -78,7 +78,7 @@ def _seen(properties: dict[str, object]) -> Iterator[tuple[Use, bool]]:
 
 
 def _uses_of(test: Result) -> list[Use]:
-    """What a failed probe was about, which nothing may then declare away."""
+    """The uses that a failed probe tried. They are defects, so none is declared unsupported."""
     function, _, parameters = test.name.removesuffix("]").partition("[")
     if function == "test_feature":
         return [tuple(parameters.rpartition("-")[2].split("+"))]

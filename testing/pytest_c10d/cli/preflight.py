@@ -20,7 +20,7 @@ _FOR_CONTROLLER = "c10d_preflight"
 
 
 class Preflight:
-    """Its test is collected with the rest, but is outside the selection and the counts.
+    """Runs one test before the others, which is neither selected nor counted with them.
 
     Each of xdist's workers runs it, since one that was told to stop would finish its queue first.
     """

@@ -8,6 +8,7 @@ from ..backends import registry
 from ..report import wording
 
 _WIDTH = 100
+_DEFECTS = "Defects. The tests below fail on them until each is fixed or made a KnownFailure."
 
 
 def render(
@@ -30,7 +31,7 @@ def render(
         opening = ["BACKEND = Backend(", f"    {json.dumps(described.name)},"]
         opening.append(f"    device={json.dumps(described.device)},")
     description = [
-        *_comments(defects),
+        *map(_comment, [_DEFECTS, *(f"- {defect}" for defect in defects)] if defects else []),
         *opening,
         *(["    setup=register,"] if setup else []),
         *_declarations(unsupported),
@@ -66,19 +67,8 @@ def _register(setup: str, inherited: str | None) -> str:
 def _declarations(unsupported: Sequence[str]) -> list[str]:
     if not unsupported:
         return ["    unsupported=[],"]
-    return [
-        "    # Every rank refused these with an error.",
-        "    unsupported=[",
-        *(f"        {json.dumps(name)}," for name in unsupported),
-        "    ],",
-    ]
-
-
-def _comments(defects: Sequence[str]) -> list[str]:
-    if not defects:
-        return []
-    heading = "Defects. The tests below fail on them until each is fixed or made a KnownFailure."
-    return [_comment(heading), *(_comment(f"- {defect}") for defect in defects)]
+    names = (f"        {json.dumps(name)}," for name in unsupported)
+    return ["    # Every rank refused these with an error.", "    unsupported=[", *names, "    ],"]
 
 
 def _comment(text: str) -> str:

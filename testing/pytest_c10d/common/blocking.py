@@ -52,7 +52,7 @@ class BackgroundCall(Generic[T]):
         return True
 
     def check_blocked(self, why: str) -> None:
-        """It has not ended, and does not in the next moment."""
+        """Fails unless the call is still blocked, now and a moment later."""
         __tracebackhide__ = True
         if self.ends_within(5 * TICK):
             pytest.fail(f"{self._what} returned {self.result()!r:.80} although {why}")

@@ -41,7 +41,7 @@ def heard(world: World, *news: str) -> bool:
 
 
 def hear(world: World, *news: str, seconds: float | None = None) -> bool:
-    """Whether all of it is told in time. With no `seconds`, the test's deadline decides."""
+    """Whether every message arrives in time. With no `seconds`, the test's deadline decides."""
     if soon(lambda: heard(world, *news), seconds or _SECONDS_OF_POLLING):
         return True
     if seconds is None:

@@ -52,7 +52,7 @@ class Console:
         return Debugging(obstacle)
 
     def converse(self, number: int, rank: RankProcess, said: DebuggerOutput) -> Message | None:
-        """Until the rank runs on. Gives what else it has been heard to say by then."""
+        """Relays a rank's debugger until the rank runs on. Returns its next message, if any."""
         with self._lent(f"debugger of rank {number}"):
             return self._relay(number, rank, said)
 

@@ -15,14 +15,14 @@ class Jobs:
         """`template` has what is the same for all ranks."""
         self._pools, self._case, self._placement, self._template = pools, case, placement, template
         self._folder = pools.workspace.new_path("world")
-        self._agent: Agent | None = None
+        self.agent: Agent | None = None
 
     def send(self, pool: Pool, seconds: float) -> None:
         case, placement, leader = self._case, self._placement, self._pools.leader
         if case.torchrun_env:
-            self._agent = Agent(self._nodes(), leader.listen() if leader else None)
+            self.agent = Agent(self._nodes(), leader.listen() if leader else None)
         for number, rank in enumerate(pool.ranks):
-            launched = self._agent.variables(number) if self._agent else {}
+            launched = self.agent.variables(number) if self.agent else {}
             job = self._template._replace(
                 rank=number,
                 seconds=seconds,
@@ -33,19 +33,15 @@ class Jobs:
                 devices_are_required=placement.is_required,
                 store_address=leader.store_address if leader else None,
                 hosts=leader.cluster.hosts(case.size) if leader else 1,
-                agent_port=self._agent.port if self._agent else None,
+                agent_port=self.agent.port if self.agent else None,
             )
             rank.send(job)
             pool.last_tests[number] = job.body.test[1]
 
-    def serve_the_agents_store(self) -> None:
-        if self._agent:
-            self._agent.serve_if_called()
-
     def close(self, *, has_left: bool) -> None:
         """A group that is kept still needs its store."""
-        if self._agent:
-            self._agent.close()
+        if self.agent:
+            self.agent.close()
         for kind in ("store", "agent") if has_left else ():
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._folder}.{kind}")

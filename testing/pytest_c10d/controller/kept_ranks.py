@@ -19,7 +19,7 @@ def retire(
     everything: bool = False,
     seconds: float | None = None,
 ) -> None:
-    """The pools that cannot serve again, or all. Adds to `pools.problems`."""
+    """Ends the pools that cannot serve again, or all of them. Adds to `pools.problems`."""
     due = pools.take_pools(everything=everything)
     try:
         while due:

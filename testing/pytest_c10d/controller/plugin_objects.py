@@ -33,7 +33,7 @@ def check_none_is_needed(config: pytest.Config) -> None:
 
 
 def _given(config: pytest.Config) -> list[object]:
-    """With the objects that they have registered in turn, which are told by their module."""
+    """Those objects, and any that they have registered, which are known by their module."""
     given = [one for one in config.invocation_params.plugins or () if not isinstance(one, str)]
     homes = {_home(one) for one in given if not _home(one).startswith("pytest_c10d.")}
     return [

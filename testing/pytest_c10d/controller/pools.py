@@ -18,7 +18,7 @@ _MOST_POOLS = 4
 
 @dataclass
 class Pool:
-    """Ranks that were started alike. A test runs on the first of a pool that is kept."""
+    """Ranks that were started alike. A test takes as many of a kept pool's as it needs."""
 
     ranks: list[RankProcess]
     isolation: Isolation
@@ -43,7 +43,7 @@ class Pools:
         self._leaving: list[RankProcess] = []
         self._remains: list[Pool] = []
         self._replaced: set[object] = set()
-        """The keys of kept pools that a test has cost its ranks."""
+        """The keys of the kept pools whose ranks had to be replaced."""
         self.leader: Leader | None = None
         """Under torchrun, the way to the other launched processes."""
         self.notes = local.notes
@@ -68,9 +68,8 @@ class Pools:
         if self.leader:
             # So that their templates start while this one's does.
             self.leader.prepare(startup)
-        launcher = self._local.launcher(
-            startup, [pool.started_with for pool in self._kept.values()]
-        )
+        in_use = [pool.started_with for pool in self._kept.values()]
+        launcher = self._local.launcher(startup, in_use)
         if self.leader:
             launcher = TorchrunLauncher(self.leader, launcher, startup)
         # Libraries remember for good what a launcher has told them.
@@ -83,8 +82,8 @@ class Pools:
             return Pool(launcher.start(case.size), isolation, launcher, startup)
         # Libraries cache what they read from the environment, a process keeps its device, and
         # nothing undoes a backend's setup.
-        key: object = (tuple(sorted(case.env.items())), placement.devices, id(case.backend.setup))
-        key = (key, body.session)
+        variables = tuple(sorted(case.env.items()))
+        key: object = (variables, placement.devices, id(case.backend.setup), body.session)
         if case.torchrun_env:
             key = (key, case.size, case.nodes)
         if isolation == "none":
@@ -96,7 +95,7 @@ class Pools:
         return dataclasses.replace(pool, ranks=pool.ranks[: case.size], launcher=launcher)
 
     def stand_by(self, pool: Pool) -> None:
-        """Have spares ready. Spawned ones are dear, so only a run that has needed some gets any."""
+        """Have spare ranks ready. Spawned ones are slow, so only if ranks were replaced before."""
         if self._local.start == "fork" or pool.key in self._replaced:
             pool.launcher.stand_by(len(pool.ranks))
 

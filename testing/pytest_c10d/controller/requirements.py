@@ -183,18 +183,12 @@ def _requires_nccl_version(version: object, reason: str = "") -> SkipReason | No
         raise Misuse(f"requires_nccl_version takes a tuple such as (2, 18); got {version!r}")
     if lack := lack_for(NCCL):
         return lack
-    if machine.nccl_version() >= version:
-        return None
     wanted, found = (".".join(map(str, parts)) for parts in (version, machine.nccl_version()))
-    return SkipReason(_because(f"needs NCCL {wanted}, found {found}", reason))
+    return _skip_if(machine.nccl_version() < version, f"needs NCCL {wanted}, found {found}", reason)
 
 
-def _skip_if_win32(reason: str = "") -> SkipReason | None:
-    return SkipReason(_because("not on Windows", reason)) if sys.platform == "win32" else None
-
-
-def _skip_if_rocm(reason: str = "") -> SkipReason | None:
-    return SkipReason(_because("not on ROCm", reason)) if machine.is_rocm() else None
+def _skip_if(holds: bool, fact: str, reason: str) -> SkipReason | None:
+    return SkipReason(f"{fact}: {reason}" if reason else fact) if holds else None
 
 
 def _skip_if_lt_x_gpu(x: object) -> SkipReason | None:
@@ -204,16 +198,12 @@ def _skip_if_lt_x_gpu(x: object) -> SkipReason | None:
     return SkipReason(f"needs {x} GPU(s), found {found}", devices_needed=x) if found < x else None
 
 
-def _because(fact: str, reason: str) -> str:
-    return f"{fact}: {reason}" if reason else fact
-
-
 _GATES: dict[str, Callable[..., SkipReason | None]] = {
     "requires_gloo": lambda: lack_for(GLOO),
     "requires_nccl": lambda: lack_for(NCCL),
     "requires_nccl_version": _requires_nccl_version,
     "requires_backend": _requires_backend,
-    "skip_if_win32": _skip_if_win32,
-    "skip_if_rocm": _skip_if_rocm,
+    "skip_if_win32": lambda reason="": _skip_if(sys.platform == "win32", "not on Windows", reason),
+    "skip_if_rocm": lambda reason="": _skip_if(machine.is_rocm(), "not on ROCm", reason),
     "skip_if_lt_x_gpu": _skip_if_lt_x_gpu,
 }

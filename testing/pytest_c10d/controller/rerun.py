@@ -40,7 +40,7 @@ class FrontEnd(NamedTuple):
 
 FRONT_END = pytest.StashKey[FrontEnd]()
 CANNOT_BE_PICKED = pytest.StashKey[bool]()
-"""Set on an item that is outside the selection, and so has no such command."""
+"""Set on an item that no command can select, so that its report suggests none."""
 
 
 def rerun_command(item: pytest.Item) -> str:

@@ -136,11 +136,11 @@ class Supervisor:
                 self.feed(events.Found(found))
 
     def _tend(self) -> None:
-        if self._jobs:
-            # Ranks can end without their folder.
-            if self.state.result.phase != "leave" and not self._is("abandoning"):
-                self._pools.workspace.check_exists()
-            self._jobs.serve_the_agents_store()
+        # Ranks can end without their folder.
+        if self._jobs and self.state.result.phase != "leave" and not self._is("abandoning"):
+            self._pools.workspace.check_exists()
+        if self._jobs and self._jobs.agent:
+            self._jobs.agent.serve_if_called()
         if self._pools.console.is_live:
             output.echo(self.pool.ranks)
 

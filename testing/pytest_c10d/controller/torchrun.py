@@ -42,7 +42,7 @@ class TorchrunSession:
         self._terminal: Any = None
         self._is_refused = False
         self.has_stepped_back = False
-        """Rank 0 speaks for this process, whose own exit status says nothing of the tests."""
+        """This process reports nothing, since that of rank 0 reports for all."""
 
     def exit_status(self) -> int:
         return self._follower.linger() if self._follower else 0

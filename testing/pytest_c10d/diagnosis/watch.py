@@ -19,7 +19,7 @@ _TIMEOUT_WORTH_AWAITING = 10.0
 _LAST_SECONDS = 3.0
 
 Hold = Literal["free", "suspected", "hang up", "stop"]
-"""How far failed ranks hold up the rest, by what can be done about it."""
+"""Whether failed ranks hold up the rest, and if so, what would end that."""
 
 
 class Trace(Protocol):

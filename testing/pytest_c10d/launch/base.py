@@ -27,7 +27,7 @@ class RankProcess(Protocol):
     started: bool
 
     def send(self, command: Order) -> None:
-        """Never fails: a dead process shows in `receive`."""
+        """Never fails. If the process is dead, `receive` says so."""
 
     def receive(self) -> Message | None:
         """The next event, without waiting. Once the process has ended, always its exit."""
@@ -81,7 +81,7 @@ class Launcher:
         self._fill(min(count, _MOST_SPARES))
 
     def preload(self, imports: Imports) -> None:
-        """Hear of modules that a rank had to import."""
+        """Takes the modules that a rank had to import, so that later ranks can start with them."""
 
     def close(self) -> None:
         self._drop_spares()

@@ -35,7 +35,7 @@ class RankFiles:
         return os.open(self.path(suffix), flags, 0o666)
 
     def take(self, stream: str) -> str:
-        """What is new, cut to a head and a tail."""
+        """The text that has not been taken yet, cut to its head and its tail."""
         start, end = self._read.get(stream, 0), self._size(stream)
         if end <= start:
             return ""
@@ -49,7 +49,7 @@ class RankFiles:
         return f"{head}\n... {cut:,} bytes cut; the whole is in {self.path(stream)}\n{tail}"
 
     def take_lines(self, stream: str, *, unfinished: bool) -> str:
-        """What is new, uncut, up to the last line's end unless `unfinished` lines are wanted."""
+        """The whole lines that have not been taken yet, and with `unfinished` the rest too."""
         start = self._read.get(stream, 0)
         data = self._bytes(stream, start, self._size(stream))
         if not unfinished:
@@ -58,7 +58,7 @@ class RankFiles:
         return _decode(data)
 
     def peek(self, stream: str) -> str:
-        """The tail of what is new, which stays new."""
+        """The tail of the text that has not been taken yet, without taking it."""
         end = self._size(stream)
         return _decode(self._bytes(stream, max(self._read.get(stream, 0), end - _TAIL_BYTES), end))
 

@@ -21,7 +21,7 @@ _REAP_SECONDS = 10
 
 
 class ForkLauncher(Launcher):
-    """Forks ranks from a template, which it keeps fit for that."""
+    """Forks ranks from a template, and restarts that template if it is lost or unsafe to fork."""
 
     def __init__(self, workspace: Workspace, startup: Startup, notes: list[str]) -> None:
         self._workspace, self._startup, self._notes = workspace, startup, notes
@@ -32,7 +32,7 @@ class ForkLauncher(Launcher):
         self._pending: list[str] = []
         self._varying = set(torchrun_env.FOR_EACH_RANK)
         self.variables_read: frozenset[str] = frozenset()
-        """By the packages that the template has preloaded, as they loaded."""
+        """The variables that the template's preloaded packages have read."""
 
     def hazard(self) -> str | None:
         """Why forking the template is unsafe, if it is. Waits until the template is ready."""
@@ -118,7 +118,7 @@ class Template:
         return self._ready is not None and self._lost is None
 
     def has_failed(self) -> bool:
-        """Whether it is gone, with its death either reported or harmless to every test."""
+        """Whether the template has ended, and so must be started again."""
         return bool(self._listen() if self._ready else self._lost)
 
     def wait_until_ready(self) -> TemplateReady:

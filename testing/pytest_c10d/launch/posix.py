@@ -69,7 +69,7 @@ class ProcessTree:
         return exited
 
     def _kill_orphans(self) -> None:
-        """The keeper could not. Daemons have left its session, but still have its variable."""
+        """For a keeper that was killed. A daemon has left its session, but has its variable."""
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 is_in_session = os.getsid(process.pid) == self._keeper.pid

@@ -13,7 +13,7 @@ VARIABLES = (
     *("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
 )
-"""How its variables' names begin. Ranks do not get them: a test's world is not the launch's."""
+"""How torchrun's variables begin. Ranks do not inherit them, since their world is another."""
 FOR_EACH_RANK = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),

@@ -61,7 +61,7 @@ class Workspace:
             raise StartError(f"the temp folder {self.folder} was removed while the test ran")
 
     def check_has_room(self) -> None:
-        """For one more trace. Without that, ranks fail in ways that do not name the cause."""
+        """Raises if one more trace would not fit. Ranks then fail without naming that cause."""
         with self.naming_the_folder(), tempfile.TemporaryFile(dir=self.folder) as file:
             file.truncate(FILE_BYTES)
             file.write(bytes(_SPARE_BYTES))
@@ -78,7 +78,7 @@ class Workspace:
 
 
 class WorkspaceMaker:
-    """Makes folders only when asked."""
+    """Makes a run's `Workspace`. No folder exists until it is asked to."""
 
     def __init__(self, config: pytest.Config, environment: dict[str, str], path: list[str]) -> None:
         self._config = config
@@ -103,7 +103,7 @@ class WorkspaceMaker:
         return workspace
 
     def new_folder(self) -> Path:
-        """One that pytest prunes. Not under --basetemp, which each process that uses it empties."""
+        """A folder that pytest prunes. It is not under --basetemp, which each process empties."""
         folder = pytest_api.default_base_temp(self._config) / f"c10d-{secrets.token_hex(4)}"
         folder.mkdir(mode=0o700)
         return folder

@@ -21,7 +21,7 @@ class Fingerprint(NamedTuple):
     marks: str
     """Its backend, its size and the marks on its parameters."""
     values: str = ""
-    """Its parameters. With the marks, this tells it from the function's other tests."""
+    """Its parameters. Together with the marks, they identify it among its function's tests."""
     family: str = ""
     """All of the function's tests, in any order."""
 
@@ -95,7 +95,7 @@ def _digest(texts: Iterable[str]) -> str:
 
 
 def _describe(value: object, depth: int) -> str:
-    """The same for equal values in any process, as far as can be told without using them."""
+    """A text that is the same for equal values in any process, as far as it can tell."""
     try:
         return _spell(value, depth)
     except Exception:

@@ -94,7 +94,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
 
 
 def follow_parameter_marks(metafunc: pytest.Metafunc) -> None:
-    """Once all parameters are known, give each one that has a mark of its own that mark's cases."""
+    """Gives each parameter that has a `ranks` mark of its own the cases of that mark."""
     calls = pytest_api.planned_calls(metafunc)
     if not any(mark.name == "ranks" for call in calls for mark in call.marks):
         return

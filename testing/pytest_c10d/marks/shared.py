@@ -59,7 +59,7 @@ def pack(produced: Mapping[str, object]) -> dict[str, bytes]:
 
 
 def receive(item: pytest.Item, packed: Mapping[str, bytes]) -> None:
-    """In a rank: have the fixtures give these values, and spare it what only they need."""
+    """In a rank: have the shared fixtures give these values, and drop what only they need."""
     for name, data in packed.items():
         definition = pytest_api.fixture_definitions(item, name)[-1]
         # A kept rank still has the value of an earlier run of the fixture.
@@ -85,7 +85,7 @@ def _unpack(data: bytes) -> object:
 
 
 def _needs(definition: "pytest.FixtureDef[Any]") -> Sequence[str]:
-    """As it was declared, also once a value has taken its place."""
+    """The fixtures that it asks for, even after a sent value has replaced its function."""
     return getattr(definition.func, _NEEDS, definition.argnames)
 
 

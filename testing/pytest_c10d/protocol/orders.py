@@ -97,7 +97,7 @@ class Job(NamedTuple):
     agent_port: int | None = None
     """The MASTER_PORT that it is given, if it gets torchrun's variables."""
     devices_wanted: int = 0
-    """How many, where the rank has to count them."""
+    """How many devices the test needs, if only the rank can count them."""
     devices_are_required: bool = False
 
 
@@ -107,7 +107,7 @@ class RunPhase(NamedTuple):
     phase: When
     seconds: float
     next_test: TestKey | None = None
-    """Teardown keeps the fixtures that this test shares."""
+    """The test that comes next. Teardown keeps the fixtures that it shares."""
 
 
 class Leave(NamedTuple):

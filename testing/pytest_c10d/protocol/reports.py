@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     exception: str = ""
     """The name of its class."""
     misuse: str = ""
-    """Our own message about a wrong marker or description, if that is the whole story."""
+    """Our own message about a wrong marker or description, which needs no traceback."""
     source: Literal["test", "communication", "lost peer"] = "test"
     """Whether it came out of `torch.distributed`, and there from a broken connection."""
     is_unwinding: bool = False
@@ -73,7 +73,7 @@ class Imports(NamedTuple):
 
     modules: tuple[str, ...] = ()
     variables: frozenset[str] = frozenset()
-    """Those that it had set otherwise than the template."""
+    """The variables whose values in the rank differed from the template's."""
 
 
 class StateChange(NamedTuple):

@@ -9,7 +9,7 @@ GroupKey = tuple[tuple[int, ...], str, int]
 Communicator = tuple[GroupKey, frozenset[int | None]]
 """A group, and the pair of ranks whose unbatched transfers it carries, or none for its main one."""
 Line = tuple[str, int, str]
-"""The user's file and line, and the library's function that it calls, if that made the call."""
+"""The user's file and line, and the library function that made the call, if one did."""
 Purpose = Literal[
     "gradients",
     "buckets",
@@ -43,7 +43,7 @@ class TracedCall(NamedTuple):
     position: int | None = None
     """How many collectives came before it on the group."""
     hidden: int = 0
-    """How many of those came from C++, unseen."""
+    """How many of those collectives came from C++, and so are not in the trace."""
     name: str = ""
     """The `torch.distributed` function that the user called, if it was another."""
     line: Line = NOWHERE
@@ -58,7 +58,7 @@ class TracedCall(NamedTuple):
     """For all-to-all: own index in the group, elements sent to each, and expected from each."""
     serial: int = 0
     timeout: float | None = None
-    """The call's own, in seconds."""
+    """The timeout given to the call itself, in seconds."""
     handling: str = ""
     """The exception that the rank was handling as it made the call."""
     purpose: Purpose | None = None

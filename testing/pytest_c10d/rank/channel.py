@@ -46,7 +46,7 @@ class Inbox:
         return self.held.popleft()
 
     def take_line(self) -> str:
-        """For the debugger, in any thread. Whichever thread reads next will put it here."""
+        """Waits for a line for the debugger, which another thread reads from the channel."""
         while not self._typed:
             Real.sleep(_INTERVAL)
         return self._typed.popleft()
@@ -96,14 +96,14 @@ class Outbox:
             self.dump_stack_after(seconds)
 
     def claim(self) -> Phase | None:
-        """The phase that has yet to be reported. Whichever thread gets it does that."""
+        """Takes the phase that has yet to be reported. The thread that gets it must report it."""
         try:
             return self._owed.pop()
         except IndexError:
             return None
 
     def report(self, report: Report) -> None:
-        """Unless the phase has been reported as stopped."""
+        """Sends the report, unless the phase has already been reported as stopped."""
         if self.claim():
             self.send(report)
 

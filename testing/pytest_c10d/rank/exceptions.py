@@ -23,7 +23,7 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def source_of(error: BaseException) -> Source:
-    """An error that arose from one of communication, as by wrapping it, counts as that one."""
+    """An exception that wraps an error of communication counts as such an error too."""
     if isinstance(members := getattr(error, "exceptions", None), tuple) and members:
         sources = set(map(source_of, members))
         return sources.pop() if len(sources) == 1 else "test"

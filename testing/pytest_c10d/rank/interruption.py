@@ -22,7 +22,7 @@ class Stopped(BaseException):
 
 
 class Interrupter:
-    """Make it in the main thread."""
+    """Raises `Stopped` in the main thread, in which it must be made."""
 
     def __init__(self) -> None:
         self.main = Real.thread_id()
@@ -44,7 +44,7 @@ class Interrupter:
         self._is_stopping, self._has_raised = True, False
 
     def interrupt(self, free: Callable[[], None]) -> bool:
-        """From another thread. True if the main one is stuck in C, and the caller must go on.
+        """From another thread. True if the main thread is stuck in C, so the caller takes over.
 
         `free` is a cruder way to end a wait in C.
         """

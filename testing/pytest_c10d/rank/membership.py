@@ -82,7 +82,7 @@ class Membership:
 
 
 def _check_devices(backend: Backend, job: Job) -> None:
-    """Of a type that only the backend's setup brings, the controller could count none."""
+    """Counts devices of a type that only the backend's setup brings, unlike the controller."""
     if job.devices_wanted:
         found = sys.modules["torch"].get_device_module(backend.device).device_count()
         if found < job.devices_wanted:

@@ -45,7 +45,7 @@ class PhaseRecorder:
     def report_privately(
         self, item: pytest.Item, phase: Phase, call: pytest.CallInfo[None]
     ) -> Report:
-        """For what is not one of pytest's phases, so that no plugin hears of it."""
+        """The report of join or leave. They are not pytest's phases, so no plugin is told."""
         if call.excinfo is None:
             return Report(phase)
         report = pytest.TestReport.from_item_and_call(item, call)
@@ -56,7 +56,7 @@ class PhaseRecorder:
         return reporting.of_subtests(self._subtests)
 
     def failures_so_far(self, item: pytest.Item, when: When, thread: int) -> tuple[Failure, ...]:
-        """Of a phase that `thread` is still in."""
+        """The failures of a phase that `thread` has not finished yet."""
         errors = pytest_api.recorded_errors(item) + exceptions.unwinding(thread)
         return self.failed_subtests() + _failures(item, when, errors)
 

@@ -17,14 +17,14 @@ _NEVER_PRELOADED = ("torch.testing._internal",)
 _SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
 
 PLAIN_FILTERS = tuple(warnings.filters)
-"""Python's own: a rank imports this before pytest starts."""
+"""Python's own warning filters. A rank imports this module before pytest changes them."""
 read_ahead: set[str] = set()
 """The variables that packages read as the template preloaded them."""
 _environment: dict[str, str] = {}
 
 
 def note_environment() -> None:
-    """In the template, so that no rank has to."""
+    """The template notes its variables once, for each rank to compare its own with."""
     _environment.clear()
     _environment.update(os.environ)
 
@@ -42,7 +42,7 @@ class ImportWatch:
             self._changed.update(name for name, _ in os.environ.items() ^ _environment.items())
 
     def take(self, *, has_setup: bool) -> Imports | None:
-        """What one backend's `setup` imports must not reach the tests of another."""
+        """The new imports. With a `setup`, only torch's own, lest they reach other backends."""
         new = []
         if len(sys.modules) != self._seen:
             new = list(itertools.islice(list(sys.modules), self._seen, None))
@@ -64,17 +64,14 @@ def _is_installed(module: object) -> bool:
     return isinstance(path, str) and path.startswith(python_api.PACKAGE_FOLDERS)
 
 
-def import_torch() -> None:
+def import_torch(*, traced: bool = False) -> None:
     for name in ("torch", "torch.distributed", "numpy.random"):
         importlib.import_module(name)
     if sys.modules["torch.distributed"].is_available():
-        importlib.import_module("pytest_c10d.tracing.sampler")
+        sampler = importlib.import_module("pytest_c10d.tracing.sampler")
         patches.keep_gloo_on_loopback()
-
-
-def install_trace() -> None:
-    if sys.modules["torch.distributed"].is_available():
-        importlib.import_module("pytest_c10d.tracing.hooks").install()
+        if traced:
+            sampler.hooks.install()
 
 
 def seed(value: int) -> None:

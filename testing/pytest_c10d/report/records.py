@@ -57,7 +57,7 @@ class Run:
 
     @property
     def failures(self) -> list[Result]:
-        """Wrong answers first, since nothing else would have told their author."""
+        """The failed tests, with wrong answers first, since only a test shows those."""
         failed = (test for test in self.tests if test.outcome == "failed")
         return sorted(failed, key=lambda test: BY_SEVERITY.index(test.state))
 

@@ -40,7 +40,9 @@ def show(run: Run, console: Console) -> None:
     if run.failures:
         say(console, "\nFailures", "bold")
     for test in run.failures:
-        console.print(failure_line(test), soft_wrap=True)
+        kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
+        told = f" {wording.one_line(test.name)}: {wording.one_line(test.message)}"
+        console.print(Text.assemble(kind, told), soft_wrap=True)
     console.print()
     for note in filter(None, [*run.notes, wording.incomplete(run)]):
         say(console, note, "yellow")
@@ -53,11 +55,6 @@ def show_verdict(run: Run, console: Console) -> None:
 def say(console: Console, text: str, style: str = "") -> None:
     """Unwrapped, so that a line can be copied and searched for."""
     console.print(Text(wording.visible(text), style), soft_wrap=True)
-
-
-def failure_line(test: Result) -> Text:
-    kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
-    return Text.assemble(kind, f" {wording.one_line(test.name)}: {wording.one_line(test.message)}")
 
 
 def _parts(table: support.Table, width: int) -> Iterator[Table]:

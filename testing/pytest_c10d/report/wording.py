@@ -1,7 +1,6 @@
 """Sentences that the formats share, and the taming of text that came from a backend or a test."""
 
 import re
-from collections.abc import Mapping
 
 from .records import Outcome, Run, count
 
@@ -28,17 +27,15 @@ def one_line(text: object, longest: int = 300) -> str:
     return line if len(line) <= longest else f"{line[: longest - 4]} ..."
 
 
-def totals(counts: Mapping[Outcome, int], after_failed: str = "") -> str:
-    shown = (outcome for outcome in LABELS if counts[outcome] or outcome in ("passed", "failed"))
-    labels = {**LABELS, "failed": LABELS["failed"] + after_failed}
-    return ", ".join(f"{counts[outcome]} {labels[outcome]}" for outcome in shown)
-
-
 def headline(run: Run) -> str:
     verdict = "NOTHING RAN" if run.verdict == "empty" else run.verdict.upper()
-    fixed = sum(test.state == "fixed" for test in run.tests)
-    stale = f" ({fixed} fixed, but still declared to fail)" if fixed else ""
-    return f"{verdict}: {totals(count(run.tests), stale)} in {run.seconds:g} s"
+    counts, labels = count(run.tests), dict(LABELS)
+    if fixed := sum(test.state == "fixed" for test in run.tests):
+        labels["failed"] += f" ({fixed} fixed, but still declared to fail)"
+    shown = (outcome for outcome in labels if counts[outcome] or outcome in ("passed", "failed"))
+    return (
+        f"{verdict}: {', '.join(f'{counts[it]} {labels[it]}' for it in shown)} in {run.seconds:g} s"
+    )
 
 
 def incomplete(run: Run) -> str:

@@ -1,4 +1,4 @@
-"""The things that hold state, and the changes that can be read off them and made to them."""
+"""Finds the changes to a list, set, dict or object, and repeats them in another process."""
 
 import collections
 import operator
@@ -62,7 +62,8 @@ def changes(place: Place, before: Any, holder: Any) -> Iterator[Change]:
     """From a holder's earlier `contents` to those that it has now."""
     now = contents(holder)
     if isinstance(now, dict):
-        yield from _changed_keys(place, before, now, counts=_counts_from_zero(holder))
+        counts_from_zero = isinstance(holder, (collections.Counter, collections.defaultdict))
+        yield from _changed_keys(place, before, now, counts=counts_from_zero)
         return
     if isinstance(now, set):
         came, went = list(now - before), list(before - now)
@@ -108,10 +109,6 @@ def _changed_keys(
                 yield Change(place, "count", key, value - old)
         elif key not in before or old is not value:
             yield Change(place, "set", key, value)
-
-
-def _counts_from_zero(holder: object) -> bool:
-    return isinstance(holder, (collections.Counter, collections.defaultdict))
 
 
 def _beyond(elements: Collection[Any], others: Collection[Any]) -> list[Any]:

@@ -38,7 +38,7 @@ class Snapshot:
 
 
 class FinishHook:
-    """One hook. It is taken to reach what its code names, and so on through the plugin."""
+    """One plugin's hook, and the state that its code or the code that it calls names."""
 
     def __init__(self, session: pytest.Session, plugin: Any, hook: Any, *, installed: bool) -> None:
         self.plugin = plugin
@@ -68,7 +68,7 @@ class FinishHook:
                 return self._found
 
     def goes_by_data(self) -> bool:
-        """As opposed to ending what its process has started, such as a server."""
+        """Whether it reads plain data, and does not just end such things as a server."""
         found = self.snapshot().holders.values()
         return any(isinstance(one, CONTAINERS) and containers.is_plain(one) for one in found)
 
@@ -170,9 +170,9 @@ def of(session: pytest.Session) -> list[FinishHook]:
 
 
 def leave_the_end_to_others(config: pytest.Config, hooks: list[FinishHook]) -> None:
-    """For a process that has seen only a part of the run, and writes no report.
+    """Drops hooks in a process that has seen only a part of the run, and writes no report.
 
-    Only those of the project's own hooks that go by no gathered data hear its session end.
+    The project's own hooks still run there, unless they read gathered data.
     """
     foreign = {*_OURS, *_installed(config)}
     blind = [one.plugin for one in hooks if one.goes_by_data()]

@@ -51,7 +51,7 @@ class Receiver:
         self._before = {hook: hook.snapshot() for hook in hooks}
 
     def merge(self, each_rank: Sequence[Sequence[StateChange]]) -> list[str]:
-        """Gives a message for each hook that cannot have it all, and keeps that from running."""
+        """Makes the changes. A hook that cannot get all of them is dropped, with a message."""
         problems = []
         own = {hook: list(before.changes()) for hook, before in self._before.items()}
         # Two hooks may read one list, and it changes once.
@@ -117,7 +117,7 @@ class _Lost(Exception):
 
 
 def _is_overruled(change: Change, values: dict[Any, Any], set_here: set[Any]) -> bool:
-    """Of several values for one key, something beats nothing, and then this process's wins."""
+    """Of several values for one key, any beats an empty one, and then this process's wins."""
     slot = (change.place, change.key)
     if change.action != "set" or isinstance(change.value, containers.CONTAINERS):
         return change.action == "set" and slot in set_here and _is_something(values[slot])

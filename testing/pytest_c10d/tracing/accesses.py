@@ -85,7 +85,7 @@ def _install(tracer: Tracer) -> None:
     def gave_future(checker: RuleChecker, work: Any, result: Any) -> None:
         if call := tracer.call_of(work):
             # A communication hook hands its future to DDP, which waits for it in C++.
-            (checker.on_wait if torch_api.is_in_backward() else checker.on_future)(call)
+            (checker.on_wait if dispatcher.is_in_backward() else checker.on_future)(call)
 
     def used_future(checker: RuleChecker, future: Any) -> None:
         # Futures get chained and collected, so any of them may stand for any such call.
@@ -97,7 +97,7 @@ def _install(tracer: Tracer) -> None:
     for name in _READERS:
         patches.replace(torch.Tensor, name, telling(functools.partial(read, name), before=True))
     for name in _FUTURE_USES:
-        patches.wrap_method(torch_api.future_class(), name, telling(used_future, before=True))
+        patches.wrap_method(dispatcher.Future, name, telling(used_future, before=True))
     for name, tell in (("is_completed", polled), ("get_future", gave_future)):
         patches.wrap_method(dist.Work, name, telling(tell))
         hooks.WORK_OVERRIDES[name] = telling(tell)

@@ -16,18 +16,10 @@ _MOST_LISTED = 128
 _UNSET = timedelta(0)
 
 
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype)[6:]
-
-
-def _one(value: Any) -> Any:
-    """Most methods take a tensor, or a list of tensors, wrapped in a list of one."""
-    return value if isinstance(value, torch.Tensor) else value[0]
-
-
 def _whole(value: Any) -> Details:
-    tensor = _one(value)
-    return {"shape": tuple(tensor.shape), "size": tensor.numel(), "dtype": _dtype(tensor)}
+    """Most methods take a tensor, or a list of tensors, wrapped in a list of one."""
+    tensor = value if isinstance(value, torch.Tensor) else value[0]
+    return {"shape": tuple(tensor.shape), "size": tensor.numel(), "dtype": str(tensor.dtype)[6:]}
 
 
 def _each(tensors: Any) -> Details:

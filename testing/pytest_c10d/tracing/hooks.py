@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._compat import patches, torch_api
+from .._compat import dispatcher, patches, torch_api
 from .._compat.patches import Method, Wrap
 from .arguments import METHODS, Reader
 from .operators import Operators
@@ -43,7 +43,7 @@ class _Hooks:
             if hasattr(dist.ProcessGroup, name):
                 patches.wrap_method(dist.ProcessGroup, name, wrap)
         patches.wrap_method(dist.Work, "wait", self._traced_wait)
-        patches.wrap_method(torch_api.future_class(), "wait", self._traced_future)
+        patches.wrap_method(dispatcher.Future, "wait", self._traced_future)
         in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
         for store, name in itertools.product(_STORES, _STORE_WAITS):
             if hasattr(getattr(dist, store, None), name):
@@ -66,7 +66,7 @@ class _Hooks:
             __tracebackhide__ = True
             given = (*args, *kwargs.values()) if kwargs else args
             # With several keywords their order says nothing of their meaning.
-            wait = tracer.begin_call(group, op, read if len(kwargs) < 2 else _nothing, given)
+            wait = tracer.begin_call(group, op, read if len(kwargs) < 2 else lambda *_: {}, given)
             if wait is None:
                 return method(group, *args, **kwargs)
             try:
@@ -139,7 +139,3 @@ class _Hooks:
 
 def _wrapped(wrap: Wrap, method: Method) -> Method:
     return functools.wraps(method)(wrap(method))
-
-
-def _nothing(*arguments: Any) -> dict[str, Any]:
-    return {}

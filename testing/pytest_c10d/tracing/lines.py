@@ -103,7 +103,3 @@ def may_wait_for_a_peer(frame: FrameType) -> bool:
         return "c10d" in operator or "dtensor" in operator
     is_listed = module.startswith(_WAITING) and not module.startswith(_READING_AND_WRITING)
     return is_listed or frame.f_code.co_filename.startswith(_TRACER)
-
-
-def is_the_runners(line: Line) -> bool:
-    return owner_of(line[0]) == "runner"

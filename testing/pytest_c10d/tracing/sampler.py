@@ -42,7 +42,7 @@ class Sampler:
 
     @contextlib.contextmanager
     def joining(self, rank: int, size: int, rules: Collection[Rule]) -> Iterator[None]:
-        """Threads that start in here are the backend's, and say nothing about the test."""
+        """Around making the group. Threads that start meanwhile are the backend's."""
         self.tracer.place = (rank, size)
         self.apply_rules(rules)
         if not _has_default_group():
@@ -68,7 +68,7 @@ class Sampler:
         self.tracer.writer.append(GroupStates(groups))
 
     def end(self) -> None:
-        """A thread that is inside torch as the interpreter ends would abort the process."""
+        """Stops sampling, since a thread inside torch would abort the interpreter's exit."""
         gc_pause.turn.acquire()
         self.end_phase()
         groups = self._group_states(None, [])

@@ -69,7 +69,7 @@ class Wait:
     call: TracedCall
     group: Group | None
     timeout: float | None
-    """The wait's own, apart from its call's and its group's."""
+    """The timeout given to the wait itself. Its call and its group may have others."""
     since: float
     issuing: bool
     is_blocking: bool = True
@@ -100,7 +100,7 @@ class Tracer:
         self._world: Group | None = None
         """The default group, if its members are known."""
         self._unplaced: Callable[[], Group | None] | None = None
-        """Finds them, once a default group that is not the runner's has been made."""
+        """Finds the members of a default group that is not the runner's, once it is made."""
 
     def forget_groups(self) -> None:
         """Kept ranks have served different tests, and must count the next one's groups alike."""
@@ -197,7 +197,7 @@ class Tracer:
         return self._wait(TracedCall(STORE), None, own_timeout((*arguments[-1:], store)))
 
     def fail_future(self) -> None:
-        """A future does not tell which group's call it stands for."""
+        """A future has raised. It does not tell its group, so every group is in doubt."""
         for group in self.groups.values():
             group.gave_up = True
 
@@ -237,17 +237,9 @@ class Tracer:
             group.is_mixed = "cpu:" in str(backend).lower() and "," in str(backend)
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
-        known_as = group.key if group else None
-        call = TracedCall(
-            NEW_GROUP,
-            known_as,
-            name=function,
-            line=line,
-            serial=serial,
-            making=making,
-            dimension=dimension,
-        )
-        if not lines.is_the_runners(line):
+        call = TracedCall(NEW_GROUP, group.key if group else None, name=function, line=line)
+        call = call._replace(serial=serial, making=making, dimension=dimension)
+        if lines.owner_of(line[0]) != "runner":
             self.writer.append(call)
         return self._wait(call, group, None)
 
@@ -322,13 +314,8 @@ class Tracer:
                 del fields[role]
         if fields.get("exchange"):
             fields["exchange"] = (members.index(self.place[0]), *fields["exchange"])
-        fields["group"], fields["group_size"], fields["hidden"] = (
-            group.key,
-            len(members),
-            group.hidden,
-        )
-        if group.dimension:
-            fields["dimension"] = group.dimension
+        fields.update(group=group.key, group_size=len(members), hidden=group.hidden)
+        fields["dimension"] = group.dimension
         if op not in POINT_TO_POINT:
             fields["position"] = group.issued
             group.issued += 1

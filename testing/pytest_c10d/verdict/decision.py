@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     outcome: Literal["passed", "skipped", "failed", "xfailed", "xpassed"]
     result: PhaseResult
     causes: Sequence[Cause] = ()
-    """The first cause first. With any, expected or not, the ranks are out of step."""
+    """The first cause comes first. Any cause, even an expected one, puts ranks out of step."""
     consequences: Sequence[RankResult] = ()
     reason: str = ""
     """Why it was expected to fail, or why that expectation does not excuse it."""

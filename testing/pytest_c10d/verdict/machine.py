@@ -164,8 +164,12 @@ def _hear_the_stopped(state: State, new: RankResult) -> None:
 
 
 def _tick_while_stopping(state: State, _: events.Tick) -> None:
-    if not state.wait.ranks or state.now >= state.wait.until:
+    if state.wait.ranks and state.now < state.wait.until:
+        return
+    if state.stage == "stopping":
         _conclude(state)
+    else:
+        _interrupt(state, events.Interrupted(gently=False))
 
 
 def _conclude(state: State) -> None:
@@ -255,11 +259,6 @@ def _hear_the_abandoned(state: State, new: RankResult) -> None:
         state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
 
 
-def _tick_while_abandoning(state: State, _: events.Tick) -> None:
-    if not state.wait.ranks or state.now >= state.wait.until:
-        _interrupt(state, events.Interrupted(gently=False))
-
-
 def _may_keep(state: State) -> bool:
     return state.plan.isolation != "process" and not state.is_out_of_step
 
@@ -285,7 +284,7 @@ _TRANSITIONS: dict[tuple[Stage, type], Callable[[State, Any], None]] = {
     ("stopping", RankResult): _hear_the_stopped,
     ("stopping", events.Tick): _tick_while_stopping,
     ("abandoning", RankResult): _hear_the_abandoned,
-    ("abandoning", events.Tick): _tick_while_abandoning,
+    ("abandoning", events.Tick): _tick_while_stopping,
     ("over", events.Warned): _warn,
 }
 """`Interrupted` may come at any stage."""

@@ -69,12 +69,14 @@ def test_torch_internals():
     import torch
     import torch.distributed as dist
 
+    from pytest_c10d._compat import dispatcher
+
     group = dist.group.WORLD
     before = torch_api.sequence_number(group)
     dist.all_reduce(torch.ones(1))
     assert torch_api.sequence_number(group) == before + 1
     assert torch_api.group_timeout(group) == 30 * 60
-    assert callable(torch_api.future_class().wait)
+    assert callable(dispatcher.Future.wait)
     seen = []
     patches.watch_group_making(lambda *given: given[1:4], lambda *ended: seen.append(ended))
     made = dist.new_group([0])

@@ -129,7 +129,7 @@ class ArgumentTests:
 
 
 def _fitting_lengths(operation: str, size: int) -> tuple[int, int]:
-    """Of the output and the input."""
+    """The lengths of an output and an input that fit each other."""
     whole = 4 * size
     return {"all_gather_single": (whole, 4), "reduce_scatter_single": (4, whole)}.get(
         operation, (whole, whole)

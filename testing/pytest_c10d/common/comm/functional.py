@@ -203,7 +203,7 @@ def _world_and_subgroup(world: World) -> list[Party]:
 
 
 def _whole_numbers(shape: tuple[int, ...], seed: int) -> Tensor:
-    """They add up exactly in any order."""
+    """Values that add up exactly in any order."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(-999, 999, shape, generator=generator).float()
 

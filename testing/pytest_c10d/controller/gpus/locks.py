@@ -13,7 +13,7 @@ _AS_IT_IS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class Lock:
-    """The system frees it when its holder dies."""
+    """A lock that the system frees when its holder dies."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._note = path, path.with_suffix(".holder")
@@ -21,7 +21,7 @@ class Lock:
         self.is_held = False
 
     def take(self, holder: str) -> bool:
-        """Without waiting."""
+        """Returns at once, with whether it got the lock."""
         try:
             with contextlib.ExitStack() as taking:
                 _acquire(self._path, taking)

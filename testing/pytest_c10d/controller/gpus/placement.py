@@ -24,7 +24,7 @@ class Placement:
     uncounted: int = 0
     """How many devices it needs, of a type that only a rank can count."""
     is_required: bool = False
-    """Whether too few of those fail the test."""
+    """Whether the test fails, and is not skipped, if the rank counts too few."""
 
 
 def place(

@@ -68,7 +68,7 @@ def _doubt(violation: Violation) -> int:
 
 
 def _of_memory_orders(entries: Sequence[Entry]) -> Iterator[Violation]:
-    """NCCL moves a dense tensor's memory as it lies, so all ranks' must lie alike."""
+    """NCCL moves a dense tensor's raw memory, so every rank's must be in the same order."""
     has_strides = any(call.strides for entry in entries for call in entry.calls)
     for halves in queues.meetings(entries) if has_strides else ():
         orders = [call.strides for _, call in halves]

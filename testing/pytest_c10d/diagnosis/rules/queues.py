@@ -50,7 +50,7 @@ class Entry:
 
     @property
     def holds_the_host(self) -> bool:
-        """Otherwise even a blocking call only orders the stream, and Python runs on."""
+        """Whether Python waits for it. Other calls only order the stream, even blocking ones."""
         call = self.calls[0]
         return call.op == "barrier" or ("object" in call.name and call.op != "send")
 

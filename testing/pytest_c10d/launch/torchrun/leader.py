@@ -122,7 +122,7 @@ class Leader:
 
     @functools.cached_property
     def store_address(self) -> tuple[str, int] | None:
-        """Of the store that stands in for the file store, where hosts share no files."""
+        """The address of a TCP store, which replaces the file store across hosts."""
         if self._launch.is_one_host:
             return None
         import torch.distributed as dist
@@ -178,7 +178,7 @@ class TorchrunLauncher(Launcher):
 
 
 class _Remote:
-    """Stands for an object in a follower. Once that is lost, its methods have nothing to give."""
+    """Stands for an object in a follower. If that is lost, methods return the defaults given."""
 
     def __init__(self, follower: RemoteHost, process: int, path: str, **nothing: Any) -> None:
         self._follower, self._process, self._path, self._nothing = follower, process, path, nothing

@@ -63,9 +63,7 @@ def serve(
 
 
 def _prepare(request: Import, traced: bool) -> TemplateReady:
-    warmup.import_torch()
-    if traced:
-        warmup.install_trace()
+    warmup.import_torch(traced=traced)
     ready = preloading.preload(request)
     warmup.read_ahead.update(ready.variables)
     warmup.note_environment()

@@ -1,7 +1,6 @@
 """The memory of calls that are in flight, and whether an access touches it."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,31 +66,3 @@ class Flight:
             access.overlaps(own) and (not partly or access.is_within(own))
             for own in (self.outputs + self.inputs if writes else self.outputs)
         )
-
-
-class Flights:
-    """A rank's calls in flight. Any thread may use it."""
-
-    def __init__(self) -> None:
-        self._open: dict[int, Flight] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._open)
-
-    def __iter__(self) -> Iterator[Flight]:
-        return iter(list(self._open.values()))
-
-    def add(self, flight: Flight) -> None:
-        self._open[flight.call.serial] = flight
-
-    def get(self, call: TracedCall) -> Flight | None:
-        return self._open.get(call.serial)
-
-    def land(self, done: Flight) -> None:
-        """A communicator is a queue, so whatever was ahead of this call is complete too."""
-        for flight in self:
-            is_ahead = (flight.call.entry or 0) <= (done.call.entry or 0)
-            if is_ahead and flight.call.group == done.call.group:
-                flight.is_done_if_eager = True
-                if flight.communicator == done.communicator:
-                    self._open.pop(flight.call.serial, None)

@@ -9,13 +9,14 @@ import torch.distributed as dist
 
 from ..._compat import frames
 from ...protocol.rules import Rule
-from ...protocol.trace import POINT_TO_POINT, GroupKey, Record, Site, TracedCall, Violation, Waited
+from ...protocol.trace import POINT_TO_POINT, Record, Site, TracedCall, Violation, Waited
 from ...unpatched import Real
 from .. import lines
 from . import arguments
-from .buffers import Flight, Flights, Region, regions
+from .buffers import Flight, Region, regions
 
 _MOST_VIOLATIONS = 100
+_WAIT_FIRST = "call wait() on its handle first"
 
 
 class BatchHandle(dist.Work):
@@ -51,7 +52,8 @@ class RuleChecker:
 
     def __init__(self, rules: Collection[Rule], write: Callable[[Record], None]) -> None:
         self.rules, self._write = rules, write
-        self.flights = Flights()
+        self.flights: dict[int, Flight] = {}
+        """By serial. Other threads may change it, so loops go over a copy."""
         self._rank = 0
         self._written: set[object] = set()
         self._batches: dict[int, _Batch] = {}
@@ -71,14 +73,16 @@ class RuleChecker:
         for violation in arguments.violations(call, self._rank, outputs, inputs):
             self._note(violation)
         flight = Flight(call, call.communicator(self._rank), regions(outputs), regions(inputs))
-        others = [other for other in self.flights if other.communicator != flight.communicator]
+        others = [
+            other for other in [*self.flights.values()] if other.communicator != flight.communicator
+        ]
         self._check(others, call.title, flight.outputs, call.group, writes=True)
         self._check(others, call.title, flight.inputs, call.group, writes=False)
         if from_cpp or call.purpose or work is None:
             # torch waits for its own calls where Python cannot see it.
-            self.flights.land(flight)
+            self._land(flight)
         elif "in-flight" in self.rules:
-            self.flights.add(flight)
+            self.flights[call.serial] = flight
         if not call.is_batched:
             return work
         batch = self._batches[Real.thread_id()]
@@ -96,48 +100,48 @@ class RuleChecker:
     def on_wait(self, call: TracedCall) -> None:
         if call.entry is not None:
             self._write(Waited(call.entry))
-        if flight := self.flights.get(call):
-            self.flights.land(flight)
+        if flight := self.flights.get(call.serial):
+            self._land(flight)
 
     def on_future(self, call: TracedCall) -> None:
-        if flight := self.flights.get(call):
+        if flight := self.flights.get(call.serial):
             flight.has_future = True
 
     def complete(self, is_done: Callable[[Flight], bool]) -> None:
-        for flight in filter(is_done, self.flights):
-            self.flights.land(flight)
+        for flight in filter(is_done, [*self.flights.values()]):
+            self._land(flight)
 
     def on_access(
         self, what: str, tensors: list[torch.Tensor], *, writes: bool, partly: bool = False
     ) -> None:
-        self._check(list(self.flights), what, regions(tensors), None, writes=writes, partly=partly)
+        self._check(
+            [*self.flights.values()], what, regions(tensors), None, writes=writes, partly=partly
+        )
+
+    def _land(self, done: Flight) -> None:
+        """A communicator is a queue, so whatever was ahead of this call is complete too."""
+        for serial, flight in list(self.flights.items()):
+            is_ahead = (flight.call.entry or 0) <= (done.call.entry or 0)
+            if is_ahead and flight.call.group == done.call.group:
+                flight.is_done_if_eager = True
+                if flight.communicator == done.communicator:
+                    self.flights.pop(serial, None)
 
     def _check(
-        self,
-        flights: list[Flight],
-        what: str,
-        touched: list[Region],
-        group: GroupKey | None,
-        **how: bool,
+        self, flights: list[Flight], what: str, touched: list[Region], group: object, **how: bool
     ) -> None:
-        """`group` is that of the call which touches them, if a call does."""
+        """`group` is that of the call which touches the regions, if a call does."""
         for flight in flights:
             if any(flight.is_disturbed_by(region, **how) for region in touched):
                 call, verb = flight.call, "writes" if how["writes"] else "reads"
-                line = lines.locate(sys._getframe())[1]
-                self._note(
-                    Violation(
-                        "in-flight",
-                        f"{what} {verb} a buffer of an async {call.title} that is still in flight",
-                        "call wait() on its handle first",
-                        (
-                            Site(self._rank, call, call.line, "has not been waited for"),
-                            Site(self._rank, what, line, f"{verb} its buffer"),
-                        ),
-                        "it is a race",
-                        "lazy" if flight.is_done_if_eager or call.group == group else None,
-                    )
+                problem = f"{what} {verb} a buffer of an async {call.title} that is still in flight"
+                sites = (
+                    Site(self._rank, call, call.line, "has not been waited for"),
+                    Site(self._rank, what, lines.locate(sys._getframe())[1], f"{verb} its buffer"),
                 )
+                found = Violation("in-flight", problem, _WAIT_FIRST, sites, "it is a race")
+                is_only_lazy = flight.is_done_if_eager or call.group == group
+                self._note(found._replace(only_on="lazy") if is_only_lazy else found)
 
     def _note(self, violation: Violation) -> None:
         kind = (violation.rule, violation.sites[0].line)

@@ -64,7 +64,7 @@ class Call:
     zeros_on: int | None = None
     """A rank of the group whose inputs are all zero."""
     repeats: int = 0
-    """Makes it so many calls. Dimension 0 of each tensor then counts them."""
+    """How many times the call is made. Dimension 0 of each tensor then has one entry for each."""
     seed: int = 0
 
     @property

@@ -11,7 +11,7 @@ _Test = TypeVar("_Test", bound=Callable[..., None])
 
 
 def reusing_ranks(operation: str) -> list[pytest.MarkDecorator]:
-    """Ranks that served the last test will do, unless this one could leave a transfer behind."""
+    """Lets a test reuse the last test's ranks, unless it could leave a transfer behind."""
     return [] if operation == "batch_isend_irecv" else [pytest.mark.ranks(isolation="none")]
 
 

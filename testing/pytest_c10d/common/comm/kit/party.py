@@ -124,7 +124,7 @@ class Party:
         return [call for call in calls if self.supports(call) and not self.right_or_refused(call)]
 
     def dtypes(self, operation: str, names: Iterable[str]) -> list[str]:
-        """The ordinary dtype, which must work, and those of `names` that do."""
+        """The ordinary dtype, which must work, and each dtype of `names` that works."""
         __tracebackhide__ = True
         usual = self.call(operation)
         self.check(usual)
