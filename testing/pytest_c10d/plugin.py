@@ -101,14 +101,10 @@ def world(request: pytest.FixtureRequest) -> "World":
     from .rank import world as worlds
 
     current = worlds.current()
-    if current is None and marker.is_ranked(request.node):
-        pytest.fail(f"{request.node.nodeid}: {shared.NO_WORLD}", pytrace=False)
     if current is None:
-        pytest.fail(
-            f"{request.node.nodeid}: the world fixture needs the ranks marker, "
-            "as in @pytest.mark.ranks(2)",
-            pytrace=False,
-        )
+        unmarked = "the world fixture needs the ranks marker, as in @pytest.mark.ranks(2)"
+        why = shared.NO_WORLD if marker.is_ranked(request.node) else unmarked
+        pytest.fail(f"{request.node.nodeid}: {why}", pytrace=False)
     return current
 
 

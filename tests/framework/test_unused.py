@@ -59,7 +59,7 @@ def test_the_output_is_as_without_the_plugin(project):
 @pytest.mark.parametrize(
     "env",
     [
-        {"TORCHELASTIC_RUN_ID": "x"},
+        pytest.param({"TORCHELASTIC_RUN_ID": "x"}, marks=pytest.mark.exhaustive),
         {"TORCHELASTIC_RUN_ID": "", "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "many"},
     ],
 )

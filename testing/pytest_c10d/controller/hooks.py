@@ -92,11 +92,8 @@ class Hooks:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """After pytest's own skip marks, and before the item is set up."""
         __tracebackhide__ = True
-        if (
-            marker.uses_ranks(item)
-            or gates.are_on(item)
-            or "world" in getattr(item, "fixturenames", ())
-        ):
+        has_world = "world" in getattr(item, "fixturenames", ())
+        if has_world or marker.uses_ranks(item) or gates.are_on(item):
             self.controller.admit(item)
 
 

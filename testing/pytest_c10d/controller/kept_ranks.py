@@ -13,11 +13,7 @@ from .supervisor import Supervisor
 
 
 def retire(
-    node: pytest.Item | pytest.Session,
-    pools: Pools,
-    *,
-    everything: bool = False,
-    seconds: float | None = None,
+    node: pytest.Item | pytest.Session, pools: Pools, everything: bool, seconds: float | None = None
 ) -> None:
     """Ends the pools that cannot serve again, or all of them. Adds to `pools.problems`."""
     due = pools.take_pools(everything=everything)

@@ -125,14 +125,9 @@ def pass_on(item: pytest.Item, by_rank: list[tuple[int, Report]], *, accept: boo
         if entry not in item.user_properties:
             item.user_properties.append(entry)
     for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
-        item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={
-                "warning_message": _warning_message(warning),
-                "when": "runtest",
-                "nodeid": item.nodeid,
-                "location": None,
-            }
-        )
+        place = {"when": "runtest", "nodeid": item.nodeid, "location": None}
+        arguments = {"warning_message": _warning_message(warning), **place}
+        item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
 def _skip(verdict: Verdict) -> BaseException:

@@ -133,7 +133,7 @@ class Supervisor:
             if not state.plan.is_diagnosed:
                 self.watch.read()
             elif found := self.watch.look([known.rank for known in state.result.ranks], left):
-                self.feed(events.Found(found))
+                self.feed(found)
 
     def _tend(self) -> None:
         # Ranks can end without their folder.

@@ -153,9 +153,8 @@ class _Search:
         rank, peer = stuck.rank, call.peer
         if peer is None or (rank, call.serial) not in self._unpaired:
             return None
-        peers = (
-            tuple(one for one in group.members if one != rank) if peer == ANY_SOURCE else (peer,)
-        )
+        others = (one for one in group.members if one != rank)
+        peers = tuple(others) if peer == ANY_SOURCE else (peer,)
         facing = (peer, call.group, "send" if call.op == "recv" else "recv")
         other = self._by_route.get((*facing, rank)) or self._by_route.get((*facing, ANY_SOURCE))
         proven = (

@@ -44,13 +44,8 @@ def describe(found: Finding) -> tuple[str, str]:
             f"which {names(first.waits_for)} never matched"
             f"{remedies.for_calls({first.rank: first.call}, first.waits_for, found.history)}"
         )
-        listed = (
-            (
-                it.rank,
-                (_described(it), place(it.call.line) if it.call else "?", names(it.waits_for)),
-            )
-            for it in found.calls
-        )
+        lines = [(it, place(it.call.line) if it.call else "?") for it in found.calls]
+        listed = ((it.rank, (_described(it), at, names(it.waits_for))) for it, at in lines)
         table = by_rank(("call", "at", "not matched by"), listed)
     return f"{headline}.", f"{table}\n\n{tables.last_calls(found.history)}"
 

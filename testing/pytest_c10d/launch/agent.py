@@ -21,10 +21,8 @@ class Agent:
     def __init__(self, nodes: Sequence[int], listening: tuple[str, socket.socket] | None) -> None:
         """`nodes` has each rank's machine."""
         self._nodes = nodes
-        self._host, self._listener = listening or (
-            _LOOPBACK,
-            socket.create_server((_LOOPBACK, 0), backlog=1024),
-        )
+        listening = listening or (_LOOPBACK, socket.create_server((_LOOPBACK, 0), backlog=1024))
+        self._host, self._listener = listening
         self._run_id = str(uuid.uuid4())
         self._server: object = None
         self.port: int = self._listener.getsockname()[1]

@@ -75,12 +75,8 @@ class RankFiles:
 
     def discard(self) -> None:
         self.trace.close()
-        for suffix in (
-            "stack",
-            "trace",
-            "trace.all",
-            *(() if self._named_in_a_report else STREAMS),
-        ):
+        streams = () if self._named_in_a_report else STREAMS
+        for suffix in ("stack", "trace", "trace.all", *streams):
             with contextlib.suppress(OSError):
                 os.unlink(self.path(suffix))
 

@@ -191,9 +191,8 @@ class Template:
                     self._reaped[message.stem] = Exited(message.status)
                 else:
                     self._ready = message
-            if self._lost is None and (
-                not self._interpreter.channel.is_open or self._interpreter.exited()
-            ):
+            is_open = self._interpreter.channel.is_open
+            if self._lost is None and (not is_open or self._interpreter.exited()):
                 self._lose(None)
         return self._lost
 
@@ -210,10 +209,8 @@ class ForkedRank:
     """A rank that is a child of the template."""
 
     def __init__(self, template: Template, channel: Channel, files: RankFiles) -> None:
-        self._template = template
-        self._channel = channel
+        self._template, self._channel, self.files = template, channel, files
         self._exited: Exited | None = None
-        self.files = files
         self.started = False
 
     def is_alive(self) -> bool:

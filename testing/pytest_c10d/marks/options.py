@@ -97,9 +97,8 @@ class Settings:
             return self.start, "chosen by --c10d-start"
         if sys.platform == "linux":
             return "fork", "safe on Linux, unless collecting starts threads or a GPU"
-        return "spawn", "fork is unsafe here" if hasattr(
-            os, "fork"
-        ) else "this platform has no fork"
+        can_fork = hasattr(os, "fork")
+        return "spawn", "fork is unsafe here" if can_fork else "this platform has no fork"
 
 
 SETTINGS = pytest.StashKey[Settings]()

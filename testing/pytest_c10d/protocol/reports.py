@@ -131,9 +131,8 @@ class Exited(NamedTuple):
             names = {member.value: member.name for member in signal.Signals}
             return f"was killed by {names.get(-status, f'signal {-status}')}"
         if status >= 0x80000000:
-            return (
-                f"crashed with 0x{status:08X} ({_WINDOWS_STATUSES.get(status, 'Windows status')})"
-            )
+            meaning = _WINDOWS_STATUSES.get(status, "Windows status")
+            return f"crashed with 0x{status:08X} ({meaning})"
         return f"exited with code {status}"
 
 

@@ -36,12 +36,7 @@ class Service:
     _debugger: Debugger
 
     def __init__(
-        self,
-        collected: CollectedTests,
-        run: Invocation,
-        hooks: list[FinishHook],
-        *,
-        is_forked: bool,
+        self, collected: CollectedTests, run: Invocation, hooks: list[FinishHook], is_forked: bool
     ) -> None:
         self._is_forked = is_forked
         self._runner = Runner(collected, Membership(run, self._depart), hooks)
@@ -141,9 +136,8 @@ class Service:
 
     def _depart(self, how: Departure) -> None:
         """Any thread may call it, between phases too."""
-        failures = (
-            self._runner.recorder.failed_subtests() if (phase := self._outbox.claim()) else ()
-        )
+        phase = self._outbox.claim()
+        failures = self._runner.recorder.failed_subtests() if phase else ()
         if self._runner.sampler:
             self._runner.sampler.end_phase()
         ending.save_coverage()
@@ -162,11 +156,10 @@ class Service:
 
     def _stop(self, phase: Phase) -> None:
         failures: tuple[Failure, ...] = ()
+        item, recorder = self._runner.item, self._runner.recorder
         try:
-            if (item := self._runner.item) and phase in ("setup", "call", "teardown"):
-                failures = self._runner.recorder.failures_so_far(
-                    item, phase, self._interrupter.main
-                )
+            if item and phase in ("setup", "call", "teardown"):
+                failures = recorder.failures_so_far(item, phase, self._interrupter.main)
         finally:
             self._outbox.send(Report(phase, "stopped", failures))
         if self._interrupter.interrupt(torch_api.hang_up):

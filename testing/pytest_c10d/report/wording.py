@@ -33,9 +33,8 @@ def headline(run: Run) -> str:
     if fixed := sum(test.state == "fixed" for test in run.tests):
         labels["failed"] += f" ({fixed} fixed, but still declared to fail)"
     shown = (outcome for outcome in labels if counts[outcome] or outcome in ("passed", "failed"))
-    return (
-        f"{verdict}: {', '.join(f'{counts[it]} {labels[it]}' for it in shown)} in {run.seconds:g} s"
-    )
+    told = ", ".join(f"{counts[outcome]} {labels[outcome]}" for outcome in shown)
+    return f"{verdict}: {told} in {run.seconds:g} s"
 
 
 def incomplete(run: Run) -> str:

@@ -34,12 +34,7 @@ class Caller(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        item: pytest.Item,
-        case: marker.Case,
-        unset: tuple[str, ...],
-        *,
-        with_marks: bool = True,
+        cls, item: pytest.Item, case: marker.Case, unset: tuple[str, ...], with_marks: bool = True
     ) -> "Caller":
         marks: list[tuple[str, Any, Any]]
         marks = [(m.name, m.args, {}) for m in item.iter_markers("filterwarnings")]

@@ -86,10 +86,8 @@ class RunRanks:
             changed, unset = changed_variables(self._hooks.environment)
             for name in torchrun_env.FOR_EACH_RANK if case.torchrun_env else ():
                 changed.pop(name, None)
-            made, case = (
-                body(Caller.of(item, case, unset)),
-                replace(case, env=changed | {**case.env}),
-            )
+            made = body(Caller.of(item, case, unset))
+            case = replace(case, env=changed | {**case.env})
             requirements.skip_if_lacking(item, case)
             ranked = RankedTest(item, self._hooks.controller.pools, case, made)
             if (verdict := ranked.run_whole()).outcome != "passed":

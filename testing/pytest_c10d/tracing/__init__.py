@@ -26,11 +26,8 @@ def attach(folder: str | os.PathLike[str], *, rules: Collection[Rule] = ()) -> N
 
 def traces_in(folder: str | os.PathLike[str], size: int) -> list[Reader]:
     """Those of one launch's attached processes, in rank order."""
-    found = [
-        (one.status().rank, one) for one in map(Reader, map(str, Path(folder).glob("*.trace")))
-    ]
+    readers = (Reader(str(path)) for path in Path(folder).glob("*.trace"))
+    found = [(reader.status().rank, reader) for reader in readers]
     if sorted(ranks := [rank for rank, _ in found if rank is not None]) != list(range(size)):
-        raise ValueError(
-            f"{folder} needs one trace for each of {size} ranks, but has those of {ranks}"
-        )
+        raise ValueError(f"{folder} needs one trace for each of {size} ranks, not of {ranks}")
     return list(map(dict(found).__getitem__, range(size)))

@@ -128,10 +128,8 @@ class Reader:
         mapped = self._open()
         if not mapped or (written := _COUNT.unpack_from(mapped)[0]) <= self._read:
             return Batch()
-        at, length = (
-            _RING_AT + self._read % _RING_BYTES,
-            min(written - self._read, _RING_BYTES // 2),
-        )
+        at = _RING_AT + self._read % _RING_BYTES
+        length = min(written - self._read, _RING_BYTES // 2)
         data = mapped[at : at + length]
         data += mapped[_RING_AT : _RING_AT + length - len(data)]
         if _COUNT.unpack_from(mapped)[0] - self._read > _RING_BYTES // 2:

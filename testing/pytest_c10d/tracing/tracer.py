@@ -7,17 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._compat import frames, torch_api
+from ..protocol import trace
 from ..protocol.text import cut
-from ..protocol.trace import (
-    ANY_SOURCE,
-    NEW_GROUP,
-    NOWHERE,
-    POINT_TO_POINT,
-    STORE,
-    GroupKey,
-    Refusal,
-    TracedCall,
-)
+from ..protocol.trace import ANY_SOURCE, POINT_TO_POINT, GroupKey, Refusal, TracedCall
 from ..unpatched import Real
 from . import group_members, lines, threads
 from .arguments import Reader, own_timeout
@@ -142,7 +134,7 @@ class Tracer:
             fields["handling"] = _first_line(handled)
         if thread != self.main:
             fields["thread"] = known_as = threads.describe(thread, purpose)
-            if fields["line"] == NOWHERE:
+            if fields["line"] == trace.NOWHERE:
                 fields["line"] = ("", 0, known_as)
         self.serial = fields["serial"] = next(self._serials)
         call = TracedCall(op, **fields)
@@ -194,7 +186,7 @@ class Tracer:
     def begin_store_wait(self, store: Any, arguments: tuple[Any, ...]) -> Wait | None:
         if Real.thread_id() in self.waits:
             return None
-        return self._wait(TracedCall(STORE), None, own_timeout((*arguments[-1:], store)))
+        return self._wait(TracedCall(trace.STORE), None, own_timeout((*arguments[-1:], store)))
 
     def fail_future(self) -> None:
         """A future has raised. It does not tell its group, so every group is in doubt."""
@@ -237,7 +229,7 @@ class Tracer:
             group.is_mixed = "cpu:" in str(backend).lower() and "," in str(backend)
         function, line, _ = lines.locate(sys._getframe(2))
         self.serial = serial = next(self._serials)
-        call = TracedCall(NEW_GROUP, group.key if group else None, name=function, line=line)
+        call = TracedCall(trace.NEW_GROUP, group.key if group else None, name=function, line=line)
         call = call._replace(serial=serial, making=making, dimension=dimension)
         if lines.owner_of(line[0]) != "runner":
             self.writer.append(call)

@@ -9,6 +9,7 @@ from .results import PhaseResult, RankResult
 
 FIXED = "[XPASS(strict)]"
 """How pytest begins the report of a test that passed, and was strictly expected to fail."""
+_OPT_IN = "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash."
 _KNOWN = "known failure: "
 _WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
 
@@ -86,9 +87,8 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
         return verdict
     for entry in known:
         if set(verdict.kinds) <= entry.kinds:
-            return verdict._replace(
-                outcome="xfailed", reason=_KNOWN + entry.describe(), known=entry
-            )
+            reason = _KNOWN + entry.describe()
+            return verdict._replace(outcome="xfailed", reason=reason, known=entry)
     reasons = [_excuse(cause, expected) for cause in verdict.causes]
     if None not in reasons:
         return verdict._replace(outcome="xfailed", reason=reasons[0] or "")
@@ -97,10 +97,7 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
         reason = f"The known failure here is of kind {wanted}; this is {seen}."
         return verdict._replace(reason=reason)
     if expected.xfail_reason is not None and {"hang", "crash"} & set(verdict.kinds):
-        reason = (
-            "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash."
-        )
-        return verdict._replace(reason=reason)
+        return verdict._replace(reason=_OPT_IN)
     return verdict
 
 

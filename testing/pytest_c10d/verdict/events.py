@@ -42,12 +42,6 @@ class Tick:
     """Time has passed, and all that the ranks have sent by now has been fed in."""
 
 
-class Found(NamedTuple):
-    """The diagnosis has found this while the phase runs."""
-
-    finding: Finding
-
-
 class Held(NamedTuple):
     """How far the failed ranks hold up the busy ones. None if there is no trace to tell."""
 
@@ -79,8 +73,8 @@ class Interrupted(NamedTuple):
     gently: bool
 
 
-Event = Asked | RankResult | Tick | Found | Held | Examined | Warned | Interrupted
-"""A `RankResult` is one report or one exit."""
+Event = Asked | RankResult | Tick | Finding | Held | Examined | Warned | Interrupted
+"""A `RankResult` is one report or one exit. A `Finding` is made while the phase runs."""
 
 
 class Send(NamedTuple):

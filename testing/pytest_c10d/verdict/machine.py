@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..diagnosis.findings import Finding
+from ..diagnosis.findings import Deadlock, Finding, Mismatch
 from ..protocol.orders import HangUp, Leave, Phase, RunPhase, Stop, When
 from ..protocol.reports import Report
 from ..protocol.text import name_ranks
@@ -115,8 +115,8 @@ def _tick(state: State, _: events.Tick) -> None:
         _end(state)
 
 
-def _find(state: State, found: events.Found) -> None:
-    state.result = state.result._replace(finding=found.finding)
+def _find(state: State, found: Finding) -> None:
+    state.result = state.result._replace(finding=found)
     _end(state)
 
 
@@ -278,7 +278,8 @@ _TRANSITIONS: dict[tuple[Stage, type], Callable[[State, Any], None]] = {
     ("idle", events.Warned): _warn,
     ("running", RankResult): _hear,
     ("running", events.Tick): _tick,
-    ("running", events.Found): _find,
+    ("running", Deadlock): _find,
+    ("running", Mismatch): _find,
     ("running", events.Held): _free_peers,
     ("examining", events.Examined): _examine,
     ("stopping", RankResult): _hear_the_stopped,

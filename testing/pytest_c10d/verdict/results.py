@@ -100,9 +100,7 @@ def add(result: PhaseResult, new: RankResult, exits: Exits) -> PhaseResult:
         result = result.without(rank, report.departure)
         return result.with_ranks(new) if report.failures and not known.report else result
     if report:
-        assert report.phase == result.phase, (
-            f"rank {rank} reported {report.phase} in {result.phase}"
-        )
+        assert report.phase == result.phase, f"{report.phase} was reported in {result.phase}"
         is_last = result.phase == "leave" and not report.will_exit
         return (result.without(rank) if is_last else result).with_ranks(new)
     is_zero, exits = exited == Exited(0), exits if result.phase == "call" else "crash"

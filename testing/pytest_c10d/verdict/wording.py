@@ -27,11 +27,8 @@ def explain(verdict: Verdict) -> tuple[str, list[Any]]:
     parts = [part for _, several in told for part in several]
     if verdict.consequences:
         parts.append(_consequences(verdict.consequences))
-    parts += [
-        *notes_on(verdict),
-        *verdict.notes,
-        verdict.reason if verdict.outcome == "failed" else "",
-    ]
+    reason = verdict.reason if verdict.outcome == "failed" else ""
+    parts += [*notes_on(verdict), *verdict.notes, reason]
     return told[0][0] if told else verdict.reason, list(filter(None, parts))
 
 
@@ -106,6 +103,4 @@ def _consequences(results: Iterable[RankResult]) -> str:
         return "was still busy, and was stopped"
 
     fates = alike((result.rank, fate(result)) for result in results)
-    return "\n".join(
-        ["As a consequence:", *(f"  {name_ranks(r)}: {it}" for it, r in fates.items())]
-    )
+    return "As a consequence:" + "".join(f"\n  {name_ranks(r)}: {it}" for it, r in fates.items())

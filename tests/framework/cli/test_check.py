@@ -96,6 +96,7 @@ def test_the_command_for_a_failures_detail_works(checked):
     assert "warnings summary" not in again.output
 
 
+@pytest.mark.exhaustive
 def test_torchs_fake_backend_fails(project):
     setup = "torch.testing._internal.distributed.fake_pg"
     run = project.c10d_test("check", "fake", "--setup", setup, "-x")
@@ -169,6 +170,7 @@ def test_the_doctor_tries_each_backend_and_says_why_not(project):
         assert re.search(line, run.output), run.output
 
 
+@pytest.mark.exhaustive
 def test_the_doctor_fails_a_backend_that_cannot_start(flawed):
     run = flawed.c10d_test("doctor", "flawed", "--setup", "test_flawed:raises")
     assert run.status == 1

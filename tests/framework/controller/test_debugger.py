@@ -125,6 +125,7 @@ def test_a_whole_run(open_terminal, start):
     assert "4 failed, 2 passed" in ending
 
 
+@pytest.mark.exhaustive
 def test_trace_stops_at_the_first_line(open_terminal):
     terminal = open_terminal("--trace", "-k", "fails")
     first, shown = terminal.prompt()

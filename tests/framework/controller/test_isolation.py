@@ -183,6 +183,7 @@ def test_the_template_learns_imports_and_gives_early_variables_a_template(projec
     assert "spawn" not in run.output
 
 
+@pytest.mark.exhaustive
 def test_starting_does_not_count_against_the_deadline(project, start):
     project.write(
         "test_it.py",
@@ -284,11 +285,14 @@ def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
     assert run["test_third"].outcome == "passed", run.output
 
 
-def test_kept_ranks_forget_the_last_tests_mesh(project):
+@pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.exhaustive)])
+def test_kept_ranks_forget_the_last_tests_mesh(project, how):
+    if how == "compiled" and sys.platform == "win32":
+        pytest.skip("torch.compile is not tried on Windows")
     project.write(
         "test_it.py",
         """
-        import pytest, torch, torch._dynamo, torch.distributed as dist
+        import pytest, torch, torch.distributed as dist
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor import DTensor, Shard
 
@@ -307,4 +311,4 @@ def test_kept_ranks_forget_the_last_tests_mesh(project):
             assert run(tensor).item() == (11 if world.rank < 2 else 1100)
         """,
     )
-    project.run(*(["-k", "eager"] if sys.platform == "win32" else [])).assert_all_passed()
+    project.run("-k", how).assert_all_passed(2)

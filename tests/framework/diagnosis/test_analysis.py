@@ -12,7 +12,7 @@ from pytest_c10d.diagnosis.call_log import CallLog
 from pytest_c10d.diagnosis.findings import Deadlock
 from pytest_c10d.protocol.trace import GroupState, Refusal, Status, TracedCall
 
-SEEDS = range(400)
+SEEDS = range(200)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 WINDOWS = sys.platform == "win32"
-ENDINGS = ["normal", "SIGTERM"] if WINDOWS else ["normal", "SIGINT", "SIGTERM", "SIGKILL"]
+TERM = pytest.param("SIGTERM", marks=pytest.mark.exhaustive)
+ENDINGS = ["normal", "SIGTERM"] if WINDOWS else ["normal", "SIGINT", TERM, "SIGKILL"]
 
 
 def is_running(process):
@@ -73,7 +74,7 @@ def test_ctrl_c_at_an_instruction_with_no_line_is_an_ordinary_interruption(proje
 
 
 @pytest.mark.skipif(WINDOWS, reason="a Job Object does the keeper's work there")
-@pytest.mark.parametrize("name", ["SIGKILL", pytest.param("SIGTERM", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["SIGKILL", TERM])
 def test_a_killed_keeper_is_named_and_leaves_no_orphan(project, start, name):
     process = project.add("lingering").start(start)
     while len(list(project.folder.glob("*.pids"))) < 2:

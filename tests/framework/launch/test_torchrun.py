@@ -106,18 +106,21 @@ def test_with_no_ranked_test_every_process_runs_pytest(project, port, more):
     assert sorted(path.name for path in project.folder.glob("sum-*")) == ["sum-0-3", "sum-1-3"]
 
 
-def test_a_mixed_selection_is_refused_with_two_commands_that_run_it_all(project, port):
+@pytest.mark.parametrize("follow", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_mixed_selection_is_refused_with_two_commands_that_run_it_all(project, port, follow):
     project.write("test_it.py", EVERY_PROCESS + "\n    def test_asks(run_ranks): pass")
     runner = torchrun(port, "--nproc-per-node=2")
     refused = project.run("-k", "not sum", runner=runner)
     assert (refused.status, refused.results) == (1, {})
     commands = re.findall(r"^  torchrun ... -m pytest (.*)", refused.output, re.MULTILINE)
-    ranked = project.run(*shlex.split(commands[0]), runner=runner)
-    assert ranked.outcomes() == {"test_ranked": "passed", "test_asks": "passed"}, ranked.output
+    if follow:
+        ranked = project.run(*shlex.split(commands[0]), runner=runner)
+        assert ranked.outcomes() == {"test_ranked": "passed", "test_asks": "passed"}, ranked.output
     # The test above runs this one.
     assert shlex.split(commands[1])[-4:] == ["-k", "not sum", "-m", "not ranks"]
 
 
+@pytest.mark.exhaustive
 def test_a_lost_host_ends_the_run_with_the_results_so_far(new_project, port):
     hosts = [new_project(), new_project()]
     for host in hosts:

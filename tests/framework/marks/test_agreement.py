@@ -1,5 +1,7 @@
 """pytest's process and its ranks agree on what a test is, and on how Python runs it."""
 
+import pytest
+
 FROM_A_SET = """
     import pytest
 
@@ -85,6 +87,7 @@ def test_the_most_derived_class_wins(project):
     assert listed[:2] == ["test_it.py::TestLargerCase::test_it", ""]
 
 
+@pytest.mark.exhaustive
 def test_interpreter_flags_and_a_random_hash_seed_reach_the_ranks(project, start):
     project.write(
         "test_it.py",

@@ -81,7 +81,9 @@ def test_ctrl_c_lets_every_rank_tear_down(project, start):
 
 
 @posix_only
-@pytest.mark.parametrize(("presses", "seconds"), [(1, 600), (2, 3)])
+@pytest.mark.parametrize(
+    ("presses", "seconds"), [pytest.param(1, 600, marks=pytest.mark.exhaustive), (2, 3)]
+)
 def test_teardown_is_bounded_and_a_second_ctrl_c_ends_it(project, presses, seconds):
     project.write("test_it.py", INTERRUPTED.replace("TEARDOWN_SECONDS", str(seconds)))
     process = project.start()
@@ -160,6 +162,7 @@ def test_a_removed_temp_folder_is_named_and_made_again(project, start):
 
 
 @posix_only
+@pytest.mark.exhaustive
 def test_a_temp_folder_with_no_room_is_named(project, start):
     limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2**20, 2**20))"
     project.write("conftest.py", limit)

@@ -46,7 +46,10 @@ def test_the_end_of_a_process_counts(run, name, told):
     assert told in run[name].text
 
 
-@pytest.mark.parametrize("followed_by", ["def test_next(): pass", "def helper(): pass"])
+@pytest.mark.parametrize(
+    "followed_by",
+    ["def test_next(): pass", pytest.param("def helper(): pass", marks=pytest.mark.exhaustive)],
+)
 def test_a_kept_rank_that_dies_between_tests_fails_the_run(project, followed_by):
     project.write(
         "test_it.py",

@@ -140,7 +140,7 @@ def test_a_hook_gets_what_it_would_have_got_from_one_process(project, start):
     ("value", "told"),
     [
         ("threading.Lock()", "what a rank put there cannot be sent (TypeError: cannot pickle"),
-        ("world.rank + 0.5", "which one rank set to"),
+        pytest.param("world.rank + 0.5", "which one rank set to", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_hook_that_cannot_have_it_all_is_refused_before_it_does_harm(project, value, told):
@@ -182,6 +182,7 @@ SNAPSHOTS = """
 """
 
 
+@pytest.mark.exhaustive
 def test_syrupy_writes_keeps_and_prunes_the_snapshots_of_ranked_tests(project):
     project.with_all_plugins()
     project.write("test_it.py", SNAPSHOTS + "\n    def test_gone(snapshot): assert snapshot == 3")

@@ -189,7 +189,7 @@ class Simulation:
                 events.Held("hang up" if in_a_barrier else "free" if self.acts_at else "stop")
             )
         elif in_a_barrier and not self.acts_at:
-            self.feed(events.Found(Deadlock((), (), None, History())))
+            self.feed(Deadlock((), (), None, History()))
 
 
 def test_the_state_machine_agrees_with_the_model():

@@ -4,15 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from ...protocol import trace
 from ...protocol.reports import Failure
 from ...protocol.rules import Rule
-from ...protocol.trace import (
-    ANY_SOURCE,
-    Communicator,
-    GroupKey,
-    Site,
-    TracedCall,
-    Violation,
-    Waited,
-)
+from ...protocol.trace import Communicator, GroupKey, Site, TracedCall, Violation, Waited
 from . import order, queues
 
 _STRETCH = 2000
@@ -50,7 +42,9 @@ class Replay:
                 one for one in self._held[rank] if getattr(one, "serial", None) != record.serial
             ]
         elif record.entry is not None:
-            if isinstance(record, TracedCall) and (record.hidden or record.peer == ANY_SOURCE):
+            if isinstance(record, TracedCall) and (
+                record.hidden or record.peer == trace.ANY_SOURCE
+            ):
                 self._doubtful.add(record.group)
             self._held[rank].append(record)
             self.has_news, self._room = True, self._room - 1

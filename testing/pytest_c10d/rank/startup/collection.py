@@ -121,9 +121,7 @@ class RankPlugin:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
         is_forked = self._role == "template"
-        service = Service(
-            self._collected, self._invocation, self._finish_hooks, is_forked=is_forked
-        )
+        service = Service(self._collected, self._invocation, self._finish_hooks, is_forked)
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.

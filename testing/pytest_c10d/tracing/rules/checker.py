@@ -73,9 +73,7 @@ class RuleChecker:
         for violation in arguments.violations(call, self._rank, outputs, inputs):
             self._note(violation)
         flight = Flight(call, call.communicator(self._rank), regions(outputs), regions(inputs))
-        others = [
-            other for other in [*self.flights.values()] if other.communicator != flight.communicator
-        ]
+        others = [it for it in [*self.flights.values()] if it.communicator != flight.communicator]
         self._check(others, call.title, flight.outputs, call.group, writes=True)
         self._check(others, call.title, flight.inputs, call.group, writes=False)
         if from_cpp or call.purpose or work is None:
@@ -114,9 +112,8 @@ class RuleChecker:
     def on_access(
         self, what: str, tensors: list[torch.Tensor], *, writes: bool, partly: bool = False
     ) -> None:
-        self._check(
-            [*self.flights.values()], what, regions(tensors), None, writes=writes, partly=partly
-        )
+        flights = [*self.flights.values()]
+        self._check(flights, what, regions(tensors), None, writes=writes, partly=partly)
 
     def _land(self, done: Flight) -> None:
         """A communicator is a queue, so whatever was ahead of this call is complete too."""

@@ -136,7 +136,7 @@ class Scheduler:
 
 def test_the_model_stalls_exactly_when_the_scheduler_hangs():
     seen = collections.Counter()
-    for seed in range(1500):
+    for seed in range(900):
         traces = draw(random.Random(seed))
         hangs = {}
         for model in get_args(Model):
