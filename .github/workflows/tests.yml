@@ -48,7 +48,9 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install uv
       - run: uv pip install --system --torch-backend cpu "${{ matrix.torch }}" "${{ matrix.pytest }}" ".[dev]" ./examples/reference_backend
+      # With the exhaustive tests, and with every template a new interpreter.
       - run: python -m pytest -n 3 --dist loadfile --c10d-require gloo ${{ matrix.options }}
+        env: { COLD: "1" }
 
   gpu:
     # Self-hosted runners never run a fork's code. Set the variable GPU_RUNNERS once they exist.

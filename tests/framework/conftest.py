@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -102,12 +103,18 @@ class Project:
         self.temp = temp
         self.fork = fork
         self.plugins = FEW_PLUGINS
+        self.is_warm = not os.environ.get("COLD")
         self.write("pytest.ini", "[pytest]\n")
         shutil.copy(SCENARIOS / "recorder.py", temp)
 
     def with_all_plugins(self):
         """As they are installed. Loading them is a fifth of a small run."""
         self.plugins = {}
+        return self
+
+    def with_cold_templates(self):
+        """Each is a new interpreter, as a user's are. See scenarios/warm_template.py."""
+        self.is_warm = False
         return self
 
     def write(self, name, text):
@@ -143,7 +150,8 @@ class Project:
             return self.python(*args, env=env)
         (self.temp / "reports.jsonl").write_text("")
         places = {"folder": str(self.folder), "output": str(self.folder.with_name("output"))}
-        return self.fork({"args": list(map(str, args[1:])), "env": self.environment(env), **places})
+        request = {"args": list(map(str, args[1:])), "env": self.environment(env), **places}
+        return self.fork(request, self.is_warm)
 
     def python(self, *args, env=None):
         (self.temp / "reports.jsonl").write_text("")
@@ -196,16 +204,34 @@ class Project:
         return results
 
 
+def serving(name, *args, env):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    return subprocess.Popen([sys.executable, "-u", SCENARIOS / name, *args], env=env, **pipes)
+
+
 @pytest.fixture(scope="session")
 def fork():
     """Forks a run from the server. That serves one at a time, so any earlier run is ended."""
     if sys.platform != "linux":
         yield None
         return
-    command, env = [sys.executable, SCENARIOS / "fork_server.py"], {"PYTHONIOENCODING": "utf-8"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(command, env=os.environ | env, **pipes) as server, ExitStack() as last:
-        yield lambda request: last.close() or last.enter_context(Forked(server, request))
+    env = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    with (
+        tempfile.TemporaryDirectory() as private,
+        serving(
+            "warm_template.py", address := f"{private}/socket", env=env | one_thread
+        ) as templates,
+        serving("fork_server.py", env=env) as server,
+        ExitStack() as last,
+    ):
+        templates.stdout.readline()
+
+        def fork(request, is_warm):
+            last.close()
+            return last.enter_context(Forked(server, request | {"warm": is_warm and address}))
+
+        yield fork
 
 
 @pytest.fixture(scope="session")

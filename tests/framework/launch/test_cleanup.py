@@ -21,6 +21,11 @@ def is_running(process):
 
 
 @pytest.fixture
+def project(project):
+    return project.with_cold_templates()
+
+
+@pytest.fixture
 def bystander():
     with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]) as process:
         yield process

@@ -26,6 +26,7 @@ KILLED = """
 
 
 def test_sockets_fit_and_a_killed_run_leaves_only_what_pytest_prunes(project):
+    project.with_cold_templates()
     long = project.temp / ("long" * 20)
     long.mkdir()
     project.write("test_it.py", KILLED)

@@ -15,6 +15,7 @@ import tempfile
 import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.run  # noqa: F401
+import warm_template
 
 
 def serve():
@@ -28,7 +29,7 @@ def serve():
     os._exit(0)
 
 
-def run(args, folder, env, output):
+def run(args, folder, env, output, warm):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
@@ -38,6 +39,8 @@ def run(args, folder, env, output):
         for source, target in ((nothing, 0), (file, 1), (file, 2)):
             os.dup2(source.fileno(), target)
     sys.path[:1] = [folder, *env["PYTHONPATH"].split(os.pathsep)]
+    if warm:
+        warm_template.use(warm)
     sys.argv[:] = args
     runpy.run_module(args[0], run_name="__main__", alter_sys=True)
 
