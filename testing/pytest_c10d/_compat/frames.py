@@ -12,8 +12,20 @@ def self_of(frame: FrameType) -> Any:
     return frame.f_locals.get("self")
 
 
-def backend_asked_for(new_group: FrameType) -> str:
-    return str(new_group.f_locals["backend"]).lower()
+def backend_asked_for(new_group: FrameType) -> object:
+    return new_group.f_locals["backend"]
+
+
+def group_asked_about(get_backend: FrameType) -> object:
+    return get_backend.f_locals["pg"]
+
+
+def fsdp_module(frames: Sequence[FrameType]) -> str | None:
+    """The name of the module that these frames of FSDP2 work for. It is empty for the root."""
+    groups = (one for one in frames if one.f_code.co_filename.endswith("_fsdp_param_group.py"))
+    return next(
+        (self_of(one)._module_fqn for one in groups if "self" in one.f_code.co_varnames[:1]), None
+    )
 
 
 def length_of_batch(batch_isend_irecv: FrameType) -> int:

@@ -13,6 +13,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from . import frames
 from .torch_api import hide_from_dynamo
 
 Method = Callable[..., Any]
@@ -85,12 +86,24 @@ def watch_ddp_making(begin: Callable[[], None]) -> None:
     replace(model, "__new__", lambda _: staticmethod(new))
 
 
-def watch_rendezvous(find: Callable[[int, int], Any]) -> None:
-    """For env:// and tcp://. `find` gets the port and the size, and gives a store or None."""
+def watch_get_backend(answer: Callable[[Any, str], str]) -> None:
+    """`answer` gets the group and its backend's name, and gives what `get_backend` returns."""
+
+    def new(make: Method, cls: type, name: str) -> Any:
+        value, caller = make(cls, name), sys._getframe(1)
+        is_asked = caller.f_code.co_name == "get_backend" and caller.f_globals is vars(_c10d())
+        return answer(frames.group_asked_about(caller), value) if is_asked else value
+
+    # Not the function itself, which a test's module may have imported by name.
+    replace(_c10d().Backend, "__new__", lambda make: staticmethod(functools.partial(new, make)))
+
+
+def watch_rendezvous(find: Callable[[int], Any]) -> None:
+    """For env:// and tcp://. `find` gets the port, and gives a store or None."""
 
     def create_store(make: Method, host: str, port: int, *args: Any, **more: Any) -> Any:
         __tracebackhide__ = True
-        store = find(port, args[1])
+        store = find(port)
         return make(host, port, *args, **more) if store is None else store
 
     module = sys.modules["torch.distributed.rendezvous"]

@@ -1,6 +1,8 @@
 """Python's own private API, and where it keeps libraries. A test fails if one of them moves."""
 
 import atexit
+import ctypes
+import multiprocessing.util
 import os
 import site
 import subprocess
@@ -8,6 +10,10 @@ import sys
 import sysconfig
 import threading
 import warnings
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
 
 _SITES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
 # On Windows that list has the prefix too, which may hold the project.
@@ -39,6 +45,51 @@ def print_warnings() -> None:
     vars(warnings)["_showwarnmsg_impl"] = _print_warning
 
 
+def finalizers() -> dict[Any, Any]:
+    """The live ones of `weakref.finalize`, oldest first, each with its function."""
+    registry = weakref.finalize._registry  # type: ignore[attr-defined]
+    return {finalizer: info.func for finalizer, info in list(registry.items())}
+
+
+def forget_child_processes() -> None:
+    """In a fork, where `multiprocessing` would try to join its parent's children."""
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+
+
+def end_child_processes() -> None:
+    """The exit handler of `multiprocessing`. It ends the daemons, and joins the rest."""
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+
+
+def abandon_child_processes() -> None:
+    """Makes that handler do nothing."""
+    vars(multiprocessing.util)["_exiting"] = True
+
+
+def seed_sequence(bit_generator: Any) -> Any:
+    """NumPy's, which is public only from its release 1.25."""
+    return bit_generator._seed_seq
+
+
+def keep_for_good(value: object) -> None:
+    """Not even the end of the interpreter frees it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def exit_python(status: int) -> NoReturn:
+    """As `sys.exit`, but from here, without unwinding the stack."""
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError
+
+
+def is_importing(finder: FrameType) -> bool:
+    """Whether a finder was called for an import, and not by code that only asks for a spec."""
+    caller = finder.f_back and finder.f_back.f_back
+    return bool(caller and caller.f_code.co_name == "_find_and_load_unlocked")
+
+
 _print_warning = vars(warnings)["_showwarnmsg_impl"]
 run_exit_handlers = atexit._run_exitfuncs
-forget_exit_handlers = atexit._clear
+join_threads_for_good: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+LOADING = (sys.modules["_frozen_importlib"], "_find_and_load")
+"""The function that every load of a module, and every `import_module`, goes through."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable, Collection
 
 import pytest
@@ -16,7 +15,7 @@ from ..marks.body import Body, CollectedTests
 from ..marks.options import SETTINGS
 from ..protocol.orders import TestKey
 from ..run_ranks import program
-from .bare_session import WHY_NOT_ADOPTED
+from .common import WHY_NOT_ADOPTED
 
 NOT_STARTED = "setUp started no processes, so the test did not run"
 
@@ -40,14 +39,11 @@ def names_used(cls: type) -> set[str]:
 def without_fixtures(
     collected: CollectedTests,
     test: TestKey,
-    unset: Collection[str],
     run: Callable[[pytest.Function], None],
 ) -> pytest.Function:
     """In a rank: the collected test, whose only phase is `run`, as in torch's processes."""
     item = collected.find(test)
     assert isinstance(item, pytest.Function)
-    for name in unset:
-        os.environ.pop(name, None)
 
     def runtest() -> None:
         __tracebackhide__ = True

@@ -67,7 +67,7 @@ class ContinuousTest(Body):
 
     test: TestKey
     test_id: str
-    unset: tuple[str, ...]
+    unset: tuple[str, ...] = ()
     session: BareSession | None = None
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
@@ -76,7 +76,7 @@ class ContinuousTest(Body):
             with _with_skips():
                 torch_harness.run_continuous(item.cls, self.test_id)
 
-        item = classes.without_fixtures(collected, self.test, self.unset, run)
+        item = classes.without_fixtures(collected, self.test, run)
         return item, marker.Case(_backend_of(item.cls), 1)
 
 

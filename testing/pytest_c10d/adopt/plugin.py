@@ -1,6 +1,5 @@
 """`--c10d-adopt`: hands each test to whatever can adopt it, and says what came of that."""
 
-import collections
 from collections.abc import Generator
 
 import pytest
@@ -9,8 +8,10 @@ from .._compat import torch_harness
 from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..protocol.orders import BareSession
-from . import bare_session, continuous, torch_testcase
-from .bare_session import WHY_NOT_ADOPTED
+from ..protocol.text import by_reason
+from ..run_ranks import bare_session
+from . import continuous, torch_testcase
+from .common import WHY_NOT_ADOPTED
 from .spawn import Spawns
 
 _OWN = "it runs on this runner already"
@@ -27,6 +28,7 @@ class Adoption:
         self._spawns: Spawns | None = None
         self._kept: continuous.KeptClass | None = None
         self._reasons: dict[str, str] = {}
+        self._skipped: set[str] = set()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self._takes(item):
@@ -88,17 +90,18 @@ class Adoption:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """By the reports, which under xdist is all that this process sees."""
-        self._reasons[report.nodeid] = getattr(report, "c10d_why_not_adopted", _NONE_STARTED)
+        why = getattr(report, "c10d_why_not_adopted", _NONE_STARTED)
+        if report.skipped and why == _NONE_STARTED and not hasattr(report, "wasxfail"):
+            self._skipped.add(report.nodeid)
+        self._reasons[report.nodeid] = why
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        counts = collections.Counter(self._reasons.values())
-        terminalreporter.write_line(
-            f"c10d: adopted {counts.pop('', 0)} of {len(self._reasons)} tests"
-        )
-        for why, count in counts.most_common():
-            example = next(test for test, reason in self._reasons.items() if reason == why)
-            which = example if count == 1 else f"{count} tests, such as {example}"
-            terminalreporter.write_line(f"c10d: not adopted: {which}: {why}")
+        ran = {test: why for test, why in self._reasons.items() if test not in self._skipped}
+        adopted = f"adopted {list(ran.values()).count('')} of {len(ran)} tests"
+        skipped = f", and {len(self._skipped)} more were skipped" if self._skipped else ""
+        terminalreporter.write_line(f"c10d: {adopted}{skipped}")
+        for line in by_reason((test, why) for test, why in ran.items() if why):
+            terminalreporter.write_line(f"c10d: not adopted: {line}")
 
     def _phase(self, item: pytest.Item, *, is_call: bool) -> Generator[None]:
         __tracebackhide__ = True

@@ -17,15 +17,16 @@ from .._compat.multiprocessing_api import Start
 from ..controller import reporting
 from ..controller.background import BackgroundTest
 from ..controller.hooks import HOOKS
+from ..controller.pools import Pools
 from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
 from ..marks.options import SETTINGS
 from ..protocol.orders import BareSession
 from ..protocol.reports import Exited
+from ..run_ranks import bare_session
 from ..run_ranks.caller import Caller, changed_variables
 from ..unpatched import unpatched
-from . import bare_session
-from .bare_session import NO_BACKEND, WHY_NOT_ADOPTED
+from .common import NO_BACKEND, WHY_NOT_ADOPTED
 from .spawned_process import SpawnedProcesses
 
 _DEADLINE = 300.0
@@ -40,7 +41,9 @@ class Spawns:
         self._open: list[Launch] = []
         self._told: list[Launch] = []
         """The launches whose failure an earlier phase of the test has reported."""
-        self._session = bare_session.collecting((), config)
+        self._session = bare_session.empty(config)
+        # Made now, so that it sees which fixture a launch is for.
+        self._pools = config.stash[HOOKS].controller.pools
         self.item: pytest.Item | None = None
         self.is_in_call = False
         multiprocessing_api.intercept(self._launch_for, self._wait)
@@ -77,7 +80,7 @@ class Spawns:
             item.stash[WHY_NOT_ADOPTED] = why
             return None
         item.stash.setdefault(WHY_NOT_ADOPTED, "")
-        self._open.append(Launch(item, start, self._session))
+        self._open.append(Launch(item, start, self._session, self._pools))
         return self._open[-1]
 
     def _refusal(self, item: pytest.Function, start: Start) -> str | None:
@@ -117,8 +120,10 @@ class Launch:
 
     _ranked: BackgroundTest
 
-    def __init__(self, item: pytest.Function, start: Start, session: BareSession) -> None:
-        self._item, self._start, self._session = item, start, session
+    def __init__(
+        self, item: pytest.Function, start: Start, session: BareSession, pools: Pools
+    ) -> None:
+        self._item, self._start, self._session, self._pools = item, start, session, pools
         self._pickled: list[bytes] = []
         self._alive: dict[int, int] = {}
         """By index, the descriptor whose closing tells of the exit."""
@@ -188,12 +193,16 @@ class Launch:
         item, settings = self._item, self._item.config.stash[SETTINGS]
         timeout = settings.timeout or _DEADLINE
         case = marker.Case(NO_BACKEND, self._start.size, timeout, False, "process")
-        hooks = item.config.stash[HOOKS]
-        changed, unset = changed_variables(hooks.environment)
-        caller = Caller.of(item, case, unset, with_marks=False)
-        body = SpawnedProcesses(caller, dict(os.environ), tuple(self._pickled), self._session)
+        changed, unset = changed_variables(item.config.stash[HOOKS].at_the_start[0])
+        caller, is_forked = (
+            Caller.of(item, case, unset, marks=()),
+            self._start.method == "forkserver",
+        )
+        body = SpawnedProcesses(
+            caller, dict(os.environ), tuple(self._pickled), self._session, is_forked
+        )
         case = replace(case, env=changed, rules=settings.rules)
-        self._ranked = ranked = BackgroundTest(item, hooks.controller.pools, case, body)
+        self._ranked = ranked = BackgroundTest(item, self._pools, case, body)
         try:
             if error := reporting.exception_for(ranked.set_up(), item.config):
                 raise error

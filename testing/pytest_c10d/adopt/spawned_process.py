@@ -9,7 +9,7 @@ import pytest
 
 from .._compat import multiprocessing_api, pytest_api
 from ..protocol.orders import BareSession
-from ..rank import service, world
+from ..rank import ending, service, world
 from ..run_ranks import program
 from ..run_ranks.caller import CallersBody
 from ..unpatched import Real
@@ -20,9 +20,11 @@ class SpawnedProcesses(CallersBody):
     """The body of ranks that each live the whole life of one of `start_processes`'s processes."""
 
     exits = "left to the test"
+    is_a_program = True
     environment: dict[str, str]
     pickled: tuple[bytes, ...]
     session: BareSession | None = None
+    is_from_a_fork_server: bool = False
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         current, rank = world.current(), service.of(item.config)
@@ -34,16 +36,18 @@ class SpawnedProcesses(CallersBody):
             os.environ.update(self.environment)
             tempfile.tempdir = None
             pytest_api.stop_rewriting_asserts()
-            with program.as_a_whole_process():
-                try:
-                    code = multiprocessing_api.run_process(
-                        self.pickled[current.rank], rank.conclude
-                    )
-                except Exception:
-                    traceback.print_exc()
-                    code = 1
+            program.leave_pytest()
+            try:
+                code = multiprocessing_api.run_process(self.pickled[current.rank], rank.conclude)
+            except Exception:
+                traceback.print_exc()
+                code = 1
+            # A fork server's children end with os._exit. Only later Pythons run their handlers.
+            if not self.is_from_a_fork_server or sys.version_info >= (3, 12, 4):
+                ending.wind_up_program()
+            ending.save_coverage()
             rank.conclude()
             sys.stdout.flush()
-            Real.exit(code)
+            (Real.exit if self.is_from_a_fork_server else rank.exit_python)(code)
 
         return live

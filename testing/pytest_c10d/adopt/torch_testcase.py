@@ -22,7 +22,7 @@ from ..protocol.orders import BareSession, TestKey
 from ..rank import world
 from ..run_ranks.caller import changed_variables
 from . import classes
-from .bare_session import NO_BACKEND
+from .common import NO_BACKEND
 
 _harness = torch_harness.module
 
@@ -69,18 +69,18 @@ def adopt(item: pytest.Function, session: BareSession) -> None:
 class AdoptedTest(Body):
     """Its body in a rank: only `_run`, with no fixtures and no `setUp`, as in torch's processes."""
 
+    is_a_program = True
     test: TestKey
     file_name: str
     fake_pg: bool
-    unset: tuple[str, ...]
-    """The variables that `setUp` removed."""
+    unset: tuple[str, ...] = ()
     session: BareSession | None = None
     exit: int | Literal["any"] | None = None
     """How its processes are meant to die, if they are."""
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         run = functools.partial(_run, body=self)
-        item = classes.without_fixtures(collected, self.test, self.unset, run)
+        item = classes.without_fixtures(collected, self.test, run)
         return item, marker.Case(NO_BACKEND, 1, init=False)
 
 

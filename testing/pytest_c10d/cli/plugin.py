@@ -16,7 +16,7 @@ from ..errors import StartError
 from ..launch.torchrun_env import is_follower, launch
 from ..marks.identity import is_rank
 from ..marks.options import SETTINGS
-from ..protocol.orders import Startup
+from ..protocol.orders import Seat, Startup
 from ..report import recorder
 from .preflight import Preflight
 
@@ -60,4 +60,4 @@ def pytest_collection(session: pytest.Session) -> None:
     if runs_them and not (is_rank(config) or launch()):
         # The template then collects while this process does. The first test says what is wrong.
         with contextlib.suppress(OSError, StartError):
-            config.stash[HOOKS].controller.launchers.warm_up(Startup(), ())
+            config.stash[HOOKS].controller.launchers.warm_up(Startup(), [Seat(0), Seat(1)])

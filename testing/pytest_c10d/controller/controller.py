@@ -36,6 +36,7 @@ class Controller:
         self.workspace_maker = WorkspaceMaker(config, environment, path)
         self.launchers = LocalLaunchers(settings, self._make_workspace)
         self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
+        config.pluginmanager.register(self.pools.launches)
         config.add_cleanup(self.pools.close)
 
     def take_over(self, item: Any) -> MarkedItem | None:

@@ -32,13 +32,13 @@ class Hooks:
     def controller(self) -> "Controller":
         from .controller import Controller
 
-        made = Controller(self._config, *self._at_the_start)
+        made = Controller(self._config, *self.at_the_start)
         self._config.pluginmanager.register(made, "c10d-controller")
         return made
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        self._at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
+        self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:

@@ -35,7 +35,7 @@ class MarkedItem:
             item.addfinalizer(self._tear_down)
         try:
             plugin_objects.check_none_is_needed(item.config)
-            body = MarkedTest(key_of(item), fingerprints.of(item), shared.pack(produced))
+            body = MarkedTest(key_of(item), fingerprints.wanted_for(item), shared.pack(produced))
         except Misuse as error:
             return reporting.end_phase(item, refusal(str(error)))
         case = marker.case_of(item)

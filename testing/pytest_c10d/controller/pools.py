@@ -1,4 +1,5 @@
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..backends.backend import Backend
@@ -6,12 +7,12 @@ from ..launch.base import Launcher, RankProcess
 from ..launch.local import LocalLaunchers
 from ..launch.torchrun.leader import Leader, TorchrunLauncher
 from ..launch.workspace import Workspace
-from ..marks.body import Body
 from ..marks.marker import Case
 from ..marks.options import Settings
-from ..protocol.orders import Isolation, Startup
+from ..protocol.orders import Isolation, Seat, Startup
 from .console import Console
-from .gpus.placement import Placement
+from .jobs import Jobs
+from .launches import Launches
 
 _MOST_POOLS = 4
 
@@ -24,6 +25,7 @@ class Pool:
     isolation: Isolation
     launcher: Launcher
     started_with: Startup
+    seats: Sequence[Seat] = ()
     key: object = None
     """What a test must share with it to use it. None if it serves one test only."""
     last_tests: dict[int, str] = field(default_factory=dict)
@@ -38,7 +40,7 @@ class Pools:
     def __init__(self, settings: Settings, local: LocalLaunchers, console: Console) -> None:
         self._settings = settings
         self._local = local
-        self.console = console
+        self.console, self.launches = console, Launches()
         self._kept: dict[object, Pool] = {}
         self._leaving: list[RankProcess] = []
         self._remains: list[Pool] = []
@@ -63,15 +65,8 @@ class Pools:
         self.workspace.make_folders()
         self.close()
 
-    def acquire(self, case: Case, body: Body, placement: Placement) -> Pool:
-        startup = self._local.startup_for(case.env, body.session)
-        if self.leader:
-            # So that their templates start while this one's does.
-            self.leader.prepare(startup)
-        in_use = [pool.started_with for pool in self._kept.values()]
-        launcher = self._local.launcher(startup, in_use)
-        if self.leader:
-            launcher = TorchrunLauncher(self.leader, launcher, startup)
+    def acquire(self, case: Case, jobs: Jobs) -> Pool:
+        seats, (startup, launcher) = jobs.seats, self._launcher_for(jobs)
         # Libraries remember for good what a launcher has told them.
         is_fresh = self._local.start == "fork" or case.torchrun_env
         default: Isolation = "process" if is_fresh else "group"
@@ -79,25 +74,38 @@ class Pools:
         if isolation == "none" and not case.init:
             isolation = "group"
         if isolation == "process":
-            return Pool(launcher.start(case.size), isolation, launcher, startup)
+            return Pool(launcher.start(seats), isolation, launcher, startup, seats)
         # Libraries cache what they read from the environment, a process keeps its device, and
         # nothing undoes a backend's setup.
-        variables = tuple(sorted(case.env.items()))
-        key: object = (variables, placement.devices, id(case.backend.setup), body.session)
+        variables = frozenset(jobs.variables.items())
+        key: object = (variables, jobs.placement.devices, id(case.backend.setup), startup.session)
         if case.torchrun_env:
             key = (key, case.size, case.nodes)
         if isolation == "none":
             key = (key, case.backend, case.size)
-        pool = self._kept.pop(key, None) or Pool([], isolation, launcher, startup, key)
+        pool = self._kept.pop(key, None) or Pool([], isolation, launcher, startup, key=key)
         self._kept[key] = pool
         if len(pool.ranks) < case.size:
-            pool.ranks += launcher.start(case.size - len(pool.ranks))
-        return dataclasses.replace(pool, ranks=pool.ranks[: case.size], launcher=launcher)
+            pool.ranks += launcher.start(seats[len(pool.ranks) :])
+        ranks = pool.ranks[: case.size]
+        return dataclasses.replace(pool, ranks=ranks, launcher=launcher, seats=seats)
+
+    def _launcher_for(self, jobs: Jobs) -> tuple[Startup, Launcher]:
+        in_use, tried = [pool.started_with for pool in self._kept.values()], None
+        asked = (jobs.variables, jobs.launched_names, jobs.body.session)
+        while (startup := self._local.startup_for(*asked)) != tried:
+            if self.leader:
+                # So that their templates start while this one's does.
+                self.leader.prepare(startup)
+            launcher, tried = self._local.launcher(startup, jobs.seats, in_use), startup
+        if self.leader:
+            return startup, TorchrunLauncher(self.leader, launcher, startup)
+        return startup, launcher
 
     def stand_by(self, pool: Pool) -> None:
         """Have spare ranks ready. Spawned ones are slow, so only if ranks were replaced before."""
-        if self._local.start == "fork" or pool.key in self._replaced:
-            pool.launcher.stand_by(len(pool.ranks))
+        if not pool.started_with.spawns or pool.key in self._replaced:
+            pool.launcher.stand_by(pool.seats)
 
     def take_pools(self, *, everything: bool) -> list[Pool]:
         """Gives up those that cannot serve again: broken ones, and the least recently used."""

@@ -1,6 +1,7 @@
 import sys
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable
 
 import pytest
@@ -11,7 +12,7 @@ from ..errors import Misuse, StartError
 from ..marks.body import Body
 from ..marks.marker import Case
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
-from ..protocol.orders import Isolation, Job, TestKey, When
+from ..protocol.orders import Job, TestKey, When
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict, refusal, worst
 from ..verdict.events import Plan, Warned
@@ -26,7 +27,7 @@ class RankedTest:
     """One body on its ranks. It runs a phase when asked, and hands the ranks' output to pytest."""
 
     supervisor: Supervisor
-    _jobs: Jobs
+    _jobs: Jobs | None = None
 
     def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
         self._item, self._pools, self._case, self._body = item, pools, case, body
@@ -69,13 +70,15 @@ class RankedTest:
         if is_folder_gone:
             pools.start_afresh()
         self._placement = self._place()
-        pool = pools.acquire(case, body, self._placement)
-        plan = _plan(item, case, body, pool.isolation)
-        # A real NCCL enforces its own rules.
-        rules = case.rules if case.rules and case.backend.device == "cpu" else frozenset()
-        seed, debugging = seed_of(item.config), pools.console.debugging
-        job = Job(body, case.size, seed, plan.timeout, plan.is_traced, rules, debugging)
-        self._jobs = Jobs(pools, case, self._placement, job)
+        plan, launch = _plan(item, case, body), pools.launches.next(body.test[1])
+        rules = frozenset() if _why_no_rules(case) else case.rules or frozenset()
+        seed = zlib.crc32(f"{seed_of(item.config)} {launch.name}".encode(errors="replace"))
+        job = Job(
+            body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
+        )
+        self._jobs = Jobs(job, case, self._placement, pools.workspace, pools.leader, launch.number)
+        pool = pools.acquire(case, self._jobs)
+        plan = plan._replace(isolation=pool.isolation)
         traces = [rank.files.trace for rank in pool.ranks]
         watch = Watch(traces, rules, has_tags=case.backend.supports("tags"))
         self.supervisor, self._has_ranks = Supervisor(pools, pool, plan, watch, self._jobs), True
@@ -141,18 +144,34 @@ class RankedTest:
 
     @unpatched()
     def _release(self) -> None:
+        if self._jobs:
+            has_left = self._has_ranks and self.supervisor.state.result.phase == "leave"
+            self._jobs.close(has_left=has_left)
         if self._has_ranks:
-            self._jobs.close(has_left=self.supervisor.state.result.phase == "leave")
-            if self._body.exits == "zero passes":
-                files = (rank.files for rank in self.supervisor.pool.ranks)
-                self.output = [(one.whole("stdout"), one.whole("stderr")) for one in files]
+            gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
+            self._item.stash.setdefault(reporting.REACH, []).append(
+                (_why_no_rules(self._case), gaps)
+            )
+        if self._has_ranks and self._body.exits == "zero passes":
+            files = (rank.files for rank in self.supervisor.pool.ranks)
+            self.output = [(one.whole("stdout"), one.whole("stderr")) for one in files]
         if self._placement.lease:
             # The next holder needs the memory that ending ranks still have.
             self._pools.reap()
             self._placement.lease.release()
 
 
-def _plan(item: pytest.Function, case: Case, body: Body, isolation: Isolation) -> Plan:
+def _why_no_rules(case: Case) -> str:
+    if not case.rules:
+        return "it turns the rules off"
+    return (
+        ""
+        if case.backend.device == "cpu"
+        else "its backend is not on the CPU, and has rules of its own"
+    )
+
+
+def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
     settings, backends = item.config.stash[SETTINGS], case.backend.torch_backends
     expected = reporting.expected_of(item, case.backend)
     if body.scope == "part of the call":
@@ -162,7 +181,7 @@ def _plan(item: pytest.Function, case: Case, body: Body, isolation: Isolation) -
     is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
     is_traced = settings.diagnose or is_diagnosed or bool(case.rules)
     limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
-    plan = Plan(case.size, *limits, expected, isolation, body.exits, is_traced, is_diagnosed)
+    plan = Plan(case.size, *limits, expected, "process", body.exits, is_traced, is_diagnosed)
     # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
     if body.session or (backends == ("gloo",) and sys.platform != "linux"):
         return plan

@@ -22,6 +22,8 @@ from . import rerun
 HAS_USED_RANKS = pytest.StashKey[bool]()
 STATE_CHANGES = pytest.StashKey[list[tuple[StateChange, ...]]]()
 """On an item, until its teardown is reported: what each rank has gathered for session hooks."""
+REACH = pytest.StashKey[list[tuple[str, list[tuple[str, bool]]]]]()
+"""For each launch since the item's last report: why no rules held, and what was left unchecked."""
 _VERDICT = pytest.StashKey[Verdict | None]()
 _INLINE_VALUES = pytest.StashKey[list[InlineValue]]()
 _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}
@@ -73,6 +75,8 @@ def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
     if values := item.stash.get(_INLINE_VALUES, None):
         report.c10d_inline_values = list(map(tuple, dict.fromkeys(values)))
         values.clear()
+    if reach := item.stash.get(REACH, None):
+        report.c10d_reach, item.stash[REACH] = reach, []
     if verdict or HAS_USED_RANKS in item.stash:
         report.c10d_is_ranked = True
     if verdict:

@@ -65,7 +65,9 @@ class Supervisor:
     def _carry_out(self, action: events.Action) -> None:
         if isinstance(action, events.SendJobs):
             assert self._jobs is not None
-            self._jobs.send(self.pool, action.seconds)
+            for number, rank in enumerate(self.pool.ranks):
+                rank.send(self._jobs.of(number, action.seconds))
+                self.pool.last_tests[number] = self._jobs.body.test[1]
         elif isinstance(action, events.Note):
             self._pools.notes.append(f"{self.pool.last_tests[0]}: {action.text}")
         elif isinstance(action, events.Kill):
@@ -172,6 +174,11 @@ class Supervisor:
         # Often only one rank imports a thing.
         for imports in filter(None, (report.imported for report in result.reports)):
             self.pool.launcher.preload(imports)
+            self._pools.notes += (
+                f"a rank set {name} too late for a part of torch that its template had imported "
+                "ahead, and that reads it as it loads. Give it with env= instead"
+                for name in sorted(imports.too_late)
+            )
         if result.phase == "join":
             self._pools.reap()
             if plan.exits != "crash" or plan.isolation != "process":

@@ -8,7 +8,7 @@ from .pairing import Pairing, Transfer
 
 _LAST_CALLS = 5
 _MOST_OPEN = 20_000
-_MUST_AGREE = ("op", "root", "dtype", "size", "reduce_op")
+_MUST_AGREE = ("op", "root", "dtype", "size", "reduce_op", "module")
 
 _Meeting = tuple[dict[int, TracedCall], dict[object, TracedCall]]
 """The calls that should match, by rank, and one of each kind among them."""
@@ -29,10 +29,13 @@ class CallLog:
         self.any_source_groups: set[GroupKey] = set()
         self.group_states: dict[int, dict[GroupKey, GroupState]] = {}
         """By rank, its groups as they were when it last ended a phase."""
+        self.unchecked: dict[trace.Unchecked, None] = {}
         self._knows_all_transfers = True
+        self._left_out: dict[GroupKey | None, list[range]] = {}
+        """The positions of the collectives for which there was no room."""
         self._forward_lines = [frozenset[Line]()] * size
-        self._collectives = collections.OrderedDict[object, _Meeting]()
-        self._makings = collections.OrderedDict[object, _Meeting]()
+        self._collectives: dict[object, _Meeting] = {}
+        self._makings: dict[object, _Meeting] = {}
         self._unclear_groups: set[GroupKey] = set()
         """On these, the backend may have paired transfers otherwise."""
         self._unsettled: dict[int, TracedCall] = {}
@@ -42,6 +45,8 @@ class CallLog:
 
     def add(self, rank: int, record: trace.Record) -> None:
         """A rank's latest call is held back, since the next record may say that it was refused."""
+        if isinstance(record, trace.Unchecked):
+            self.unchecked[record] = None
         if not isinstance(record, (TracedCall, trace.Refusal, trace.GroupStates)):
             return
         held = self._unsettled.pop(rank, None)
@@ -89,8 +94,9 @@ class CallLog:
         states = (state for own in self.group_states.values() for state in own.values())
         return any(state.gave_up and not state.destroyed for state in states)
 
-    def lose_track(self) -> None:
+    def lose_track(self, unchecked: str) -> None:
         """Some records were missed. Collectives carry their positions; transfers do not."""
+        self.unchecked[trace.Unchecked(unchecked)] = None
         self._knows_all_transfers, self.transfers = False, Pairing()
 
     def issuers(self, group: GroupKey | None, position: int | None) -> dict[int, TracedCall]:
@@ -109,8 +115,16 @@ class CallLog:
             size = len(parent[0] or self.last_calls)
             kind: object = members if len(members) > 1 else ()
             self._meet(self._makings, (parent, name), rank, call, kind, size)
-        elif call.position is not None:
-            kind = (call.hidden, call.op, call.root, call.dtype, call.size, call.reduce_op)
+        elif call.position is not None and self._has_room_for(call.group, call.position):
+            kind = (
+                call.hidden,
+                call.op,
+                call.root,
+                call.dtype,
+                call.size,
+                call.reduce_op,
+                call.module,
+            )
             # Each rank's split sizes have to be compared with every other's.
             kind = (kind, rank) if call.exchange else kind
             key = (call.group, call.position)
@@ -120,7 +134,7 @@ class CallLog:
 
     def _meet(
         self,
-        meetings: collections.OrderedDict[object, _Meeting],
+        meetings: dict[object, _Meeting],
         key: object,
         rank: int,
         call: TracedCall,
@@ -137,13 +151,27 @@ class CallLog:
             kinds[kind] = call
         if len(calls) == size:
             del meetings[key]
-        elif len(meetings) > _MOST_OPEN:
-            meetings.popitem(last=False)
+
+    def _has_room_for(self, group: GroupKey | None, position: int) -> bool:
+        """The oldest are kept, since the first calls that differ explain the later ones."""
+        if (group, position) in self._collectives:
+            return True
+        spans = self._left_out.get(group, [])
+        if any(position in span for span in spans):
+            return False
+        if len(self._collectives) < _MOST_OPEN:
+            return True
+        start = spans.pop().start if spans and spans[-1].stop == position else position
+        self._left_out[group] = [*spans, range(start, position + 1)]
+        what = f"the collectives that a rank made while it was {_MOST_OPEN:,} ahead of a peer"
+        self.unchecked[trace.Unchecked(what)] = None
+        return False
 
     def _enter_transfer(self, new: Transfer, group: GroupKey) -> None:
         call = new.call
         if call.peer is None or self.transfers.open_count > _MOST_OPEN:
-            self.lose_track()
+            cause = "one had no known peer" if call.peer is None else f"{_MOST_OPEN:,} were open"
+            self.lose_track(f"sends and receives, once {cause}")
             return
         if call.peer == ANY_SOURCE:
             self.any_source_groups.add(group)

@@ -3,7 +3,7 @@ from typing import Literal, Protocol
 
 from ..protocol.reports import Departure, Failure
 from ..protocol.rules import Rule
-from ..protocol.trace import Batch, Status
+from ..protocol.trace import Batch, Status, Unchecked
 from . import blocked_peers, deadlock, unmatched
 from .call_log import CallLog
 from .findings import Deadlock, Finding, Mismatch, Violations
@@ -140,6 +140,9 @@ class Watch:
             found += self._replay.run()
         return Violations(found) if found else None
 
+    def unchecked(self) -> list[Unchecked]:
+        return [*self.log.unchecked, *self._replay.unchecked()]
+
     def statuses(self) -> list[Status]:
         statuses = [trace.status() for trace in self._traces]
         for rank, how in self.departed.items():
@@ -153,7 +156,9 @@ class Watch:
             batches = [trace.read() for trace in self._traces]
             for rank, batch in enumerate(batches):
                 if batch.lost:
-                    self.log.lose_track()
+                    self.log.lose_track(
+                        "calls made faster than they could be read, and later sends and receives"
+                    )
                 for record in batch.records:
                     self._replay.add(rank, record)
                     if self.is_following:

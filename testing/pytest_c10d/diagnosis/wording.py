@@ -150,6 +150,15 @@ def _disagreement(found: Mismatch) -> str:
     of = "" if found.aspect == "op" else f" of {first.title}"
     of += f" for {remedies.NAMES[first.purpose]}" if first.purpose else ""
     where = f"mismatch in the {what}{of} {at}"
+    if found.aspect == "module":
+        verb = "gathers" if "gather" in first.op else "reduces the gradients of"
+        modules = alike((rank, call.module) for rank, call in sorted(found.calls.items()))
+        told = (
+            f"rank {who[0]} {verb} {repr(name) if name else 'the root'}"
+            for name, who in modules.items()
+            if name is not None
+        )
+        return f"{where}: {', '.join(told)}; every rank must run the same modules in the same order"
     if found.aspect == "exchange":
         return next(
             f"{where}: rank {a} sends {sizes[0]} elements to rank {b}, which expects {sizes[1]}"

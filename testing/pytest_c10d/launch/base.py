@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, TypeVar
 
-from ..protocol.orders import Order
+from ..protocol.orders import Order, Seat
 from ..protocol.reports import Imports, Message
 from .files import RankFiles
 
@@ -64,21 +64,20 @@ def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], A
 class Launcher:
     """A way to start ranks. It keeps spares, which it has started before any test needs them."""
 
-    def __init__(self, start_one: Callable[[], Any]) -> None:
+    def __init__(self, start_one: Callable[[Seat], Any]) -> None:
         self._start_one = start_one
-        self._spares: list[Any] = []
+        self._spares: list[tuple[Seat, Any]] = []
 
-    def start(self, count: int) -> list[RankProcess]:
-        """Begin to start processes, without waiting for them."""
-        if not all(spare.is_alive() for spare in self._spares):
+    def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
+        """Begin to start a process for each seat, without waiting for them."""
+        if not all(spare.is_alive() for _, spare in self._spares):
             self._drop_spares()
-        self._fill(count)
-        ranks, self._spares = self._spares[:count], self._spares[count:]
-        return ranks
+        return [self._take(seat) for seat in seats]
 
-    def stand_by(self, count: int) -> None:
-        """Begin to start spares, for a later `start` of so many."""
-        self._fill(min(count, _MOST_SPARES))
+    def stand_by(self, seats: Sequence[Seat]) -> None:
+        """Begin to start spares, for a later `start`."""
+        self._spares += [(seat, self._take(seat)) for seat in seats[:_MOST_SPARES]]
+        self._drop_spares(keep=2 * _MOST_SPARES)
 
     def preload(self, imports: Imports) -> None:
         """Takes the modules that a rank had to import, so that later ranks can start with them."""
@@ -86,14 +85,15 @@ class Launcher:
     def close(self) -> None:
         self._drop_spares()
 
-    def _fill(self, count: int) -> None:
-        while len(self._spares) < count:
-            self._spares.append(self._start_one())
+    def _take(self, seat: Seat) -> Any:
+        fitting = (n for n, (its_seat, _) in enumerate(self._spares) if its_seat == seat)
+        found = next(fitting, None)
+        return self._start_one(seat) if found is None else self._spares.pop(found)[1]
 
-    def _drop_spares(self) -> None:
-        while self._spares:
-            self._spares[-1].close()
-            self._spares.pop().files.discard()
+    def _drop_spares(self, keep: int = 0) -> None:
+        while len(self._spares) > keep:
+            self._spares[0][1].close()
+            self._spares.pop(0)[1].files.discard()
 
 
 class Channel:

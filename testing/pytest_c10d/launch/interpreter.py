@@ -5,7 +5,7 @@ import sys
 from typing import Literal
 
 from .._compat import python_api
-from ..protocol.orders import Startup
+from ..protocol.orders import Seat, Startup
 from ..protocol.reports import Exited
 from .base import Channel
 from .files import RankFiles
@@ -23,7 +23,12 @@ _BOOT = "from pytest_c10d.rank.startup.boot import main; main()"
 class Interpreter:
     """A new interpreter that repeats the pytest run, and that cannot outlive the controller."""
 
-    def __init__(self, workspace: Workspace, role: Role, startup: Startup) -> None:
+    def __init__(self, workspace: Workspace, role: Role, startup: Startup, seat: Seat) -> None:
+        seed, own = workspace.load_seed(seat.number), (*startup.env, *seat.env)
+        env = {
+            name: text for name, text in {**workspace.env, **dict(own)}.items() if text is not None
+        }
+        env["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED") or str(seed)
         self.files = RankFiles(workspace.new_path(role))
         ours, theirs = multiprocessing.Pipe()
         self.channel = Channel(ours)  # type: ignore[arg-type, unused-ignore]
@@ -39,13 +44,14 @@ class Interpreter:
                 [*python, "-c", _BOOT, role, str(handle)],
                 handle,
                 cwd=workspace.cwd,
-                env={**workspace.env, **dict(startup.env)},
+                env=env,
                 stdout=stdout,
                 stderr=stderr,
             )
-        run = workspace.invocation
-        if startup.session:
-            run = run._replace(plugins=(), xdist_input=None, **startup.session._asdict())
+        run = workspace.invocation._replace(load_seed=seed)
+        if session := startup.session:
+            session = session._replace(environment=(*session.environment, *own))
+            run = run._replace(plugins=(), xdist_input=None, **session._asdict())
         self.channel.send((run, self.files.stem))
 
     def exited(self) -> Exited | None:

@@ -1,16 +1,20 @@
 """Chooses the launcher for ranks on this machine."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..marks.options import Settings
-from ..protocol.orders import BareSession, Startup
+from ..protocol.orders import BareSession, Seat, Startup
+from ..protocol.template import ALL_VARIABLES
 from .base import Launcher
 from .fork import ForkLauncher
 from .spawn import SpawnLauncher
 from .workspace import Workspace
 
-_MOST_LAUNCHERS = 3
+Variables = Mapping[str, str | None]
+
+_MOST_IDLE = 2
+"""Of the launchers that have variables of their own."""
 _FINISH_SECONDS = 60
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_", "LD_", "DYLD_", "PYTHON")
 _READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_DEBUG", "TORCH_DIST_INIT_")
@@ -23,6 +27,8 @@ class LocalLaunchers:
         self._insists_on_fork = settings.start == "fork"
         self._make_workspace = make_workspace
         self._launchers: dict[Startup, ForkLauncher | SpawnLauncher] = {}
+        self._read_at_load: dict[BareSession | None, dict[str, str]] = {}
+        """By the kind of session: the variables that collecting it reads, and where."""
         self.start = settings.initial_start[0]
         self.notes: list[str] = []
         self.problems: list[str] = []
@@ -31,27 +37,72 @@ class LocalLaunchers:
     def workspace(self) -> Workspace:
         return self._make_workspace()
 
-    def launcher(self, startup: Startup, in_use: Collection[Startup]) -> Launcher:
-        launcher = self.warm_up(startup, in_use)
-        if isinstance(launcher, ForkLauncher) and (hazard := launcher.hazard()):
-            if self._insists_on_fork:
-                self.notes.append(f"ranks were forked as asked, which may hang them: {hazard}")
-                return launcher
-            self.notes.append(f"ranks were started by spawn, since fork is unsafe: {hazard}")
-            self.start = "spawn"
-            self._end(startup, _FINISH_SECONDS)
-            return self.warm_up(startup, in_use)
-        return launcher
+    def startup_for(
+        self, variables: Variables, launched: Collection[str], session: BareSession | None
+    ) -> Startup:
+        """What is read as modules load must be set before the interpreter starts.
 
-    def startup_for(self, variables: Mapping[str, str], session: BareSession | None) -> Startup:
-        """Some variables must be set before the interpreter starts, and not after a fork."""
-        early = (name for name in sorted(variables) if name.startswith(_READ_AT_IMPORT))
+        `variables` are the same for all ranks, and `launched` are the names of torchrun's. Only a
+        template can tell what is read, so ask again once the one for this answer is ready.
+        """
+        if self.start == "spawn":
+            return Startup(session=session, spawns=True)
+        reads = self._read_at_load.get(session, {})
+        if name := next(
+            (name for name in (*launched, ALL_VARIABLES) if launched and name in reads), None
+        ):
+            what = "the whole environment" if name == ALL_VARIABLES else name
+            self.notes.append(
+                f"ranks with torchrun's variables were spawned, which is slow, because "
+                f"{reads[name]} reads {what} as it loads. To fork them, import it inside the test"
+            )
+            return Startup(session=session, spawns=True)
+        present = (
+            {**self.workspace.env, **dict(session.environment if session else ())}
+            if variables
+            else {}
+        )
         needed = tuple(
-            (name, variables[name]) for name in early if not name.startswith(_READ_LATER)
+            (name, variables[name])
+            for name in sorted(variables)
+            if variables[name] != present.get(name) and _is_read_early(name, reads)
         )
         launcher = self._launchers.get(Startup(needed, session))
-        is_read = isinstance(launcher, ForkLauncher) and launcher.variables_read & variables.keys()
-        return Startup(needed, session, preloads_packages=not is_read)
+        read_ahead = launcher.variables_read if isinstance(launcher, ForkLauncher) else frozenset()
+        return Startup(needed, session, read_ahead.isdisjoint(variables.keys() - dict(needed)))
+
+    def launcher(
+        self, startup: Startup, seats: Sequence[Seat], in_use: Collection[Startup]
+    ) -> Launcher:
+        """Waits until it can start these ranks."""
+        launcher = self.warm_up(startup, seats, in_use)
+        if not isinstance(launcher, ForkLauncher):
+            return launcher
+        ready = launcher.wait_until_ready(seats)
+        self._read_at_load.setdefault(startup.session, {}).update(ready.read_at_load)
+        if ready.hazard and self._insists_on_fork:
+            self.notes.append(f"ranks were forked as asked, which may hang them: {ready.hazard}")
+        elif ready.hazard:
+            self.notes.append(f"ranks were started by spawn, since fork is unsafe: {ready.hazard}")
+            self.start = "spawn"
+            self._end(startup, _FINISH_SECONDS)
+            return self.warm_up(startup, seats, in_use)
+        return launcher
+
+    def warm_up(
+        self, startup: Startup, seats: Sequence[Seat], in_use: Collection[Startup] = ()
+    ) -> Launcher:
+        if self.start == "spawn":
+            startup = Startup(session=startup.session, spawns=True)
+        if startup not in self._launchers:
+            idle = [key for key in self._launchers if key.env and key not in in_use]
+            if len(idle) >= _MOST_IDLE:
+                self._end(idle[0], _FINISH_SECONDS)
+            kind = SpawnLauncher if startup.spawns else ForkLauncher
+            self._launchers[startup] = kind(self.workspace, startup)
+        if isinstance(launcher := self._launchers[startup], ForkLauncher):
+            launcher.warm_up(seats)
+        return launcher
 
     def finish(self, seconds: float) -> None:
         """Give each template or spare so long to end its session, or with 0 end it at once."""
@@ -65,14 +116,10 @@ class LocalLaunchers:
         launcher.close()
         del self._launchers[startup]
 
-    def warm_up(self, startup: Startup, in_use: Collection[Startup]) -> Launcher:
-        if startup not in self._launchers:
-            idle = [key for key in self._launchers if key not in (Startup(), *in_use)]
-            if idle and len(self._launchers) >= _MOST_LAUNCHERS:
-                self._end(idle[0], _FINISH_SECONDS)
-            self._launchers[startup] = (
-                ForkLauncher(self.workspace, startup, self.notes)
-                if self.start == "fork"
-                else SpawnLauncher(self.workspace, startup)
-            )
-        return self._launchers[startup]
+
+def _is_read_early(name: str, reads: Collection[str]) -> bool:
+    by_a_library = name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
+    # Those of xdist are set anew in each template.
+    return by_a_library or (
+        not name.startswith("PYTEST_") and (name in reads or ALL_VARIABLES in reads)
+    )

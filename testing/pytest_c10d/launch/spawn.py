@@ -12,14 +12,15 @@ class SpawnLauncher(Launcher):
     """Each rank is a new interpreter."""
 
     def __init__(self, workspace: Workspace, startup: Startup) -> None:
-        super().__init__(lambda: SpawnedRank(workspace, "rank", startup))
+        super().__init__(lambda seat: SpawnedRank(workspace, "rank", startup, seat))
 
     def finish(self, seconds: float) -> str | None:
         """Have the spares end their pytest sessions, so that a hook's start gets its finish."""
-        for spare in self._spares:
+        spares = [spare for _, spare in self._spares]
+        for spare in spares:
             spare.send(Leave(seconds, exit=True, destroy=False, is_failed=False))
-        wait_until(lambda: not any(spare.is_alive() for spare in self._spares), seconds)
-        for spare in self._spares:
+        wait_until(lambda: not any(spare.is_alive() for spare in spares), seconds)
+        for spare in spares:
             if (exited := spare.exited()) not in (None, Exited(0)):
                 return f"a spare rank {exited.describe()}. Its output:\n{spare.output()}"
         return None

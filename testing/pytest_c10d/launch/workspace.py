@@ -6,6 +6,7 @@ import os
 import secrets
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,10 +47,16 @@ class Workspace:
     env: Mapping[str, str]
     folder: Path
     start_timeout: float
+    position: int = 0
+    """Under torchrun, the rank of the launched process."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def new_path(self, prefix: str) -> Path:
         return self.folder / f"{prefix}-{next(self._numbers)}"
+
+    def load_seed(self, seat: int) -> int:
+        """Never 0, which as a hash seed turns Python's randomization off."""
+        return zlib.crc32(f"{self.invocation.seed} {self.position} {seat}".encode()) or 1
 
     def make_folders(self) -> None:
         with self.naming_the_folder():
@@ -130,9 +137,6 @@ class WorkspaceMaker:
         elif loopback:
             env |= dict.fromkeys(_INTERFACE_VARIABLES, loopback)
         env |= self._env
-        if not env.get("PYTHONHASHSEED"):
-            # So that every rank orders a set alike, and a failure can be repeated.
-            env["PYTHONHASHSEED"] = "0"
         env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
 

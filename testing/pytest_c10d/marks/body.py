@@ -35,11 +35,17 @@ class Body(Protocol):
     """What the controller pickles for each rank, so that the rank knows what to run."""
 
     exits: ClassVar[Exits] = "crash"
-    """Any other value is for a body that is its process's whole life, as a script is."""
+    """What it means if its process exits during the call."""
     scope: ClassVar[Literal["test", "call", "part of the call"]] = "call"
     """What it is of its test. A test may ask for several parts, and catch their failures."""
+    is_a_program: ClassVar[bool] = False
+    """Its process ends as Python ends a program, and nobody destroys its groups for it."""
     session: BareSession | None = None
-    """Set for an adopted test, whose ranks know as little of the run as torch's processes do."""
+    """Set for a script or an adopted test, whose ranks know nothing of the run's tests."""
+    unset: tuple[str, ...] = ()
+    """The variables that its ranks must not have."""
+    is_from_a_fork_server: bool = False
+    """Its real processes would be forks of one, and so share a hash seed."""
 
     test: TestKey
     """The collected test that it belongs to."""
@@ -58,11 +64,15 @@ class MarkedTest(Body):
 
     scope = "test"
     test: TestKey
-    fingerprint: fingerprints.Fingerprint | None
+    wanted: fingerprints.Wanted | None
     shared_values: dict[str, bytes]
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
-        item = fingerprints.match(collected.find(self.test), self.fingerprint)
+        family = fingerprints.family_of(self.wanted, collected.session.config)
+        named = collected.items.get(self.test) or (
+            family[0] if family else collected.find(self.test)
+        )
+        item = fingerprints.match(named, family, self.wanted)
         if self.shared_values:
             shared.receive(item, self.shared_values)
         return item, marker.case_of(item)

@@ -1,36 +1,43 @@
-"""Lets a rank find the test that the controller means, when ids alone do not tell.
+"""Gives a rank the test that the controller means, with the controller's parameters.
 
-Each process orders a set in its own way, so one id may stand for other parameters in each.
+Each process collects for itself. It orders a set in its own way and draws its own random numbers,
+so one id may stand for other parameters in each.
 """
 
-import collections
-import hashlib
-import re
-from collections.abc import Generator, Iterable
+import contextlib
+import pickle
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import pytest
 
 from ..errors import Misuse
+from ..protocol import values
 from . import marker
 
 
 class Fingerprint(NamedTuple):
-    """What a test is besides its id, as digests that other processes can compare."""
+    """What a test is besides its id, in a form that other processes can compare."""
 
     marks: str
     """Its backend, its size and the marks on its parameters."""
-    values: str = ""
-    """Its parameters. Together with the marks, they identify it among its function's tests."""
-    family: str = ""
-    """All of the function's tests, in any order."""
+    digests: dict[str, str]
+    """Of its parameters, by name."""
+    function: tuple[str, ...] = ()
 
 
+class Wanted(NamedTuple):
+    """The controller's test, and those of its parameters that can be pickled."""
+
+    fingerprint: Fingerprint
+    pickled: dict[str, bytes]
+
+
+OWN_PARAMETERS = pytest.StashKey[tuple[tuple[str, str], ...]]()
+"""On a rank's item: the names and digests of those that it could not get from the controller."""
 _FINGERPRINT = pytest.StashKey[Fingerprint]()
-_FAMILY = pytest.StashKey[dict[str, pytest.Item]]()
-_DEPTH = 4
-_MOST_PARTS = 50
-_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+_FAMILIES = pytest.StashKey[dict[tuple[str, ...], list[pytest.Function]]]()
+_RECEIVED = pytest.StashKey[dict[bytes, object]]()
 
 
 class Fingerprinter:
@@ -40,44 +47,75 @@ class Fingerprinter:
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
         made = yield
         several = made if isinstance(made, list) else ()
-        _take([item for item in several if hasattr(item, "callspec") and marker.is_ranked(item)])
+        if family := [one for one in several if hasattr(one, "callspec") and marker.is_ranked(one)]:
+            _take(family)
         return made
 
 
-def of(item: pytest.Item) -> Fingerprint | None:
+def wanted_for(item: pytest.Function) -> Wanted | None:
+    if (fingerprint := _of(item)) is None:
+        return None
+    pickled = {}
+    for name in fingerprint.digests:
+        with contextlib.suppress(Misuse):
+            pickled[name] = values.dumps(item.callspec.params[name], name, "sent")
+    return Wanted(fingerprint, pickled)
+
+
+def family_of(wanted: Wanted | None, config: pytest.Config) -> Sequence[pytest.Function]:
+    """All the tests that this process has made of the same function."""
+    return config.stash.get(_FAMILIES, {}).get(wanted.fingerprint.function, ()) if wanted else ()
+
+
+def match(named: pytest.Item, family: Sequence[pytest.Item], wanted: Wanted | None) -> pytest.Item:
+    """The test that is most like the controller's, with the parameters that differ replaced."""
+    if wanted is None or _of(named) == wanted.fingerprint:
+        return named
+    marks, digests, _ = wanted.fingerprint
+    alike = {one: own for one in (named, *family) if (own := _of(one)) and own.marks == marks}
+    if not alike:
+        own = _of(named)
+        raise Misuse(
+            f"this id has {own.marks if own else 'no parameters'} in the ranks, but "
+            f"{marks} in pytest's process. Every process must collect the same tests: "
+            "let no mark depend on time, chance or the process."
+        )
+    item: Any = min(alike, key=lambda one: len(digests.items() - alike[one].digests.items()))
+    own_digests, kept = alike[item].digests, []
+    for name, _ in sorted(digests.items() - own_digests.items()):
+        try:
+            item.callspec.params[name] = _unpickle(wanted.pickled[name], item.config)
+            own_digests[name] = digests[name]
+        except Exception:
+            kept.append((name, own_digests.get(name, "")))
+    item.stash[OWN_PARAMETERS] = tuple(kept)
+    return item  # type: ignore[no-any-return]
+
+
+def _unpickle(data: bytes, config: pytest.Config) -> object:
+    """Only once, since pytest keeps a wider fixture while its parameter is the same object."""
+    received = config.stash.setdefault(_RECEIVED, {})
+    if data not in received:
+        received[data] = pickle.loads(data)
+    return received[data]
+
+
+def _of(item: pytest.Item) -> Fingerprint | None:
     if _FINGERPRINT not in item.stash and marker.is_testcase(item):
-        return Fingerprint(marker.case_of(item).label)
+        return Fingerprint(marker.case_of(item).label, {})
     return item.stash.get(_FINGERPRINT, None)
 
 
-def match(item: pytest.Item, wanted: Fingerprint | None) -> pytest.Item:
-    """Among the tests of this item's function, the one that has the controller's fingerprint."""
-    own = of(item)
-    if wanted is None or own == wanted:
-        return item
-    if own and own.values and own.family == wanted.family:
-        return item.stash[_FAMILY][wanted.values]
-    # Values may be drawn at random. That is no harm while the same is expected of them.
-    if own is None or own.marks != wanted.marks:
-        raise Misuse(
-            f"this id has {own.marks if own else 'no parameters'} in the ranks, but "
-            f"{wanted.marks} in pytest's process. Every process must collect the same tests: "
-            "sort parameters that come from a set, and draw none from time, chance or the process."
-        )
-    return item
+def _take(family: list[pytest.Function]) -> None:
+    from .digests import Digests
 
-
-def _take(items: list[pytest.Function]) -> None:
-    seen: collections.Counter[str] = collections.Counter()
-    family: dict[str, pytest.Item] = {}
-    for item in items:
-        digest = _digest([_marks(item), _describe(item.callspec.params, _DEPTH)])
-        seen[digest] += 1
-        family[f"{digest}-{seen[digest]}"] = item
-    whole = _digest(sorted(family))
-    for values, item in zip(family, items, strict=True):
-        item.stash[_FINGERPRINT] = Fingerprint(_marks(item), values, whole)
-        item.stash[_FAMILY] = family
+    first, digest = family[0], Digests().of
+    function = (first.path.name, first.nodeid.removesuffix(first.name), first.originalname)
+    first.config.stash.setdefault(_FAMILIES, {})[function] = family
+    for item in family:
+        given = item.callspec.params.items()
+        digests = {name: digest(value) for name, value in given if name != marker.CASE_PARAMETER}
+        item.stash[_FINGERPRINT] = Fingerprint(_marks(item), digests, function)
 
 
 def _marks(item: pytest.Function) -> str:
@@ -88,38 +126,3 @@ def _marks(item: pytest.Function) -> str:
         if mark.name not in ("skipif", "xfail") or not conditions or any(conditions):
             names.append(mark.name)
     return names[0] + (f" and the marks {', '.join(names[1:])}" if names[1:] else " and no marks")
-
-
-def _digest(texts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(texts).encode(errors="replace")).hexdigest()[:16]
-
-
-def _describe(value: object, depth: int) -> str:
-    """A text that is the same for equal values in any process, as far as it can tell."""
-    try:
-        return _spell(value, depth)
-    except Exception:
-        # Such as a proxy that is not bound yet. Only its marks then tell it from its siblings.
-        return type(value).__name__
-
-
-def _spell(value: object, depth: int) -> str:
-    kind = type(value)
-    if isinstance(value, (str, bytes)):
-        return repr(value[:1000])
-    if isinstance(value, (int, float)):
-        return hex(value) if isinstance(value, int) else value.hex()
-    if depth == 0 or isinstance(value, marker.Case):
-        return kind.__name__
-    if isinstance(value, (set, frozenset, dict)):
-        if len(value) > _MOST_PARTS:
-            return str(len(value))
-        parts = value.items() if isinstance(value, dict) else zip(value)
-        return str(sorted([_describe(one, depth - 1) for one in part] for part in parts))
-    if isinstance(value, (list, tuple)):
-        return str([_describe(part, depth - 1) for part in value[:_MOST_PARTS]])
-    if isinstance(name := getattr(value, "__qualname__", None), str):
-        return name
-    if hasattr(value, "__dict__"):
-        return kind.__name__ + _describe(dict(vars(value)), depth)
-    return _ADDRESS.sub("", repr(value))

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from .rules import Rule
 
-Environment = tuple[tuple[str, str], ...]
+Environment = tuple[tuple[str, str | None], ...]
+"""Changes to the variables. None removes one."""
 Isolation = Literal["process", "group", "none"]
 Exits = Literal["crash", "zero passes", "left to the test"]
 """What it means if a rank's process exits during the test's call."""
@@ -36,9 +37,10 @@ class Invocation(NamedTuple):
     """Ranks look like a worker of xdist, so that a hook which is guarded for xdist acts once."""
     shared_root: Path
     """Where this host's ranks keep what they share."""
-    under_torchrun: bool = False
     environment: Environment | None = None
     """Set for a `BareSession`."""
+    load_seed: int = 0
+    """This interpreter's own, for its hashes and for what modules draw as they load."""
 
     @property
     def xdist_variables(self) -> dict[str, str]:
@@ -62,6 +64,17 @@ class Startup(NamedTuple):
     session: BareSession | None = None
     preloads_packages: bool = True
     """False if a package that the template would preload reads one of the test's variables."""
+    spawns: bool = False
+    """Each rank is a new interpreter, and there is no template."""
+
+
+class Seat(NamedTuple):
+    """What sets one rank's process apart from the others of its test."""
+
+    number: int = 0
+    """Picks its seeds."""
+    env: Environment = ()
+    """All of the test's variables. Only a spawned rank has them from its start."""
 
 
 class Debugging(NamedTuple):
@@ -80,6 +93,7 @@ class Job(NamedTuple):
     """A `marks.body.Body`, which gives the rank its test."""
     size: int
     seed: int
+    """Of this launch. A rank adds its number."""
     timeout: float
     trace: bool
     rules: frozenset[Rule]
@@ -89,7 +103,7 @@ class Job(NamedTuple):
     """For making the group."""
     world_name: str = ""
     """Names the test's store and its shared folder."""
-    env: dict[str, str] | None = None
+    env: Environment = ()
     device: int | None = None
     store_address: tuple[str, int] | None = None
     """Of a TCP store to meet in, where a file will not do."""

@@ -74,6 +74,8 @@ class Imports(NamedTuple):
     modules: tuple[str, ...] = ()
     variables: frozenset[str] = frozenset()
     """The variables whose values in the rank differed from the template's."""
+    too_late: frozenset[str] = frozenset()
+    """Those that it set before importing a part of torch which had read them in the template."""
 
 
 class StateChange(NamedTuple):
@@ -107,6 +109,10 @@ class Report:
     gathered: tuple[StateChange, ...] = ()
     imported: Imports | None = None
     returned: bytes | None = None
+    own_parameters: tuple[tuple[str, str], ...] = ()
+    """The names and digests of those which differ from the controller's, and could not be sent."""
+    notes: tuple[str, ...] = ()
+    """What the rank knows that may explain a failure."""
     departure: Departure | None = None
     """It is about to leave, and this is its last report."""
     group_intact: bool = False

@@ -1,7 +1,11 @@
 """What the controller and a template tell each other."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+ALL_VARIABLES = "*"
+"""Stands for the names that a loop over the whole environment has read."""
 
 
 class TemplateReady(NamedTuple):
@@ -13,6 +17,8 @@ class TemplateReady(NamedTuple):
     """A package that it did not import, since that would have spoilt it. It stopped there."""
     variables: frozenset[str] = frozenset()
     """Those that installed packages have read as it imported them."""
+    read_at_load: Mapping[str, str] = {}
+    """The variables that were read as it collected, each with the place of its first read."""
 
 
 class Fork(NamedTuple):

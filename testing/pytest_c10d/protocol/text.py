@@ -45,3 +45,14 @@ def cut(text: str, longest: int = LONGEST_TEXT) -> str:
         return text
     head = longest // 3
     return f"{text[:head]} ... {len(text) - longest:,} characters cut ... {text[head - longest :]}"
+
+
+def by_reason(tests: Iterable[tuple[str, str]]) -> list[str]:
+    """From tests and their reasons, one line for each reason. The commonest comes first."""
+    grouped: dict[str, list[str]] = {}
+    for test, why in dict.fromkeys(tests):
+        grouped.setdefault(why, []).append(test)
+    return [
+        f"{some[0] if len(some) == 1 else f'{len(some)} tests, such as {some[0]}'}: {why}"
+        for why, some in sorted(grouped.items(), key=lambda pair: -len(pair[1]))
+    ]

@@ -73,6 +73,8 @@ class TracedCall(NamedTuple):
     is_batched: bool = False
     strides: tuple[int, ...] = ()
     """Of the tensor that it hands over or fills, if the rules apply and that is not contiguous."""
+    module: str | None = None
+    """The name of the module that FSDP has made it for. It is empty for the root."""
 
     @property
     def title(self) -> str:
@@ -115,6 +117,14 @@ class GroupStates(NamedTuple):
     """A rank's account of its groups at the end of a phase."""
 
     groups: dict[GroupKey, GroupState]
+
+
+class Unchecked(NamedTuple):
+    """Something that the checks could not look at, in words."""
+
+    what: str
+    by_the_rules: bool = False
+    """Only NCCL's rules have left it out."""
 
 
 class Site(NamedTuple):
@@ -179,7 +189,7 @@ class Status(NamedTuple):
     cpu: float = 0.0
 
 
-Record = TracedCall | Waited | Refusal | GroupStates | Violation
+Record = TracedCall | Waited | Refusal | GroupStates | Violation | Unchecked
 
 
 class Batch(NamedTuple):

@@ -5,13 +5,21 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Collection
 from typing import Any
 
 from ..errors import Misuse
 
 
-def dumps(value: object, what: str, done: str, *, on_cpu: bool = False) -> bytes:
-    """If it cannot be pickled, the error says that `what` could not be `done`, and why."""
+def dumps(
+    value: object, what: str, done: str, *, on_cpu: bool = False, copied: Collection[Any] = ()
+) -> bytes:
+    """If it cannot be pickled, the error says that `what` could not be `done`, and why.
+
+    The functions and classes of the modules in `copied` are sent whole, and not by their names.
+    """
+    if type(value) in (int, float, str, bool):
+        return pickle.dumps(value)
     # Late, so that a run which sends no value does not pay for it.
     import cloudpickle
 
@@ -29,13 +37,20 @@ def dumps(value: object, what: str, done: str, *, on_cpu: bool = False) -> bytes
                 return super().reducer_override(part)
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
+    # A module that is not loaded under its name is sent whole anyway.
+    modules = [one for one in copied if one and sys.modules.get(one.__name__) is one]
     try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
         Pickler(file).dump(value)
     except Exception as error:
         raise Misuse(
             f"{what}, of type {_name(type(value))}, could not be {done}, since it cannot be "
             f"pickled: {type(error).__name__}: {error}"
         ) from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
 
 

@@ -1,15 +1,21 @@
 """What plain pytest and the interpreter do at the end, for a rank that may end without them."""
 
+import contextlib
 import gc
+import io
 import sys
 import threading
 import traceback
 import warnings
+from multiprocessing.connection import Connection
+from types import FunctionType
+from typing import Any, NoReturn
 
 import pytest
 
 from .._compat import pytest_api, python_api
 from ..unpatched import Real
+from . import inherited, preloaded
 
 _MOST_COLLECTIONS = 5
 
@@ -18,7 +24,7 @@ def settle(config: pytest.Config, seconds: float) -> None:
     """Wait for the tests' threads, and bring to light what finalizers raise."""
     __tracebackhide__ = True
     with pytest_api.recording_warnings(config):
-        join_threads(seconds)
+        _join_threads(seconds)
         # A finalizer can make more garbage.
         for _ in range(_MOST_COLLECTIONS):
             if not gc.collect():
@@ -36,7 +42,54 @@ def save_coverage() -> None:
             current.save()
 
 
-def join_threads(seconds: float) -> None:
+def wind_up_program() -> None:
+    """What Python does between a program's last line and the freeing of its objects."""
+    __tracebackhide__ = True
+    python_api.join_threads_for_good()
+    run_exit_handlers()
+
+
+def run_exit_handlers() -> None:
+    save_coverage()
+    try:
+        python_api.run_exit_handlers()
+    finally:
+        inherited.end_guard()
+
+
+def exit_python(status: int) -> NoReturn:
+    python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
+    _close(inherited.files)
+    python_api.exit_python(status)
+
+
+def finalize_what_is_left() -> None:
+    """Saves what the end of the interpreter would, in a small part of the time.
+
+    The template's objects are frozen, so the collector lists only the rank's own.
+    """
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")} - {Connection}
+    # The newest first, since that may write to an older one.
+    left = [one for one in reversed(objects) if type(one) in kinds]
+    for one in left:
+        if isinstance(finalizer := type(one).__del__, FunctionType):
+            with contextlib.suppress(Exception):
+                finalizer(one)
+    _close([*(one for one in left if issubclass(type(one), io.IOBase)), *inherited.files])
+
+
+def _close(files: list[Any]) -> None:
+    """One may write to another. Those like gzip's write their last bytes only as they close."""
+    files = list(filter(inherited.is_open_for_writing, files))
+    wrappers = [file for file in files if type(file).__module__ != "_io"]
+    for action, some in (("flush", files), ("close", wrappers), ("flush", files)):
+        for file in some:
+            with contextlib.suppress(Exception):
+                getattr(file, action)()
+
+
+def _join_threads(seconds: float) -> None:
     __tracebackhide__ = True
     limit = Real.monotonic() + seconds
     if _lasting():

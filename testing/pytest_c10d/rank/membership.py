@@ -1,7 +1,5 @@
 import functools
-import os
 import sys
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +10,7 @@ from ..backends.backend import Backend
 from ..marks.marker import Case
 from ..protocol.orders import Invocation, Job
 from ..protocol.reports import Departure
-from . import stores, warmup
+from . import generators, stores
 from . import world as worlds
 
 
@@ -33,7 +31,6 @@ class Membership:
         import torch.distributed as dist
 
         if job.env:
-            os.environ.update(job.env)
             dist.set_debug_level_from_env()
         self._agent = stores.AgentStore(job, self._shared_root) if job.agent_port else None
         if self._agent and not self._watches_rendezvous:
@@ -60,9 +57,10 @@ class Membership:
             self._world.init_group()
             self._group = dist.group.WORLD
         # By rank: equal random numbers would let a test of a broadcast pass without one.
-        warmup.seed(
-            zlib.crc32(f"{job.seed} {job.body.test[1]}".encode(errors="replace")) + job.rank
-        )
+        generators.seed(job.seed + job.rank)
+
+    def notes(self) -> tuple[str, ...]:
+        return self._agent.notes if self._agent else ()
 
     def group_is_intact(self) -> bool:
         dist = sys.modules["torch.distributed"]

@@ -9,6 +9,7 @@ import pytest
 
 from .._compat import pytest_api, torch_api
 from ..launch.files import RankFiles
+from ..marks import fingerprints
 from ..marks.body import CollectedTests
 from ..marks.marker import Case
 from ..marks.options import SETTINGS
@@ -17,7 +18,7 @@ from ..protocol.reports import Report
 from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Sender
 from ..unpatched import unpatched
-from . import ending, reporting, warmup
+from . import ending, reporting, variables, warmup
 from .debugger import Debugger
 from .interruption import Interrupter
 from .membership import Membership
@@ -59,6 +60,7 @@ class Runner:
             self._trace()
 
     def load(self, job: Job) -> pytest.Item:
+        variables.apply(job.env)
         item, self._case = job.body.load(self._collected)
         self.job, self.item = job, item
         self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
@@ -77,7 +79,9 @@ class Runner:
                     stack.enter_context(self.sampler.joining(job.rank, job.size, job.rules))
                 self._membership.join(job, self._case)
 
-        return self._attempt("join", join)
+        assert self.item is not None
+        own = self.item.stash.get(fingerprints.OWN_PARAMETERS, ())
+        return dataclasses.replace(self._attempt("join", join), own_parameters=own)
 
     def run_phase(self, order: RunPhase) -> Report:
         item, debugging = self.item, self.job.debugging
@@ -99,7 +103,17 @@ class Runner:
             self.imports.look()
         if self.sampler:
             self.sampler.end_phase()
-        return self.recorder.report(item, order.phase, call)
+        return self.with_notes(self.recorder.report(item, order.phase, call))
+
+    def with_notes(self, report: Report) -> Report:
+        is_about_joining = report.outcome == "stopped" or any(
+            one.source != "test" for one in report.failures
+        )
+        return (
+            dataclasses.replace(report, notes=self._membership.notes())
+            if is_about_joining
+            else report
+        )
 
     def complete(self, teardown: Report) -> Report:
         """Adds what is known only once pytest's protocol has ended, such as the warnings."""
@@ -119,7 +133,7 @@ class Runner:
                 if order.exit:
                     pytest_api.tear_down_for(self._session, None)
             finally:
-                if order.destroy:
+                if order.destroy and not self.job.body.is_a_program:
                     with unpatched():
                         self._membership.leave()
                         if not order.exit:

@@ -4,7 +4,7 @@ import os
 import sys
 from multiprocessing.connection import Connection
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -17,7 +17,7 @@ from ..protocol.orders import Invocation, Job, Leave, Phase, RunPhase
 from ..protocol.reports import Departure, Failure, Report
 from ..session_state.finish_hooks import FinishHook
 from ..unpatched import Real
-from . import ending
+from . import ending, generators
 from .channel import Inbox, Outbox
 from .debugger import Debugger, Line
 from .interruption import Interrupter
@@ -38,7 +38,7 @@ class Service:
     def __init__(
         self, collected: CollectedTests, run: Invocation, hooks: list[FinishHook], is_forked: bool
     ) -> None:
-        self._is_forked = is_forked
+        self._is_forked, self._was_stopped = is_forked, False
         self._runner = Runner(collected, Membership(run, self._depart), hooks)
         self._teardown = Report("teardown")
         self.may_exit_in_full = False
@@ -50,6 +50,7 @@ class Service:
         if hasattr(os, "register_at_fork"):
             # A child of the test must never report in this rank's name.
             os.register_at_fork(after_in_child=connection.close)
+            os.register_at_fork(after_in_child=generators.leave_to_the_os)
         stack_file = files.open("stack")
         faulthandler.enable(stack_file)
         self._outbox, self._interrupter = Outbox(connection, stack_file), Interrupter()
@@ -111,16 +112,35 @@ class Service:
         if not order.exit:
             self._outbox.send(report)
             return
-        ending.save_coverage()
-        if self._is_forked or Real.thread_id() != self._interrupter.main:
-            python_api.run_exit_handlers()
+        is_main = Real.thread_id() == self._interrupter.main
+        is_a_program = self._runner.item and self._runner.job.body.is_a_program
+        # A launcher kills the programs that are still running when one has failed.
+        if is_a_program and is_main and not self._was_stopped and report.outcome == "passed":
+            self._outbox.transmit(dataclasses.replace(report, will_exit=True))
+            if not order.destroy:
+                # A group that is freed waits for its unfinished calls.
+                torch_api.hang_up()
+            ending.wind_up_program()
+            self.exit_python(0)
+        if order.is_failed or not is_main or report.outcome != "passed":
+            python_api.abandon_child_processes()
+        if self._is_forked or is_a_program or not is_main:
+            ending.run_exit_handlers()
+            if is_main and not is_a_program:
+                ending.finalize_what_is_left()
             self._outbox.send(report)
             Real.exit(0)
+        ending.save_coverage()
         if self._runner.sampler:
             self._runner.sampler.end()
         self._outbox.send(dataclasses.replace(report, will_exit=True))
         self._outbox.dump_stack_after(order.seconds)
         self.may_exit_in_full = order.destroy and report.outcome == "passed"
+
+    def exit_python(self, status: int) -> NoReturn:
+        if self._runner.sampler:
+            self._runner.sampler.end()
+        ending.exit_python(status)
 
     def conclude(self) -> None:
         """For a body that ends its process itself, and has made its last call."""
@@ -151,6 +171,7 @@ class Service:
         elif isinstance(order, orders.Extend):
             self._outbox.extend(order.seconds)
         elif phase := self._outbox.claim():
+            self._was_stopped = True
             self._interrupter.expect_stop()
             Real.start_thread(self._stop, (phase,))
 
@@ -161,7 +182,7 @@ class Service:
             if item and phase in ("setup", "call", "teardown"):
                 failures = recorder.failures_so_far(item, phase, self._interrupter.main)
         finally:
-            self._outbox.send(Report(phase, "stopped", failures))
+            self._outbox.send(self._runner.with_notes(Report(phase, "stopped", failures)))
         if self._interrupter.interrupt(torch_api.hang_up):
             self._take_orders()
 

@@ -1,6 +1,5 @@
 """The stores and the folder in which a test's ranks meet."""
 
-import collections
 import ctypes
 import functools
 import os
@@ -15,6 +14,13 @@ from ..unpatched import unpatched
 # Longer than the deadline, whose report says more than a backend's timeout does.
 _GROUP_TIMEOUT = timedelta(minutes=30)
 _LONGEST_SECONDS = 1e6
+_MOST_KEYS_NAMED = 2
+_STALE = (
+    "Likely cause: init_process_group was called again, and torchrun's store still has the stale "
+    "keys of the earlier group, such as {}. A rank that is early reads an old address there.\n"
+    "What to try: make the default group once, or give each one a store of its own, such as a "
+    "PrefixStore with a new prefix."
+)
 
 
 class AgentStore:
@@ -23,16 +29,18 @@ class AgentStore:
     def __init__(self, job: Job, root: Path) -> None:
         self._port = job.agent_port
         self._open = functools.cache(functools.partial(open_store, job, root, "agent"))
-        self._made: collections.Counter[int] = collections.Counter()
+        self._has_been_used = False
+        self.notes: tuple[str, ...] = ()
 
-    def find(self, port: int, size: int) -> Any:
+    def find(self, port: int) -> Any:
+        """As torchrun's store, it keeps its keys from one default group to the next."""
         if port != self._port:
             return None
-        # A later group would otherwise read the addresses that an earlier one left.
-        self._made[size] += 1
-        return sys.modules["torch.distributed"].PrefixStore(
-            f"{size}-{self._made[size]}", self._open()
-        )
+        if self._has_been_used:
+            keys = sorted(self._open().list_keys())
+            self.notes = (_STALE.format(", ".join(keys[:_MOST_KEYS_NAMED])),)
+        self._has_been_used = True
+        return self._open()
 
 
 def group_timeout(job: Job) -> timedelta:

@@ -1,16 +1,16 @@
-"""Imports and seeds that prepare a process to be a rank."""
+"""The imports that prepare a process to be a rank, and those that a template learns from it."""
 
 import importlib
 import inspect
 import itertools
 import os
-import random
 import sys
 import warnings
 
 from .._compat import patches, python_api
 from ..protocol.reports import Imports
 from ..protocol.template import is_torchs_own
+from . import preloaded
 
 # Importing torch's test helpers initialises CUDA and changes global settings.
 _NEVER_PRELOADED = ("torch.testing._internal",)
@@ -18,15 +18,6 @@ _SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
 
 PLAIN_FILTERS = tuple(warnings.filters)
 """Python's own warning filters. A rank imports this module before pytest changes them."""
-read_ahead: set[str] = set()
-"""The variables that packages read as the template preloaded them."""
-_environment: dict[str, str] = {}
-
-
-def note_environment() -> None:
-    """The template notes its variables once, for each rank to compare its own with."""
-    _environment.clear()
-    _environment.update(os.environ)
 
 
 class ImportWatch:
@@ -38,8 +29,10 @@ class ImportWatch:
 
     def look(self) -> None:
         """Call it before teardown, which undoes changes."""
-        if _environment and (read_ahead or len(sys.modules) != self._seen):
-            self._changed.update(name for name, _ in os.environ.items() ^ _environment.items())
+        if preloaded.environment and len(sys.modules) != self._seen:
+            self._changed.update(
+                name for name, _ in os.environ.items() ^ preloaded.environment.items()
+            )
 
     def take(self, *, has_setup: bool) -> Imports | None:
         """The new imports. With a `setup`, only torch's own, lest they reach other backends."""
@@ -50,11 +43,12 @@ class ImportWatch:
         modules = tuple(
             name
             for name in new
+            if name not in preloaded.known and not name.startswith(_NEVER_PRELOADED)
             if is_torchs_own(name) or (not has_setup and _is_installed(sys.modules.get(name)))
-            if not name.startswith(_NEVER_PRELOADED)
         )
         changed, self._changed = frozenset(self._changed - {_SET_BY_PYTEST}), set()
-        return Imports(modules, changed) if modules or changed & read_ahead else None
+        too_late = frozenset(preloaded.too_late)
+        return Imports(modules, changed, too_late) if modules or too_late else None
 
 
 def _is_installed(module: object) -> bool:
@@ -72,14 +66,3 @@ def import_torch(*, traced: bool = False) -> None:
         patches.keep_gloo_on_loopback()
         if traced:
             sampler.hooks.install()
-
-
-def seed(value: int) -> None:
-    torch = sys.modules["torch"]
-    random.seed(value)
-    sys.modules["numpy.random"].seed(value % 2**32)
-    if torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None):
-        torch.manual_seed(value % 2**63)
-    else:
-        # torch.manual_seed formats a stack for each kind of device, which takes milliseconds.
-        torch.default_generator.manual_seed(value % 2**63)

@@ -5,6 +5,7 @@ import pytest
 
 from ..marks import marker
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
+from .reach import Reach
 
 
 class Summary:
@@ -14,6 +15,7 @@ class Summary:
         self._config = config
         self._notes: dict[str, None] = {}
         self._inline_values: list[Sequence[Any]] = []
+        self._reach = Reach(wants_rules=bool(config.stash[SETTINGS].rules))
         self._has_described = self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -43,6 +45,7 @@ class Summary:
         return [f"c10d: {', '.join(facts)}"]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reach.add(report)
         self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
         self._inline_values += getattr(report, "c10d_inline_values", ())
@@ -61,5 +64,7 @@ class Summary:
         # xdist's controller collects nothing, so it learns only now.
         for line in self._describe() if self._has_used_ranks else ():
             terminalreporter.write_line(line)
+        for line in self._reach.lines():
+            terminalreporter.write_line(f"c10d: {line}")
         for note in self._notes:
             terminalreporter.write_line(f"c10d: {note}", yellow=True)

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from .._compat import pytest_api
 from ..errors import Misuse
 from ..marks.body import RETURNED
 from ..protocol import values
-from ..rank import world
+from ..protocol.orders import BareSession
+from ..rank import ending, world
 from . import program
 from .caller import CallersBody
 
@@ -42,7 +44,9 @@ class Script(CallersBody):
     """A file to run as `__main__`."""
 
     exits = "zero passes"
+    is_a_program = True
     argv: tuple[str, ...]
+    session: BareSession | None = None
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
@@ -50,17 +54,23 @@ class Script(CallersBody):
         folder = os.path.dirname(os.path.realpath(path))
         code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
         _forget_modules_of(folder)
-        # Not runpy, which takes the module away again before exit handlers have run.
-        main = types.ModuleType("__main__")
-        main.__file__ = path
-        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
 
         def run() -> None:
             __tracebackhide__ = True
-            sys.modules["__main__"], sys.argv = main, list(self.argv)
+            # Not runpy, which takes the module away again before exit handlers have run.
+            sys.modules["__main__"] = main = types.ModuleType("__main__")
+            main.__file__, sys.argv = path, list(self.argv)
+            main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
             sys.path.insert(0, folder)
-            with program.as_a_whole_process():
+            pytest_api.stop_rewriting_asserts()
+            program.leave_pytest()
+            try:
                 exec(code, vars(main))
+            except SystemExit as leaving:
+                if leaving.code not in (None, 0):
+                    raise
+            # After a failure this is left to the rank's end, so that the report does not wait.
+            ending.wind_up_program()
 
         return run
 
@@ -76,7 +86,7 @@ def _pack(value: object) -> bytes:
 
 
 def _forget_modules_of(folder: str) -> None:
-    """The script's neighbours load afresh: the tests' copies had no RANK, or are namesakes."""
+    """The script's neighbours come before any namesakes that the runner has imported."""
     entries = list(os.scandir(folder))
     names = {entry.name.removesuffix(".py") for entry in entries if entry.name.endswith(".py")}
     names.update(e.name for e in entries if os.path.isfile(os.path.join(e.path, "__init__.py")))

@@ -1,7 +1,8 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..protocol import values
 from ..protocol.orders import XDIST_VARIABLES, TestKey
 
 
-def changed_variables(before: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+def changed_variables(before: Mapping[str, str | None]) -> tuple[dict[str, str], tuple[str, ...]]:
     """The variables that have been set since, and those that a rank must remove."""
     changed = {name: text for name, text in os.environ.items() if before.get(name) != text}
     changed.pop("PYTEST_CURRENT_TEST", None)
@@ -34,15 +35,20 @@ class Caller(NamedTuple):
 
     @classmethod
     def of(
-        cls, item: pytest.Item, case: marker.Case, unset: tuple[str, ...], with_marks: bool = True
+        cls, item: pytest.Item, case: marker.Case, unset: tuple[str, ...], marks: Collection[str]
     ) -> "Caller":
-        marks: list[tuple[str, Any, Any]]
-        marks = [(m.name, m.args, {}) for m in item.iter_markers("filterwarnings")]
-        if xfail := pytest_api.evaluated_xfail(item):
+        """`marks` are the names of those to send."""
+        sent: list[tuple[str, Any, Any]]
+        sent = [
+            (m.name, m.args, {}) for m in item.iter_markers("filterwarnings") if m.name in marks
+        ]
+        if "xfail" in marks and (xfail := pytest_api.evaluated_xfail(item)):
             # Whether a pass is unexpected depends on the rest of the test.
-            marks.append(("xfail", (), {"reason": xfail.reason, "raises": xfail.raises}))
-        both = (case, marks if with_marks else [])
-        pickled = values.dumps(both, "the backend or the xfail mark", "sent to the ranks")
+            sent.append(("xfail", (), {"reason": xfail.reason, "raises": xfail.raises}))
+        # A script's ranks would otherwise import the tests, with all that those do as they load.
+        copied = () if "filterwarnings" in marks else _test_modules(item)
+        what = "the backend or the xfail mark"
+        pickled = values.dumps((case, sent), what, "sent to the ranks", copied=copied)
         return cls(key_of(item), os.getcwd(), tuple(sys.path), unset, pickled)
 
 
@@ -57,6 +63,10 @@ class CallersBody(Body):
     def test(self) -> TestKey:  # type: ignore[override]
         return self.caller.test
 
+    @property
+    def unset(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.caller.unset
+
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         """The item's setup, which gives its call."""
         raise NotImplementedError
@@ -64,8 +74,6 @@ class CallersBody(Body):
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         os.chdir(self.caller.folder)
         sys.path[:] = self.caller.sys_path
-        for name in self.caller.unset:
-            os.environ.pop(name, None)
         case, marks = pickle.loads(self.caller.case_and_marks)
         item = _Item.from_parent(collected.session, name=self.test[1], callobj=_nothing)
         item.prepare = self.prepare
@@ -91,3 +99,13 @@ class _Item(pytest.Function):
 
 def _nothing() -> None:
     __tracebackhide__ = True
+
+
+def _test_modules(item: pytest.Item) -> list[object]:
+    plugins = item.config.pluginmanager.get_plugins()
+    conftests = [
+        one
+        for one in plugins
+        if isinstance(one, types.ModuleType) and one.__name__.endswith("conftest")
+    ]
+    return [*conftests, getattr(item, "module", None)]

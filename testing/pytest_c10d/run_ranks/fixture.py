@@ -19,6 +19,7 @@ from ..marks.body import Body
 from ..protocol import values
 from ..verdict.decision import Verdict, refusal
 from ..verdict.results import RankResult
+from . import bare_session
 from .bodies import FunctionCall, Script
 from .caller import Caller, changed_variables
 
@@ -37,7 +38,7 @@ class RunRanks:
     """The value of the `run_ranks` fixture."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._hooks = config.stash[HOOKS]
+        self._config, self._hooks = config, config.stash[HOOKS]
 
     def __call__(
         self, size: int, function: Callable[..., Any], /, *args: Any, **keywords: Any
@@ -56,7 +57,7 @@ class RunRanks:
                     values.dumps(part, f"argument {number}" if number else "the function", _SENT)
                 raise
 
-        result = self._run(size, keywords, body)[1].result
+        result = self._run(size, keywords, body, is_script=False)[1].result
         return [_unpack(result.of(rank)) for rank in range(result.size)]
 
     def script(
@@ -68,25 +69,36 @@ class RunRanks:
         def body(caller: Caller) -> Script:
             if keywords.get("init") or keywords.get("torchrun_env") is False:
                 raise Misuse("a script always gets torchrun's variables, and makes its own group")
-            return Script(caller, (self._find(path), *map(_as_argument, args)))
+            argv = (self._find(path), *map(_as_argument, args))
+            return Script(caller, argv, bare_session.empty(self._config))
 
-        ranked, _ = self._run(size, keywords | {"init": False, "torchrun_env": True}, body)
+        ranked, _ = self._run(
+            size, keywords | {"init": False, "torchrun_env": True}, body, is_script=True
+        )
         return [
             Output(*(text.replace(os.linesep, "\n") for text in both)) for both in ranked.output
         ]
 
     def _run(
-        self, size: int, keywords: dict[str, Any], body: Callable[[Caller], Body]
+        self,
+        size: int,
+        keywords: dict[str, Any],
+        body: Callable[[Caller], Body],
+        *,
+        is_script: bool,
     ) -> tuple[RankedTest, Verdict]:
         __tracebackhide__ = True
         item, note = self._hooks.current, ""
         assert isinstance(item, pytest.Function)
         try:
             case = marker.case_of_call(item, size, keywords)
-            changed, unset = changed_variables(self._hooks.environment)
+            # A script's ranks do not collect, so they lack the variables that collecting has set.
+            before = self._hooks.at_the_start[0] if is_script else self._hooks.environment
+            changed, unset = changed_variables(before)
             for name in torchrun_env.FOR_EACH_RANK if case.torchrun_env else ():
                 changed.pop(name, None)
-            made = body(Caller.of(item, case, unset))
+            marks = ("xfail",) if is_script else ("xfail", "filterwarnings")
+            made = body(Caller.of(item, case, unset, marks))
             case = replace(case, env=changed | {**case.env})
             requirements.skip_if_lacking(item, case)
             ranked = RankedTest(item, self._hooks.controller.pools, case, made)

@@ -1,18 +1,12 @@
 """Lets code that expects a process of its own run in a rank, as if pytest were not there."""
 
-import contextlib
-import gc
-import io
 import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
 
 from .._compat import python_api
-from ..rank import ending, warmup
-
-_NO_LIMIT = 1e6
+from ..rank import warmup
 
 
 def leave_pytests_handlers() -> None:
@@ -23,24 +17,9 @@ def leave_pytests_handlers() -> None:
     sys.unraisablehook, threading.excepthook = sys.__unraisablehook__, threading.__excepthook__
 
 
-@contextlib.contextmanager
-def as_a_whole_process() -> Iterator[None]:
-    """Begins and ends as the interpreter does. The process must serve no further test."""
-    __tracebackhide__ = True
+def leave_pytest() -> None:
+    """Logging, too, is as the interpreter begins with it. The process must serve no more tests."""
     leave_pytests_handlers()
     # With any handler in place, logging.basicConfig would do nothing.
     logging.root.handlers.clear()
     logging.root.setLevel(logging.WARNING)
-    try:
-        yield
-    except SystemExit as leaving:
-        if leaving.code not in (None, 0):
-            raise
-    ending.join_threads(_NO_LIMIT)
-    ending.save_coverage()
-    python_api.run_exit_handlers()
-    for candidate in gc.get_objects():
-        if issubclass(type(candidate), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-            # Python would close the files that were left open, and os._exit does not.
-            with contextlib.suppress(OSError, ValueError):
-                candidate.flush()

@@ -12,7 +12,6 @@ from ..protocol.trace import ANY_SOURCE
 Details = dict[str, Any]
 """Fields of a `TracedCall`. Roots and peers are still ranks within the group."""
 
-_MOST_LISTED = 128
 _UNSET = timedelta(0)
 
 
@@ -25,7 +24,7 @@ def _whole(value: Any) -> Details:
 def _each(tensors: Any) -> Details:
     if not isinstance(tensors[0], torch.Tensor):
         tensors = tensors[0]
-    return _whole(tensors) | {"size": tuple(tensor.numel() for tensor in tensors[:_MOST_LISTED])}
+    return _whole(tensors) | {"size": tuple(tensor.numel() for tensor in tensors)}
 
 
 def _reduce_op(given: Any) -> Details:

@@ -27,6 +27,11 @@ def install() -> Tracer:
     return tracer
 
 
+@functools.cache
+def install_for_the_rules() -> None:
+    patches.watch_get_backend(install().name_backend)
+
+
 class _Hooks:
     """Wraps the methods through which every call from Python passes, and every wait."""
 

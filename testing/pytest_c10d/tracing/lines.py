@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from .._compat.frames import self_of
+from .._compat import frames
 from ..protocol.trace import NOWHERE, Line, Purpose
 from . import purposes
 
@@ -71,9 +71,18 @@ def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
     return name, line, purposes.of(between)
 
 
-def _entry(frames: list[FrameType]) -> str:
+def fsdp_module(frame: FrameType | None) -> str | None:
+    """For a call that FSDP has made."""
+    below = []
+    while frame and owner_of(frame.f_code.co_filename) in ("c10d", "plumbing", "torch"):
+        below.append(frame)
+        frame = frame.f_back
+    return frames.fsdp_module(below)
+
+
+def _entry(between: list[FrameType]) -> str:
     """The library's function that the user called, past its decorators and dispatchers."""
-    for frame in reversed(frames):
+    for frame in reversed(between):
         code = frame.f_code
         name: str = getattr(code, "co_qualname", code.co_name)
         is_public = not code.co_name.startswith("_") or code.co_name in ("__init__", "__iter__")
@@ -99,7 +108,7 @@ def may_wait_for_a_peer(frame: FrameType) -> bool:
     """
     module = str(frame.f_globals.get("__name__"))
     if module == "torch._ops":
-        operator = str(self_of(frame))
+        operator = str(frames.self_of(frame))
         return "c10d" in operator or "dtensor" in operator
     is_listed = module.startswith(_WAITING) and not module.startswith(_READING_AND_WRITING)
     return is_listed or frame.f_code.co_filename.startswith(_TRACER)

@@ -55,6 +55,9 @@ class Sampler:
     def apply_rules(self, rules: Collection[Rule]) -> None:
         self.tracer.checker = RuleChecker(rules, self.tracer.writer.append) if rules else None
         self.tracer.writer.keep_all(bool(rules))
+        self.tracer.unchecked.clear()
+        if rules:
+            hooks.install_for_the_rules()
 
     def watching_accesses(self) -> contextlib.AbstractContextManager[None]:
         """Around each of the test's phases."""

@@ -1,5 +1,6 @@
 import collections
 import itertools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from .rules.checker import RuleChecker
 
 _MOST_GROUPS = 256
 _MOST_WORKS = 4096
+_GLOO_FOR_NOW = "".join(["gl", "oo"])
+"""What `get_backend` gives where a cluster would have NCCL. It is told apart by its identity."""
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Group:
     is_mixed: bool = False
     """It has a backend for the CPU beside another, as "cpu:gloo,cuda:nccl" does."""
     dimension: str = ""
+    origin: str = ""
+    """Where it was made, in words."""
 
     def would_use_nccl(self, call: TracedCall) -> bool:
         # async_save refuses a group that has no backend for the CPU.
@@ -85,6 +90,8 @@ class Tracer:
         self.checker: RuleChecker | None = None
         self.place = (0, 0)
         """This rank's number and world size. Without a runner, the first default group tells."""
+        self.unchecked: set[str] = set()
+        """What this test's trace has been told of already."""
         self._serials = itertools.count(1)
         self._by_id: dict[int, Group] = {}
         self._made: collections.Counter[tuple[tuple[int, ...], str]] = collections.Counter()
@@ -121,6 +128,8 @@ class Tracer:
             purpose = "functional"
         if purpose:
             fields["purpose"] = purpose
+        if purpose == "fsdp":
+            fields["module"] = lines.fsdp_module(sys._getframe(1))
         if name != op:
             fields["name"] = name
         group = self._by_id.get(id(process_group))
@@ -140,6 +149,12 @@ class Tracer:
         call = TracedCall(op, **fields)
         if self.checker and group and group.would_use_nccl(call):
             call = self.checker.with_queue_entry(call, self.place[0], arguments)
+        elif self.checker and group and group.is_for_the_cpu:
+            self._leave_unchecked(f"{group.origin}, which asks for gloo", by_the_rules=True)
+        if not group:
+            self._leave_unchecked("calls on a group whose members are not known")
+        elif not (group.trusted or group.gave_up):
+            self._leave_unchecked("calls on a group whose backend does not count its calls")
         self.writer.append(call)
         is_async = arguments and getattr(arguments[-1], "asyncOp", op != "monitored_barrier")
         self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True, not is_async)
@@ -153,13 +168,20 @@ class Tracer:
         self.taken = wait.call.serial
         del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
-            del self._works[next(iter(self._works))]
+            oldest = self._works.pop(next(iter(self._works)))
+            if self.checker and oldest[1].serial in self.checker.flights:
+                what = f"the waits for calls that were over {_MOST_WORKS:,} calls old"
+                self._leave_unchecked(what, by_the_rules=True)
         if hasattr(type(work), "wait") and type(work).__weakrefoffset__:
             self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
         if self.checker and wait.group and wait.call.entry is not None:
             call = wait.call._replace(group=wait.group.key)
             return self.checker.on_call(call, given, work, from_cpp=from_cpp)
         return work
+
+    def name_backend(self, process_group: Any, name: str) -> str:
+        group = self._by_id.get(id(process_group))
+        return _GLOO_FOR_NOW if name == "gloo" and group and not group.is_for_the_cpu else name
 
     def call_of(self, work: Any) -> TracedCall | None:
         known = self._works.get(id(work))
@@ -222,12 +244,16 @@ class Tracer:
         else:
             group = None
         if group and (caller := lines.in_c10d("new_group")):
-            group.is_for_the_cpu = frames.backend_asked_for(caller) in ("gloo", "cpu:gloo")
+            asked = frames.backend_asked_for(caller)
+            is_gloo = str(asked).lower() in ("gloo", "cpu:gloo")
+            group.is_for_the_cpu = is_gloo and asked is not _GLOO_FOR_NOW
         dimension = torch_api.mesh_dimension(description)
         if group:
             group.dimension = dimension
             group.is_mixed = "cpu:" in str(backend).lower() and "," in str(backend)
         function, line, _ = lines.locate(sys._getframe(2))
+        if group:
+            group.origin = f"the group made at {os.path.basename(line[0])}:{line[1]}"
         self.serial = serial = next(self._serials)
         call = TracedCall(trace.NEW_GROUP, group.key if group else None, name=function, line=line)
         call = call._replace(serial=serial, making=making, dimension=dimension)
@@ -322,9 +348,15 @@ class Tracer:
         if counted > 1 and wait.call.position is not None and wait.call.op != "monitored_barrier":
             group.issued += counted - 1
 
+    def _leave_unchecked(self, what: str, *, by_the_rules: bool = False) -> None:
+        if what not in self.unchecked:
+            self.unchecked.add(what)
+            self.writer.append(trace.Unchecked(what, by_the_rules))
+
     def _forget_a_group(self) -> None:
         gone = (key for key, group in self.groups.items() if group.destroyed)
-        del self.groups[next(gone, next(iter(self.groups)))]
+        if not self.groups.pop(next(gone, next(iter(self.groups)))).destroyed:
+            self._leave_unchecked(f"unmatched calls on all but the last {_MOST_GROUPS} groups")
         self.lists_all_groups = False
 
 

@@ -53,7 +53,16 @@ def kinds_of(cause: Cause) -> tuple[Kind, ...]:
 
 
 def disagreement(result: PhaseResult) -> Problem | None:
-    """With EXPECTTEST_ACCEPT: a line at which the ranks have different values to write."""
+    """A parameter that differs between the ranks, or a value that expecttest is to write."""
+    own = [dict(report.own_parameters) for report in result.reports if report.outcome == "passed"]
+    for name in sorted({name for digests in own for name in digests}):
+        if len({digests.get(name) for digests in own}) > 1:
+            return Problem(
+                "error",
+                f"the parameter {name!r} differs between the ranks, and cannot be pickled.",
+                "Each process collects the tests for itself. Draw the value from a fixed seed, or "
+                "make it inside the test from a parameter that is plain data.",
+            )
     places: dict[str, list[tuple[int, str]]] = {}
     for known in result.ranks:
         for met in known.report.inline_values if known.report else ():

@@ -34,6 +34,7 @@ def notes_on(verdict: Verdict) -> list[str]:
         else:
             continue
         notes += hints.for_text(text, functools.partial(_first_rank, rank, result, evidence))
+    notes += (note for report in result.reports for note in report.notes if verdict.causes)
     if verdict.causes and len(result.departed) < result.size:
         gone = sorted(result.departed.items())
         notes += (f"Before that, rank {rank} {_DEPARTURES[how]}." for rank, how in gone)

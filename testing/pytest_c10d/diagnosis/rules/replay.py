@@ -41,7 +41,7 @@ class Replay:
             self._held[rank] = [
                 one for one in self._held[rank] if getattr(one, "serial", None) != record.serial
             ]
-        elif record.entry is not None:
+        elif not isinstance(record, trace.Unchecked) and record.entry is not None:
             if isinstance(record, TracedCall) and (
                 record.hidden or record.peer == trace.ANY_SOURCE
             ):
@@ -64,6 +64,10 @@ class Replay:
         traces = self._without(lambda call: call.group not in followed)
         earlier = [one for one in self._found.values() if _groups(one[1]) <= followed]
         return order.most_certain([*earlier, *order.replay(traces, self._rules, self._made)])
+
+    def unchecked(self) -> list[trace.Unchecked]:
+        what = "the order on a group that has an error, a call from C++, or a receive from any rank"
+        return [trace.Unchecked(what, by_the_rules=True)] if self._doubtful - {None} else []
 
     def missing_handles(self, rank: int, failures: Sequence[Failure]) -> Iterator[Violation]:
         """For a rank that has failed: whether it expected a handle for each part of a batch."""

@@ -13,7 +13,7 @@ import pytest
 from ...errors import StartError
 from ...marks import options
 from ...protocol.hosts import Answer, Event, Hello, Request
-from ...protocol.orders import Startup
+from ...protocol.orders import Seat, Startup
 from ...protocol.reports import Exited, Imports
 from ..base import RankProcess, wait_for
 from ..local import LocalLaunchers
@@ -100,18 +100,17 @@ class Follower:
         self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
 
     def _on_welcome(self, shared_root: str, seed: int, chosen: object) -> None:
-        self._shared_root = Path(shared_root)
-        self._as_the_leader = {"seed": seed, "options": chosen}
+        self._as_the_leader = {"shared_root": Path(shared_root), "seed": seed, "options": chosen}
 
     def _on_prepare(self, startup: Startup, spares: int, imports: Imports | None) -> None:
-        launcher = self._launchers.warm_up(startup, self._in_use())
-        launcher.stand_by(spares)
+        launcher = self._launchers.warm_up(startup, [Seat()], self._in_use())
+        launcher.stand_by([Seat()] * spares)
         if imports:
             launcher.preload(imports)
 
-    def _on_start(self, number: int, startup: Startup) -> None:
+    def _on_start(self, number: int, startup: Startup, seat: Seat) -> None:
         try:
-            [rank] = self._launchers.launcher(startup, self._in_use()).start(1)
+            [rank] = self._launchers.launcher(startup, [seat], self._in_use()).start([seat])
         except StartError as error:
             self._link.send(Event(number, Exited(None, str(error))))
             return
@@ -139,4 +138,4 @@ class Follower:
 
     def _make_workspace(self) -> Workspace:
         workspace = self._maker.make(self._folder, links.interface_of(self._link.own_address))
-        return for_host(workspace, self._shared_root, **self._as_the_leader)
+        return for_host(workspace, self._launch.position.rank, **self._as_the_leader)

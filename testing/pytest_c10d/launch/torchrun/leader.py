@@ -12,7 +12,7 @@ from typing import Any
 
 from ...errors import StartError
 from ...protocol.hosts import Action, Answer, Event, Hello, Position, Request
-from ...protocol.orders import Order, Startup
+from ...protocol.orders import Order, Seat, Startup
 from ...protocol.reports import Exited, Imports, Message
 from ...protocol.trace import Batch, Status
 from ..base import Launcher, RankProcess
@@ -25,9 +25,9 @@ SAME_TESTS = "Every launched process must select the same tests."
 _ANSWER_SECONDS = 120
 
 
-def for_host(workspace: Workspace, shared_root: Path, **changes: Any) -> Workspace:
-    changes |= {"shared_root": shared_root, "under_torchrun": True}
-    return replace(workspace, invocation=workspace.invocation._replace(**changes))
+def for_host(workspace: Workspace, position: int, **changes: Any) -> Workspace:
+    invocation = workspace.invocation._replace(**changes)
+    return replace(workspace, position=position, invocation=invocation)
 
 
 class RemoteHost:
@@ -118,7 +118,7 @@ class Leader:
 
     def make_workspace(self, maker: WorkspaceMaker) -> Workspace:
         workspace = maker.make(interface=links.interface_of(self._address))
-        return for_host(workspace, self._shared_root)
+        return for_host(workspace, 0, shared_root=self._shared_root)
 
     @functools.cached_property
     def store_address(self) -> tuple[str, int] | None:
@@ -151,8 +151,8 @@ class Leader:
             follower.ask("dismiss")
         shutil.rmtree(self._shared_root, ignore_errors=True)
 
-    def start_remote(self, position: Position, startup: Startup) -> RankProcess:
-        return RemoteRank(self._followers[position.rank], next(self._numbers), startup)
+    def start_remote(self, position: Position, startup: Startup, seat: Seat) -> RankProcess:
+        return RemoteRank(self._followers[position.rank], next(self._numbers), startup, seat)
 
 
 class TorchrunLauncher(Launcher):
@@ -161,15 +161,18 @@ class TorchrunLauncher(Launcher):
     def __init__(self, leader: Leader, local: Launcher, startup: Startup) -> None:
         self._leader, self._local, self._startup = leader, local, startup
 
-    def start(self, count: int) -> list[RankProcess]:
-        others = self._leader.cluster.positions_for(count)[1:]
+    def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
+        others = zip(self._leader.cluster.positions_for(len(seats))[1:], seats[1:], strict=True)
         return [
-            *self._local.start(1),
-            *(self._leader.start_remote(s, self._startup) for s in others),
+            *self._local.start(seats[:1]),
+            *(
+                self._leader.start_remote(position, self._startup, seat)
+                for position, seat in others
+            ),
         ]
 
-    def stand_by(self, count: int) -> None:
-        self._local.stand_by(1)
+    def stand_by(self, seats: Sequence[Seat]) -> None:
+        self._local.stand_by([Seat()])
         self._leader.prepare(self._startup, spares=1)
 
     def preload(self, imports: Imports) -> None:
@@ -194,7 +197,7 @@ class _Remote:
 class RemoteRank:
     """A rank that a follower supervises."""
 
-    def __init__(self, follower: RemoteHost, number: int, startup: Startup) -> None:
+    def __init__(self, follower: RemoteHost, number: int, startup: Startup, seat: Seat) -> None:
         self._follower, self._number = follower, number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
@@ -203,7 +206,7 @@ class RemoteRank:
         files.trace = _Remote(follower, number, "files.trace.", read=Batch(), status=Status())
         self.files = files
         self.started = False
-        follower.tell("start", number, startup)
+        follower.tell("start", number, startup, seat)
 
     def send(self, command: Order) -> None:
         self._follower.tell("invoke", self._number, "send", (command,), {})

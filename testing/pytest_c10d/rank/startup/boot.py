@@ -11,7 +11,7 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
-from .. import expecttest_accept
+from .. import expecttest_accept, generators, variables
 from .collection import RankPlugin
 
 
@@ -22,8 +22,12 @@ def main() -> None:
     faulthandler.enable()
     if invocation.environment is not None:
         # `RankPlugin` undoes these once pytest is up.
-        os.environ.update(invocation.environment)
+        variables.apply(invocation.environment)
         os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
+    if os.environ.get("PYTHONHASHSEED") == str(invocation.load_seed):
+        # It has done its work, and the processes that a test starts must not share it.
+        del os.environ["PYTHONHASHSEED"]
+    generators.take_over(invocation.load_seed)
     os.environ.update(invocation.xdist_variables)
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]

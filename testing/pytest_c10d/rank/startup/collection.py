@@ -1,7 +1,9 @@
+import contextlib
 import os
 import sys
 from collections.abc import Generator
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any
 
 import pytest
@@ -13,8 +15,9 @@ from ...marks import identity
 from ...marks.body import CollectedTests
 from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
+from ...protocol.template import ALL_VARIABLES
 from ...session_state import finish_hooks
-from .. import warmup
+from .. import variables, warmup
 from ..service import Service
 
 # Options that would make this process repeat, undo or wait for what the controller does.
@@ -46,9 +49,20 @@ class RankPlugin:
         self._invocation = run
         self._files = files
         self.has_served = self.may_exit_in_full = False
+        self._read_at_load: dict[str, str] = {}
+        self._collecting = contextlib.ExitStack()
+        if role == "template":
+            self._collecting.enter_context(variables.watching(self._on_read))
         gc_pause.hide_pauses()
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
         self._has_paused = gc_pause.pause()
+
+    def _on_read(self, name: str, reader: FrameType) -> None:
+        # A hook that loops over the variables is mostly one that writes them into a report.
+        is_idle_loop = name == ALL_VARIABLES and not variables.is_loading(reader)
+        if not (is_idle_loop or variables.is_by_torch(reader)):
+            module = reader.f_globals.get("__name__")
+            self._read_at_load.setdefault(name, f"{module} (line {reader.f_lineno})")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -79,17 +93,13 @@ class RankPlugin:
         if (environment := self._invocation.environment) is not None:
             for name in ("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
                 del os.environ[name]
-            os.environ.update(environment)
+            variables.apply(tuple(pair for pair in environment if pair[0].startswith("PYTEST_")))
         pytest_api.silence_terminal(session.config)
         pytest_api.move_base_temp(session.config, self._files.stem)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        if self._role == "rank" or self._invocation.under_torchrun:
-            # These ranks do not come from one collection, yet must draw the same parameters.
-            warmup.import_torch()
-            warmup.seed(self._invocation.seed)
         try:
             return (yield)
         finally:
@@ -120,13 +130,18 @@ class RankPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
+        self._collecting.close()
         is_forked = self._role == "template"
         service = Service(self._collected, self._invocation, self._finish_hooks, is_forked)
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.
 
-            place = template.serve(self._connection, traced=config.stash[SETTINGS].diagnose)
+            place = template.serve(
+                self._connection, self._read_at_load, traced=config.stash[SETTINGS].diagnose
+            )
+        else:
+            warmup.import_torch()
         gc_pause.freeze_and_resume(self._has_paused)
         if place:
             service.serve(*place)

@@ -10,12 +10,13 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from unittest import mock
+from types import FrameType, FunctionType
 
 import psutil
 
 from ...launch import keeper
 from ...protocol.template import Import, TemplateReady, is_torchs_own
+from .. import preloaded, variables
 
 _SECONDS_FOR_A_MODULE = 120
 
@@ -24,7 +25,8 @@ def preload(request: Import) -> TemplateReady:
     modules = request.modules
     # Imports cannot be undone, and a new template would end the ranks that are kept.
     safe = len(modules) if all(map(is_torchs_own, modules)) else _try_in_a_copy(request)
-    read = {name for variables in _import_each(modules[:safe]) for name in variables}
+    with preloaded.recording():
+        read = {name for names in _import_each(modules[:safe]) for name in names}
     refused = modules[safe].partition(".")[0] if safe < len(modules) else None
     return TemplateReady(hazard(), refused, frozenset(read))
 
@@ -50,11 +52,11 @@ def _try_in_a_copy(request: Import) -> int:
         try:
             signal.set_wakeup_fd(-1)
             before, known = _shared_with_forks(), len(sys.modules)
-            for variables in _import_each(request.modules):
+            for read in _import_each(request.modules):
                 # Most came with an earlier one.
                 if len(sys.modules) != known:
                     known = len(sys.modules)
-                    if hazard() or variables & request.varying or _shared_with_forks() != before:
+                    if hazard() or read & request.varying or _shared_with_forks() != before:
                         break
                 theirs.send_bytes(b"")
         finally:
@@ -71,31 +73,40 @@ def _try_in_a_copy(request: Import) -> int:
 
 
 def _import_each(modules: Sequence[str]) -> Iterator[set[str]]:
-    """Yields after each, with the variables that it has read. torch's own are routed by name."""
+    """Yields after each, with the variables that it has read."""
     read: set[str] = set()
-    environ = type(os.environ)
-    get = environ.__getitem__
 
-    def watched(self: "os._Environ[str]", name: str) -> str:
-        # Not a copy of the whole environment, which is passed on and not acted on.
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+    def on_read(name: str, reader: FrameType) -> None:
+        if not variables.is_by_torch(reader):
             read.add(name)
-        return get(self, name)
 
-    with warnings.catch_warnings(), mock.patch.object(environ, "__getitem__", watched):
+    with warnings.catch_warnings(), variables.watching(on_read):
         warnings.simplefilter("ignore")
         for name in modules:
             read.clear()
             # Some entries of sys.modules are made by their parent, and cannot be imported.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-            yield set() if is_torchs_own(name) else set(read)
+            yield set(read)
 
 
 def _shared_with_forks() -> object:
-    """Open files and sockets, child processes, and the folder."""
-    process = psutil.Process()
-    return process.num_fds(), multiprocessing.active_children(), os.getcwd()
+    """What hiding a module cannot undo: files, child processes, the folder, changes to torch."""
+    import torch
+
+    settings = (
+        *(torch.get_default_dtype(), torch.is_grad_enabled(), torch.initial_seed()),
+        *(torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()),
+    )
+    patched = (torch, torch.distributed, torch.nn.functional, torch.Tensor, torch.nn.Module)
+    patches = [
+        value
+        for owner in patched
+        for value in vars(owner).values()
+        if type(value) is FunctionType and not is_torchs_own(value.__globals__["__name__"])
+    ]
+    children = multiprocessing.active_children()
+    return psutil.Process().num_fds(), children, os.getcwd(), settings, patches
 
 
 def _has_opened_a_gpu() -> bool:

@@ -11,16 +11,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ..._compat import python_api
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
-from .. import warmup
+from .. import inherited, preloaded, warmup
 from . import preloading
 
 
 def serve(
-    control: "Connection[Any, Any]", *, traced: bool
+    control: "Connection[Any, Any]", read_at_load: dict[str, str], *, traced: bool
 ) -> tuple["Connection[Any, Any]", RankFiles] | None:
     """Returns a forked rank's channel and files in that rank, and None when told to finish."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
@@ -38,7 +37,7 @@ def serve(
         except (EOFError, OSError):
             os._exit(1)
         if isinstance(request, Import):
-            control.send(_prepare(request, traced))
+            control.send(_prepare(request, traced)._replace(read_at_load=read_at_load))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
@@ -64,9 +63,9 @@ def serve(
 
 def _prepare(request: Import, traced: bool) -> TemplateReady:
     warmup.import_torch(traced=traced)
+    preloaded.environment.update(os.environ)
     ready = preloading.preload(request)
-    warmup.read_ahead.update(ready.variables)
-    warmup.note_environment()
+    inherited.note()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()
     return ready
@@ -90,8 +89,7 @@ def _fork() -> int:
 
 def _become_rank(files: RankFiles) -> RankFiles:
     os.setpgid(0, 0)
-    # The template's exit handlers would undo things that the other ranks still share.
-    python_api.forget_exit_handlers()
+    inherited.separate()
     for target, stream in ((1, "stdout"), (2, "stderr")):
         descriptor = files.open(stream)
         os.dup2(descriptor, target)

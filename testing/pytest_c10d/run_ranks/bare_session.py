@@ -1,4 +1,4 @@
-"""What all adopted tests share: ranks with no conftest, plugins or filters."""
+"""Ranks with no conftest, plugins or filters, for scripts and adopted tests."""
 
 import os
 import sys
@@ -6,15 +6,17 @@ from collections.abc import Collection
 
 import pytest
 
-from ..backends.backend import Backend
+from ..controller.hooks import HOOKS
 from ..marks.options import SETTINGS
 from ..protocol.orders import BareSession
 
-NO_BACKEND = Backend("adopted", backend="gloo")
-"""The test makes its own groups."""
-WHY_NOT_ADOPTED = pytest.StashKey[str]()
-"""On an item. Empty if it was adopted."""
 _KEPT_OPTIONS = ("tbstyle", "showlocals", "fulltrace", "verbose", "importmode", "assertmode")
+
+
+def empty(config: pytest.Config) -> BareSession:
+    """For ranks that have loaded nothing of the project, and have the run's first variables."""
+    path = tuple(config.stash[HOOKS].at_the_start[1])
+    return collecting((), config)._replace(sys_path=path, environment=())
 
 
 def collecting(files: Collection[str], config: pytest.Config) -> BareSession:

@@ -1,0 +1,10 @@
+"""What all kinds of adopted tests share."""
+
+import pytest
+
+from ..backends.backend import Backend
+
+NO_BACKEND = Backend("adopted", backend="gloo")
+"""The test makes its own groups."""
+WHY_NOT_ADOPTED = pytest.StashKey[str]()
+"""On an item. Empty if it was adopted."""
