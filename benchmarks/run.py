@@ -4,8 +4,10 @@ import argparse
 import functools
 import os
 import platform
+import shutil
 import socket
 import statistics
+import subprocess
 import tempfile
 import time
 from importlib import metadata
@@ -13,6 +15,8 @@ from importlib import metadata
 from harness import WORKLOADS, ours, python, timed, torchs
 
 MIB = 2**20
+ROOT = WORKLOADS.parent.parent
+FIRST_RELEASE = "7d38853"
 TORCHS_SUITE = "../../tests/framework/scenarios/torchs_suite.py"
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 NO_DNS = "attempts:0"
@@ -45,12 +49,37 @@ def all_reduce():
     yield from against_fresh("Each further all_reduce test", "all_reduce")
 
 
+def release():
+    """Needs the clone's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = f"{folder}/release.zip"
+        subprocess.run(
+            ["git", "archive", "-o", archive, FIRST_RELEASE, "testing"], cwd=ROOT, check=True
+        )
+        shutil.unpack_archive(archive, folder)
+        pairs = [
+            [
+                ours("ours.py", TESTS=151, **path).each_further()
+                for path in ({"PYTHONPATH": f"{folder}/testing"}, {})
+            ]
+            for _ in range(3)
+        ]
+    then, now = (statistics.median(each) * 1000 for each in zip(*pairs, strict=True))
+    title = f"Each further all_reduce test, at {FIRST_RELEASE} and now"
+    yield title, "", f"{then:.0f} and {now:.0f} ms", f"{now / then:.2f}x"
+
+
 def floor():
     with tempfile.TemporaryDirectory() as folder:
         seconds = float(
             python(WORKLOADS / "floor.py", folder, folder=folder, TESTS=200).split()[-1]
         )
-    yield "The floor: bare fork, init, all_reduce, exit", "", f"{seconds * 1000:.0f} ms", ""
+    yield (
+        "The floor: bare fork, init, all_reduce, destroy, exit",
+        "",
+        f"{seconds * 1000:.0f} ms",
+        "",
+    )
 
 
 def ddp():
@@ -196,8 +225,8 @@ def rules_memory():
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(all_reduce, floor, ddp, hundred, thousand, conformance, adopt, spawn, script, imports),
-        *(memory, scale, tracing, rules, long_run, analysis, rules_memory),
+        *(all_reduce, release, floor, ddp, hundred, thousand, conformance, adopt, spawn, script),
+        *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
     )
 }
 

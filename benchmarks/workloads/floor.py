@@ -1,4 +1,4 @@
-"""No harness: fork, make the group, all_reduce, exit. Prints the seconds that a round takes."""
+"""No harness: fork, make the group, all_reduce, destroy it, exit. Prints a round's seconds."""
 
 import gc
 import os
@@ -18,6 +18,7 @@ for number in range(COUNT):
             BODY(rank)
             # Or a rank could leave while its peer is still reading.
             dist.barrier()
+            dist.destroy_process_group()
             os._exit(0)
     assert all(os.wait()[1] == 0 for _ in range(SIZE))
 print((time.perf_counter() - begun) / COUNT)

@@ -4,7 +4,6 @@ import _thread
 import builtins
 import contextlib
 import io
-import operator
 import os
 import threading
 import time
@@ -35,7 +34,7 @@ def unpatched() -> Iterator[None]:
         (names, name, original, names[name])
         for names, originals in _ORIGINALS
         # This runs several times for each test, and nearly always ends here.
-        if not all(map(operator.is_, map(names.get, originals), originals.values()))
+        if names != originals and not originals.items() <= names.items()
         for name, original in originals.items()
         if callable(original) and names.get(name, original) is not original
     ]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_c10d.launch.workspace import load_seed
+
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUN_SECONDS = 1500 if sys.platform == "win32" else 600
 STARTS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
@@ -217,19 +219,18 @@ def fork():
         return
     env = os.environ | {"PYTHONIOENCODING": "utf-8"}
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    with (
-        tempfile.TemporaryDirectory() as private,
-        serving(
-            "warm_template.py", address := f"{private}/socket", env=env | one_thread
-        ) as templates,
-        serving("fork_server.py", env=env) as server,
-        ExitStack() as last,
-    ):
-        templates.stdout.readline()
+    with ExitStack() as stack:
+        private, addresses = stack.enter_context(tempfile.TemporaryDirectory()), {}
+        for seed in (str(load_seed(0, 0, seat)) for seat in (0, 1)):
+            addresses[seed], own = f"{private}/{seed}", one_thread | {"PYTHONHASHSEED": seed}
+            templates = serving("warm_template.py", addresses[seed], env=env | own)
+            stack.enter_context(templates).stdout.readline()
+        server = stack.enter_context(serving("fork_server.py", env=env))
+        last = stack.enter_context(ExitStack())
 
         def fork(request, is_warm):
             last.close()
-            return last.enter_context(Forked(server, request | {"warm": is_warm and address}))
+            return last.enter_context(Forked(server, request | {"warm": is_warm and addresses}))
 
         yield fork
 

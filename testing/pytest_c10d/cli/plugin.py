@@ -3,7 +3,6 @@
 PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would warn.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,11 +11,9 @@ import pytest
 
 from ..controller.hooks import HOOKS
 from ..controller.rerun import FRONT_END, FrontEnd
-from ..errors import StartError
-from ..launch.torchrun_env import is_follower, launch
+from ..launch.torchrun_env import is_follower
 from ..marks.identity import is_rank
 from ..marks.options import SETTINGS
-from ..protocol.orders import Seat, Startup
 from ..report import recorder
 from .preflight import Preflight
 
@@ -57,7 +54,6 @@ def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     # Every command runs ranked tests. xdist's controller leaves that to its workers.
     runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
-    if runs_them and not (is_rank(config) or launch()):
-        # The template then collects while this process does. The first test says what is wrong.
-        with contextlib.suppress(OSError, StartError):
-            config.stash[HOOKS].controller.launchers.warm_up(Startup(), [Seat(0), Seat(1)])
+    if runs_them and not is_rank(config):
+        # The templates then collect while this process does.
+        config.stash[HOOKS].controller.warm_up()

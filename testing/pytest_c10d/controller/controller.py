@@ -7,11 +7,12 @@ import pytest
 
 from .._compat import pytest_api
 from ..errors import Misuse, StartError
+from ..launch import torchrun_env
 from ..launch.local import LocalLaunchers
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import gates, marker, shared
-from ..marks.identity import key_of
 from ..marks.options import SETTINGS
+from ..protocol.orders import Seat, Startup
 from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Receiver
 from ..unpatched import unpatched
@@ -33,11 +34,18 @@ class Controller:
         self._config, settings = config, config.stash[SETTINGS]
         self.finish_hooks: list[FinishHook] = []
         self._receiver: Receiver | None = None
+        self._next_item: pytest.Item | None = None
         self.workspace_maker = WorkspaceMaker(config, environment, path)
         self.launchers = LocalLaunchers(settings, self._make_workspace)
         self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
         config.pluginmanager.register(self.pools.launches)
         config.add_cleanup(self.pools.close)
+
+    def warm_up(self) -> None:
+        """Begins to start the templates. If that fails, the first test says why."""
+        if not torchrun_env.launch():
+            with contextlib.suppress(OSError, StartError):
+                self.launchers.warm_up(Startup(), [Seat(0), Seat(1)])
 
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""
@@ -45,7 +53,9 @@ class Controller:
         is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
         if is_due and _MARKED not in item.stash:
             item.stash[_MARKED] = MarkedItem(item, self.pools)
-        return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
+        if marked := item.stash.get(_MARKED, None):
+            marked.next_item = self._next_item
+        return marked  # type: ignore[no-any-return]
 
     def admit(self, item: pytest.Item) -> None:
         """Skip the item if this machine cannot run it, or refuse it if it is written wrongly."""
@@ -63,10 +73,15 @@ class Controller:
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
+        self._next_item = nextitem
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: Any, nextitem: pytest.Item | None) -> Generator[None]:
         __tracebackhide__ = True
         if _MARKED in item.stash:
-            item.stash[_MARKED].next_test = key_of(nextitem) if nextitem else None
+            item.stash[_MARKED].next_item = nextitem
         try:
             return (yield)
         finally:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import Misuse
-from ..marks import gates, marker
+from ..marks import foresight, gates, marker
 from ..marks.options import SETTINGS
 
 if TYPE_CHECKING:
@@ -39,6 +39,13 @@ class Hooks:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """The templates then import torch while this process does."""
+        is_due = isinstance(collector, pytest.Module) and "torch" not in sys.modules
+        is_whole = is_due and foresight.runs_whole_files(self._config)
+        if is_whole and foresight.surely_needs_ranks(collector.path):
+            self.controller.warm_up()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:

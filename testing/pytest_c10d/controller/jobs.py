@@ -27,8 +27,8 @@ class Jobs:
         launch: int,
     ) -> None:
         """`common` has what is the same for all ranks. `launch` counts the test's earlier ones."""
-        self._common, self._case, self._leader = common, case, leader
-        self._folder = workspace.new_path("world")
+        self.common, self._case, self._leader = common, case, leader
+        self.folder = workspace.new_path("world")
         self.placement = placement
         self.body: Body = common.body
         self.variables = {**dict.fromkeys(self.body.unset), **case.env}
@@ -41,10 +41,10 @@ class Jobs:
 
     def of(self, rank: int, seconds: float) -> Job:
         placement, leader = self.placement, self._leader
-        return self._common._replace(
+        return self.common._replace(
             rank=rank,
             seconds=seconds,
-            world_name=self._folder.name,
+            world_name=self.folder.name,
             env=self.seats[rank].env,
             device=placement.devices[rank] if placement.devices else None,
             devices_wanted=placement.uncounted,
@@ -54,13 +54,18 @@ class Jobs:
             agent_port=self.agent.port if self.agent else None,
         )
 
+    def is_like(self, other: "Jobs") -> bool:
+        """Whether the group that was made for the other will do for these."""
+        ours, theirs = ((one.body.test, one.common[1:], one.seats) for one in (self, other))
+        return ours == theirs and self._case == other._case  # noqa: SLF001
+
     def close(self, *, has_left: bool) -> None:
         """A group that is kept still needs its store."""
         if self.agent:
             self.agent.close()
         for kind in ("store", "agent") if has_left else ():
             with contextlib.suppress(OSError):
-                os.unlink(f"{self._folder}.{kind}")
+                os.unlink(f"{self.folder}.{kind}")
 
     def _seat(self, rank: int, launch: int) -> Seat:
         launched = self.agent.variables(rank) if self.agent else {}

@@ -1,6 +1,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..backends.backend import Backend
 from ..launch.base import Launcher, RankProcess
@@ -9,7 +10,7 @@ from ..launch.torchrun.leader import Leader, TorchrunLauncher
 from ..launch.workspace import Workspace
 from ..marks.marker import Case
 from ..marks.options import Settings
-from ..protocol.orders import Isolation, Seat, Startup
+from ..protocol.orders import Isolation, MeetEarly, Seat, Startup
 from .console import Console
 from .jobs import Jobs
 from .launches import Launches
@@ -32,6 +33,15 @@ class Pool:
     """By rank, the id of the last test that it ran."""
     ended: frozenset[int] = frozenset()
     """Ranks that have gone with a test which did not need the whole pool."""
+    has_group: bool = False
+
+
+class _Early(NamedTuple):
+    """Spares that have made the group of the test which is expected next."""
+
+    jobs: Jobs
+    launcher: Launcher
+    ranks: Sequence[RankProcess]
 
 
 class Pools:
@@ -44,6 +54,7 @@ class Pools:
         self._kept: dict[object, Pool] = {}
         self._leaving: list[RankProcess] = []
         self._remains: list[Pool] = []
+        self._early: _Early | None = None
         self._replaced: set[object] = set()
         """The keys of the kept pools whose ranks had to be replaced."""
         self.leader: Leader | None = None
@@ -67,14 +78,16 @@ class Pools:
 
     def acquire(self, case: Case, jobs: Jobs) -> Pool:
         seats, (startup, launcher) = jobs.seats, self._launcher_for(jobs)
-        # Libraries remember for good what a launcher has told them.
-        is_fresh = self._local.start == "fork" or case.torchrun_env
-        default: Isolation = "process" if is_fresh else "group"
-        isolation = case.isolation or self._settings.isolation or default
-        if isolation == "none" and not case.init:
-            isolation = "group"
+        isolation, early, self._early = self._isolation(case), self._early, None
+        if early and not (
+            isolation == "process" and early.launcher is launcher and jobs.is_like(early.jobs)
+        ):
+            early.launcher.drop_spares()
         if isolation == "process":
-            return Pool(launcher.start(seats), isolation, launcher, startup, seats)
+            ranks = launcher.start(seats)
+            if early and ranks == early.ranks:
+                jobs.folder = early.jobs.folder
+            return Pool(ranks, isolation, launcher, startup, seats)
         # Libraries cache what they read from the environment, a process keeps its device, and
         # nothing undoes a backend's setup.
         variables = frozenset(jobs.variables.items())
@@ -89,6 +102,13 @@ class Pools:
             pool.ranks += launcher.start(seats[len(pool.ranks) :])
         ranks = pool.ranks[: case.size]
         return dataclasses.replace(pool, ranks=ranks, launcher=launcher, seats=seats)
+
+    def _isolation(self, case: Case) -> Isolation:
+        # Libraries remember for good what a launcher has told them.
+        is_fresh = self._local.start == "fork" or case.torchrun_env
+        default: Isolation = "process" if is_fresh else "group"
+        isolation = case.isolation or self._settings.isolation or default
+        return "group" if isolation == "none" and not case.init else isolation
 
     def _launcher_for(self, jobs: Jobs) -> tuple[Startup, Launcher]:
         in_use, tried = [pool.started_with for pool in self._kept.values()], None
@@ -106,6 +126,21 @@ class Pools:
         """Have spare ranks ready. Spawned ones are slow, so only if ranks were replaced before."""
         if not pool.started_with.spawns or pool.key in self._replaced:
             pool.launcher.stand_by(pool.seats)
+
+    def meet_early(self, pool: Pool, case: Case, jobs: Jobs) -> bool:
+        """Has spares make the next test's group, while this test's ranks destroy theirs."""
+        if pool.started_with == Startup() and self._isolation(case) == "process":
+            # Twice, so that those of the test after it are forked in this idle time too.
+            spares = pool.launcher.stand_by(jobs.seats * 2)[: case.size]
+            if len(spares) == case.size:
+                self._early = _Early(jobs, pool.launcher, spares)
+                for number, spare in enumerate(spares):
+                    spare.send(MeetEarly(jobs.of(number, 0)))
+        return self._early is not None
+
+    def keep_group(self, pool: Pool, has_group: bool) -> None:
+        if pool.key in self._kept:
+            self._kept[pool.key].has_group = has_group
 
     def take_pools(self, *, everything: bool) -> list[Pool]:
         """Gives up those that cannot serve again: broken ones, and the least recently used."""

@@ -19,6 +19,7 @@ from ..verdict.events import Plan, Warned
 from . import kept_ranks, output, reporting, requirements
 from .gpus.placement import Placement, place
 from .jobs import Jobs
+from .launches import Launch
 from .pools import Pools
 from .supervisor import Supervisor
 
@@ -47,7 +48,11 @@ class RankedTest:
     def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
         """None if there was nothing left to do."""
         try:
-            if self._has_ranks and self.supervisor.state.stage != "over":
+            state = self.supervisor.state if self._has_ranks else None
+            if state and (state.stage, state.asked.phase) == ("running", "call"):
+                # It began early, and pytest has not come for it, as after Ctrl-C.
+                self.supervisor.abandon(gently=True)
+            elif state and state.stage != "over":
                 return self._run("teardown", lambda: self.supervisor.run("teardown", next_test))
             return None
         finally:
@@ -71,18 +76,41 @@ class RankedTest:
             pools.start_afresh()
         self._placement = self._place()
         plan, launch = _plan(item, case, body), pools.launches.next(body.test[1])
-        rules = frozenset() if _why_no_rules(case) else case.rules or frozenset()
-        seed = zlib.crc32(f"{seed_of(item.config)} {launch.name}".encode(errors="replace"))
-        job = Job(
-            body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
-        )
-        self._jobs = Jobs(job, case, self._placement, pools.workspace, pools.leader, launch.number)
-        pool = pools.acquire(case, self._jobs)
-        plan = plan._replace(isolation=pool.isolation)
+        self._jobs = jobs = self._jobs_for(case, body, plan, launch)
+        pool = pools.acquire(case, jobs)
+        plan = plan._replace(isolation=pool.isolation, has_group=pool.has_group)
+        jobs.common, rules = jobs.common._replace(has_group=pool.has_group), jobs.common.rules
         traces = [rank.files.trace for rank in pool.ranks]
         watch = Watch(traces, rules, has_tags=case.backend.supports("tags"))
         self.supervisor, self._has_ranks = Supervisor(pools, pool, plan, watch, self._jobs), True
         return self.supervisor.run("setup")
+
+    def _jobs_for(self, case: Case, body: Body, plan: Plan, launch: Launch) -> Jobs:
+        pools, rules = (
+            self._pools,
+            frozenset() if _why_no_rules(case) else case.rules or frozenset(),
+        )
+        seed = zlib.crc32(f"{seed_of(self._item.config)} {launch.name}".encode(errors="replace"))
+        job = Job(
+            body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
+        )
+        return Jobs(job, case, self._placement, pools.workspace, pools.leader, launch.number)
+
+    @property
+    def is_alone(self) -> bool:
+        """Its ranks serve no other test, and have no devices."""
+        return (
+            self._has_ranks and self.supervisor.pool.key is None and self._placement == Placement()
+        )
+
+    def prepare(self, item: pytest.Function, case: Case, body: Body) -> None:
+        """Has the group of the next test made while this one's is destroyed."""
+
+        def meet() -> bool:
+            jobs = self._jobs_for(case, body, _plan(item, case, body), Launch(body.test[1]))
+            return self._pools.meet_early(self.supervisor.pool, case, jobs)
+
+        self.supervisor.on_leave = meet
 
     def _place(self) -> Placement:
         """Waiting for devices comes before any limit starts to run."""
@@ -148,6 +176,9 @@ class RankedTest:
             has_left = self._has_ranks and self.supervisor.state.result.phase == "leave"
             self._jobs.close(has_left=has_left)
         if self._has_ranks:
+            self._pools.keep_group(
+                self.supervisor.pool, self.supervisor.state.result.phase == "teardown"
+            )
             gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
             self._item.stash.setdefault(reporting.REACH, []).append(
                 (_why_no_rules(self._case), gaps)

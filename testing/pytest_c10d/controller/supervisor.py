@@ -33,18 +33,28 @@ class Supervisor:
         self.reports: list[tuple[int, Report]] = []
         """With their ranks, until they have been passed on to pytest."""
         self.on_exit: Callable[[int, Exited], None] | None = None
+        self.on_leave: Callable[[], bool] | None = None
+        """Prepares the next test, and says whether it could."""
         self._has_dismissed = False
 
     def run(
         self, phase: Literal["start", "setup", "call", "teardown"], next_test: TestKey | None = None
     ) -> Verdict:
-        self._drive(events.Asked(phase, next_test))
+        if self._is("idle"):
+            self.feed(events.Asked(phase, next_test))
+        self._drive()
         return self.state.verdicts[reported_in(phase)]
+
+    def begin_early(self, phase: Literal["call", "teardown"], next_test: TestKey | None) -> None:
+        """The ranks then work while pytest reports the last phase. `run` waits for them."""
+        if self._is("idle") and not (self.state.is_out_of_step or self.state.unmatched_call):
+            self.feed(events.Asked(phase, next_test))
 
     def abandon(self, *, gently: bool) -> None:
         """The controller cannot go on. A second Ctrl-C cuts the gentle way short."""
         try:
-            self._drive(events.Interrupted(gently))
+            self.feed(events.Interrupted(gently))
+            self._drive()
         except KeyboardInterrupt:
             self._pools.patience = 0
             raise
@@ -80,13 +90,14 @@ class Supervisor:
                 self.pool.ranks[number].send(action.order)
             if isinstance(action.order, Leave) and self.state.deadline and self._is("running"):
                 # Gloo sleeps as its group is destroyed, which leaves the cores to the next ranks.
-                self._pools.stand_by(self.pool)
+                has_met = not self.state.is_out_of_step and self.on_leave and self.on_leave()
+                if not has_met:
+                    self._pools.stand_by(self.pool)
 
     def _is(self, *stages: str) -> bool:
         return self.state.stage in stages
 
-    def _drive(self, event: events.Event) -> None:
-        self.feed(event)
+    def _drive(self) -> None:
         next_look = time.monotonic() + _LOOK_EVERY
         while not self._is("idle", "over"):
             if self._is("examining"):
@@ -179,9 +190,9 @@ class Supervisor:
                 "ahead, and that reads it as it loads. Give it with env= instead"
                 for name in sorted(imports.too_late)
             )
-        if result.phase == "join":
+        if result.phase == ("setup" if plan.has_group else "join"):
             self._pools.reap()
-            if plan.exits != "crash" or plan.isolation != "process":
+            if not plan.has_group and (plan.exits != "crash" or plan.isolation != "process"):
                 self._pools.stand_by(self.pool)
 
     def _stacks_of(self, busy: frozenset[int]) -> dict[int, str]:

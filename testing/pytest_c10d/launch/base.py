@@ -1,6 +1,7 @@
 """What every launcher offers."""
 
 import contextlib
+import pickle
 import select
 import sys
 import time
@@ -48,9 +49,19 @@ def wait_for(ranks: Sequence[RankProcess], *others: Any) -> None:
     # A rank with nothing to wait on has closed its channel, and its exit is about to show.
     timeout = _TICK if all(each) else 0.002
     if waitables := list({id(one): one for several in (others, *each) for one in several}.values()):
-        wait(waitables[:_MOST_WAITABLES], timeout)
+        _wait(waitables, timeout)
     else:
         time.sleep(timeout)
+
+
+def _wait(waitables: list[Any], seconds: float) -> bool:
+    if sys.platform != "linux":
+        return bool(wait(waitables[:_MOST_WAITABLES], seconds))
+    # That function builds a selector each time, which comes to a millisecond a test.
+    poller = select.poll()
+    for one in waitables:
+        poller.register(one, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
 
 
 def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], Any] = list) -> _T:
@@ -71,29 +82,31 @@ class Launcher:
     def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
         """Begin to start a process for each seat, without waiting for them."""
         if not all(spare.is_alive() for _, spare in self._spares):
-            self._drop_spares()
+            self.drop_spares()
         return [self._take(seat) for seat in seats]
 
-    def stand_by(self, seats: Sequence[Seat]) -> None:
-        """Begin to start spares, for a later `start`."""
-        self._spares += [(seat, self._take(seat)) for seat in seats[:_MOST_SPARES]]
-        self._drop_spares(keep=2 * _MOST_SPARES)
+    def stand_by(self, seats: Sequence[Seat]) -> Sequence[RankProcess]:
+        """Begin to start spares. The next `start` for these seats gives them, if they are alive."""
+        spares = [(seat, self._take(seat)) for seat in seats[:_MOST_SPARES]]
+        self._spares[:0] = spares
+        self.drop_spares(keep=2 * _MOST_SPARES)
+        return [spare for _, spare in spares]
 
     def preload(self, imports: Imports) -> None:
         """Takes the modules that a rank had to import, so that later ranks can start with them."""
 
     def close(self) -> None:
-        self._drop_spares()
+        self.drop_spares()
 
     def _take(self, seat: Seat) -> Any:
         fitting = (n for n, (its_seat, _) in enumerate(self._spares) if its_seat == seat)
         found = next(fitting, None)
         return self._start_one(seat) if found is None else self._spares.pop(found)[1]
 
-    def _drop_spares(self, keep: int = 0) -> None:
+    def drop_spares(self, keep: int = 0) -> None:
         while len(self._spares) > keep:
-            self._spares[0][1].close()
-            self._spares.pop(0)[1].files.discard()
+            self._spares[-1][1].close()
+            self._spares.pop()[1].files.discard()
 
 
 class Channel:
@@ -108,11 +121,12 @@ class Channel:
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):
-            self.connection.send(message)
+            self.connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> Any:
         try:
-            return self.connection.recv() if self.is_open and self._is_ready() else None
+            is_ready = self.is_open and _wait([self.connection], 0)
+            return self.connection.recv() if is_ready else None
         except (EOFError, OSError):
             self.close()
             return None
@@ -122,11 +136,3 @@ class Channel:
 
     def close(self) -> None:
         self.connection.close()
-
-    def _is_ready(self) -> bool:
-        if sys.platform != "linux":
-            return self.connection.poll()
-        # Connection.poll builds a selector each time, which comes to a millisecond a test.
-        poller = select.poll()
-        poller.register(self.connection, select.POLLIN)
-        return bool(poller.poll(0))

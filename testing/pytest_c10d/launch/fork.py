@@ -46,10 +46,11 @@ class ForkLauncher(Launcher):
             self._import_pending(seats)
         return super().start(_sides(seats))
 
-    def stand_by(self, seats: Sequence[Seat]) -> None:
+    def stand_by(self, seats: Sequence[Seat]) -> Sequence[RankProcess]:
         templates = map(self._templates.get, set(_sides(seats)))
         if all(one and one.is_ready and not self._pending(one) for one in templates):
-            super().stand_by(_sides(seats))
+            return super().stand_by(_sides(seats))
+        return ()
 
     def preload(self, imports: Imports) -> None:
         allowed = self._startup.preloads_packages
@@ -80,7 +81,7 @@ class ForkLauncher(Launcher):
     def _import_pending(self, seats: Sequence[Seat]) -> None:
         asked = {one: modules for one in self.warm_up(seats) if (modules := self._pending(one))}
         for template, modules in asked.items():
-            self._drop_spares()
+            self.drop_spares()
             template.begin_importing(modules, self._varying)
         for template, modules in asked.items():
             try:

@@ -138,10 +138,9 @@ class ForkedRank:
         self._channel.send(command)
 
     def receive(self) -> Message | None:
-        # The exit is read first: a report sent just before it must not be missed.
-        self.is_alive()
         report: Message | None = self._channel.receive()
-        return report or self._exited
+        # Once more, since a report that was sent just before the exit must not be missed.
+        return report or (None if self.is_alive() else self._channel.receive() or self._exited)
 
     def waitables(self) -> Sequence[Any]:
         return [*self._channel.waitables(), *self._template.waitables()]

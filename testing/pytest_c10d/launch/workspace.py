@@ -38,6 +38,11 @@ _LINK_PREFIX = "c10d-link-"
 _SPARE_BYTES = 64 * 1024
 
 
+def load_seed(*parts: int) -> int:
+    """Never 0, which as a hash seed turns Python's randomization off."""
+    return zlib.crc32(" ".join(map(str, parts)).encode()) or 1
+
+
 @dataclass
 class Workspace:
     """Where and how this run's templates and ranks start."""
@@ -55,8 +60,7 @@ class Workspace:
         return self.folder / f"{prefix}-{next(self._numbers)}"
 
     def load_seed(self, seat: int) -> int:
-        """Never 0, which as a hash seed turns Python's randomization off."""
-        return zlib.crc32(f"{self.invocation.seed} {self.position} {seat}".encode()) or 1
+        return load_seed(self.invocation.seed, self.position, seat)
 
     def make_folders(self) -> None:
         with self.naming_the_folder():

@@ -113,6 +113,14 @@ class Job(NamedTuple):
     devices_wanted: int = 0
     """How many devices the test needs, if only the rank can count them."""
     devices_are_required: bool = False
+    has_group: bool = False
+    """It has kept its group, and reports joining as a part of its setup."""
+
+
+class MeetEarly(NamedTuple):
+    """Tells a spare to make the group of the job that it is likely to get. It reports nothing."""
+
+    job: Job
 
 
 class RunPhase(NamedTuple):
@@ -162,4 +170,4 @@ class DebuggerInput(NamedTuple):
 
 Urgent = HangUp | Stop | Extend
 """These are heard even while the rank is busy."""
-Order = Job | RunPhase | Leave | PostMortem | DebuggerInput | Urgent
+Order = Job | MeetEarly | RunPhase | Leave | PostMortem | DebuggerInput | Urgent

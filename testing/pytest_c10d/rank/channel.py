@@ -2,7 +2,9 @@
 
 import collections
 import faulthandler
+import math
 import os
+import pickle
 import select
 import sys
 import threading
@@ -12,21 +14,39 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import gc_pause
-from ..protocol.orders import DebuggerInput, Job, Leave, Phase, PostMortem, RunPhase, Urgent
+from ..protocol.orders import (
+    DebuggerInput,
+    Job,
+    Leave,
+    MeetEarly,
+    Phase,
+    PostMortem,
+    RunPhase,
+    Urgent,
+)
 from ..protocol.reports import DebuggerOutput, Report
-from ..unpatched import Real, unpatched
+from ..unpatched import Real
+
+Held = Job | MeetEarly | RunPhase | Leave | PostMortem
 
 _INTERVAL = 0.01
+_SLACK, _NOTICE = 0.02, 1.0
+"""Deadlines this close are the same one. A timer is put right this long before it would go off."""
+# Bound now, since tests mock them.
+_truncate, _pickle = os.ftruncate, pickle.dumps
 
 
 class Inbox:
     """Receives the controller's orders, and hears the urgent ones even while the rank is busy."""
 
     def __init__(
-        self, connection: "Connection[Any, Any]", on_urgent: Callable[[Urgent], None]
+        self,
+        connection: "Connection[Any, Any]",
+        on_urgent: Callable[[Urgent], None],
+        on_tick: Callable[[], None],
     ) -> None:
         self._connection = connection
-        self._on_urgent = on_urgent
+        self._on_urgent, self._on_tick = on_urgent, on_tick
         self._reading = threading.Lock()
         self._has_order: Callable[[int], object] = connection.poll
         if sys.platform != "win32":
@@ -34,11 +54,11 @@ class Inbox:
             poller = select.poll()
             poller.register(connection, select.POLLIN)
             self._has_order = poller.poll
-        self.held: collections.deque[Job | RunPhase | Leave | PostMortem] = collections.deque()
+        self.held: collections.deque[Held] = collections.deque()
         self._typed: collections.deque[str] = collections.deque()
         Real.start_thread(gc_pause.repeat_unnoticed, (self._listen,))
 
-    def take(self) -> Job | RunPhase | Leave | PostMortem:
+    def take(self) -> Held:
         # Read in the caller's thread, since a hand-over would add a third to a small test.
         with self._reading:
             while not self.held:
@@ -52,6 +72,7 @@ class Inbox:
         return self._typed.popleft()
 
     def _listen(self) -> None:
+        self._on_tick()
         if self._reading.acquire(False):
             try:
                 while self._has_order(0):
@@ -73,27 +94,60 @@ class Inbox:
             self.held.append(order)
 
 
+class StackTimer:
+    """Leaves the rank's stack in a file at a deadline, even while a C call holds the GIL.
+
+    Setting faulthandler's timer starts a thread, which costs more than a small phase. So a timer
+    that would come too early stays as it is, until it is about to go off.
+    """
+
+    def __init__(self, file: int) -> None:
+        self._file, self._lock = file, threading.RLock()
+        self._deadline = self._set_for = math.inf
+
+    def set(self, seconds: float) -> None:
+        with self._lock:
+            self._deadline = Real.monotonic() + min(max(seconds, 1e-3), 1e6)
+            self.tend()
+
+    def clear(self) -> None:
+        self._deadline = math.inf
+
+    def tend(self) -> None:
+        """Call it several times a second."""
+        with self._lock:
+            now, deadline = Real.monotonic(), self._deadline
+            is_early = self._set_for < min(deadline - _SLACK, now + _NOTICE)
+            if not (is_early or self._set_for > deadline + _SLACK):
+                return
+            if self._set_for <= now and deadline < math.inf:
+                # It has gone off for an earlier deadline.
+                _truncate(self._file, 0)
+            if deadline < math.inf:
+                faulthandler.dump_traceback_later(max(deadline - now, 1e-3), file=self._file)
+                self._set_for = deadline
+            elif self._set_for > now:
+                faulthandler.cancel_dump_traceback_later()
+                self._set_for = math.inf
+
+
 class Outbox:
     """Sends one report for each phase, and leaves the rank's stack in a file if that is late."""
 
     def __init__(self, connection: "Connection[Any, Any]", stack_file: int) -> None:
-        self._connection, self._stack_file = connection, stack_file
+        self._connection, self.timer = connection, StackTimer(stack_file)
         self._sending = threading.Lock()
         self._owed: list[Phase] = []
         self.phase_ends = 0.0
 
     def begin(self, phase: Phase, seconds: float) -> None:
-        self.dump_stack_after(seconds)
+        self.timer.set(seconds)
         self.phase_ends = Real.monotonic() + seconds
         self._owed.append(phase)
 
     def extend(self, seconds: float) -> None:
-        # The old limit may have passed meanwhile, and left a dump.
-        faulthandler.cancel_dump_traceback_later()
-        with unpatched():
-            os.ftruncate(self._stack_file, 0)
         if self._owed:
-            self.dump_stack_after(seconds)
+            self.timer.set(seconds)
 
     def claim(self) -> Phase | None:
         """Takes the phase that has yet to be reported. The thread that gets it must report it."""
@@ -107,12 +161,8 @@ class Outbox:
         if self.claim():
             self.send(report)
 
-    def dump_stack_after(self, seconds: float) -> None:
-        # faulthandler's own thread: a Python one cannot run while a C call holds the GIL.
-        faulthandler.dump_traceback_later(min(max(seconds, 1e-3), 1e6), file=self._stack_file)
-
     def send(self, report: Report) -> None:
-        faulthandler.cancel_dump_traceback_later()
+        self.timer.clear()
         self.transmit(report)
 
     def transmit(self, message: Report | DebuggerOutput) -> None:
@@ -122,6 +172,6 @@ class Outbox:
                 stream.flush()  # type: ignore[union-attr]
         try:
             with self._sending:
-                self._connection.send(message)
+                self._connection.send_bytes(_pickle(message))
         except OSError:
             Real.exit(1)

@@ -3,16 +3,15 @@
 import collections
 import functools
 import hashlib
-import importlib.util
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterable
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from .._compat import python_api
+from .import_hooks import when_imported
 
 _seed_python, _set_python_state = random.Random.seed, random.Random.setstate
 
@@ -53,8 +52,8 @@ def take_over(seed: int) -> None:
     random.seed(seed)
     for name, method in {"seed": _seed, "setstate": _setstate}.items():
         setattr(random.Random, name, method)
-    _when_imported("torch", lambda torch: torch.default_generator.manual_seed(seed))
-    _when_imported("numpy.random", functools.partial(_take_over_numpy, seed))
+    when_imported("torch", lambda torch: torch.default_generator.manual_seed(seed))
+    when_imported("numpy.random", functools.partial(_take_over_numpy, seed))
 
 
 def leave_to_the_os() -> None:
@@ -124,37 +123,3 @@ def _take_over_numpy(seed: int, numpy: Any) -> None:
 
     numpy.bit_generator.randbits = randbits
     numpy.seed(seed)
-
-
-def _when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """Importing it now would be too early for a conftest that sets variables for it."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterLoading(name, action))
-
-
-class _AfterLoading:
-    """A finder that has one module loaded as usual, and then acts on it."""
-
-    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
-        self._name, self._action, self._is_finding = name, action, False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec:
-            spec.loader.exec_module = functools.partial(self._load, spec.loader)
-        return spec  # type: ignore[no-any-return]
-
-    def _load(self, loader: Any, module: Any) -> None:
-        __tracebackhide__ = True
-        del loader.exec_module
-        loader.exec_module(module)
-        sys.meta_path.remove(self)
-        self._action(module)

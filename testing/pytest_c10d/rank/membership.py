@@ -24,6 +24,7 @@ class Membership:
         self._shared_root = run.shared_root
         self._set_up: set[Backend] = set()
         self._world: worlds.World | None = None
+        self._world_name = ""
         self._group: object = None
 
     def join(self, job: Job, case: Case) -> None:
@@ -41,17 +42,9 @@ class Membership:
                 case.backend.setup()
             self._set_up.add(case.backend)
         _check_devices(case.backend, job)
-        self._world = worlds.World(
-            job.rank,
-            job.size,
-            _select_device(case.backend, job),
-            case.backend,
-            job.hosts,
-            functools.partial(stores.open_store, job, self._shared_root),
-            functools.partial(stores.make_shared_dir, job, self._shared_root),
-            stores.group_timeout(job),
-            self._depart,
-        )
+        if job.world_name != self._world_name:
+            self._world, self._world_name = self._make_world(job, case), job.world_name
+        assert self._world is not None
         worlds.set_current(self._world)
         if case.init and not self.group_is_intact():
             self._world.init_group()
@@ -77,6 +70,19 @@ class Membership:
                 world.destroy_group()
         finally:
             worlds.set_current(None)
+
+    def _make_world(self, job: Job, case: Case) -> worlds.World:
+        return worlds.World(
+            job.rank,
+            job.size,
+            _select_device(case.backend, job),
+            case.backend,
+            job.hosts,
+            functools.partial(stores.open_store, job, self._shared_root),
+            functools.partial(stores.make_shared_dir, job, self._shared_root),
+            stores.group_timeout(job),
+            self._depart,
+        )
 
 
 def _check_devices(backend: Backend, job: Job) -> None:

@@ -36,6 +36,7 @@ class Runner:
     imports: warmup.ImportWatch
     _case: Case
     _debugger: Debugger
+    _early_error: Exception | None = None
 
     def __init__(
         self, collected: CollectedTests, membership: Membership, hooks: list[FinishHook]
@@ -66,18 +67,20 @@ class Runner:
         self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
         return item  # type: ignore[no-any-return]
 
+    def meet_early(self, job: Job) -> None:
+        try:
+            self._enter(job, job.body.load(self._collected)[1])
+        except Exception as error:
+            self._early_error = error
+
     def join(self) -> Report:
         def join() -> None:
             __tracebackhide__ = True
+            if self._early_error:
+                raise self._early_error
             # Left from a test that the controller expected to come next.
             pytest_api.tear_down_for(self._session, self.item)
-            job = self.job
-            with unpatched(), contextlib.ExitStack() as stack:
-                if job.trace:
-                    self._trace()
-                if self.sampler:
-                    stack.enter_context(self.sampler.joining(job.rank, job.size, job.rules))
-                self._membership.join(job, self._case)
+            self._enter(self.job, self._case)
 
         assert self.item is not None
         own = self.item.stash.get(fingerprints.OWN_PARAMETERS, ())
@@ -143,6 +146,15 @@ class Runner:
                 ending.settle(self._session.config, min(self.job.timeout, 0.8 * order.seconds))
 
         return self._with_leftovers(self._attempt("leave", leave) if self.item else Report("leave"))
+
+    def _enter(self, job: Job, case: Case) -> None:
+        __tracebackhide__ = True
+        with unpatched(), contextlib.ExitStack() as stack:
+            if job.trace:
+                self._trace()
+            if self.sampler:
+                stack.enter_context(self.sampler.joining(job.rank, job.size, job.rules))
+            self._membership.join(job, case)
 
     def _with_leftovers(self, report: Report) -> Report:
         warnings, gathered = self.recorder.take_warnings(), self._session_state.take()

@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NoReturn
 
+import psutil
 import pytest
 
 from .._compat import pytest_api, python_api, torch_api
@@ -13,11 +14,11 @@ from ..errors import Misuse
 from ..launch.files import RankFiles
 from ..marks.body import CollectedTests
 from ..protocol import orders
-from ..protocol.orders import Invocation, Job, Leave, Phase, RunPhase
+from ..protocol.orders import Invocation, Job, Leave, MeetEarly, Phase, RunPhase
 from ..protocol.reports import Departure, Failure, Report
 from ..session_state.finish_hooks import FinishHook
 from ..unpatched import Real
-from . import ending, generators
+from . import ending, generators, static_destructors
 from .channel import Inbox, Outbox
 from .debugger import Debugger, Line
 from .interruption import Interrupter
@@ -54,7 +55,7 @@ class Service:
         stack_file = files.open("stack")
         faulthandler.enable(stack_file)
         self._outbox, self._interrupter = Outbox(connection, stack_file), Interrupter()
-        self._inbox = Inbox(connection, self._on_urgent)
+        self._inbox = Inbox(connection, self._on_urgent, self._outbox.timer.tend)
         self._debugger = Debugger(Line(self._outbox.transmit, self._inbox.take_line))
         self._runner.settle(files, self._interrupter, self._debugger)
         self._outbox.send(Report("start"))
@@ -65,6 +66,8 @@ class Service:
             order = self._receive()
             if isinstance(order, Job):
                 self._run(order)
+            elif isinstance(order, MeetEarly):
+                self._runner.meet_early(order.job)
             elif isinstance(order, RunPhase):
                 # Only a thread that stands in for a stuck one gets these here.
                 self._outbox.report(self._run_phase(order))
@@ -77,7 +80,11 @@ class Service:
         try:
             item = self._runner.load(job)
         except Misuse as error:
-            self._outbox.send(Report("join", "failed", (Failure("error", str(error)),)))
+            failed = Report("join", "failed", (Failure("error", str(error)),))
+            if job.has_group:
+                self._refuse(failed)
+            else:
+                self._outbox.send(failed)
             return
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         self._outbox.report(self._runner.complete(self._teardown))
@@ -85,9 +92,20 @@ class Service:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self) -> bool:
-        self._outbox.begin("join", self._runner.job.seconds)
-        self._outbox.report(self._runner.join())
-        has_set_up = False
+        job, has_set_up = self._runner.job, False
+        if job.has_group:
+            first = self._receive()
+            assert isinstance(first, RunPhase)
+            self._outbox.begin("setup", first.seconds)
+            report = self._runner.join()
+            if has_set_up := report.outcome == "passed":
+                report = dataclasses.replace(
+                    self._runner.run_phase(first), own_parameters=report.own_parameters
+                )
+            self._outbox.report(dataclasses.replace(report, phase="setup"))
+        else:
+            self._outbox.begin("join", job.seconds)
+            self._outbox.report(self._runner.join())
         while isinstance(order := self._receive(), RunPhase) and order.phase != "teardown":
             has_set_up = True
             self._outbox.report(self._run_phase(order))
@@ -102,12 +120,21 @@ class Service:
         self._inbox.held.appendleft(order)
         return True
 
+    def _refuse(self, failure: Report) -> None:
+        """Answers the phases of a test that it could not load, when its setup was due already."""
+        while isinstance(order := self._receive(), RunPhase):
+            is_first = order.phase == "setup"
+            self._outbox.send(
+                dataclasses.replace(failure, phase="setup") if is_first else Report(order.phase)
+            )
+        self._inbox.held.appendleft(order)
+
     def _run_phase(self, order: RunPhase) -> Report:
         self._outbox.begin(order.phase, order.seconds)
         return self._runner.run_phase(order)
 
     def _leave(self, order: Leave) -> None:
-        self._outbox.dump_stack_after(order.seconds)
+        self._outbox.timer.set(order.seconds)
         report = self._runner.leave(order)
         if not order.exit:
             self._outbox.send(report)
@@ -134,12 +161,16 @@ class Service:
         if self._runner.sampler:
             self._runner.sampler.end()
         self._outbox.send(dataclasses.replace(report, will_exit=True))
-        self._outbox.dump_stack_after(order.seconds)
+        self._outbox.timer.set(order.seconds)
         self.may_exit_in_full = order.destroy and report.outcome == "passed"
 
     def exit_python(self, status: int) -> NoReturn:
         if self._runner.sampler:
             self._runner.sampler.end()
+        # The main one, the listener, the stack's timer and the sampler.
+        own_threads = 3 + bool(self._runner.sampler)
+        if status == 0 and psutil.Process().num_threads() <= own_threads:
+            static_destructors.leave_out()
         ending.exit_python(status)
 
     def conclude(self) -> None:
@@ -152,7 +183,7 @@ class Service:
             sampler.finished = True
         imported = self._runner.imports.take(has_setup=False)
         self._outbox.send(Report("call", imported=imported, will_exit=True))
-        self._outbox.dump_stack_after(self._outbox.phase_ends - Real.monotonic())
+        self._outbox.timer.set(self._outbox.phase_ends - Real.monotonic())
 
     def _depart(self, how: Departure) -> None:
         """Any thread may call it, between phases too."""
@@ -186,7 +217,7 @@ class Service:
         if self._interrupter.interrupt(torch_api.hang_up):
             self._take_orders()
 
-    def _receive(self) -> Job | RunPhase | Leave:
+    def _receive(self) -> Job | MeetEarly | RunPhase | Leave:
         self._interrupter.come_back()
         if sampler := self._runner.sampler:
             sampler.finished = True

@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     absent: frozenset[int] = frozenset()
     """Ranks that ended with an earlier test."""
     leave_timeout: float | None = None
+    has_group: bool = False
+    """The ranks have kept their group, so joining is only the first part of their setup."""
 
 
 class Asked(NamedTuple):

@@ -5,7 +5,6 @@ The phases are start, join, setup, call, teardown and leave. Each goes through t
 the next.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -33,7 +32,7 @@ _ANSWER_WAIT = 2.0
 
 def step(state: State, event: events.Event, now: float) -> State:
     """The next state, with the `actions` that lead on from it. `state` is left as it was."""
-    state = copy.copy(state)
+    state = State(**vars(state))
     state.now, state.actions = now, ()
     if isinstance(event, events.Interrupted):
         _interrupt(state, event)
@@ -211,10 +210,9 @@ def _go_on(state: State, verdict: Verdict) -> None:
     result, examined, plan = state.result, state.examined, state.plan
     if result.phase == "start" and verdict.outcome == "passed" and state.asked.phase == "setup":
         state.actions += (events.SendJobs(_group_seconds(state)),)
-        _begin(state, "join", _group_seconds(state))
+        _set_up(state) if plan.has_group else _begin(state, "join", _group_seconds(state))
     elif result.phase == "join" and verdict.outcome == "passed":
-        state.deadline = state.now + plan.timeout
-        _run(state, "setup")
+        _set_up(state)
     elif result.phase == "teardown":
         is_spoilt = examined.has_refusal and plan.refusal_spoils != "nothing"
         keep = _may_keep(state) and not (result.departed or is_spoilt)
@@ -229,6 +227,11 @@ def _go_on(state: State, verdict: Verdict) -> None:
     elif result.phase == "leave":
         state.stage = "over"
         state.keeps_ranks &= not (state.is_out_of_step or result.departed)
+
+
+def _set_up(state: State) -> None:
+    state.deadline = state.now + state.plan.timeout
+    _run(state, "setup")
 
 
 def _warn(state: State, warned: events.Warned) -> None:

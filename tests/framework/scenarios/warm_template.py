@@ -67,18 +67,18 @@ def serve(address):
     main()
 
 
-def use(address):
-    """In a controller. A template that has variables of its own still starts as usual."""
+def use(addresses):
+    """In a controller. A template with other seeds or variables still starts as usual."""
     from pytest_c10d.launch import interpreter
 
     start, boot = interpreter.Interpreter.__init__, interpreter._BOOT
-    asking = (
-        f"import runpy, sys; runpy.run_path({__file__!r})['ask']({address!r}, int(sys.argv[2]))"
-    )
+    asking = f"import runpy, sys; runpy.run_path({__file__!r})['ask']({{!r}}, int(sys.argv[2]))"
 
-    def start_warm(self, workspace, role, startup, *more):
-        interpreter._BOOT = asking if role == "template" and not startup.env else boot
-        start(self, workspace, role, startup, *more)
+    def start_warm(self, workspace, role, startup, seat):
+        address = addresses.get(str(workspace.load_seed(seat.number)))
+        is_warm = address and role == "template" and not startup.env
+        interpreter._BOOT = asking.format(address) if is_warm else boot
+        start(self, workspace, role, startup, seat)
 
     interpreter.Interpreter.__init__ = start_warm
 

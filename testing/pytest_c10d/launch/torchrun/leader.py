@@ -171,9 +171,10 @@ class TorchrunLauncher(Launcher):
             ),
         ]
 
-    def stand_by(self, seats: Sequence[Seat]) -> None:
+    def stand_by(self, seats: Sequence[Seat]) -> Sequence[RankProcess]:
         self._local.stand_by([Seat()])
         self._leader.prepare(self._startup, spares=1)
+        return ()
 
     def preload(self, imports: Imports) -> None:
         self._local.preload(imports)

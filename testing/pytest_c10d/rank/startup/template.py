@@ -14,8 +14,11 @@ from typing import Any
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
-from .. import inherited, preloaded, warmup
-from . import preloading
+from .. import inherited, preloaded, static_destructors, warmup
+from . import huge_pages, preloading
+
+_FORKS_BEFORE_HUGE_PAGES = 12
+"""Those take a moment to make, which a run of a few tests would not win back."""
 
 
 def serve(
@@ -25,6 +28,7 @@ def serve(
     on_child_exit = signal.getsignal(signal.SIGCHLD)
     wakeup = keeper.wake_on_child_exit()
     ranks: dict[int, Path] = {}
+    forks = 0
     while True:
         ready = select.select([control.fileno(), wakeup[0]], [], [])[0]
         if wakeup[0] in ready:
@@ -50,7 +54,9 @@ def serve(
             if not (pid := _fork()):
                 break
             os.close(channel)
-            ranks[pid] = request.stem
+            ranks[pid], forks = request.stem, forks + 1
+            if forks == _FORKS_BEFORE_HUGE_PAGES:
+                huge_pages.collapse_the_heap()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, on_child_exit)
     for descriptor in wakeup:
@@ -102,4 +108,5 @@ def _reap(ranks: dict[int, Path], control: "Connection[Any, Any]") -> None:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             keeper.kill_group(pid)
-            control.send(Reaped(ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+            code = os.waitstatus_to_exitcode(status)
+            control.send(Reaped(ranks.pop(pid), 0 if code == static_destructors.STATUS else code))
