@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..marks.options import Settings
 from ..protocol.orders import BareSession, Seat, Startup
-from ..protocol.template import ALL_VARIABLES
+from ..protocol.template import ANY_ENDING, Read, reads_of
 from .base import Launcher
 from .fork import ForkLauncher
 from .spawn import SpawnLauncher
@@ -27,7 +27,7 @@ class LocalLaunchers:
         self._insists_on_fork = settings.start == "fork"
         self._make_workspace = make_workspace
         self._launchers: dict[Startup, ForkLauncher | SpawnLauncher] = {}
-        self._read_at_load: dict[BareSession | None, dict[str, str]] = {}
+        self._read_at_load: dict[BareSession | None, dict[str, Read]] = {}
         """By the kind of session: the variables that collecting it reads, and where."""
         self.start = settings.initial_start[0]
         self.notes: list[str] = []
@@ -48,13 +48,12 @@ class LocalLaunchers:
         if self.start == "spawn":
             return Startup(session=session, spawns=True)
         reads = self._read_at_load.get(session, {})
-        if name := next(
-            (name for name in (*launched, ALL_VARIABLES) if launched and name in reads), None
-        ):
-            what = "the whole environment" if name == ALL_VARIABLES else name
+        if name := next(iter(reads_of(launched, reads)), None):
+            what = "the whole environment" if name == ANY_ENDING else name
             self.notes.append(
                 f"ranks with torchrun's variables were spawned, which is slow, because "
-                f"{reads[name]} reads {what} as it loads. To fork them, import it inside the test"
+                f"{reads[name].place} reads {what} as it loads. "
+                "To fork them, import it inside the test"
             )
             return Startup(session=session, spawns=True)
         present = (
@@ -67,6 +66,10 @@ class LocalLaunchers:
             for name in sorted(variables)
             if variables[name] != present.get(name) and _is_read_early(name, reads)
         )
+        firsts = (reads[name].loaded_before for name in reads_of(dict(needed), reads))
+        if session and (ahead := min(filter(None, firsts), key=len, default=None)):
+            # A setUp may give each test another value, and a template for each would be slow.
+            return self.startup_for(variables, launched, session._replace(only_imports=ahead))
         launcher = self._launchers.get(Startup(needed, session))
         read_ahead = launcher.variables_read if isinstance(launcher, ForkLauncher) else frozenset()
         return Startup(needed, session, read_ahead.isdisjoint(variables.keys() - dict(needed)))
@@ -120,6 +123,4 @@ class LocalLaunchers:
 def _is_read_early(name: str, reads: Collection[str]) -> bool:
     by_a_library = name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
     # Those of xdist are set anew in each template.
-    return by_a_library or (
-        not name.startswith("PYTEST_") and (name in reads or ALL_VARIABLES in reads)
-    )
+    return by_a_library or (not name.startswith("PYTEST_") and bool(reads_of([name], reads)))

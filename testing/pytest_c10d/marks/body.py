@@ -18,8 +18,12 @@ class CollectedTests:
     items: dict[TestKey, pytest.Item] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """The reports of collectors that failed or skipped, by node id."""
+    is_on_demand: bool = False
+    """A file is collected only once one of its tests is wanted."""
 
     def find(self, test: TestKey) -> pytest.Item:
+        if self.is_on_demand and test not in self.items:
+            self.session.perform_collect([str(self.session.config.rootpath / test[0])])
         if test in self.items:
             return self.items[test]
         problems = [text for nodeid, text in self.problems.items() if test[1].startswith(nodeid)]

@@ -41,6 +41,8 @@ class Invocation(NamedTuple):
     """Set for a `BareSession`."""
     load_seed: int = 0
     """This interpreter's own, for its hashes and for what modules draw as they load."""
+    only_imports: tuple[str, ...] | None = None
+    """As in a `BareSession`."""
 
     @property
     def xdist_variables(self) -> dict[str, str]:
@@ -55,6 +57,8 @@ class BareSession(NamedTuple):
     sys_path: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
     environment: Environment
+    only_imports: tuple[str, ...] | None = None
+    """If set, the template imports these and collects nothing. Each rank collects its own file."""
 
 
 class Startup(NamedTuple):

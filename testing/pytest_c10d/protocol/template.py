@@ -1,11 +1,19 @@
 """What the controller and a template tell each other."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-ALL_VARIABLES = "*"
-"""Stands for the names that a loop over the whole environment has read."""
+ANY_ENDING = "*"
+"""A loop over the environment reads `*`, or such as `TQDM_*` if it picks names by their start."""
+
+
+class Read(NamedTuple):
+    """The first read of a variable."""
+
+    place: str
+    loaded_before: tuple[str, ...] | None
+    """The modules that had loaded to their end by then, if ranks can load the rest themselves."""
 
 
 class TemplateReady(NamedTuple):
@@ -17,8 +25,8 @@ class TemplateReady(NamedTuple):
     """A package that it did not import, since that would have spoilt it. It stopped there."""
     variables: frozenset[str] = frozenset()
     """Those that installed packages have read as it imported them."""
-    read_at_load: Mapping[str, str] = {}
-    """The variables that were read as it collected, each with the place of its first read."""
+    read_at_load: Mapping[str, Read] = {}
+    """The variables that were read as it collected."""
 
 
 class Fork(NamedTuple):
@@ -50,6 +58,16 @@ class Reaped(NamedTuple):
 
     stem: Path
     status: int
+
+
+def reads_of(names: Collection[str], reads: Iterable[str]) -> list[str]:
+    """Those of the reads that would have seen one of these variables."""
+    return [
+        read
+        for read in reads
+        if read in names
+        or (read.endswith(ANY_ENDING) and any(name.startswith(read[:-1]) for name in names))
+    ]
 
 
 def is_torchs_own(module: str) -> bool:

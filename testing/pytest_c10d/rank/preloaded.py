@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from .._compat import python_api
-from ..protocol.template import ALL_VARIABLES, is_torchs_own
+from ..protocol.template import is_torchs_own, reads_of
 from . import inherited, variables
 
 
@@ -156,7 +156,7 @@ def _is_outdated(name: str) -> bool:
         if is_torchs_own(one):
             # torch cannot load twice.
             too_late.update(known[one].read & changed)
-        elif known[one].read & {ALL_VARIABLES, *changed}:
+        elif reads_of(changed, known[one].read):
             packages.add(one.partition(".")[0])
     dropped = {one for one in _hidden if one.partition(".")[0] in packages}
     while dropped:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ..protocol.orders import Environment
-from ..protocol.template import ALL_VARIABLES, is_torchs_own
+from ..protocol.template import ANY_ENDING, is_torchs_own
 
 _RUNNERS = ("_pytest", "pluggy", "pytest_c10d", "xdist", "pytest_cov", "coverage")
 _Environ = type(os.environ)
@@ -34,10 +34,9 @@ def replacing(owner: object, name: str, make: Callable[[Any], Any]) -> Iterator[
 
 @contextlib.contextmanager
 def watching(on_read: Callable[[str, FrameType], None]) -> Iterator[None]:
-    """`on_read` gets the name, or `ALL_VARIABLES` for a loop over them, and the reader's frame."""
+    """`on_read` gets the name, or a loop's pattern, and the reader's frame."""
 
-    def tell(name: str) -> None:
-        frame: FrameType | None = sys._getframe(2)
+    def tell(name: str, frame: FrameType | None) -> None:
         # `os.getenv`, `in` and the like.
         while frame and _package(frame) in sys.stdlib_module_names:
             # A copy of the whole environment is passed on, and not acted on.
@@ -47,14 +46,37 @@ def watching(on_read: Callable[[str, FrameType], None]) -> Iterator[None]:
         if frame and _package(frame) not in _RUNNERS:
             on_read(name, frame)
 
-    def getting(get: Any) -> Any:
-        return lambda self, name: tell(name) or get(self, name)  # type: ignore[func-returns-value]
+    real_get, real_loop = _Environ.__getitem__, _Environ.__iter__
 
-    def looping(loop: Any) -> Any:
-        return lambda self: tell(ALL_VARIABLES) or loop(self)  # type: ignore[func-returns-value]
+    def get(environ: Any, name: str) -> Any:
+        # `items()` fetches every value, and its loop says which it wants.
+        if (caller := sys._getframe(1)).f_code.co_name != "__iter__":
+            tell(name, caller)
+        return real_get(environ, name)
 
-    with replacing(_Environ, "__getitem__", getting), replacing(_Environ, "__iter__", looping):
+    def loop(environ: Any) -> Iterator[Any]:
+        names = real_loop(environ)
+        if environ is os.environ and (first := _TellingName(next(names, ""))):
+            yield first
+            for prefix in first.prefixes or ("",):
+                tell(prefix + ANY_ENDING, sys._getframe(1))
+        yield from names
+
+    with (
+        replacing(_Environ, "__getitem__", lambda _: get),
+        replacing(_Environ, "__iter__", lambda _: loop),
+    ):
         yield
+
+
+class _TellingName(str):
+    """A variable's name that shows by which prefixes a loop picks the names."""
+
+    prefixes: tuple[str, ...] = ()
+
+    def startswith(self, prefix: Any, *more: Any) -> bool:
+        self.prefixes += (prefix,) if isinstance(prefix, str) else prefix
+        return super().startswith(prefix, *more)
 
 
 def is_by_torch(reader: FrameType) -> bool:
@@ -70,6 +92,17 @@ def is_loading(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def loaded(frame: FrameType | None) -> tuple[str, ...]:
+    """In order, the modules that can be imported without those that are loading at this frame."""
+    loading = []
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            loading.append(f"{frame.f_globals.get('__name__')}.")
+        frame = frame.f_back
+    prefixes = tuple(loading)
+    return tuple(name for name in sys.modules if not f"{name}.".startswith(prefixes))
 
 
 def _package(frame: FrameType) -> str:

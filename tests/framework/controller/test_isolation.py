@@ -53,7 +53,7 @@ FILES = {
         def test_innocent(): pass
 
         @pytest.mark.parametrize("pid", [os.getpid()])
-        def test_unstable(pid): pass
+        def test_unstable(pid): assert str(pid) not in (str(os.getpid()), str(os.getppid()))
     """,
     "group": DIARY.format(name="group", isolation="group", last="assert step != 2"),
     "none": DIARY.format(name="none", isolation=None, last="assert step != 2"),
@@ -131,7 +131,10 @@ def test_a_crash_while_destroying_the_group_reaches_its_own_test(run):
 
 def test_what_ranks_cannot_collect_is_an_error(run):
     assert "not in a rank" in run["test_uncollectable"].text
-    assert "must collect the same test ids" in run["test_unstable"].text
+
+
+def test_a_parameter_that_ranks_collect_otherwise_is_pytests_own(run):
+    assert run["test_unstable"].outcome == "passed"
 
 
 @needs_fork

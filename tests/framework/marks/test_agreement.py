@@ -71,7 +71,7 @@ def test_parameters_from_a_set_keep_their_marks(project, start):
     assert list(run.outcomes().values()).count("skipped") == 12
     assert "KeyError: 'lion'" in failed["test_plain"]
     assert "KeyError: 'lion'" in failed["test_opaque"]
-    assert "sort parameters that come from a set" in failed["test_unstable"]
+    assert "KeyError: 'lion'" in failed["test_unstable"]
 
 
 def test_the_most_derived_class_wins(project):

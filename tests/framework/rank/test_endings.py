@@ -105,7 +105,7 @@ def test_each_start_gets_its_finish(project, start):
         diaries[is_rank, pid].append(what)
     ours, *theirs = (" ".join(diaries[key]) for key in sorted(diaries))
     assert ours == "configure start loop looped finish summary unconfigure cleanup"
-    assert theirs == [ours.replace(" summary", "")] * (1 if start.endswith("fork") else 2)
+    assert theirs == [ours.replace(" summary", "")] * 2
     assert "test_bad" in project.read(".pytest_cache/v/cache/lastfailed")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a template")
 
+LOADED_IN = "import os; LOADED_IN = os.getpid()"
 PACKAGES = {
     "plain": "",
     "threaded": "from threading import *; Thread(target=Event().wait, daemon=True).start()",
@@ -20,8 +21,10 @@ SUITE = """
     from pytest_c10d import Backend
 
     def check(name, is_ahead):
-        assert (name in sys.modules) == is_ahead
-        return importlib.import_module(name)
+        assert name not in sys.modules
+        module = importlib.import_module(name)
+        assert (module.LOADED_IN != os.getpid()) == is_ahead
+        return module
 
     @pytest.mark.ranks(1, isolation="none")
     def test_kept_before(): os.environ["KEPT"] = "yes"
@@ -44,8 +47,9 @@ SUITE = """
         assert check("moody", False).MOOD == "good"
 
     @pytest.mark.ranks(1)
-    def test_too_late(monkeypatch):
+    def test_with_a_variable_set_in_the_rank(monkeypatch):
         monkeypatch.setenv("MOOD", "late")
+        assert check("moody", False).MOOD == "late"
 
     @pytest.mark.ranks(1, backend=Backend("gloo", setup=lambda: __import__("after_them")))
     def test_setup(): pass
@@ -62,11 +66,10 @@ def test_what_is_learnt(project):
     site = project.temp / "base" / f"lib/python3.{sys.version_info.minor}/site-packages"
     site.mkdir(parents=True)
     for name, text in PACKAGES.items():
-        (site / f"{name}.py").write_text(text)
-    project.write("own.py", "")
+        (site / f"{name}.py").write_text(f"{LOADED_IN}\n{text}")
+    project.write("own.py", LOADED_IN)
     project.write("test_it.py", SUITE)
     path = f"{site}:{project.environment()['PYTHONPATH']}"
     run = project.run(env={"PYTHONUSERBASE": str(project.temp / "base"), "PYTHONPATH": path})
     run.assert_all_passed(21)
-    assert "c10d: a rank set MOOD too late" in run.output
     assert "spawn" not in run.output

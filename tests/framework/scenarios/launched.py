@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from datetime import timedelta
 
 import psutil
@@ -47,12 +46,8 @@ def test_passes_on_two_nodes(world):
     }
     assert {name: os.environ[name] for name in wanted} == {k: str(v) for k, v in wanted.items()}
     assert dist.is_torchelastic_launched()
-    for turn in range(3):
-        if world.rank == turn:
-            time.sleep(0.1)
-        dist.init_process_group("gloo")
-        assert total(dist.get_rank()) == 6
-        dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    assert total(dist.get_rank()) == 6
 
 
 @not_on_windows

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Generator
@@ -15,7 +16,7 @@ from ...marks import identity
 from ...marks.body import CollectedTests
 from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
-from ...protocol.template import ALL_VARIABLES
+from ...protocol.template import ANY_ENDING, Read
 from ...session_state import finish_hooks
 from .. import variables, warmup
 from ..service import Service
@@ -49,7 +50,7 @@ class RankPlugin:
         self._invocation = run
         self._files = files
         self.has_served = self.may_exit_in_full = False
-        self._read_at_load: dict[str, str] = {}
+        self._read_at_load: dict[str, Read] = {}
         self._collecting = contextlib.ExitStack()
         if role == "template":
             self._collecting.enter_context(variables.watching(self._on_read))
@@ -59,10 +60,12 @@ class RankPlugin:
 
     def _on_read(self, name: str, reader: FrameType) -> None:
         # A hook that loops over the variables is mostly one that writes them into a report.
-        is_idle_loop = name == ALL_VARIABLES and not variables.is_loading(reader)
-        if not (is_idle_loop or variables.is_by_torch(reader)):
-            module = reader.f_globals.get("__name__")
-            self._read_at_load.setdefault(name, f"{module} (line {reader.f_lineno})")
+        is_idle_loop = name == ANY_ENDING and not variables.is_loading(reader)
+        if not (name in self._read_at_load or is_idle_loop or variables.is_by_torch(reader)):
+            place = f"{reader.f_globals.get('__name__')} (line {reader.f_lineno})"
+            run = self._invocation
+            can_stop = run.environment is not None and run.only_imports is None
+            self._read_at_load[name] = Read(place, variables.loaded(reader) if can_stop else None)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -106,6 +109,17 @@ class RankPlugin:
             # Reports and caches are the controller's to write.
             self._finish_hooks = finish_hooks.of(session)
             finish_hooks.leave_the_end_to_others(session.config, self._finish_hooks)
+
+    @pytest.hookimpl(specname="pytest_collection")
+    def pytest_collection_left_to_ranks(self) -> bool | None:
+        if self._invocation.only_imports is None:
+            return None
+        for name in self._invocation.only_imports:
+            # Some entries of sys.modules are made by their parent, and cannot be imported.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        self._collected.is_on_demand = True
+        return True
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected.items[identity.key_of(item)] = item

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...launch import keeper
 from ...launch.files import RankFiles
-from ...protocol.template import Finish, Fork, Import, Kill, Reaped, TemplateReady
+from ...protocol.template import Finish, Fork, Import, Kill, Read, Reaped, TemplateReady
 from .. import inherited, preloaded, static_destructors, warmup
 from . import huge_pages, preloading
 
@@ -22,7 +22,7 @@ _FORKS_BEFORE_HUGE_PAGES = 12
 
 
 def serve(
-    control: "Connection[Any, Any]", read_at_load: dict[str, str], *, traced: bool
+    control: "Connection[Any, Any]", read_at_load: dict[str, Read], *, traced: bool
 ) -> tuple["Connection[Any, Any]", RankFiles] | None:
     """Returns a forked rank's channel and files in that rank, and None when told to finish."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
