@@ -14,6 +14,8 @@ from . import preloaded
 
 # Importing torch's test helpers initialises CUDA and changes global settings.
 _NEVER_PRELOADED = ("torch.testing._internal",)
+_OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+"""In an editable install, too, since a body that a rank unpickles imports much of it."""
 _SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
 
 PLAIN_FILTERS = tuple(warnings.filters)
@@ -55,7 +57,7 @@ def _is_installed(module: object) -> bool:
     """The user's own modules are left alone, since they may do anything as they load."""
     # Not by getattr, which lazy modules answer by importing.
     path = inspect.getattr_static(module, "__file__", None)
-    return isinstance(path, str) and path.startswith(python_api.PACKAGE_FOLDERS)
+    return isinstance(path, str) and path.startswith((*python_api.PACKAGE_FOLDERS, _OUR_FOLDER))
 
 
 def import_torch(*, traced: bool = False) -> None:
