@@ -28,9 +28,9 @@ def test_the_examples_run(project):
     shown = dict(zip(["sum_twice", "swap"], blocks("README.md", "text"), strict=True))
     project.write("test_sum.py", deadlocked)
     project.write("test_swap.py", crosswise)
-    for name, page in (("mean", "docs/nccl-rules.md"), ("loss", "docs/diagnosis.md")):
-        project.write(f"test_{name}.py", blocks(page, "python")[0])
-        shown[name] = blocks(page, "text")[0]
+    for name, page in (("mean", "nccl-rules"), ("loss", "diagnosis"), ("tables", "real-launch")):
+        project.write(f"test_{name}.py", blocks(f"docs/{page}.md", "python")[0])
+        shown[name] = blocks(f"docs/{page}.md", "text")[0]
     project.write("train.py", "print('loss')")
     rest = [*blocks("docs/writing-tests.md", "python"), *blocks("docs/training.md", "python")]
     for number, code in enumerate([plain, *rest]):
@@ -38,7 +38,7 @@ def test_the_examples_run(project):
     run = project.run("-k", "not gpu")
     for name, text in shown.items():
         told = run.results.pop(f"test_{name}[gloo-2]").text
-        assert told.startswith(text.partition("Reproduce with")[0])
+        assert told.startswith(text.partition("Reproduce with")[0].rstrip())
     assert list(run.outcomes().values()) == ["passed"] * 9, run.output
 
 

@@ -7,6 +7,7 @@ from ..diagnosis.watch import Watch
 from ..launch.base import wait_for
 from ..protocol.orders import Extend, HangUp, Leave, TestKey, When
 from ..protocol.reports import DebuggerOutput, Exited, Report
+from ..protocol.template import is_torchs_own
 from ..verdict import events
 from ..verdict.decision import Verdict
 from ..verdict.machine import reported_in, step
@@ -168,8 +169,7 @@ class Supervisor:
             stderr = "".join(rank.files.peek("stderr") for rank in self.pool.ranks)
             why = unproven.explain(statuses, watch.log) if state.plan.is_diagnosed else ""
             evidence = Evidence(statuses, watch.log.history(), stderr, why)
-        elif not state.is_out_of_step:
-            self._prepare_the_next_test()
+        self._prepare_the_next_test(is_well and not state.is_out_of_step)
         if result.phase not in get_args(When):
             return events.Examined(mismatch, stacks=stacks, evidence=evidence)
         reports = ((known.rank, known.report) for known in result.ranks if known.report)
@@ -180,17 +180,19 @@ class Supervisor:
             mismatch, violations, left, log.has_refusal, log.has_spoilt_a_group(), stacks, evidence
         )
 
-    def _prepare_the_next_test(self) -> None:
+    def _prepare_the_next_test(self, is_well: bool) -> None:
         plan, result = self.state.plan, self.state.result
         # Often only one rank imports a thing.
         for imports in filter(None, (report.imported for report in result.reports)):
-            self.pool.launcher.preload(imports)
+            # Any other package may be why the test has failed.
+            modules = tuple(name for name in imports.modules if is_well or is_torchs_own(name))
+            self.pool.launcher.preload(imports._replace(modules=modules))
             self._pools.notes += (
                 f"a rank set {name} too late for a part of torch that its template had imported "
                 "ahead, and that reads it as it loads. Give it with env= instead"
                 for name in sorted(imports.too_late)
             )
-        if result.phase == ("setup" if plan.has_group else "join"):
+        if is_well and result.phase == ("setup" if plan.has_group else "join"):
             self._pools.reap()
             if not plan.has_group and (plan.exits != "crash" or plan.isolation != "process"):
                 self._pools.stand_by(self.pool)

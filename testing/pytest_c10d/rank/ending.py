@@ -59,6 +59,7 @@ def run_exit_handlers() -> None:
 
 def exit_python(status: int) -> NoReturn:
     python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
+    inherited.finalize()
     _close(inherited.files)
     python_api.exit_python(status)
 
@@ -76,7 +77,15 @@ def finalize_what_is_left() -> None:
         if isinstance(finalizer := type(one).__del__, FunctionType):
             with contextlib.suppress(Exception):
                 finalizer(one)
+    inherited.finalize()
     _close([*(one for one in left if issubclass(type(one), io.IOBase)), *inherited.files])
+
+
+def close_wrapping_files() -> None:
+    """Python may free a file before the one that writes to it, such as gzip's."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    _close([one for one in reversed(objects) if type(one) in kinds])
 
 
 def _close(files: list[Any]) -> None:

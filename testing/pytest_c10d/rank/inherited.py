@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from .._compat import python_api
@@ -40,6 +42,10 @@ class _Shared(PermissionError):
 
 def note() -> None:
     """In the template, after it has loaded modules."""
+    # The collector does not list what is frozen, and a conftest may have frozen its objects.
+    gc.unfreeze()
+    files.clear()
+    with_finalizers.clear()
     objects = gc.get_objects()
     generators.note_numpys(objects)
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
@@ -53,7 +59,7 @@ def note() -> None:
         finalizer.atexit &= not is_torchs_own(str(getattr(function, "__module__", "")))
         _finalizers.add(finalizer)
     with contextlib.suppress(FileNotFoundError):
-        _descriptors[:] = filter(_has_a_position, map(int, os.listdir("/proc/self/fd")))
+        _descriptors[:] = filter(_is_read_from, map(int, os.listdir("/proc/self/fd")))
 
 
 def is_open_for_writing(file: Any) -> bool:
@@ -83,6 +89,20 @@ def call_guarded(handler: Callable[[], object]) -> None:
         finally:
             if not was_guarded:
                 end_guard()
+
+
+def finalize() -> None:
+    """Calls the `__del__` of the template's objects, which may save what this rank has gathered."""
+    for one in reversed(with_finalizers):
+        finalizer = type(one).__del__  # type: ignore[attr-defined]
+        if isinstance(finalizer, FunctionType) and _may_save(finalizer.__module__):
+            with contextlib.suppress(Exception):
+                call_guarded(functools.partial(finalizer, one))
+
+
+def _may_save(module: str) -> bool:
+    """The finalizers of torch and Python only free what the template still needs."""
+    return not is_torchs_own(module) and module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def end_guard() -> None:
@@ -120,13 +140,13 @@ def _guard_the_rest() -> None:
     _guard()
 
 
-def _has_a_position(descriptor: int) -> bool:
+def _is_read_from(descriptor: int) -> bool:
+    """A file that is only written keeps one position, or a test would write over the last one's."""
     import fcntl
 
     try:
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        only_appends = flags & os.O_APPEND and flags & os.O_ACCMODE == os.O_WRONLY
-        return stat.S_ISREG(os.fstat(descriptor).st_mode) and not only_appends
+        return stat.S_ISREG(os.fstat(descriptor).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY
     except OSError:
         return False
 

@@ -15,10 +15,12 @@ PACKAGES = {
     "ranked": "import os; RANK = os.environ.get('RANK')",
     "moody": "import os; MOOD = os.getenv('MOOD')",
     "after_them": "",
+    "of_a_failure": "",
 }
 SUITE = """
     import importlib, os, sys, pytest
     from pytest_c10d import Backend
+    from pytest_c10d.rank import preloaded
 
     def check(name, is_ahead):
         assert name not in sys.modules
@@ -57,6 +59,17 @@ SUITE = """
     @pytest.mark.ranks(1)
     def test_after_setup(): check("after_them", False)
 
+    @pytest.mark.ranks(1)
+    @pytest.mark.xfail(raises=KeyError)
+    def test_fails():
+        import torch.distributed.algorithms.model_averaging.utils, of_a_failure
+        raise KeyError
+
+    @pytest.mark.ranks(1)
+    def test_after_a_failure():
+        check("of_a_failure", False)
+        assert "torch.distributed.algorithms.model_averaging.utils" in preloaded.known
+
     @pytest.mark.ranks(1, isolation="none")
     def test_kept_after(): assert os.environ["KEPT"]
 """
@@ -71,5 +84,6 @@ def test_what_is_learnt(project):
     project.write("test_it.py", SUITE)
     path = f"{site}:{project.environment()['PYTHONPATH']}"
     run = project.run(env={"PYTHONUSERBASE": str(project.temp / "base"), "PYTHONPATH": path})
-    run.assert_all_passed(21)
+    assert run.results.pop("test_fails[gloo-1]").outcome != "failed"
+    run.assert_all_passed(22)
     assert "spawn" not in run.output

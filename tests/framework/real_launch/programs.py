@@ -135,9 +135,15 @@ class Program(NamedTuple):
 
 def draw(number):
     drawn, kind = random.Random(number), KINDS[number % len(KINDS)]
+    ending = drawn.choice(["return"] * 3 + list(ENDINGS)[: 2 if kind == "ranked" else None])
+    left_out = NOT_FOR_RANKED_TESTS if kind == "ranked" else ()
+    # A real launcher lets an orphan live on, and this runner is meant not to.
+    left_out += ("child",) if ending in ("quick exit", "abort at exit") else ()
+    # These would race with it.
+    left_out += ("thread", "executor") if ending == "quick exit" else ()
     load, run, names = [], [], []
     for sort, parts in (("value", VALUES), ("fact", FACTS), ("writer", WRITERS)):
-        fitting = [name for name in parts if kind != "ranked" or name not in NOT_FOR_RANKED_TESTS]
+        fitting = [name for name in parts if name not in left_out]
         for name in drawn.sample(fitting, 1 if sort == "fact" else 3):
             make, use = parts[name]
             names.append(own := f"the_{name}")
@@ -150,7 +156,6 @@ def draw(number):
             run.append(f"    {use}")
     if kind == "script" and drawn.random() < 0.1:
         run.insert(0, SECOND_INIT)
-    ending = drawn.choice(["return"] * 3 + list(ENDINGS)[: 2 if kind == "ranked" else None])
     load, run = "\n".join(load), "\n".join(run)
     imports = "\n".join(f"import {one}" for one in ("numpy", "torch") if one in load + run)
     parts = {"load": load, "run": run, "names": ", ".join(names), "ending": ENDINGS[ending]}

@@ -1,6 +1,7 @@
 """Where a template or a spawned rank begins: it repeats the controller's pytest run."""
 
 import faulthandler
+import gc
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
-from .. import expecttest_accept, generators, static_destructors, variables
+from .. import ending, expecttest_accept, generators, static_destructors, variables
 from ..import_hooks import when_imported
 from .collection import RankPlugin
 
@@ -44,10 +45,16 @@ def main() -> None:
     except BaseException:
         traceback.print_exc()
         status = 1
+    if role == "rank":
+        # What the tests' modules hold would otherwise never be freed, nor flushed.
+        gc.unfreeze()
     if plugin.may_exit_in_full:
+        ending.close_wrapping_files()
         # Destructors run only then, and may crash.
         sys.exit(status)
     python_api.run_exit_handlers()
+    if role == "rank":
+        ending.finalize_what_is_left()
     os._exit(status)
 
 
