@@ -21,16 +21,16 @@ def run(new_project):
 
 
 def test_the_summary_names_what_the_rules_did_not_check(run):
-    lines = [line for line in run.output.splitlines() if line.startswith("c10d: ")][1:]
+    lines = [line[6:] for line in run.output.splitlines() if line.startswith("c10d: ")][1:]
     assert_expected_inline(
-        "\n".join(lines),
+        "\n".join(lines).replace("test_unchecked.py::", ""),
         """\
-c10d: NCCL's rules checked 4 of 5 tests, 1 of them only in part
-c10d: not checked by the rules: test_unchecked.py::test_forked: its processes are forked, and so inherit its state
-c10d: not checked by the rules: test_unchecked.py::test_group_that_names_gloo: the group made at test_unchecked.py:11, which asks for gloo
-c10d: adopted 2 of 5 tests, and 1 more were skipped
-c10d: not adopted: 2 tests, such as test_unchecked.py::test_group_like_the_default[gloo-2]: it runs on this runner already
-c10d: not adopted: test_unchecked.py::test_forked: its processes are forked, and so inherit its state""",
+NCCL's rules checked 4 of 5 tests, 1 of them only in part
+not checked by the rules: test_forked: its processes are forked, and so inherit its state
+not checked by the rules: test_group_that_names_gloo: the group made at test_unchecked.py:11, which asks for gloo
+adopted 2 of 5 tests, and 1 more were skipped
+not adopted: 2 tests, such as test_group_like_the_default[gloo-2]: it runs on this runner already
+not adopted: test_forked: its processes are forked, and so inherit its state""",  # noqa: E501
     )
 
 
