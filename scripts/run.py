@@ -26,12 +26,12 @@ LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main(
 
 
 def in_parallel(args: list[str]) -> list[str]:
-    """Two workers more than there are cores, since many tests wait. A later -n wins."""
+    """One worker more than there are cores, since many tests wait. A later -n wins."""
     if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # By file, since the tests of one share a run of a scenario.
-    return ["-n", str(min((cores or 1) + 2, MOST_WORKERS)), "--dist", "loadfile"]
+    return ["-n", str(min((cores or 1) + 1, MOST_WORKERS)), "--dist", "loadfile"]
 
 
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:

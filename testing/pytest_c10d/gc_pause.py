@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 # By name, since the sampler uses these while a test may have mocked `gc`.
-from gc import disable, enable, freeze, isenabled
+from gc import disable, enable, isenabled
 from threading import Lock, RLock
 from typing import NoReturn
 
@@ -55,7 +55,7 @@ def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
 
 def freeze_and_resume(has_paused: bool) -> None:
     """Ends a pause for start-up, and keeps later collections from looking at its objects."""
-    freeze()
+    gc.freeze()
     resume(has_paused)
 
 

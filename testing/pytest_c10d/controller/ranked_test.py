@@ -51,7 +51,11 @@ class RankedTest:
             state = self.supervisor.state if self._has_ranks else None
             if state and (state.stage, state.asked.phase) == ("running", "call"):
                 # It began early, and pytest has not come for it, as after Ctrl-C.
-                self.supervisor.abandon(gently=True)
+                try:
+                    self.supervisor.abandon(gently=True)
+                except KeyboardInterrupt:
+                    # pytest is ending its session, where this would cost the summary.
+                    self._item.session.shouldstop = "interrupted"
             elif state and state.stage != "over":
                 return self._run("teardown", lambda: self.supervisor.run("teardown", next_test))
             return None

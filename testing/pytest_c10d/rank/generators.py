@@ -62,7 +62,6 @@ def leave_to_the_os() -> None:
 
 def note_numpys(objects: Iterable[Any]) -> None:
     """In the template. NumPy's generators are written in C, so they have to be searched for."""
-    _seeds.numpy.clear()
     if _seeds.entropies:
         kind = sys.modules["numpy.random"].BitGenerator
         for generator in (one for one in objects if issubclass(type(one), kind)):

@@ -42,10 +42,6 @@ class _Shared(PermissionError):
 
 def note() -> None:
     """In the template, after it has loaded modules."""
-    # The collector does not list what is frozen, and a conftest may have frozen its objects.
-    gc.unfreeze()
-    files.clear()
-    with_finalizers.clear()
     objects = gc.get_objects()
     generators.note_numpys(objects)
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}

@@ -12,6 +12,8 @@ from ..protocol.template import ANY_ENDING, is_torchs_own
 
 _RUNNERS = ("_pytest", "pluggy", "pytest_c10d", "xdist", "pytest_cov", "coverage")
 _Environ = type(os.environ)
+_real_get, _real_loop = _Environ.__getitem__, _Environ.__iter__
+_watchers: list[Callable[[str, FrameType], None]] = []
 
 
 def apply(changes: Environment) -> None:
@@ -35,38 +37,43 @@ def replacing(owner: object, name: str, make: Callable[[Any], Any]) -> Iterator[
 @contextlib.contextmanager
 def watching(on_read: Callable[[str, FrameType], None]) -> Iterator[None]:
     """`on_read` gets the name, or a loop's pattern, and the reader's frame."""
+    _watchers.append(on_read)
+    try:
+        with (
+            replacing(_Environ, "__getitem__", lambda _: _get),
+            replacing(_Environ, "__iter__", lambda _: _loop),
+        ):
+            yield
+    finally:
+        _watchers.remove(on_read)
 
-    def tell(name: str, frame: FrameType | None) -> None:
-        # `os.getenv`, `in` and the like.
-        while frame and _package(frame) in sys.stdlib_module_names:
-            # A copy of the whole environment is passed on, and not acted on.
-            if frame.f_code.co_name == "copy" or _package(frame) == "subprocess":
-                return
-            frame = frame.f_back
-        if frame and _package(frame) not in _RUNNERS:
+
+def _get(environ: Any, name: str) -> Any:
+    # `items()` fetches every value, and its loop says which it wants.
+    if (caller := sys._getframe(1)).f_code.co_name != "__iter__":
+        _tell(name, caller)
+    return _real_get(environ, name)
+
+
+def _loop(environ: Any) -> Iterator[Any]:
+    names = _real_loop(environ)
+    if environ is os.environ and (first := _TellingName(next(names, ""))):
+        yield first
+        for prefix in first.prefixes or ("",):
+            _tell(prefix + ANY_ENDING, sys._getframe(1))
+    yield from names
+
+
+def _tell(name: str, frame: FrameType | None) -> None:
+    # `os.getenv`, `in` and the like.
+    while frame and _package(frame) in sys.stdlib_module_names:
+        # A copy of the whole environment is passed on, and not acted on.
+        if frame.f_code.co_name == "copy" or _package(frame) == "subprocess":
+            return
+        frame = frame.f_back
+    if frame and _package(frame) not in _RUNNERS:
+        for on_read in _watchers:
             on_read(name, frame)
-
-    real_get, real_loop = _Environ.__getitem__, _Environ.__iter__
-
-    def get(environ: Any, name: str) -> Any:
-        # `items()` fetches every value, and its loop says which it wants.
-        if (caller := sys._getframe(1)).f_code.co_name != "__iter__":
-            tell(name, caller)
-        return real_get(environ, name)
-
-    def loop(environ: Any) -> Iterator[Any]:
-        names = real_loop(environ)
-        if environ is os.environ and (first := _TellingName(next(names, ""))):
-            yield first
-            for prefix in first.prefixes or ("",):
-                tell(prefix + ANY_ENDING, sys._getframe(1))
-        yield from names
-
-    with (
-        replacing(_Environ, "__getitem__", lambda _: get),
-        replacing(_Environ, "__iter__", lambda _: loop),
-    ):
-        yield
 
 
 class _TellingName(str):

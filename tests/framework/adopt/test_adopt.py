@@ -26,7 +26,7 @@ ONCE = """
 
 @pytest.fixture(scope="module")
 def adopted(new_project):
-    project = new_project().add("adopted", "torchs_suite")
+    project = new_project().add("adopted")
     project.write("pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning:test_adopted")
     project.write("conftest.py", ONCE)
     return project
@@ -34,9 +34,7 @@ def adopted(new_project):
 
 @pytest.fixture(scope="module")
 def run(adopted):
-    chosen = [f"test_torchs_suite.py::TestTorchsSuite::test_{name}" for name in SLICE]
-    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "CUDA_VISIBLE_DEVICES": ""}
-    return adopted.run("--c10d-adopt", "--own", "-rs", "test_adopted.py", *chosen, env=env)
+    return adopted.run("--c10d-adopt", "--own", "-rs")
 
 
 @pytest.mark.parametrize(
@@ -80,5 +78,9 @@ def test_a_class_that_cannot_be_adopted_is_named(run):
     assert "TestOwnJoining ran on torch's harness: it overrides _join_processes" in run.output
 
 
-def test_a_slice_of_torchs_own_suite(run):
+@pytest.mark.exhaustive
+def test_a_slice_of_torchs_own_suite(project):
+    chosen = [f"test_torchs_suite.py::TestTorchsSuite::test_{name}" for name in SLICE]
+    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "CUDA_VISIBLE_DEVICES": ""}
+    run = project.add("torchs_suite").run("--c10d-adopt", *chosen, env=env)
     assert [run[f"test_{name}"].outcome for name in SLICE] == ["passed"] * 4 + ["skipped"]

@@ -138,6 +138,7 @@ def test_bad_input_gets_one_message(flawed, args, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGINT to send")
+@pytest.mark.exhaustive
 def test_an_interrupted_check_leaves_reports_marked_incomplete(project):
     process = project.python(
         *("-um", "pytest_c10d", "check", "gloo", "-v", "--report=r.json", "--report=r.md")

@@ -45,6 +45,7 @@ def test_the_file_runs_unedited(discovered):
     assert run.outcomes() == tests, run.output
 
 
+@pytest.mark.exhaustive
 def test_gloos_futures_are_no_defect(project):
     run = project.c10d_test("discover", "gloo", "-k", "test_futures")
     assert run.status == 0, run.output

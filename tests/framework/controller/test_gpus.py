@@ -181,6 +181,7 @@ def test_under_xdist_tests_never_share_and_waiting_is_not_on_their_deadline(proj
         assert one != other or ended <= also_begun or also_ended <= begun
 
 
+@pytest.mark.exhaustive
 def test_require_fails_for_missing_gpus_and_sharing_makes_do(project):
     project.write("conftest.py", THREE_GPUS)
     project.write(

@@ -151,13 +151,19 @@ def test_a_known_error_gets_two_lines(error, advice):
 
 @pytest.fixture(scope="module")
 def named(new_project):
-    chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
-    return new_project().add("innocents", "slow_innocents", "meshes_and_threads").run(*chosen)
+    project = new_project().add("innocents", "slow_innocents", "meshes_and_threads")
+    return project.run("-k", "not compiled")
 
 
 def test_no_false_alarms_though_ranks_are_slow_or_have_threads(named):
     assert named.outcomes_in("test_innocents.py") == {"passed"}, named.output
     assert named.outcomes_in("test_slow_innocents.py") - {"skipped"} == {"passed"}, named.output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a compiler")
+def test_no_false_alarms_in_compiled_code(project):
+    project.add("innocents").run("-k", "compiled").assert_all_passed(2)
 
 
 def test_the_option_turns_the_checks_off(project):

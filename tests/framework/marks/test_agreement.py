@@ -63,6 +63,7 @@ SUBCLASSES = """
 """
 
 
+@pytest.mark.exhaustive
 def test_parameters_from_a_set_keep_their_marks(project, start):
     project.write("test_it.py", FROM_A_SET)
     project.write("conftest.py", OTHER_SEED)

@@ -109,6 +109,7 @@ def test_the_rest_of_a_pool_is_heard_when_a_smaller_test_ends_it(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's exit handlers")
+@pytest.mark.exhaustive
 def test_a_spawned_rank_runs_its_destructors(project):
     project.write(
         "test_it.py",

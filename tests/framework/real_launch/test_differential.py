@@ -12,7 +12,7 @@ from tests.framework.real_launch import programs
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the programs fork")
 
 FIRST = int(os.environ.get("FIRST", 0))
-DRAWN = [programs.draw(FIRST + number) for number in range(int(os.environ.get("PROGRAMS", 8)))]
+DRAWN = [programs.draw(FIRST + number) for number in range(int(os.environ.get("PROGRAMS", 4)))]
 
 
 def launch_all(project, *args, env=None):

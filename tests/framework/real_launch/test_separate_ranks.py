@@ -141,6 +141,7 @@ def test_which_variables_a_module_counts_as_reading(code, seen):
     assert [name for name in ("RANK", "MY_FLAG", "OTHER") if reads_of([name], reads)] == seen
 
 
+@pytest.mark.exhaustive
 def test_variables_come_before_modules(project):
     project.write("test_it.py", READS_AS_IT_LOADS)
     run = project.run()

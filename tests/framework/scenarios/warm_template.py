@@ -11,6 +11,8 @@ import signal
 import socket
 import sys
 
+AHEAD = ("torch._dynamo", "pytest_c10d.rank.startup.boot", "pytest_c10d.tracing.sampler")
+
 
 def ask(address, channel):
     with socket.socket(socket.AF_UNIX) as server:
@@ -27,7 +29,9 @@ def accept(address):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         print(flush=True)
-        __import__("pytest"), __import__("torch._dynamo"), __import__("gc").freeze()
+        for name in AHEAD:
+            __import__(name)
+        __import__("gc").freeze()
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             client = listener.accept()[0]
             if not os.fork():

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -54,6 +55,10 @@ class RankPlugin:
         self._collecting = contextlib.ExitStack()
         if role == "template":
             self._collecting.enter_context(variables.watching(self._on_read))
+            # The collector would not list the files and finalizers that a conftest has frozen.
+            self._collecting.enter_context(
+                variables.replacing(gc, "freeze", lambda _: lambda: None)
+            )
         gc_pause.hide_pauses()
         # Collecting garbage is a sixth of the time that importing torch takes, and finds little.
         self._has_paused = gc_pause.pause()

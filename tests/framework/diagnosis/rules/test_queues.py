@@ -4,6 +4,8 @@ import collections
 import random
 from typing import get_args
 
+import pytest
+
 from pytest_c10d.diagnosis.rules import order, queues, replay
 from pytest_c10d.diagnosis.rules.queues import Overlap
 from pytest_c10d.protocol.rules import Model, Rule
@@ -134,9 +136,10 @@ class Scheduler:
         return any(self.todo.values()) or any(self.queues.values())
 
 
-def test_the_model_stalls_exactly_when_the_scheduler_hangs():
+@pytest.mark.parametrize("count", [300, pytest.param(900, marks=pytest.mark.exhaustive)])
+def test_the_model_stalls_exactly_when_the_scheduler_hangs(count):
     seen = collections.Counter()
-    for seed in range(900):
+    for seed in range(count):
         traces = draw(random.Random(seed))
         hangs = {}
         for model in get_args(Model):
@@ -158,8 +161,8 @@ def test_the_model_stalls_exactly_when_the_scheduler_hangs():
         if hangs["lazy"][0] != hangs["eager"][0]:
             assert {it.only_on for it in found} == {max(hangs, key=hangs.get)}, seed
         assert not list(order.replay([*traces.values()], {"dtype"})), seed
-    assert min(seen["lazy", count] for count in range(4)) > 10
-    assert min(seen["eager", count] for count in range(4)) > 10
+    assert min(seen["lazy", hung] for hung in range(4)) > count / 90
+    assert min(seen["eager", hung] for hung in range(4)) > count / 90
 
 
 def replayed(traces):

@@ -51,8 +51,8 @@ FINDINGS = {
 
 @pytest.fixture(scope="module")
 def run(new_project):
-    chosen = ["-k", "not compiled"] if sys.platform == "win32" else []
-    return new_project().add("nccl_bugs", "nccl_healthy").run("--c10d-rules= NCCL", *chosen)
+    project = new_project().add("nccl_bugs", "nccl_healthy")
+    return project.run("--c10d-rules= NCCL", "-k", "not compiled")
 
 
 def report(run, name):
@@ -117,6 +117,12 @@ def test_without_the_rules_all_pass(project):
 
 def test_no_false_alarms(run):
     assert run.outcomes_in("test_nccl_healthy.py") == {"passed"}, run.output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a compiler")
+def test_no_false_alarms_in_compiled_code(project):
+    project.add("nccl_healthy").run("--c10d-rules=nccl", "-k", "compiled").assert_all_passed(1)
 
 
 def test_every_rule_is_tested_and_in_the_manual():
