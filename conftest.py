@@ -11,11 +11,8 @@ pytest_plugins = ["pytester"]
 BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
 # The topics of the bases that send and receive, where the order of calls is most easily wrong.
 ORDERED = ("point_to_point", "objects")
-# These run one body on a grid of values. CI takes a fixed quarter of the grid.
-SWEEPS = (
-    *("test_dtype", "test_collective", "test_reduce_op", "test_reduce_op_counts_every_rank"),
-    *("test_generated_program", "test_long_sequence"),
-)
+# The files that run the bases on gloo. CI takes each test's first case, and a quarter of the rest.
+SAMPLED = tuple(f"tests/gloo/test_{name}.py" for name in ("comm", "ddp", "device_mesh"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,16 +27,20 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    seen = set()
     for item in items:
-        if _is_exhaustive(item):
+        function = item.nodeid.partition("[")[0]
+        is_first = function not in seen
+        seen.add(function)
+        if _is_exhaustive(item, is_first):
             item.add_marker("exhaustive")
 
 
-def _is_exhaustive(item):
+def _is_exhaustive(item, is_first_case):
     if item.path.name == "test_reference_backend.py":
         # What stays shows that the tests which gloo fails can be passed.
         return not known_failures.covering(item, GLOO)
-    if item.nodeid.startswith("tests/gloo/") and item.originalname in SWEEPS:
+    if item.nodeid.startswith(SAMPLED) and not is_first_case:
         return zlib.crc32(item.name.encode()) % 4 > 0 and not known_failures.covering(item, GLOO)
     if item.path.name == "test_under_nccl_rules.py":
         return item.function.__module__.rpartition(".")[2] not in ORDERED

@@ -91,6 +91,7 @@ class TestTCPStore(AbstractStoreTest):
 
 
 @skip_if_win32(loopback.NOT_ON_WINDOWS)
+@pytest.mark.exhaustive
 class TestLegacyTCPStore(AbstractStoreTest):
     unsupported = ("queues",)
     known_failures = (
@@ -117,6 +118,7 @@ class TestPrefixedFileStore(AbstractStoreTest):
 
 
 @skip_if_win32("torch is built without libuv there")
+@pytest.mark.exhaustive
 class TestPrefixedTCPStore(AbstractStoreTest):
     known_failures = (ADD_TO_TEXT, HUGE_VALUE, PREFIXED_BARRIER)
 

@@ -203,6 +203,7 @@ def test_starting_does_not_count_against_the_deadline(project, start):
 
 
 @needs_fork
+@pytest.mark.exhaustive
 def test_a_lost_template_fails_one_test_and_is_restarted(project):
     project.write(
         "conftest.py",
