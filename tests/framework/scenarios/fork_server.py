@@ -17,9 +17,16 @@ import torch._dynamo
 import torch.distributed.run  # noqa: F401
 import warm_template
 
+import pytest_c10d.controller.controller
+import pytest_c10d.run_ranks.fixture  # noqa: F401
+from pytest_c10d._compat import python_api
+
 
 def serve():
     """Returns only in a forked process, with that process's request."""
+    # torch's only unregister its operators.
+    for finalizer in python_api.finalizers():
+        finalizer.atexit = False
     gc.freeze()
     for line in sys.stdin:
         if not (pid := os.fork()):
@@ -46,4 +53,13 @@ def run(args, folder, env, output, warm):
 
 
 if __name__ == "__main__":
-    run(**serve())
+    try:
+        run(**serve())
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int):
+            # Freeing torch would take as long as a small run does.
+            python_api.join_threads_for_good()
+            python_api.run_exit_handlers()
+            sys.stdout.flush()
+            os._exit(leaving.code)
+        raise
