@@ -56,6 +56,13 @@ def take_over(seed: int) -> None:
     when_imported("numpy.random", functools.partial(_take_over_numpy, seed))
 
 
+def take_back(seed: int) -> None:
+    """After a plugin has given every process's global generators one seed."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(seed)
+
+
 def leave_to_the_os() -> None:
     _seeds.seed = None
 

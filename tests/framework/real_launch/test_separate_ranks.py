@@ -155,3 +155,22 @@ def test_variables_come_before_modules(project):
 def test_variables_come_before_the_modules_of_an_adopted_class(project):
     project.write("test_it.py", SETS_IT_IN_SETUP)
     project.run("--c10d-adopt").assert_all_passed(2)
+
+
+@pytest.mark.exhaustive
+def test_pytest_randomly_leaves_values_drawn_at_load_different(project):
+    pytest.importorskip("pytest_randomly")
+    project.write(
+        "test_it.py",
+        """
+        import random, numpy, pytest, torch.distributed as dist
+
+        DRAWN = random.random(), numpy.random.rand()
+
+        @pytest.mark.ranks(2)
+        def test_it():
+            dist.all_gather_object(seen := [None, None], DRAWN)
+            assert not set(seen[0]) & set(seen[1])
+        """,
+    )
+    project.with_all_plugins().run(shuffle=True).assert_all_passed(1)

@@ -19,7 +19,7 @@ from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
 from ...protocol.template import ANY_ENDING, Read
 from ...session_state import finish_hooks
-from .. import variables, warmup
+from .. import generators, variables, warmup
 from ..service import Service
 
 # Options that would make this process repeat, undo or wait for what the controller does.
@@ -108,6 +108,8 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        if session.config.pluginmanager.has_plugin("randomly"):
+            generators.take_back(self._invocation.load_seed)
         try:
             return (yield)
         finally:
