@@ -19,6 +19,9 @@ _SITES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_pat
 # On Windows that list has the prefix too, which may hold the project.
 PACKAGE_FOLDERS = tuple(os.path.join(folder, "") for folder in _SITES if folder != sys.prefix)
 LIBRARY_FOLDERS = (os.path.join(sysconfig.get_path("stdlib"), ""), *PACKAGE_FOLDERS)
+OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+"""In an editable install it is in none of those."""
+NOT_THE_USERS = (*LIBRARY_FOLDERS, OUR_FOLDER)
 
 
 def interpreter_flags() -> list[str]:

@@ -35,6 +35,7 @@ class Controller:
         self.finish_hooks: list[FinishHook] = []
         self._receiver: Receiver | None = None
         self._next_item: pytest.Item | None = None
+        self._past: set[str] = set()
         self.workspace_maker = WorkspaceMaker(config, environment, path)
         self.launchers = LocalLaunchers(settings, self._make_workspace)
         self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
@@ -49,7 +50,7 @@ class Controller:
 
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""
-        self._receiver = Receiver(self.finish_hooks, item.session)
+        self._receiver = Receiver(self.finish_hooks, item.session, self._past)
         is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
         if is_due and _MARKED not in item.stash:
             item.stash[_MARKED] = MarkedItem(item, self.pools)
@@ -100,9 +101,10 @@ class Controller:
             receiver, self._receiver = self._receiver, None
             if changes := item.stash.get(reporting.STATE_CHANGES, None):
                 # Kept ranks may end in the teardown of a test that is not theirs.
-                receiver = receiver or Receiver(self.finish_hooks, item.session)
+                receiver = receiver or Receiver(self.finish_hooks, item.session, self._past)
                 self.pools.problems += receiver.merge(changes)
                 changes.clear()
+            self._past.add(item.nodeid)
             if self.pools.problems:
                 reporting.add_problems(item, report, self.pools.problems)
                 self.pools.problems.clear()

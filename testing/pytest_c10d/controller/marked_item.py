@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-import os
 from typing import Literal
 
 import pytest
@@ -16,8 +15,6 @@ from ..verdict.decision import refusal
 from . import plugin_objects, reporting
 from .pools import Pools
 from .ranked_test import RankedTest
-
-_NOT_THE_USERS = (*python_api.LIBRARY_FOLDERS, os.path.dirname(os.path.dirname(__file__)))
 
 
 class MarkedItem:
@@ -98,4 +95,6 @@ def _has_users_hook(item: pytest.Item, *names: str) -> bool:
     functions = (
         one.function for name in names for one in getattr(relay, f"pytest_{name}").get_hookimpls()
     )
-    return not all(one.__code__.co_filename.startswith(_NOT_THE_USERS) for one in functions)
+    return not all(
+        one.__code__.co_filename.startswith(python_api.NOT_THE_USERS) for one in functions
+    )

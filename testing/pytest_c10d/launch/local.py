@@ -72,7 +72,7 @@ class LocalLaunchers:
             return self.startup_for(variables, launched, session._replace(only_imports=ahead))
         launcher = self._launchers.get(Startup(needed, session))
         read_ahead = launcher.variables_read if isinstance(launcher, ForkLauncher) else frozenset()
-        return Startup(needed, session, read_ahead.isdisjoint(variables.keys() - dict(needed)))
+        return Startup(needed, session, not reads_of(variables.keys() - dict(needed), read_ahead))
 
     def launcher(
         self, startup: Startup, seats: Sequence[Seat], in_use: Collection[Startup]

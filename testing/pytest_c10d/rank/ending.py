@@ -8,12 +8,13 @@ import threading
 import traceback
 import warnings
 from multiprocessing.connection import Connection
-from types import FunctionType
+from types import FunctionType, GeneratorType
 from typing import Any, NoReturn
 
 import pytest
 
 from .._compat import pytest_api, python_api
+from ..protocol.template import is_torchs_own
 from ..unpatched import Real
 from . import inherited, preloaded
 
@@ -61,18 +62,15 @@ def exit_python(status: int) -> NoReturn:
     python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
     inherited.finalize()
     _close(inherited.files)
+    if any(map(_may_have_something_to_save, _with_finalizers())):
+        # A frozen object may be what keeps it alive. Collecting those too doubles the exit's time.
+        gc.unfreeze()
     python_api.exit_python(status)
 
 
 def finalize_what_is_left() -> None:
-    """Saves what the end of the interpreter would, in a small part of the time.
-
-    The template's objects are frozen, so the collector lists only the rank's own.
-    """
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")} - {Connection}
-    # The newest first, since that may write to an older one.
-    left = [one for one in reversed(objects) if type(one) in kinds]
+    """Saves what the end of the interpreter would, in a small part of the time."""
+    left = _with_finalizers()
     for one in left:
         if isinstance(finalizer := type(one).__del__, FunctionType):
             with contextlib.suppress(Exception):
@@ -83,9 +81,21 @@ def finalize_what_is_left() -> None:
 
 def close_wrapping_files() -> None:
     """Python may free a file before the one that writes to it, such as gzip's."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    _close([one for one in reversed(objects) if type(one) in kinds])
+    _close([one for one in _with_finalizers() if issubclass(type(one), io.IOBase)])
+
+
+def _with_finalizers() -> list[Any]:
+    """The newest first, since that may write to an older one. The template's are not listed."""
+    found = inherited.having_finalizers(gc.get_objects())
+    return [one for one in reversed(found) if type(one) is not Connection]
+
+
+def _may_have_something_to_save(one: Any) -> bool:
+    if issubclass(type(one), io.IOBase):
+        return inherited.is_open_for_writing(one)
+    if isinstance(one, GeneratorType):
+        return not one.gi_code.co_filename.startswith(python_api.NOT_THE_USERS)
+    return not is_torchs_own(type(one).__module__)
 
 
 def _close(files: list[Any]) -> None:

@@ -44,8 +44,7 @@ def note() -> None:
     """In the template, after it has loaded modules."""
     objects = gc.get_objects()
     generators.note_numpys(objects)
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    for one in (one for one in objects if type(one) in kinds):
+    for one in having_finalizers(objects):
         if not issubclass(type(one), io.IOBase):
             with_finalizers.append(one)
         elif is_open_for_writing(one):
@@ -56,6 +55,11 @@ def note() -> None:
         _finalizers.add(finalizer)
     with contextlib.suppress(FileNotFoundError):
         _descriptors[:] = filter(_is_read_from, map(int, os.listdir("/proc/self/fd")))
+
+
+def having_finalizers(objects: list[Any]) -> list[Any]:
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    return [one for one in objects if type(one) in kinds]
 
 
 def is_open_for_writing(file: Any) -> bool:

@@ -14,8 +14,8 @@ from . import preloaded
 
 # Importing torch's test helpers initialises CUDA and changes global settings.
 _NEVER_PRELOADED = ("torch.testing._internal",)
-_OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-"""In an editable install, too, since a body that a rank unpickles imports much of it."""
+# This package too, since a body that a rank unpickles imports much of it.
+_INSTALLED = (*python_api.PACKAGE_FOLDERS, python_api.OUR_FOLDER)
 _SET_BY_PYTEST = "PYTEST_CURRENT_TEST"
 
 PLAIN_FILTERS = tuple(warnings.filters)
@@ -57,7 +57,7 @@ def _is_installed(module: object) -> bool:
     """The user's own modules are left alone, since they may do anything as they load."""
     # Not by getattr, which lazy modules answer by importing.
     path = inspect.getattr_static(module, "__file__", None)
-    return isinstance(path, str) and path.startswith((*python_api.PACKAGE_FOLDERS, _OUR_FOLDER))
+    return isinstance(path, str) and path.startswith(_INSTALLED)
 
 
 def import_torch(*, traced: bool = False) -> None:

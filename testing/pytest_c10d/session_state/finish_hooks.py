@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +53,9 @@ class FinishHook:
         self.name = self._name_of(plugin if inspect.ismodule(plugin) else type(plugin))
         self._learn(hook)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, leave_out: Container[object] = ()) -> Snapshot:
+        """It does not look inside the entries of a dict whose keys are to be left out."""
+        self._left_out = leave_out
         while True:
             known, self._found = len(self._functions), Snapshot()
             self._seen: set[int] = set()
@@ -137,8 +140,8 @@ class FinishHook:
             return
         # By their types first, since a dict may have an entry for each of thousands of tests.
         if any(map(self._has_state, set(map(type, contents.values())))):
-            for key, value in contents.items():
-                self._visit((*place, key), value)
+            for key in itertools.filterfalse(self._left_out.__contains__, contents):
+                self._visit((*place, key), contents[key])
 
     def _has_state(self, kind: type) -> bool:
         usual = (*CONTAINERS, pytest.StashKey, types.SimpleNamespace)

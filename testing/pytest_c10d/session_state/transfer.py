@@ -3,7 +3,7 @@
 import collections
 import io
 import pickle
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence, Set
 from typing import Any
 
 import cloudpickle
@@ -46,9 +46,12 @@ class Sender:
 class Receiver:
     """In pytest's process: made before a test, it makes the ranks' changes after the test."""
 
-    def __init__(self, hooks: Sequence[FinishHook], session: pytest.Session) -> None:
-        self._session = session
-        self._before = {hook: hook.snapshot() for hook in hooks}
+    def __init__(
+        self, hooks: Sequence[FinishHook], session: pytest.Session, past: Set[str]
+    ) -> None:
+        """`past` has the ids of earlier tests. A plugin's records of those would slow each test."""
+        self._session, self._past = session, past
+        self._before = {hook: hook.snapshot(past) for hook in hooks}
 
     def merge(self, each_rank: Sequence[Sequence[StateChange]]) -> list[str]:
         """Makes the changes. A hook that cannot get all of them is dropped, with a message."""
@@ -60,6 +63,8 @@ class Receiver:
             theirs = [[one for one in rank if one.hook == hook.name] for rank in each_rank]
             try:
                 changes = self._distinct(hook, own[hook], theirs)
+                if not all(self._past.isdisjoint(change.place) for change in changes):
+                    before.holders = hook.snapshot().holders | before.holders
                 for change in changes:
                     holder = before.holders.get(change.place)
                     if holder is not None and _slot(before, change) not in merged:

@@ -174,3 +174,28 @@ def test_pytest_randomly_leaves_values_drawn_at_load_different(project):
         """,
     )
     project.with_all_plugins().run(shuffle=True).assert_all_passed(1)
+
+
+LEAVES_A_FILE_OPEN = """
+    import pathlib, pytest, torch.multiprocessing as mp
+
+    def work(rank, path):
+        global file
+        import torch.distributed.launcher
+
+        file = open(path, "w")
+        file.write("kept")
+
+    # The second time, the template has preloaded that package.
+    @pytest.mark.parametrize("name", ["first", "second"])
+    def test_it(name):
+        mp.spawn(work, (name,))
+        assert pathlib.Path(name).read_text() == "kept"
+"""
+
+
+@linux_only
+@pytest.mark.exhaustive
+def test_the_templates_objects_keep_no_file_of_a_program_from_being_flushed(project):
+    project.with_cold_templates().write("test_it.py", LEAVES_A_FILE_OPEN)
+    project.run("--c10d-adopt").assert_all_passed(2)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from pytest_c10d.session_state.finish_hooks import FinishHook
+
 GUARDED = """
     import os, pathlib, pytest, xdist
 
@@ -191,3 +193,48 @@ def test_syrupy_writes_keeps_and_prunes_the_snapshots_of_ranked_tests(project):
     assert "1 unused snapshot deleted" in project.run("--snapshot-update").output
     assert project.read("__snapshots__/test_it.ambr").count("# name:") == 4
     project.run().assert_all_passed(2)
+
+
+def test_the_records_of_earlier_tests_are_not_looked_into(request):
+    class Clock:
+        def __init__(self):
+            self.tests = {"earlier": {"seconds": 1}, "this": {"seconds": 2}}
+
+        def pytest_sessionfinish(self):
+            print(self.tests)
+
+    clock = Clock()
+    hook = FinishHook(request.session, clock, clock.pytest_sessionfinish, installed=False)
+    assert [place[-1] for place in hook.snapshot({"earlier"}).holders if "tests" in place] == [
+        "tests",
+        "this",
+    ]
+
+
+def test_a_rank_may_still_change_the_record_of_an_earlier_test(project):
+    project.write(
+        "conftest.py",
+        """
+        import json, pathlib
+
+        NOTES = {"test_it.py::test_first": []}
+
+        def pytest_sessionfinish():
+            pathlib.Path("notes.json").write_text(json.dumps(NOTES))
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import conftest, pytest
+
+        def test_first():
+            pass
+
+        @pytest.mark.ranks(1)
+        def test_second():
+            conftest.NOTES["test_it.py::test_first"].append("late")
+        """,
+    )
+    project.run().assert_all_passed(2)
+    assert project.read("notes.json") == {"test_it.py::test_first": ["late"]}

@@ -15,7 +15,7 @@ from types import FrameType, FunctionType
 import psutil
 
 from ...launch import keeper
-from ...protocol.template import Import, TemplateReady, is_torchs_own
+from ...protocol.template import Import, TemplateReady, is_torchs_own, reads_of
 from .. import preloaded, variables
 
 _SECONDS_FOR_A_MODULE = 120
@@ -56,7 +56,11 @@ def _try_in_a_copy(request: Import) -> int:
                 # Most came with an earlier one.
                 if len(sys.modules) != known:
                     known = len(sys.modules)
-                    if hazard() or read & request.varying or _shared_with_forks() != before:
+                    if (
+                        hazard()
+                        or reads_of(request.varying, read)
+                        or _shared_with_forks() != before
+                    ):
                         break
                 theirs.send_bytes(b"")
         finally:

@@ -74,6 +74,8 @@ def _prepare(request: Import, traced: bool) -> TemplateReady:
     inherited.note()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()
+    # It empties Python's lists of spare objects, which lie on as many pages.
+    gc.collect()
     return ready
 
 
