@@ -1,6 +1,7 @@
 """The names of everything that a backend may declare unsupported."""
 
 import difflib
+import functools
 from collections.abc import Iterable, Sequence
 
 OPERATIONS = (
@@ -36,6 +37,15 @@ FEATURES = {
     "group_timeout": "the timeout given to init_process_group or new_group bounds a call",
     "timeout_errors": "a timeout or a lost peer raises; without this a watchdog ends the process",
     "wait_timeout": "Work.wait(timeout) gives up",
+    "abort": "ProcessGroup.abort frees a call that is stuck",
+    "coalescing": "torch's coalescing manager, which issues several calls as one",
+    "completion_hooks": "a hook that the group calls as each call completes",
+    "device_coalescing": "the coalescing manager when it is given a device, as NCCL's users do",
+    "device_id": "init_process_group(device_id=), on an accelerator",
+    "sequence_numbers": "the group counts its calls",
+    "set_timeout": "ProcessGroup.set_timeout changes the timeout of a live group",
+    "shrink": "shrink_group",
+    "split": "split_group, which torch offers only on an accelerator",
 }
 _SYNONYMS = {
     "all_gather_into_tensor": "all_gather_single",
@@ -55,8 +65,13 @@ def normalise(declared: Iterable[object]) -> frozenset[str]:
 
 def lacking(unsupported: Iterable[str], wanted: Iterable[object]) -> str | None:
     """The declaration that rules out using all the `wanted` names together, if one does."""
+    return _lacking(frozenset(unsupported), tuple(map(str, wanted)))
+
+
+@functools.cache
+def _lacking(unsupported: frozenset[str], wanted: tuple[str, ...]) -> str | None:
     names = _names(wanted)
-    return min((entry for entry in unsupported if set(entry.split("+")) <= names), default=None)
+    return min((entry for entry in unsupported if names.issuperset(entry.split("+"))), default=None)
 
 
 def dtype(given: object) -> str:

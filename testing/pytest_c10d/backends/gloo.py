@@ -15,6 +15,7 @@ def _unsupported(release: tuple[int, ...]) -> set[str]:
     names = {f"{operation}+{dtype}" for operation in collectives for dtype in _ONLY_SENT}
     names |= {"gather+complex64", "gather+complex128", "all_gather+uneven", "all_to_all+uneven"}
     names |= {"PREMUL_SUM", "float16_avg_range", "min_max_keep_nan", "reduce_keeps_inputs"}
+    names |= {"abort", "completion_hooks", "device_coalescing", "shrink", "split"}
     if release <= (2, 10):
         names.add("all_to_all")
     if release > (2, 13):

@@ -24,13 +24,15 @@ _DEVICE_TYPES = {
 
 
 @functools.cache
-def resolve(text: str, setup: str | None = None) -> Backend:
+def resolve(text: str, setup: str | None = None, device: str | None = None) -> Backend:
     """Describe a name, a string like "cpu:gloo,cuda:nccl", or "module:ATTRIBUTE".
 
     A name that nobody describes gets a bare description. Whether torch knows it is decided
     later, by `check_known`, since a test module may still register it.
     """
     backend = _describe(text.strip())
+    if device:
+        backend = dataclasses.replace(backend, device=device)
     if setup is None:
         return backend
     return dataclasses.replace(backend, setup=functools.partial(_run_setup, setup, backend.setup))
@@ -65,9 +67,9 @@ def _is_device(part: str) -> bool:
     before, _, after = (side.strip() for side in part.partition(":"))
     if before.lower() in _DEVICE_TYPES:
         return True
-    # Any accelerator may name itself, and its collective library is nearly always a "ccl".
-    is_a_ccl = before.isidentifier() and after.islower() and after.endswith("ccl")
-    return is_a_ccl and before not in sys.modules and importlib.util.find_spec(before) is None
+    # Any accelerator may name itself. The name of a description is in capitals, as a rule.
+    is_plain = before.isidentifier() and f"{before}:{after}".islower()
+    return is_plain and before not in sys.modules and importlib.util.find_spec(before) is None
 
 
 def source_of(text: str) -> str | None:
@@ -89,9 +91,12 @@ def check_known(backend: Backend) -> None:
     for name in backend.torch_backends:
         if name not in known:
             choices = ", ".join(sorted(known | set(offered())))
+            may_be_a_module = backend.device not in _DEVICE_TYPES and ":" in backend.name
             raise Misuse(
                 f"unknown backend {name!r}; choose from {choices}, "
                 "or give it a setup hook that registers it"
+                + f". No module named {backend.device!r} was found either"
+                * may_be_a_module
             )
 
 

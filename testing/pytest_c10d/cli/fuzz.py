@@ -89,8 +89,8 @@ class Search:
 
     def _search(self, run_ranks: Any, meter: Meter) -> None:
         # They import torch, which the command line puts off.
+        from ..common.comm.kit.scope import Scope
         from ..common.comm.programs import drawing, running, shrinking
-        from ..common.comm.programs.scope import Scope
 
         backend = registry.resolve(self._target.backend, self._target.setup)
         scope, found = Scope(backend), None

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..backends import registry
+from ..marks.known_failures import CHECKED
 from ..report import wording
 
 _WIDTH = 100
@@ -18,8 +19,6 @@ def render(
     unsupported: Sequence[str],
     defects: Sequence[str],
 ) -> str:
-    from .suites import conformance
-
     source = registry.source_of(backend)
     described = registry.resolve(backend)
     if source:
@@ -42,10 +41,7 @@ def render(
         "\n".join([_comment(f"Written by: {' '.join(command)}"), "", *imports]),
         *([_register(setup, inherited)] if setup else []),
         "\n".join(description),
-        *(
-            f"class {name}(common.{base}):\n    backend = BACKEND"
-            for name, base in conformance.BASES.items()
-        ),
+        *(f"class {name}(common.{base}):\n    backend = BACKEND" for name, base in CHECKED.items()),
     ]
     return "\n\n\n".join(blocks) + "\n"
 

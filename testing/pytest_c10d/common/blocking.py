@@ -66,6 +66,13 @@ class BackgroundCall(Generic[T]):
             raise self._error
         return self._value
 
+    def has_raised(self, seconds: float) -> bool:
+        """For a call that may return or raise, but must not stay blocked."""
+        __tracebackhide__ = True
+        if not self.ends_within(seconds):
+            pytest.fail(f"{self._what} is still blocked after {seconds} s")
+        return isinstance(self._error, Exception)
+
     def error(self, timeout: float = 0) -> Exception:
         """What it raises, at the latest when `timeout` is over."""
         __tracebackhide__ = True

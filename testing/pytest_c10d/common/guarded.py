@@ -26,14 +26,19 @@ class Guarded:
     """`tensor` holds `values` and has guard elements before, after and in its gaps.
 
     `salt` picks the guards' value. Give buffers different ones, or a copy from one buffer's
-    guards to another's would go unseen.
+    guards to another's would go unseen. In a batch, each entry of dimension 0 has the layout.
     """
 
     def __init__(
-        self, values: torch.Tensor, device: torch.device, layout: Layout = "aligned", salt: int = 0
+        self,
+        values: torch.Tensor,
+        device: torch.device,
+        layout: Layout = "aligned",
+        salt: int = 0,
+        is_a_batch: bool = False,
     ) -> None:
         self._dtype, self._shape = values.dtype, values.shape
-        self._strides = _strides(values.shape, layout)
+        self._strides = _strides(values.shape, layout, first=int(is_a_batch))
         self._offset = {"whole": 0, "unaligned": _GUARD + 1}.get(layout, _GUARD)
         self._has_gaps = layout == "gaps"
         length = values.numel() * (2 if self._has_gaps else 1) + 2 * self._offset
@@ -107,14 +112,14 @@ class Guarded:
         return memory.view(self._dtype).as_strided(self._shape, self._strides, self._offset)
 
 
-def _strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
-    fastest_first = list(reversed(range(len(shape))))
+def _strides(shape: Sequence[int], layout: Layout, first: int) -> tuple[int, ...]:
+    fastest_first = list(reversed(range(first, len(shape))))
     if layout == "transposed":
         fastest_first.reverse()
     elif layout == "channels_last":
-        fastest_first = [1, 3, 2, 0]
+        fastest_first = [first + dimension for dimension in (1, 3, 2, 0)]
     strides, step = [0] * len(shape), 2 if layout == "gaps" else 1
-    for dimension in fastest_first:
+    for dimension in (*fastest_first, *range(first)):
         strides[dimension] = step
         step *= max(shape[dimension], 1)
     return tuple(strides)

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import random
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -38,10 +39,13 @@ def seeded(dtype: torch.dtype, shape: Sequence[int], seed: object) -> torch.Tens
     if dtype.is_complex:
         return torch.view_as_complex(seeded(dtype.to_real(), (*shape, 2), seed))
     count = math.prod(shape)
-    raw = torch.randint(256, (count, dtype.itemsize), dtype=torch.uint8, generator=generator)
-    extremes = _extremes(dtype)
-    places = torch.randperm(count, generator=generator)[: min(count // 8, 4 * len(extremes))]
-    raw[places] = extremes.repeat(4, 1)[: len(places)]
+    # Eight bytes at a draw, since this is most of the time that a small call takes.
+    words = torch.empty(count * dtype.itemsize // 8 + 1, dtype=torch.int64)
+    words.random_(-(2**63), None, generator=generator)
+    raw = words.view(torch.uint8)[: count * dtype.itemsize].view(count, dtype.itemsize)
+    extremes = _extremes(dtype)[: count // 8]
+    places = random.Random(str(seed)).sample(range(count), len(extremes))
+    raw.numpy()[places] = extremes.numpy()
     return raw.view(-1).view(dtype).view(tuple(shape))
 
 
@@ -88,7 +92,7 @@ def _extremes(dtype: torch.dtype) -> torch.Tensor:
         values = [0.0, -0.0, math.inf, -math.inf, math.nan, limits.max, limits.tiny / 2]
     else:
         values = [0, 1, torch.iinfo(dtype).min, torch.iinfo(dtype).max]
-    return torch.tensor(values, dtype=dtype).view(torch.uint8).view(len(values), -1)
+    return torch.tensor(values, dtype=dtype).view(torch.uint8).view(len(values), -1).repeat(4, 1)
 
 
 def _floats(

@@ -1,4 +1,3 @@
-import sys
 import traceback
 import warnings
 import zlib
@@ -217,7 +216,7 @@ def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
     is_traced = settings.diagnose or is_diagnosed or bool(case.rules)
     limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
     plan = Plan(case.size, *limits, expected, "process", body.exits, is_traced, is_diagnosed)
-    # Gloo refuses cleanly, and where nothing can fork, new ranks take seconds.
-    if body.session or (backends == ("gloo",) and sys.platform != "linux"):
+    # Gloo refuses cleanly.
+    if body.session or backends == ("gloo",):
         return plan
     return plan._replace(refusal_spoils="destroying" if "nccl" in backends else "reuse")

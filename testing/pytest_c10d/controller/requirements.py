@@ -116,7 +116,7 @@ def refusal_to_skip(lack: SkipReason, settings: Settings) -> str | None:
     """The message of the failure that this skip becomes, if an option demands what it lacks."""
     is_beyond_a_promise = False
     for name, promised in settings.required.items():
-        if _bears_on(lack, registry.resolve(name, settings.setup)):
+        if _bears_on(lack, settings.describe(name)):
             if promised is None or lack.devices_needed <= promised:
                 return f"--c10d-require {name}: {lack.reason}"
             is_beyond_a_promise = True
@@ -138,17 +138,17 @@ def _bears_on(lack: SkipReason, required: Backend) -> bool:
 def _check_options(config: pytest.Config) -> None:
     settings = config.stash[SETTINGS]
     for name in settings.backends:
-        backend = registry.resolve(name, settings.setup)
+        backend = settings.describe(name)
         # xdist's controller collects nothing, so has not seen what test modules register.
         if not config.pluginmanager.has_plugin("dsession"):
             registry.check_known(backend)
     for name, promised in settings.required.items():
-        backend = registry.resolve(name, settings.setup)
+        backend = settings.describe(name)
         registry.check_known(backend)
         if lack := lack_for(backend, promised or 1):
             raise Misuse(f"--c10d-require {name}: {lack.reason}")
     for name in () if config.getoption("collectonly") else settings.typed_backends:
-        if lack := lack_for(registry.resolve(name, settings.setup)):
+        if lack := lack_for(settings.describe(name)):
             raise Misuse(
                 f"--c10d-backend {name}: {lack.reason}. To skip a backend wherever it cannot "
                 "run, list it under c10d_backend in the ini file."

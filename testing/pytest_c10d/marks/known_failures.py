@@ -3,7 +3,8 @@
 import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import pytest
@@ -14,6 +15,12 @@ from ..backends.known_failure import KnownFailure
 from ..errors import Misuse
 
 _BASES_PACKAGE = "pytest_c10d.common"
+CHECKED_FILE = "conformance.py"
+CHECKED = {
+    f"Test{name}": f"Abstract{name}Test"
+    for name in ("Comm", "DeviceMesh", "DistributedDataParallel", "Timeout")
+}
+"""The classes that `c10d-test check` runs, each with its base."""
 
 
 class Name(NamedTuple):
@@ -29,7 +36,15 @@ class Name(NamedTuple):
 def name_of(item: pytest.Function) -> Name:
     classes = [cls.__name__ for cls in item.cls.__mro__] if item.cls else []
     parameters = item.name.removeprefix(item.originalname)
-    return Name(frozenset([item.path.name, *classes]), item.originalname, parameters)
+    # A class of the user's own keeps its name to itself.
+    taken = frozenset(name for name in CHECKED if hasattr(item.module, name)) if classes else ()
+    return Name(scopes_of([item.path.name, *classes], taken), item.originalname, parameters)
+
+
+def scopes_of(names: Sequence[str], taken: Collection[str] = ()) -> frozenset[str]:
+    """A subclass of a base also answers to the file and class that `c10d-test check` gives it."""
+    checked = [name for name, base in CHECKED.items() if base in names and name not in taken]
+    return frozenset([*names, *checked, *[CHECKED_FILE] * bool(checked)])
 
 
 def entries_for(item: pytest.Function, backend: Backend | None) -> tuple[KnownFailure, ...]:
@@ -94,7 +109,7 @@ def _base_tests() -> list[Name]:
     bases = __import__(_BASES_PACKAGE, fromlist=["__all__"])
     classes = [value for value in vars(bases).values() if isinstance(value, type)]
     return [
-        Name(frozenset(base.__name__ for base in cls.__mro__), function, None)
+        Name(scopes_of([base.__name__ for base in cls.__mro__]), function, None)
         for cls in classes
         for function in dir(cls)
         if function.startswith("test")
@@ -105,6 +120,8 @@ def _base_tests() -> list[Name]:
 def _split(pattern: str) -> tuple[frozenset[str], re.Pattern[str], re.Pattern[str]]:
     path, bracket, parameters = pattern.partition("[")
     *scopes, function = path.split("::")
+    # An id may have folders before its file.
+    scopes = [PureWindowsPath(scope).name for scope in scopes]
     return frozenset(scopes), _wildcard(function), _wildcard(bracket + parameters or "*")
 
 

@@ -237,7 +237,7 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
 
 def _backends(named: object, settings: Settings) -> Iterable[Backend]:
     if named is None:
-        return dict.fromkeys(registry.resolve(text, settings.setup) for text in settings.backends)
+        return dict.fromkeys(map(settings.describe, settings.backends))
     several: Sequence[Any] = named if isinstance(named, (list, tuple)) else [named]
     if not several or not all(isinstance(one, (Backend, str)) for one in several):
         raise Misuse(f"backend is {named!r}; give a name, a Backend, or a list of them")
@@ -249,7 +249,7 @@ def _described(backend: Backend | str, settings: Settings) -> Backend:
     if isinstance(backend, Backend):
         return backend
     chosen_by_option = backend.lower() in map(str.lower, settings.backends)
-    return registry.resolve(backend, settings.setup if chosen_by_option else None)
+    return settings.describe(backend) if chosen_by_option else registry.resolve(backend)
 
 
 def _check_sizes(sizes: Iterable[Any], limit: int) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from .._compat import pytest_api
 from ..backends import registry
+from ..backends.backend import Backend
 from ..errors import Misuse
 from ..protocol.orders import Isolation
 from ..protocol.rules import Rule
@@ -89,6 +90,12 @@ class Settings:
     adopt: bool
     share_gpu: bool
     torchrun_env: bool
+    device: str | None = None
+    """Replaces the device type of `backends`. Only `c10d-test` sets it."""
+
+    def describe(self, backend: str) -> Backend:
+        """One that an option has named."""
+        return registry.resolve(backend, self.setup, self.device)
 
     @property
     def initial_start(self) -> tuple[str, str]:

@@ -99,5 +99,8 @@ def _select_device(backend: Backend, job: Job) -> Any:
 
     if backend.device == "cpu" or job.device is None:
         return torch.device("cpu")
-    torch.get_device_module(backend.device).set_device(job.device)
-    return torch.device(backend.device, job.device)
+    module = torch.get_device_module(backend.device)
+    # If only a rank can count the devices, it is also the one to share them out.
+    index = job.device % module.device_count() if job.devices_wanted else job.device
+    module.set_device(index)
+    return torch.device(backend.device, index)

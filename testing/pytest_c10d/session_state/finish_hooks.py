@@ -70,6 +70,12 @@ class FinishHook:
             if len(self._functions) == known:
                 return self._found
 
+    @functools.cached_property
+    def sees_reports(self) -> bool:
+        """Whether code that could change its state runs as a rank makes a report."""
+        makers = self._session.config.hook.pytest_runtest_makereport.get_hookimpls()
+        return not self._package or any(_package(one.plugin) == self._package for one in makers)
+
     def goes_by_data(self) -> bool:
         """Whether it reads plain data, and does not just end such things as a server."""
         found = self.snapshot().holders.values()

@@ -27,19 +27,19 @@ class Sender:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, object, object]:
         """What a plugin takes from a rank's report, it takes again from the test's real one."""
-        snapshots = [hook.snapshot() for hook in self._before]
+        snapshots = [hook.snapshot() for hook in self._before if hook.sees_reports]
         report = yield
         self._by_reports += (change for one in snapshots for change in one.changes())
         return report
 
     def take(self) -> tuple[StateChange, ...]:
         by_reports, self._by_reports = set(map(_identity, self._by_reports)), []
-        taken = []
+        taken: list[StateChange] = []
         for hook, before in self._before.items():
-            for change in before.changes():
-                if _identity(change) not in by_reports:
-                    taken.append(_pack(hook, before, change))
-            self._before[hook] = hook.snapshot()
+            if changes := list(before.changes()):
+                own = (change for change in changes if _identity(change) not in by_reports)
+                taken += (_pack(hook, before, change) for change in own)
+                self._before[hook] = hook.snapshot()
         return tuple(taken)
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from pytest_c10d import GLOO, NCCL, Backend, KnownFailure
+from pytest_c10d.common.comm.kit.scope import Scope
 from pytest_c10d.common.comm.programs import drawing
-from pytest_c10d.common.comm.programs.scope import Scope
 
 FAULTY = """
     import os, threading, torch

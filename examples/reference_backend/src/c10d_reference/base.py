@@ -3,7 +3,7 @@
 import atexit
 import functools
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +20,7 @@ _SECONDS_FOR_ABANDONED_WORK = 5
 
 class GroupBase(dist.ProcessGroup):
     supports_coalescing = supports_splitting = False
+    device_type = "cpu"
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
@@ -29,6 +30,9 @@ class GroupBase(dist.ProcessGroup):
         self._names = {"backend": type(self).__name__, "group": "", "description": ""}
         self._is_open = True
         self._lent: deque[ReferenceWork] = deque(maxlen=16)
+        self._collectives = 0
+        self._batch: list[ReferenceWork] | None = None
+        self._hooks: list[Callable[[ReferenceWork], None]] = []
         # A thread that is still inside torch when Python exits takes the process down.
         atexit.register(self.shutdown)
 
@@ -41,7 +45,7 @@ class GroupBase(dist.ProcessGroup):
             group._names["backend"] = name
             return group
 
-        dist.Backend.register_backend(name, create, devices=["cpu"])
+        dist.Backend.register_backend(name, create, devices=[cls.device_type])
 
     def submit(
         self, job: Job, outputs: Sequence[Tensor], lane: Hashable = "collectives"
@@ -54,7 +58,12 @@ class GroupBase(dist.ProcessGroup):
         # keep the Python half alive, and waiting on the other half never ends.
         if [output.shape for output in outputs] == [(1,)]:
             self._lent.append(work)
+        self._collectives += lane == "collectives"
+        if self._batch is not None:
+            self._batch.append(work)
         self._lanes.add(lane, functools.partial(work.run, job))
+        for hook in self._hooks:
+            self._lanes.add(lane, functools.partial(hook, work))
         return work
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -79,9 +88,37 @@ class GroupBase(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch asks the inner backend about optional features. This group stands in for one."""
-        if device.type != "cpu":
+        if device.type != self.device_type:
             raise RuntimeError(f"no backend for {device.type} tensors")
         return self
+
+    # Optional interfaces, which torch calls from Python.
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> ReferenceWork:
+        works, self._batch = self._batch or [], None
+
+        def job() -> None:
+            for work in works:
+                work.wait()
+
+        whole = ReferenceWork([])
+        self._lanes.add("batches", functools.partial(whole.run, job))
+        return whole
+
+    def _enable_collectives_timing(self) -> None:
+        """A hook gets the call's handle, which has no times."""
+
+    def _register_on_completion_hook(self, hook: Callable[[Any], None]) -> None:
+        self._hooks.append(hook)
+
+    def _wait_for_pending_works(self) -> None:
+        self._lanes.join()
 
     # Functional collectives and DeviceMesh find a group by its name. torch keeps the name in the
     # group's inner backend, which would also serve any call that this class forgot. Keeping the

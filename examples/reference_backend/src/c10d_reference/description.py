@@ -15,6 +15,8 @@ _UNSUPPORTED = (
     "monitored_barrier",
     # A future made in Python holds a Python list, which one of these hooks cannot read.
     "ddp_cpp_hooks",
+    # torch takes only a backend written in C++ for the smaller group.
+    "shrink",
     *(f"{op}+{dtype}" for op in ("AVG", "PREMUL_SUM") for dtype in _INTEGERS),
     *(f"{op}+{dtype}" for op in ("BAND", "BOR", "BXOR") for dtype in _FLOATS + _COMPLEX),
     *(f"{op}+{dtype}" for op in ("PRODUCT", "MIN", "MAX") for dtype in _COMPLEX),

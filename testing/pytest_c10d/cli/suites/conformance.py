@@ -1,13 +1,9 @@
 """What `c10d-test check` runs: a subclass of each base that tests a backend."""
 
 from pytest_c10d import common
+from pytest_c10d.marks.known_failures import CHECKED
 
-BASES = {
-    "Test" + base.removeprefix("Abstract").removesuffix("Test"): base
-    for base in common.__all__
-    if base.startswith("Abstract") and base != "AbstractStoreTest"
-}
 globals().update(
     (name, type(name, (getattr(common, base),), {"__module__": __name__}))
-    for name, base in BASES.items()
+    for name, base in CHECKED.items()
 )

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_c10d import Backend, KnownFailure
 
+from .accelerators import AcceleratorTests
 from .arguments import ArgumentTests
 from .barrier import BarrierTests
 from .collectives import CollectiveTests
@@ -16,10 +17,12 @@ from .interfaces import InterfaceTests
 from .layouts import LayoutTests
 from .leaks import LeakTests
 from .objects import ObjectTests
+from .pairs import PairTests
 from .point_to_point import PointToPointTests
 from .process_exit import ProcessExitTests
 from .sequences import SequenceTests
 from .special_values import SpecialValueTests
+from .splits import SplitTests
 from .subgroups import SubgroupTests
 from .support import SupportTests
 from .work import WorkTests
@@ -28,8 +31,12 @@ from .work import WorkTests
 # pytest runs the last base's tests first.
 @pytest.mark.ranks(2, timeout=30)
 @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
+@pytest.mark.filterwarnings("ignore:backend_options._timeout was specified")
 class AbstractCommTest(
     GeneratedTests,
+    PairTests,
+    AcceleratorTests,
+    SplitTests,
     InterfaceTests,
     ProcessExitTests,
     LeakTests,

@@ -187,6 +187,35 @@ class FunctionalTests:
             exported = torch.export.export(_Reducing(), (mine,)).module()
             assert_values(exported(mine), wanted, "exported all_reduce")
 
+    @pytest.mark.ranks(timeout=120)
+    @pytest.mark.c10d_needs("functional", "float32")
+    def test_functional_compiled(self, world: World) -> None:
+        """Each functional collective gives its eager result in a graph of torch.compile."""
+        import torch.distributed._functional_collectives as functional
+
+        party, backend = Party(world, group=dist.group.WORLD), world.backend
+        cases = {
+            n: case
+            for n, case in _FUNCTIONAL.items()
+            if backend.supports("functional", *case.needs)
+        }
+        if not cases:
+            party.end_unsupported("functional collective")
+
+        def run_all(x: Tensor) -> list[Tensor]:
+            return [case.run(functional, 2 * x, party) + 1 for case in cases.values()]
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compiled = torch.compile(run_all, backend="aot_eager", fullgraph=True)
+            for seed in range(2):
+                inputs = _whole_numbers((party.size, party.size, 5), seed)
+                outputs = compiled(inputs[party.rank].to(world.device, copy=True))
+                for (name, case), output in zip(cases.items(), outputs, strict=True):
+                    wanted = case.meaning(2 * inputs, party.rank) + 1
+                    rtol = backend.tolerance("float32")
+                    assert_values(output, wanted, f"compiled {name}", rtol=rtol)
+
 
 class _Reducing(torch.nn.Module):
     """A module with a collective in its forward pass."""

@@ -1,13 +1,12 @@
 import pytest
 
 from pytest_c10d import World
-from pytest_c10d.marks import known_failures
 
 from .kit.call import OPERATIONS
 from .kit.marks import selected_by
 from .kit.party import Party
+from .kit.scope import scope_of
 from .programs import drawing, running
-from .programs.scope import Scope
 
 STEPS = 120
 
@@ -22,7 +21,7 @@ class GeneratedTests:
         self, world: World, request: pytest.FixtureRequest, seed: int
     ) -> None:
         """Every call of a random program is right. `c10d-test fuzz` shrinks one that fails."""
-        scope = Scope(world.backend, known_failures.entries_for(request.node, None))
+        scope = scope_of(world.backend, request.node)
         program = drawing.draw(seed, world.size, STEPS, scope)
         if not program.steps:
             Party(world).end_unsupported("operation")

@@ -2,21 +2,28 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
+from pytest_c10d.backends.capabilities import FEATURES
 
+from .. import peers
 from ..compare import assert_values
+from ..refusals import is_refusal
 from .kit.marks import each, needing
 from .kit.party import Party
 
 
 def _unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
-    """For what torch lets a backend leave out, as long as every rank raises."""
+    """Every rank may say that it lacks this. If it is a capability, that must be declared too."""
     __tracebackhide__ = True
     results: list[Any] = []
-    if party.refusal(lambda: results.append(action())):
+    if error := party.refusal(lambda: results.append(action())):
+        if not is_refusal(error):
+            raise error
+        if what in FEATURES and party.world.backend.supports(what):
+            hint = f"if that is meant, add {what!r} to its description's unsupported"
+            raise NotImplementedError(f"the backend refuses {what}; {hint}") from error
         party.end_unsupported(what)
     return results[0]
 
@@ -42,26 +49,9 @@ class InterfaceTests:
             party.check(party.call("all_reduce"))
         Party(world).share()
 
-    @pytest.mark.ranks(4)
-    @needing("all_reduce", "subgroups")
-    def test_all_reduce_in_split_group(self, world: World) -> None:
-        """`split_group` gives each rank its part and leaves the parent usable, or is refused."""
-        everyone, parts = Party(world), [[0, 3], [1, 2]]
-        # torch splits only a group that is bound to a device, by its index.
-        assert dist.group.WORLD is not None
-        dist.group.WORLD.bound_device_id = torch.device(world.device.type, world.device.index or 0)
-        everyone.check(everyone.call("all_reduce"))
-        group = _unless_refused(
-            everyone, "split_group", lambda: dist.distributed_c10d.split_group(split_ranks=parts)
-        )
-        part = Party(world, next(one for one in parts if world.rank in one), group)
-        for seed, party in enumerate([part, everyone, part], 1):
-            party.check(party.call("all_reduce", seed=seed))
-        everyone.share()
-
     @needing("all_reduce", "subgroups")
     def test_all_reduce_after_abort(self, world: World) -> None:
-        """Aborting an idle group returns or is refused, and spares the other groups."""
+        """Aborting an idle group returns, and spares the other groups."""
         everyone, doomed = Party(world), Party(world, group=world.new_group())
         for party in (everyone, doomed):
             party.check(party.call("all_reduce"))
@@ -74,10 +64,11 @@ class InterfaceTests:
     @pytest.mark.ranks(3)
     @each(
         ["all_reduce", "all_gather_single", "reduce_scatter_single"],
+        "coalescing",
         fresh=("all_reduce", "all_gather_single", "reduce_scatter_single"),
     )
     def test_coalescing_manager(self, world: World, operation: str) -> None:
-        """Calls of different lengths that the manager issues as one are each right, or refused."""
+        """Calls of different lengths that the manager issues as one are each right."""
         party = Party(world)
         party.check(party.call(operation))
         exchanges = [party.prepare(party.call(operation, shape=(n,))) for n in (5, 4099, 1)]
@@ -88,9 +79,47 @@ class InterfaceTests:
                     exchange.start()
             manager.wait()
 
-        _unless_refused(party, f"coalesced {operation}", coalesce)
+        _unless_refused(party, "coalescing", coalesce)
         for exchange in exchanges:
             exchange.check()
+
+    @needing("all_reduce", "subgroups", "sequence_numbers")
+    def test_sequence_numbers(self, world: World) -> None:
+        """Each collective raises its own group's number, by as much on every rank."""
+        parties = [Party(world, group=group) for group in (dist.group.WORLD, world.new_group())]
+        for turn, party in enumerate([*parties, *parties]):
+            before = [one.group._get_sequence_number_for_group() for one in parties]
+            party.check(party.call("all_reduce", seed=turn))
+            after = [one.group._get_sequence_number_for_group() for one in parties]
+            steps = [new - old for old, new in zip(before, after, strict=True)]
+            own, other = steps[turn % 2], steps[1 - turn % 2]
+            assert own > 0 == other, f"all_reduce moved its group by {own}, and another by {other}"
+            told = parties[0].share(str(after))
+            assert len(set(told.values())) == 1, f"the numbers by rank differ: {told}"
+
+    @needing("all_reduce", "completion_hooks")
+    def test_completion_hook(self, world: World) -> None:
+        """The hook is called once for each call, and only when that has completed."""
+        party, told = Party(world), list[object]()
+        group: Any = dist.group.WORLD
+        group._enable_collectives_timing()
+        group._register_on_completion_hook(told.append)
+        calls = (party.call("all_reduce", async_op=True, seed=seed) for seed in range(3))
+        exchanges = list(map(party.prepare, calls))
+        party.check(party.call("all_reduce"))
+        group._wait_for_pending_works()
+        for rank in range(world.size):
+            if world.rank == rank:
+                for exchange in exchanges:
+                    exchange.start()
+                is_early = rank == 0 and peers.soon(lambda: len(told) > 1, 0.05)
+                assert not is_early, "the hook was called before the peer had made the call"
+            party.share()
+        for exchange in exchanges:
+            exchange.wait()
+            exchange.check()
+        group._wait_for_pending_works()
+        assert len(told) == 4, f"the hook was called {len(told)} times for 4 calls"
 
     @each(["all_reduce", "broadcast"])
     def test_work_result(self, world: World, operation: str) -> None:

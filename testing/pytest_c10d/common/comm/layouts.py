@@ -157,12 +157,4 @@ def _check_or_refuse(party: Party, calls: list[Call]) -> None:
         party.each_right_or_refused(calls[:1] if calls[0].operation in TRANSFERS else calls)
         return
     for call in calls:
-        exchange = party.prepare(call)
-        try:
-            exchange.finish()
-        except Exception:
-            # Either end may refuse by itself. The other still waits, and gets a plain tensor.
-            exchange.check_guards()
-            exchange = party.prepare(call.but(inputs="aligned", outputs="aligned"))
-            exchange.finish()
-        exchange.check()
+        party.transfer_or_refuse(call)

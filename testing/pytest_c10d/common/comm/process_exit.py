@@ -1,5 +1,4 @@
 import dataclasses
-import pickle
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ from pytest_c10d import World
 from pytest_c10d._compat.patches import keep_gloo_on_loopback
 
 from .. import pickling
-from ..timeout.calls import select_device
 from .kit.marks import needing
 from .kit.party import Party
 
@@ -38,14 +36,11 @@ class ProcessExitTests:
 
 
 def use_the_backend() -> None:
-    try:
-        world: World = pickle.load(sys.stdin.buffer)
-    except (ImportError, AttributeError):
-        sys.exit(_CANNOT_IMPORT)
     keep_gloo_on_loopback()
-    if world.backend.setup:
-        world.backend.setup()
-    select_device(world)
+    try:
+        world, _ = pickling.loads(sys.stdin.buffer.read())
+    except pickling.NotImportable:
+        sys.exit(_CANNOT_IMPORT)
     world.init_group()
     party = Party(world)
     party.check(party.call("all_reduce"))

@@ -91,8 +91,9 @@ class SpecialValueTests:
         """COO tensors with any number of entries add up, or are declared and refused."""
         party = Party(world)
         if not world.backend.supports("all_reduce", "sparse"):
-            tensor = _sparse(world.rank, 1, 0, torch.float32).to(world.device)
-            party.confirm_unsupported(["all_reduce", "sparse"], lambda: dist.all_reduce(tensor))
+            # It may be the device that has no sparse tensors.
+            mine, names = _sparse(world.rank, 1, 0, torch.float32), ["all_reduce", "sparse"]
+            party.confirm_unsupported(names, lambda: dist.all_reduce(mine.to(world.device)))
         for sparse_dims in (1, 2, 3):
             for dense_dims in (0, 1, 2, 3):
                 inputs = [_sparse(r, sparse_dims, dense_dims, torch.float32) for r in party.members]

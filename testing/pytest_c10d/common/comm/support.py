@@ -8,8 +8,9 @@ import torch.distributed as dist
 from pytest_c10d import World
 from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
 
+from .. import compat
 from .kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS, TRANSFERS, Call
-from .kit.marks import needing, reusing_ranks
+from .kit.marks import each, needing, reusing_ranks
 from .kit.party import Party
 
 # Few backends compute with these, so that only their own cells try to.
@@ -57,6 +58,19 @@ class SupportTests:
         """Each rank's input enters the result once, whatever the number of ranks."""
         usual = ("float32", "float16", "int64", "bool")
         _check_reduce_op(Party(world), reduction, op, [n for n in usual if n in DEFINED_ON[op]])
+
+    @each(REDUCTIONS, "PREMUL_SUM", "float32")
+    def test_premul_sum_with_a_tensor_factor(self, world: World, operation: str) -> None:
+        """The factor may be a tensor of one element. Each rank's input is scaled by its own."""
+        party = Party(world)
+        # Powers of two, so that the products are the very values of the plain sum.
+        for seed, factors in enumerate([(2.0, 0.5), (-1.0, 2.0)]):
+            exchange, factor = party.prepare(Call(operation, seed=seed)), factors[party.rank]
+            op = compat.premul_sum(torch.tensor([factor], device=world.device))
+            exchange.replace_arguments(op=op)
+            exchange.scale_inputs(1 / factor)
+            exchange.finish()
+            exchange.check()
 
 
 def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Sequence[str]) -> Call:

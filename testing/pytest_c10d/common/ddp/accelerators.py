@@ -9,8 +9,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from pytest_c10d import World
 
 from .. import training
+from ..devices import skip_on_cpu
 from ..training import WIDTH, Batch
-from .trainer import Trainer, skip_on_cpu
+from .trainer import Trainer
 
 
 class _Sequences(nn.Linear):

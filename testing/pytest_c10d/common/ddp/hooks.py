@@ -10,8 +10,9 @@ from torch.futures import Future
 from pytest_c10d import World
 
 from .. import training
+from ..devices import skip_on_cpu
 from .gradients import embedding, look_up
-from .trainer import TINY_BUCKETS, Trainer, skip_on_cpu
+from .trainer import TINY_BUCKETS, Trainer
 
 
 def _average(size: int, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -94,6 +95,8 @@ class HookTests:
     def test_ddp_bfloat16_hooks(self, world: World) -> None:
         """torch's bfloat16 hook and wrapper, which need a GPU, lose no more than bfloat16 does."""
         skip_on_cpu(world)
+        if not (dist.is_nccl_available() or dist.is_xccl_available()):
+            pytest.skip("torch refuses these hooks unless it was built with NCCL or XCCL")
         for hook in (
             default_hooks.bf16_compress_hook,
             default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook),

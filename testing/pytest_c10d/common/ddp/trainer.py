@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pytest
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -103,8 +102,3 @@ def train_weights(world: World, templates: Sequence[Tensor], **options: Any) -> 
         )
 
     return Trainer(world, lambda: Weights(*templates), loss, **options)
-
-
-def skip_on_cpu(world: World) -> None:
-    if world.device.type == "cpu":
-        pytest.skip(f"needs a GPU, and {world.backend} runs on the CPU")

@@ -1,4 +1,5 @@
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
@@ -10,6 +11,21 @@ from pytest_c10d import World
 from ..blocking import BackgroundCall
 from .base import LONG, StoreTests, check_value, three_users
 from .team import Team, User, run_threads
+
+_COLLISIONS = 30
+
+
+@dataclass
+class _Frontier:
+    """One user's way along numbered keys. A key that exists is quicker, so users catch up."""
+
+    at: int = 1
+    lost: int = 0
+    won: list[int] = field(default_factory=list)
+
+    def advance(self, has_made_it: bool) -> None:
+        self.won += [self.at] * has_made_it
+        self.at, self.lost = self.at + 1, self.lost + (not has_made_it)
 
 
 class SharingTests(StoreTests):
@@ -94,6 +110,21 @@ class SharingTests(StoreTests):
                 if held == desired:
                     wins.append(step)
             _check_each_once("the winning swaps", user.share("wins", wins))
+
+        team.run(script)
+
+    @three_users
+    def test_creating_a_key_is_atomic(self, team: Team) -> None:
+        """Of those who find a key missing at once, one wins a swap, and no increment is lost."""
+
+        def script(user: User) -> None:
+            swapped, counted = _Frontier(), _Frontier()
+            for _ in user.race(until=lambda: min(swapped.lost, counted.lost) >= _COLLISIONS):
+                mine = f"user {user.index}".encode()
+                swapped.advance(user.store.compare_set(f"swap {swapped.at}", "", mine) == mine)
+                counted.advance(user.store.add(f"count {counted.at}", 1) == 1)
+            _check_each_once("the keys that a swap has made", user.share("swapped", swapped.won))
+            _check_each_once("the keys that an add has made", user.share("counted", counted.won))
 
         team.run(script)
 

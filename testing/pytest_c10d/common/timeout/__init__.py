@@ -16,6 +16,7 @@ from .. import loopback
 from ..blocking import BackgroundCall
 from ..peers import meet
 from . import scenarios
+from .recovery import RecoveryTests
 from .stall import check_stall
 
 needs = pytest.mark.c10d_needs
@@ -34,7 +35,7 @@ _FRESH_PROCESSES = pytest.mark.ranks(isolation="process")
 
 
 @pytest.mark.ranks(2, init=False, diagnose=False, timeout=90)
-class AbstractTimeoutTest:
+class AbstractTimeoutTest(RecoveryTests):
     """A call that cannot finish must fail: not early, not much late, and never with a result."""
 
     backend: Backend | str | None = None

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from pytest_c10d import World
 
 from .. import compat
+from ..devices import synchronize
 
 NAMES = (
     *("all_gather", "all_gather_single", "all_reduce", "all_to_all_single", "barrier", "broadcast"),
@@ -49,15 +50,3 @@ def start(name: str, world: World, group: Any = None, *, async_op: bool = False)
 def complete(name: str, world: World, group: Any = None) -> None:
     start(name, world, group)
     synchronize(world)
-
-
-def synchronize(world: World) -> None:
-    """On an accelerator, a blocking call returns as soon as it is queued."""
-    if world.device.type != "cpu":
-        torch.get_device_module(world.device).synchronize(world.device)
-
-
-def select_device(world: World) -> None:
-    """A new thread or process starts on device 0."""
-    if world.device.type != "cpu":
-        torch.get_device_module(world.device).set_device(world.device)

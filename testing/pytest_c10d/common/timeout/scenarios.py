@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from pytest_c10d import World
 
 from .. import loopback
+from ..devices import synchronize
 from ..peers import meet
 from . import calls
 from .stall import Stall
@@ -34,7 +36,7 @@ def measured_timeout(world: World) -> float:
     return round(max(_LEAST_GROUP_TIMEOUT, _HEADROOM * slowest), 2)
 
 
-def short_subgroup(world: World, timeout: float, name: str) -> object:
+def short_subgroup(world: World, timeout: float, name: str) -> Any:
     """A group of all ranks that has made this call once, so that it is connected."""
     meet(world, name)
     group = world.new_group(timeout=timedelta(seconds=timeout))
@@ -88,11 +90,21 @@ def timeout_in_options(world: World) -> Stall:
         options.timeout = timedelta(seconds=CALL_TIMEOUT)
         assert dist.group.WORLD is not None
         dist.group.WORLD.allreduce([torch.ones(3, device=world.device)], options).wait()
-        calls.synchronize(world)
+        synchronize(world)
 
     world.init_group()
     calls.complete("all_reduce", world)
     return Stall(CALL_TIMEOUT, {"ProcessGroup.allreduce": all_reduce})
+
+
+def shortened_timeout(world: World) -> Stall:
+    world.init_group()
+    all_reduce = partial(calls.complete, "all_reduce", world)
+    all_reduce()
+    meet(world, "connected")
+    assert dist.group.WORLD is not None
+    dist.group.WORLD.set_timeout(timedelta(seconds=CALL_TIMEOUT))
+    return Stall(CALL_TIMEOUT, {"all_reduce after set_timeout": all_reduce})
 
 
 def first_call(world: World) -> Stall:

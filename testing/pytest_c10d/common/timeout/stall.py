@@ -13,8 +13,8 @@ import pytest
 from pytest_c10d import World
 
 from ..blocking import BackgroundCall, check_not_early
+from ..devices import select_device
 from ..peers import PATIENCE, meet, share
-from . import calls
 from .stand_in import StandIn, stand_in
 
 _TIME_TO_BLOCK = 0.1
@@ -84,7 +84,7 @@ def _together(world: World, staying: list[int], make_up: Stall | None = None) ->
 
 def _start_calls(world: World, stall: Stall) -> list[BackgroundCall[object]]:
     def on_device(function: Callable[[], object]) -> object:
-        calls.select_device(world)
+        select_device(world)
         return function()
 
     return [

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import multiprocessing
-import pickle
 import sys
 import traceback
 import warnings
@@ -17,7 +16,6 @@ import pytest
 from pytest_c10d import World
 
 from .. import pickling
-from . import calls
 
 Part = Callable[[World, "Connection[Any, Any]"], None]
 
@@ -53,12 +51,11 @@ class StandIn:
 def stand_in(world: World, part: Part) -> Iterator[StandIn]:
     """Run `part` in a child, and kill it afterwards. This rank must not have a group."""
     # A copy has not opened the store yet. It gets no way to speak in this rank's name.
-    role = (dataclasses.replace(world, _depart=None), part)
+    copy = dataclasses.replace(world, _depart=None)
+    role = (copy, part) if _can_fork(world) else pickling.dumps(copy, part)
     context: Any = multiprocessing.get_context("fork" if _can_fork(world) else "spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(
-        target=_play, args=(role if _can_fork(world) else pickling.dumps(role), theirs), daemon=True
-    )
+    process = context.Process(target=_play, args=(role, theirs), daemon=True)
     with warnings.catch_warnings():
         # The other thread is faulthandler's timer, which the child never uses.
         warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
@@ -78,10 +75,7 @@ def _can_fork(world: World) -> bool:
 
 def _play(role: tuple[World, Part] | bytes, pipe: "Connection[Any, Any]") -> None:
     try:
-        world, part = pickle.loads(role) if isinstance(role, bytes) else role
-        if isinstance(role, bytes) and world.backend.setup:
-            world.backend.setup()
-        calls.select_device(world)
+        world, part = pickling.loads(role) if isinstance(role, bytes) else role
         part(world, pipe)
     except pytest.fail.Exception as failure:
         pipe.send(_Failed(str(failure)))

@@ -41,7 +41,7 @@ def place(
     names = machine.devices(backend.device)
     if not names:
         # A device type that only the backend's setup hook knows.
-        return Placement(slots, uncounted=max(slots) + 1)
+        return Placement(slots, uncounted=1 if share else max(slots) + 1)
     count = min(max(max(slots) + 1, gated_gpus), len(names))
     # A test that makes its own group, or has a LOCAL_RANK, may pick its devices by number.
     is_told = case.init and not (backend.init or case.torchrun_env)

@@ -10,8 +10,8 @@ from c10d_reference import ReferenceGroup, describe
 from pytest_c10d import RankFailure
 from pytest_c10d.common import AbstractCommTest
 from pytest_c10d.common.comm import generated
+from pytest_c10d.common.comm.kit.scope import Scope
 from pytest_c10d.common.comm.programs import drawing, running, shrinking
-from pytest_c10d.common.comm.programs.scope import Scope
 
 FAULTS = {}
 ORDINARY = (torch.float32, torch.int64, torch.uint8, torch.float16)

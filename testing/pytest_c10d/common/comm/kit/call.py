@@ -25,6 +25,19 @@ TRANSFERS = ("send", "recv", "batch_isend_irecv")
 OPERATIONS = (*COLLECTIVES, *TRANSFERS)
 FROM_ROOT = ("broadcast", "scatter", "send")
 ROOTED = (*FROM_ROOT, "reduce", "gather", "recv")
+TAKING_A_BATCH = ("all_reduce_coalesced", "all_gather_coalesced", "batch_isend_irecv")
+_GATHERED_BY_TORCH = ("all_reduce", "all_gather_single", "reduce_scatter_single")
+COALESCED = {
+    "coalescing": _GATHERED_BY_TORCH,
+    "device_coalescing": (*_GATHERED_BY_TORCH, "broadcast", "reduce"),
+}
+"""The operations for each form of torch's coalescing manager, by the form's capability."""
+UNEVEN = {
+    "all_gather": (1, 0),
+    "reduce_scatter": (0, 1),
+    **dict.fromkeys(("all_to_all", "all_to_all_single"), (1, 2)),
+}
+"""Those whose pieces may differ in length, with whether they may by source and by target."""
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _COMPLEX = ("complex64", "complex128")
 _INTEGERS = ("int32", "int8", "uint8", "int16", "int64", "bool")
@@ -38,7 +51,7 @@ DEFINED_ON = {
 """The dtypes that each reduce op is tried on."""
 
 # Longer tensors repeat with this period. It is prime, so a misplaced chunk still shows.
-_PERIOD = 2053
+_PERIOD, _PERIOD_OF_MANY_PIECES = 2053, 263
 
 
 @dataclass(frozen=True)
@@ -66,12 +79,15 @@ class Call:
     repeats: int = 0
     """How many times the call is made. Dimension 0 of each tensor then has one entry for each."""
     seed: int = 0
+    coalescing: str = ""
+    """How the repeats are issued as one: in the operation's own "list", or as in `COALESCED`."""
 
     @property
     def needs(self) -> tuple[str, ...]:
         """The capabilities that it uses together."""
         names = [*needs_of(self.operation), self.dtype]
         names += [self.reduce_op] if self.operation in REDUCTIONS else []
+        names += [self.coalescing] if self.coalescing in COALESCED else []
         return (*names, "uneven") if self.rows else tuple(names)
 
     def but(self, **changes: object) -> "Call":
@@ -109,7 +125,8 @@ class Table:
         dtype = getattr(torch, call.dtype)
         # Not the layouts, which may differ by rank.
         seed = f"{call.but(inputs='aligned', outputs='aligned')} {members}"
-        shape = (len(members), pieces, min(math.prod(self._shape), _PERIOD))
+        period = _PERIOD if len(members) * pieces <= 16 else _PERIOD_OF_MANY_PIECES
+        shape = (len(members), pieces, min(math.prod(self._shape), period))
         if call.operation in REDUCTIONS:
             self._values = reducible(dtype, call.reduce_op, shape, seed)
         else:
@@ -133,7 +150,7 @@ class Table:
 
     def _shaped(self, flat: torch.Tensor, rank: int, index: int) -> torch.Tensor:
         count = math.prod(self._shape)
-        if count > _PERIOD:
-            flat = flat.repeat(count // _PERIOD + 1)[:count]
+        if count > len(flat):
+            flat = flat.expand(count // len(flat) + 1, -1).reshape(-1)[:count]
         whole = flat.view(self._shape)
         return whole[: self._call.rows[rank][index]] if self._call.rows else whole

@@ -1,6 +1,7 @@
 """One rank's side of a call: its buffers, what they must hold afterwards, and the call itself."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from pytest_c10d import World
 from ... import compat
 from ...guarded import Guarded, Layout, poison
 from ...seeded import PREMUL_FACTOR, Wanted
-from .call import Call, Table
+from .call import COALESCED, Call, Table
 
 _FILLER = 0x5A
 
@@ -75,6 +76,13 @@ class Exchange:
         """Make the collective other than planned."""
         self._arguments.update(arguments)
 
+    def scale_inputs(self, factor: float) -> None:
+        """For a reduction that is to undo it."""
+        for index, (buffer, wanted, role) in enumerate(self._buffers):
+            buffer.tensor.mul_(factor)
+            if wanted and buffer not in self.outputs:
+                self._buffers[index] = (buffer, Wanted(wanted.values * factor), role)
+
     def transfer(self, name: str, buffer: Guarded, peer: int) -> None:
         function = getattr(dist, f"i{name}" if self.call.async_op else name)
         arguments = {"group": self.group, **self.naming("dst" if name == "send" else "src", peer)}
@@ -87,7 +95,11 @@ class Exchange:
         ]
         self._steps.append(
             lambda tensors: dist.batch_isend_irecv(
-                [dist.P2POp(how, tensors(buffer), **arguments) for how, buffer, arguments in ops]
+                [
+                    dist.P2POp(how, tensor, **arguments)
+                    for how, buffer, arguments in ops
+                    for tensor in tensors([buffer])
+                ]
             )
         )
 
@@ -112,12 +124,27 @@ class Exchange:
 
     def start(self, repeat: int | None = None) -> None:
         __tracebackhide__ = True
+        if self.call.coalescing in COALESCED:
+            return self._start_coalesced()
+        pick = _unbound if self.call.coalescing else functools.partial(_tensors, repeat)
         for step in self._steps:
-            result = step(functools.partial(_tensors, repeat))
+            result = step(pick)
             if self.call.async_op or isinstance(result, list):
                 self.works += result if isinstance(result, list) else [result]
         if not self.call.async_op:
             self.wait()
+
+    def _start_coalesced(self) -> None:
+        __tracebackhide__ = True
+        device = self._world.device if self.call.coalescing == "device_coalescing" else None
+        # Only the manager's handle counts, and nothing may wait before it has ended.
+        self._arguments["async_op"] = device is not None
+        manage = dist.distributed_c10d._coalescing_manager
+        with manage(self.group, device, self.call.async_op) as manager:
+            for repeat, step in itertools.product(range(self.call.repeats), self._steps):
+                step(functools.partial(_tensors, repeat))
+        if self.call.async_op:
+            self.works.append(manager)
 
     def wait(self) -> None:
         __tracebackhide__ = True
@@ -160,7 +187,8 @@ class Exchange:
         self, values: torch.Tensor, wanted: Wanted | None, layout: Layout, role: str
     ) -> Guarded:
         salt = 11 * self._world.rank + len(self._buffers)
-        self._buffers.append((Guarded(values, self._world.device, layout, salt), wanted, role))
+        buffer = Guarded(values, self._world.device, layout, salt, bool(self.call.coalescing))
+        self._buffers.append((buffer, wanted, role))
         return self._buffers[-1][0]
 
 
@@ -169,3 +197,11 @@ def _tensors(repeat: int | None, argument: Any) -> Any:
     if isinstance(argument, Guarded):
         return argument.tensor if repeat is None else argument.tensor[repeat]
     return [_tensors(repeat, one) for one in argument] if isinstance(argument, list) else argument
+
+
+def _unbound(argument: list[Any]) -> list[Any]:
+    """The list with each buffer replaced by the tensors of all its repeats."""
+    parts = (
+        one.tensor.unbind() if isinstance(one, Guarded) else [_unbound(one)] for one in argument
+    )
+    return list(itertools.chain.from_iterable(parts))

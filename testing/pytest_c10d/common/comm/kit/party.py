@@ -19,7 +19,7 @@ from .plans import PLANS
 
 _LATE_SECONDS = 0.03
 _USUAL_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8")
-_SUBGROUPS: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
+_SUBGROUPS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
 
 
 class Party:
@@ -72,8 +72,11 @@ class Party:
         if self.rank == rank:
             time.sleep(seconds)
 
-    def refusal(self, action: Callable[[], object]) -> Exception | None:
-        """The error if the action raises on every member, and None if it does on none."""
+    def refusal(self, action: Callable[[], object], *, in_step: bool = True) -> Exception | None:
+        """The error if the action raises on every member, and None if it does on none.
+
+        Unless `in_step`, a member on which it has not raised goes on at once.
+        """
         __tracebackhide__ = True
         topic = next(self._topics)
         try:
@@ -86,8 +89,7 @@ class Party:
                 # The others hang or went on, so this is no clean refusal.
                 raise
             return error
-        told = peers.share(self.world, topic, "", self.members) or {}
-        if any(told.values()):
+        if in_step and any((peers.share(self.world, topic, "", self.members) or {}).values()):
             # The rank that raised fails the test, and its error is the one to read.
             peers.wait_to_be_stopped(self.world)
         return None
@@ -114,6 +116,19 @@ class Party:
             else:
                 exchange.check_guards()
         return errors
+
+    def transfer_or_refuse(self, call: Call) -> None:
+        """For "send" and "recv", where either end may refuse a layout by itself."""
+        __tracebackhide__ = True
+        exchange = self.prepare(call)
+        try:
+            exchange.finish()
+        except Exception:
+            # The other end still waits, and gets a plain tensor.
+            exchange.check_guards()
+            exchange = self.prepare(call.but(inputs="aligned", outputs="aligned"))
+            exchange.finish()
+        exchange.check()
 
     def working(self, calls: Iterable[Call]) -> list[Call]:
         """The calls that the backend neither declares unsupported nor refuses, each one judged.
@@ -153,10 +168,12 @@ class Party:
 def subgroups(world: World, *memberships: tuple[int, ...]) -> list[Party]:
     """Those of the groups that this rank is in. Tests that share a default group share them too."""
     made = _SUBGROUPS.setdefault(dist.group.WORLD, {})
-    if memberships not in made:
-        made[memberships] = [world.new_group(members) for members in memberships]
-    groups = zip(memberships, made[memberships], strict=True)
-    return [Party(world, members, group) for members, group in groups if world.rank in members]
+    # Equal memberships in one call are groups of their own.
+    keys = [(members, memberships[:at].count(members)) for at, members in enumerate(memberships)]
+    for key in keys:
+        if key not in made:
+            made[key] = world.new_group(key[0])
+    return [Party(world, key[0], made[key]) for key in keys if world.rank in key[0]]
 
 
 @functools.cache

@@ -24,9 +24,9 @@ def all_reduce(x: Exchange) -> None:
 
 @_plan
 def all_reduce_coalesced(x: Exchange) -> None:
-    table = x.table(3)
+    table = x.table(_count(x))
     buffers = []
-    for index in range(3):
+    for index in range(_count(x)):
         values, error = table.reduced(index)
         wanted = Wanted(_cut(x, values, index), None if error is None else _cut(x, error, index))
         buffers.append(x.output(wanted, _cut(x, table.piece(x.rank, index), index)))
@@ -77,8 +77,8 @@ def all_gather_single(x: Exchange) -> None:
 
 @_plan
 def all_gather_coalesced(x: Exchange) -> None:
-    table = x.table(3)
-    pieces = [[_cut(x, table.piece(rank, i), i) for i in range(3)] for rank in range(x.size)]
+    table, indices = x.table(_count(x)), range(_count(x))
+    pieces = [[_cut(x, table.piece(rank, i), i) for i in indices] for rank in range(x.size)]
     outputs = [[x.output(piece) for piece in of_rank] for of_rank in pieces]
     x.collective(outputs, [x.input(piece) for piece in pieces[x.rank]])
 
@@ -137,6 +137,11 @@ def batch_isend_irecv(x: Exchange) -> None:
     sends = [(dist.isend, x.input(table.piece(x.rank, peer)), peer) for peer in x.peers]
     receives = [(dist.irecv, x.output(table.piece(peer, x.rank)), peer) for peer in x.peers]
     x.batch([*sends, *receives])
+
+
+def _count(x: Exchange) -> int:
+    """How many buffers a coalesced call has. In a batch, each is a tensor for every repeat."""
+    return 2 if x.call.coalescing else 3
 
 
 def _cut(x: Exchange, piece: torch.Tensor, index: int) -> torch.Tensor:

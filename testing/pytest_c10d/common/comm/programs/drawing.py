@@ -10,7 +10,7 @@ import torch
 from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
 
 from ..kit.call import OPERATIONS, REDUCTIONS, Call
-from .scope import Scope
+from ..kit.scope import Scope
 from .step import Program, Step
 
 _MOST_BYTES_LOG2 = 22
@@ -26,7 +26,7 @@ def draw(seed: object, size: int, count: int, scope: Scope) -> Program:
     drawer, steps = _Drawer(random.Random(f"{seed} {size}"), size), list[Step]()
     for _ in range(count):
         tries = (drawer.step(steps[-1] if steps else None) for _ in range(_TRIES_FOR_A_STEP))
-        if step := next((one for one in tries if scope.allows(one, size)), None):
+        if step := next((one for one in tries if one.is_within(scope, size)), None):
             is_due = len(steps) % _MOST_IN_FLIGHT == 0 and step.then == "go on"
             steps.append(step.but(then="wait") if is_due else step)
     return Program(size, tuple(steps))

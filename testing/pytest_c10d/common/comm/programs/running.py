@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pytest_c10d import World
 
-from ...timeout.calls import select_device
+from ...devices import select_device
 from ..kit.exchange import Exchange
 from ..kit.party import Party
 from .step import Step

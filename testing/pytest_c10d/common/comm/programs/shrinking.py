@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .scope import Scope
+from ..kit.scope import Scope
 from .step import Program, Step
 
 _PLAINEST: tuple[dict[str, Any], ...] = (
@@ -28,7 +28,7 @@ def shrink(program: Program, scope: Scope, fails: Callable[[Program], bool]) -> 
     tried = {program}
     while True:
         for candidate in _smaller(program):
-            is_allowed = all(scope.allows(step, candidate.size) for step in candidate.steps)
+            is_allowed = all(step.is_within(scope, candidate.size) for step in candidate.steps)
             if candidate.steps and is_allowed and candidate not in tried:
                 tried.add(candidate)
                 if fails(candidate):

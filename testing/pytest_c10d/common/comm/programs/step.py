@@ -2,7 +2,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..kit.call import Call
+from ..kit.call import DEFINED_ON, REDUCTIONS, Call
+from ..kit.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Step:
         """With other values for fields of its own or of its call."""
         own = {name: changes.pop(name) for name in list(changes) if name in _FIELDS}
         return dataclasses.replace(self, call=self.call.but(**changes), **own)
+
+    def is_within(self, scope: Scope, world_size: int) -> bool:
+        size, reused = len(self.group) or world_size, self.buffers == "reused"
+        is_usual = self.call.operation not in REDUCTIONS or self.call.dtype in DEFINED_ON["SUM"]
+        return is_usual and scope.allows(
+            self.call, size, in_subgroup=bool(self.group), reused=reused
+        )
 
     def __repr__(self) -> str:
         call = ", ".join([repr(self.call.operation), *_unusual(self.call)])

@@ -1,0 +1,94 @@
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_c10d import World
+
+from ..blocking import BackgroundCall
+from ..devices import init_with_device_id, skip_on_cpu, synchronize
+from .kit.call import RETURNING_WORK
+from .kit.marks import each, needing, selected_by
+from .kit.party import Party
+
+
+class AcceleratorTests:
+    """Streams, the current device, and groups that are bound to one."""
+
+    @pytest.mark.ranks(1, 2, init=False)
+    @needing("all_reduce", "device_id")
+    @pytest.mark.parametrize("given_as", ["device", "index"])
+    def test_init_with_device_id(self, world: World, given_as: str) -> None:
+        """`device_id` may be a device or its index. The group is bound to it, and works."""
+        skip_on_cpu(world)
+        init_with_device_id(world, world.device if given_as == "device" else world.device.index)
+        assert dist.group.WORLD is not None
+        assert dist.group.WORLD.bound_device_id == world.device
+        groups = [None, *([world.new_group()] if world.backend.supports("subgroups") else [])]
+        for party in (Party(world, group=group) for group in groups):
+            party.check(party.call("all_reduce"))
+
+    @needing("barrier")
+    def test_barrier_with_device_ids(self, world: World) -> None:
+        """A barrier that is told its device holds each rank until all have come."""
+        skip_on_cpu(world)
+        Party(world).let_be_late(1)
+        world.store.set(f"arrived/{world.rank}", "")
+        dist.barrier(device_ids=[world.device.index])
+        assert world.store.check([f"arrived/{rank}" for rank in range(world.size)])
+
+    @selected_by(RETURNING_WORK)
+    @pytest.mark.ranks(isolation="none")
+    @pytest.mark.parametrize("waits_on", ["same", "another"])
+    def test_side_stream(self, world: World, waits_on: str) -> None:
+        """A call runs after what its stream has queued, and before what follows its wait."""
+        skip_on_cpu(world)
+        party, is_async = Party(world), waits_on == "another"
+        starting = torch.Stream(world.device)
+        waiting = torch.Stream(world.device) if is_async else starting
+        for call in party.working(party.call(name, shape=(70001,)) for name in RETURNING_WORK):
+            exchange = party.prepare(call.but(async_op=is_async, seed=1))
+            buffers = [(tensor, tensor.clone()) for tensor in exchange.tensors()]
+            for tensor, _ in buffers:
+                tensor.zero_()
+            synchronize(world)
+            with starting:
+                _keep_busy(world)
+                for tensor, values in buffers:
+                    tensor.copy_(values)
+                exchange.start()
+            with waiting:
+                exchange.wait()
+                exchange.check()
+            synchronize(world)
+
+    @each(["all_reduce"])
+    def test_thread_with_no_device_selected(self, world: World, operation: str) -> None:
+        """A call goes by its tensor's device, though a new thread's current one is the first."""
+        skip_on_cpu(world)
+        party = Party(world)
+        party.check(party.call(operation))
+        exchange = party.prepare(party.call(operation, seed=1))
+        BackgroundCall(operation, exchange.finish).result(30)
+        synchronize(world)
+        exchange.check()
+
+    @each(["all_gather"])
+    def test_emptying_the_cache(self, world: World, operation: str) -> None:
+        """The memory of an input that only a pending call holds does not go to the next tensor."""
+        skip_on_cpu(world)
+        party = Party(world)
+        exchange = party.prepare(party.call(operation, shape=(2**20,)))
+        *outputs, mine = exchange.tensors()
+        work = dist.all_gather(outputs, mine.clone(), async_op=True)
+        torch.zeros_like(mine)
+        getattr(torch.get_device_module(world.device), "empty_cache", lambda: None)()
+        assert work is not None
+        work.wait()
+        exchange.check()
+
+
+def _keep_busy(world: World) -> None:
+    """So that a backend which does not wait for the current stream gets ahead of it."""
+    functools.reduce(torch.mm, [torch.eye(512, device=world.device)] * 8)

@@ -1,0 +1,90 @@
+"""Which calls a backend can be asked for: those it supports, and is not known to get wrong."""
+
+import functools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+
+import pytest
+import torch
+
+from pytest_c10d import Backend, KnownFailure
+from pytest_c10d.marks import known_failures
+
+from .call import COALESCED, DEFINED_ON, REDUCTIONS, TRANSFERS, Call
+
+_SCOPES = known_failures.scopes_of(["AbstractCommTest"])
+_LARGE = 2**20
+_LAYOUT_TESTS = {
+    "gaps": "test_strided",
+    "transposed": "test_transposed",
+    "channels_last": "test_transposed",
+}
+
+
+class Scope:
+    """A backend's description, read as a filter on calls."""
+
+    def __init__(
+        self, backend: Backend, known: Sequence[KnownFailure] = (), scopes: frozenset[str] = _SCOPES
+    ) -> None:
+        self.backend, self._scopes = backend, scopes
+        applying = (*backend.known_failures, *known)
+        self._known = [one for one in applying if one.applies(torch.__version__, sys.platform)]
+        self._fails = functools.cache(self._is_known_to_fail)
+
+    def allows(
+        self, call: Call, size: int, *, in_subgroup: bool = False, reused: bool = False
+    ) -> bool:
+        backend, op = self.backend, call.reduce_op
+        return (
+            (call.operation not in REDUCTIONS or op == "SUM" or call.dtype in DEFINED_ON[op])
+            and backend.supports(*call.needs, *["subgroups"] * in_subgroup)
+            and (backend.world_sizes is None or size in backend.world_sizes)
+            and not any(self._fails(*test) for test in _tests_like(call, size, reused))
+        )
+
+    def _is_known_to_fail(self, test: str, case: str) -> bool:
+        name = known_failures.Name(self._scopes, test, f"[{self.backend}-{case}]")
+        return any(known_failures.matches(entry, name) for entry in self._known)
+
+
+def scope_of(backend: Backend, item: pytest.Function) -> Scope:
+    """With the known failures of the test's class."""
+    return _scope(
+        backend, known_failures.entries_for(item, None), known_failures.name_of(item).scopes
+    )
+
+
+_scope = functools.cache(Scope)
+
+
+def _tests_like(call: Call, size: int, reused: bool) -> Iterator[tuple[str, str]]:
+    """The hand-written tests, with their parameters, whose known failure the call would share."""
+    operation = call.operation
+    length = math.prod(call.shape) * getattr(torch, call.dtype).itemsize
+    yield "test_dtype", f"2-{operation}-{call.dtype}"
+    yield "test_transfer" if operation in TRANSFERS else "test_collective", f"{size}-{operation}"
+    if operation in REDUCTIONS:
+        yield "test_reduce_op", f"2-{operation}-{call.reduce_op}"
+        yield (
+            "test_reduce_op_counts_every_rank",
+            f"{1 if size == 1 else 3}-{operation}-{call.reduce_op}",
+        )
+    traits = {
+        "test_uneven": bool(call.rows),
+        "test_empty": length == 0,
+        "test_large": length >= _LARGE,
+        "test_contiguous": len(call.shape) > 1 or "unaligned" in (call.inputs, call.outputs),
+        "test_waits_in_any_order": call.async_op,
+        "test_late_rank": True,
+        "test_reused_tensors": reused,
+        "test_coalescing_manager": call.coalescing in COALESCED,
+    }
+    yield from ((test, f"3-{operation}") for test, has in traits.items() if has)
+    if length >= 4 * _LARGE:
+        yield "test_very_large", f"2-{operation}"
+    if call.inputs in _LAYOUT_TESTS:
+        yield _LAYOUT_TESTS[call.inputs], f"2-{operation}"
+        if size > 2:
+            yield "test_pairs_with_layout", f"2-{operation}-{call.inputs}"

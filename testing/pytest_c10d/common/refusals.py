@@ -1,0 +1,17 @@
+"""Tells a backend that says it lacks an interface from one that has crashed in it."""
+
+import re
+
+_SAYS_SO = re.compile(
+    r"(\bnot?\b|n't)[\w ]{0,20}\b(support|implement|available)|un(support|implement)|only support",
+    re.IGNORECASE,
+)
+_OF_A_BUG = (ArithmeticError, AttributeError, LookupError, NameError)
+
+
+def is_refusal(error: Exception) -> bool:
+    if isinstance(error, NotImplementedError):
+        return True
+    # It is what torch raises when a group that is written in Python has no inner backend.
+    text = str(error).replace("No backend type associated", "not supported")
+    return bool(_SAYS_SO.search(text)) and not isinstance(error, _OF_A_BUG)
