@@ -29,6 +29,8 @@ class HostGroup(ReferenceGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(store, rank, size, timeout)
         self._store: Any = store
+        # torch does not pass `device_id` on to a group that is written in Python.
+        self.bound_device_id = torch.device("host", torch.accelerator.current_device_index())
 
     def _close(self, patience: float) -> None:
         super()._close(patience)
@@ -49,6 +51,9 @@ class HostGroup(ReferenceGroup):
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         """There is nothing to connect."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A rank that is in no part has nothing to do."""
 
     def _set_sequence_number_for_group(self) -> None:
         """Each rank counts from 0."""

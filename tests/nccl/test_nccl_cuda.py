@@ -37,17 +37,6 @@ def test_side_thread_makes_no_context_on_another_gpu(world, check_all_reduce):
     assert devices_with_a_context() == [world.device.index]
 
 
-def test_emptying_the_cache_spares_pending_work(world):
-    values = torch.arange(2**20, device=world.device)
-    slots = [torch.zeros_like(values) for _ in range(2)]
-    # Only the backend holds the input, whose memory must not go to the next tensor.
-    work = dist.all_gather(slots, values + world.rank, async_op=True)
-    torch.full_like(values, -1)
-    torch.cuda.empty_cache()
-    work.wait()
-    assert_values(torch.stack(slots), torch.stack([values, values + 1]), "all_gather")
-
-
 @own_processes
 def test_deterministic_mode(check_all_reduce):
     torch.use_deterministic_algorithms(True)

@@ -1,4 +1,4 @@
-"""Aborting, and carrying on after a peer has gone missing."""
+"""NCCL's errors, and carrying on after a peer has gone missing."""
 
 import time
 
@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import ErrorType, WorkResult
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from pytest_c10d import NCCL, requires_nccl
-from pytest_c10d.common.blocking import BackgroundCall, eventually, meet
+from pytest_c10d.common.blocking import eventually, meet
 from pytest_c10d.common.timeout.scenarios import measured_timeout, short_subgroup
 
 pytestmark = [
@@ -31,20 +31,6 @@ def start_afresh(world):
     _abort_process_group()
     meet(world, "aborted")
     world.init_group(store=dist.PrefixStore("afresh", world.store))
-
-
-@pytest.mark.ranks(2)
-def test_abort_frees_a_stuck_thread(world, check_all_reduce):
-    world.init_group()
-    check_all_reduce()
-    if world.rank == 0:
-        dist.all_reduce(torch.ones(3, device=world.device))
-        stuck = BackgroundCall("synchronize", torch.cuda.current_stream(world.device).synchronize)
-        stuck.check_blocked("the peer has not made the call")
-    start_afresh(world)
-    if world.rank == 0:
-        stuck.result(SECONDS_TO_ABORT)
-    check_all_reduce()
 
 
 @pytest.mark.ranks(2)

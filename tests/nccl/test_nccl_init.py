@@ -29,14 +29,6 @@ def test_init_without_a_device(world, check_all_reduce):
     check_all_reduce()
 
 
-@ranks(1, 2)
-@pytest.mark.parametrize("given_as", ["device", "index"])
-def test_init_with_a_device(world, check_all_reduce, given_as):
-    init(world, device_id=world.device if given_as == "device" else world.device.index)
-    assert dist.group.WORLD.bound_device_id == world.device
-    check_all_reduce()
-
-
 @ranks(2, TORCH_NCCL_USE_COMM_NONBLOCKING="1")
 @pytest.mark.parametrize("eager", [False, True], ids=["lazy", "eager"])
 def test_non_blocking_init(world, check_all_reduce, eager):
@@ -50,14 +42,6 @@ def test_non_blocking_init(world, check_all_reduce, eager):
 def test_init_with_several_roots(world, check_all_reduce):
     init(world, device_id=world.device)
     check_all_reduce()
-
-
-@ranks(2)
-def test_barrier_takes_device_ids(world):
-    init(world)
-    world.store.set(f"arrived/{world.rank}", "")
-    dist.barrier(device_ids=[world.device.index])
-    assert world.store.check([f"arrived/{rank}" for rank in range(world.size)])
 
 
 @ranks(2, NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,ENV")

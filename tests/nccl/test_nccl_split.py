@@ -1,4 +1,4 @@
-"""split_group."""
+"""What split_group does with NCCL's options, and with a group of two backends."""
 
 import inspect
 
@@ -21,45 +21,6 @@ def init(world, backend="nccl", **arguments):
     """Only a group that is bound to a device can be split."""
     place = {"rank": world.rank, "world_size": world.size, "device_id": world.device}
     dist.init_process_group(backend, store=world.store, **place, **arguments)
-
-
-@pytest.mark.ranks(2, 4)
-def test_partial_split(world, check_all_reduce):
-    init(world)
-    members = list(range(1, world.size))
-    group = dist.split_group(split_ranks=[members])
-    if world.rank in members:
-        assert dist.get_process_group_ranks(group) == members
-        check_all_reduce(group, members)
-    else:
-        # None in 2.13, the marker in 2.16.
-        assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
-    check_all_reduce()
-
-
-@pytest.mark.ranks(4, 8)
-def test_nested_split(world, check_all_reduce):
-    """A split's ranks count within its parent."""
-    init(world)
-    evens_and_odds = [list(range(start, world.size, 2)) for start in (0, 1)]
-    parent = dist.split_group(split_ranks=evens_and_odds)
-    members, half = evens_and_odds[world.rank % 2], world.size // 4
-    check_all_reduce(parent, members)
-    child = dist.split_group(parent, [list(range(half)), list(range(half, 2 * half))])
-    own = members[:half] if world.rank in members[:half] else members[half:]
-    assert dist.get_process_group_ranks(child) == own
-    check_all_reduce(child, own)
-
-
-def test_reordered_split(world):
-    """Data goes by the order that the group reports. From torch 2.15 that is the order given."""
-    init(world)
-    group = dist.split_group(split_ranks=[[1, 0]])
-    order = dist.get_process_group_ranks(group)
-    assert order == [1, 0] or (machine.release() < (2, 15) and order == [0, 1])
-    slots = [torch.tensor([-1], device=world.device) for _ in order]
-    dist.all_gather(slots, torch.tensor([world.rank], device=world.device), group)
-    assert [slot.item() for slot in slots] == order
 
 
 @requires_gloo
@@ -102,11 +63,3 @@ def test_splits_are_counted(world):
     for count in (1, 2):
         dist.split_group(split_ranks=[[0, 1]])
         assert parent.comm_split_count() == count
-
-
-def test_parent_outlives_its_split(world, check_all_reduce):
-    init(world)
-    group = dist.split_group(split_ranks=[[0, 1]])
-    check_all_reduce(group)
-    dist.destroy_process_group(group)
-    check_all_reduce()

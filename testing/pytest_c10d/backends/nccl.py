@@ -47,6 +47,12 @@ _DEFECTS = (
         "test_transposed", "reduce_scatter_single", _RAW_MEMORY, is_seen=True, fixed_in="2.15"
     ),
     *_defect(
+        "test_pairs_with_layout",
+        "scatter-* reduce_scatter_single-*",
+        _RAW_MEMORY,
+        fixed_in="2.15",
+    ),
+    *_defect(
         "test_bad_list_length",
         "all_gather reduce_scatter all_to_all",
         "the list's length is not checked, so memory past it is used",

@@ -1,31 +1,58 @@
 """`c10d-test check`: the conformance suite on one backend."""
 
+import hashlib
+import os
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import platformdirs
 import pytest
 from rich.console import Console
 
 from ..controller.rerun import as_typed
 from ..launch.torchrun_env import is_follower
+from ..marks.known_failures import CHECKED_FILE
 from ..report import terminal
 from ..report.records import Run
+from . import report
 from .plugin import Target
 from .session import Session
 
-_SUITE = "conformance.py"
 # Not one among a test's parameters.
 _COMMA = re.compile(r",(?![^\[]*\])")
+# pytest's own output has the path from the current folder.
+_FILE = re.compile(rf"^([^\[]*[/\\])?{re.escape(CHECKED_FILE)}::")
+_ID = re.compile(rf"{_FILE.pattern}|Test\w+(::|$)")
 
 
-def run(console: Console, target: Target, only: Sequence[str], reports: Sequence[str]) -> int:
-    prefix = target.command("check")
-    names = [name.strip() for text in only for name in _COMMA.split(text) if name.strip()]
-    selection = [word for name in names for word in ("--only", name)]
-    session = Session(console, [*prefix, *selection, *target.pytest_args], verbose=bool(only))
-    tests = [f"{_SUITE}::{name.removeprefix(f'{_SUITE}::')}" for name in names] or [_SUITE]
-    args = [*(f"--c10d-report={name}" for name in reports), *target.pytest_args]
-    status = session.main(["starting.py", *tests], target._replace(pytest_args=args))
+class Options(NamedTuple):
+    """What `check` is told, apart from its target."""
+
+    only: Sequence[str]
+    reports: Sequence[str]
+    baseline: str | None
+    quick: bool
+    shard: tuple[int, int] | None
+
+
+def run(console: Console, target: Target, options: Options) -> int:
+    prefix, baseline = target.command("check"), report.read_baseline(options.baseline)
+    ids, rest = split_ids(target.pytest_args)
+    typed = (name.strip() for text in (*options.only, *ids) for name in _COMMA.split(text))
+    names = [_FILE.sub("", name) for name in typed if name]
+    command = [*prefix, *(word for name in names for word in ("--only", name))]
+    own = ["-o", f"cache_dir={_cache_folder(target)}"]
+    if options.quick:
+        command.append("--quick")
+        own.append("--command-quick")
+    if options.shard:
+        command += ["--shard", "{}/{}".format(*options.shard)]
+        own += ["--command-shard", *map(str, options.shard)]
+    session = Session(console, [*command, *rest], verbose=bool(names), baseline=baseline)
+    tests = [f"{CHECKED_FILE}::{name}" for name in names] or [CHECKED_FILE]
+    args = [*(f"--c10d-report={name}" for name in options.reports), *rest]
+    status = session.main(["starting.py", *tests], target._replace(pytest_args=args), options=own)
     result = session.run
     if (
         is_follower()
@@ -36,13 +63,33 @@ def run(console: Console, target: Target, only: Sequence[str], reports: Sequence
     if session.show_why_it_could_not_start():
         return pytest.ExitCode.TESTS_FAILED
     terminal.show(result, console)
-    for line in _next_steps(result, prefix, in_detail=bool(only)):
+    for line in _next_steps(result, prefix, in_detail=bool(names)):
         terminal.say(console, line)
     terminal.show_verdict(result, console)
-    if status == pytest.ExitCode.OK and result.verdict != "passed":
-        failed = result.verdict == "failed"
-        return pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.NO_TESTS_COLLECTED
-    return status
+    is_told_by_tests = status == pytest.ExitCode.TESTS_FAILED and result.failures
+    return (
+        report.exit_status(result) if status == pytest.ExitCode.OK or is_told_by_tests else status
+    )
+
+
+def split_ids(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The tests that are named among pytest's arguments, and the other arguments."""
+    ids, rest = [], list[str]()
+    for arg in args:
+        rest += arg.split("=", 1) if arg.startswith("--deselect=") else [arg]
+        before = rest[-2] if len(rest) > 1 else ""
+        if before == "--deselect":
+            rest[-1] = f"{CHECKED_FILE}::{_FILE.sub('', rest[-1])}"
+        elif _ID.match(arg) and not arg.startswith("-") and not re.fullmatch(r"-\w*[km]", before):
+            ids.append(rest.pop())
+    return ids, rest
+
+
+def _cache_folder(target: Target) -> str:
+    """For `--lf`. It is not in the current folder, whose own tests have their own failures."""
+    key = os.fsencode(repr([os.getcwd(), *target.command("check")]))
+    folder = platformdirs.user_cache_path("pytest-c10d", appauthor=False)
+    return str(folder / hashlib.sha256(key).hexdigest()[:16])
 
 
 def _next_steps(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
@@ -52,7 +99,9 @@ def _next_steps(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
         return [f"No test ran on {prefix[2]}, so nothing was checked. {why}"]
     if in_detail or not run.failures:
         return []
-    lines = [f"For a failure's detail: {as_typed([*prefix, '--only', run.failures[0].name])}"]
+    new = {change.id for change in run.baseline.newly_failing} if run.baseline else set()
+    first = min(run.failures, key=lambda test: test.id not in new)
+    lines = [f"For a failure's detail: {as_typed([*prefix, '--only', first.name])}"]
     if any(test.kind == "error" and (test.dtype or test.reduce_op) for test in run.failures):
         discover = as_typed([prefix[0], "discover", *prefix[2:]])
         lines.append(f"To declare what the backend refuses on purpose: {discover}")

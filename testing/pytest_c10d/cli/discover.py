@@ -20,18 +20,17 @@ from .session import Session
 
 
 def run(console: Console, target: Target, output: Path | None) -> int:
-    backend, setup, pytest_args = target
+    backend = target.backend
     if "," in backend and len(registry.split(backend)) > 1:
         raise Misuse(f"discover describes one backend; {backend!r} names several")
     if output:
         # Finds out now whether it can be written, and not after the probes.
         _create(output, "")
         output.unlink()
-    words = target.command("discover")
-    session = Session(console, words)
+    session = Session(console, target.command("discover"))
     # Whatever pytest or the backend's module prints must not end up in the file.
     with contextlib.redirect_stdout(sys.stderr):
-        args = ["--runxfail", *pytest_args]
+        args = ["--runxfail", *target.pytest_args]
         status = session.main(["starting.py", "probes.py"], target._replace(pytest_args=args))
     result = session.run
     if session.show_why_it_could_not_start():
@@ -48,7 +47,7 @@ def run(console: Console, target: Target, output: Path | None) -> int:
     unsupported = _unsupported(result, session.properties)
     unsupported += _not_probed(registry.resolve(backend).unsupported, session.properties)
     defects = [_defect(test) for test in result.failures]
-    text = scaffold.render(words, backend, setup, unsupported, defects)
+    text = scaffold.render(target, unsupported, defects)
     if output:
         _create(output, text)
     else:
@@ -80,7 +79,7 @@ def _seen(properties: dict[str, object]) -> Iterator[tuple[Use, bool]]:
 def _uses_of(test: Result) -> list[Use]:
     """The uses that a failed probe tried. They are defects, so none is declared unsupported."""
     function, _, parameters = test.name.removesuffix("]").partition("[")
-    if function == "test_feature":
+    if function in ("test_feature", "test_interface"):
         return [tuple(parameters.rpartition("-")[2].split("+"))]
     names = [name for name in (test.operation, test.dtype, test.reduce_op) if name]
     if test.dtype:

@@ -31,7 +31,7 @@ _SECONDS = 20
 
 
 def run(console: Console, target: Target) -> int:
-    backend, setup, pytest_args = target
+    backend, setup = target.backend, target.setup
     if setup and not backend:
         raise Misuse("--setup needs the name of the backend that it registers")
     _section(console, "Software", _software())
@@ -41,9 +41,9 @@ def run(console: Console, target: Target) -> int:
     obstacles = {name: _obstacle(name, setup) for name in names}
     usable = [name for name, lack in obstacles.items() if lack is None]
     session = Session(Console(quiet=True), ["c10d-test", "doctor"])
-    args = [f"--c10d-timeout={_SECONDS}", *pytest_args]
+    args = [f"--c10d-timeout={_SECONDS}", *target.pytest_args]
     status = (
-        session.main(["smoke.py"], Target(" ".join(usable), setup, args))
+        session.main(["smoke.py"], target._replace(backend=" ".join(usable), pytest_args=args))
         if usable
         else pytest.ExitCode.OK
     )

@@ -39,7 +39,7 @@ class Find(NamedTuple):
 
 
 def run(console: Console, target: Target, seconds: float, seed: int) -> int:
-    backend, setup, _ = target
+    backend, setup = target.backend, target.setup
     if len(registry.split(backend)) > 1:
         raise Misuse(f"fuzz searches one backend; {backend!r} names several")
     search = Search(console, target, seconds, seed)

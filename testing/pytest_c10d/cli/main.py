@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import secrets
 import signal
 import sys
@@ -18,7 +19,7 @@ from ..errors import Misuse, StartError
 from ..launch.torchrun_env import is_follower
 from ..marks import options
 from ..report import environment, wording
-from . import check, discover, doctor, fuzz
+from . import check, discover, doctor, fuzz, report
 from .plugin import Target
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"
@@ -46,9 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
-    target = Target(given.backend or "", registry.join_setups(" ".join(given.setup)) or None, rest)
+    if given.command == "report":
+        if unknown := [word for word in rest if word.startswith("-")]:
+            raise Misuse(f"report has no option {unknown[0]}")
+        return report.run(_console(), [*given.files, *rest], given.baseline, given.report)
+    setup = registry.join_setups(" ".join(given.setup)) or None
+    target = Target(given.backend or "", setup, getattr(given, "device", None), rest)
     if given.command == "check":
-        return check.run(_console(), target, given.only, given.report)
+        told = check.Options(given.only, given.report, given.baseline, given.quick, given.shard)
+        return check.run(_console(), target, told)
     if given.command == "discover":
         return discover.run(_console(stderr=True), target, given.output)
     if given.command == "fuzz":
@@ -61,6 +68,19 @@ def seconds(text: str) -> float:
     if not options.is_seconds(value := float(text)):
         raise argparse.ArgumentTypeError(options.SECONDS_WANTED)
     return value
+
+
+def shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2])):
+        raise argparse.ArgumentTypeError(f"{text!r} is no shard; they count from 1, as 1/4 to 4/4")
+    return int(found[1]), int(found[2])
+
+
+def device(text: str) -> str:
+    if not text.strip().isidentifier():
+        raise argparse.ArgumentTypeError(f"give a device's type with no index, not {text!r}")
+    return text.strip().lower()
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -87,11 +107,25 @@ def _parser() -> argparse.ArgumentParser:
         command.allow_abbrev, option = False, command.add_argument
         option("backend", metavar="BACKEND", help=backend.pop("help", _BACKEND), **backend)
         option("--setup", **_several("MODULE[:FUNC]", "import or call this in each rank first"))
+        if name in ("check", "discover"):
+            option("--device", metavar="TYPE", type=device, help="put the tensors on this device")
         return option
 
+    def add_reports(option: Callable[..., object]) -> None:
+        option("--report", **_several("FILE", "write a report, as .json, .html or .md"))
+        option("--baseline", metavar="FILE", help="fail only on what is worse than in this report")
+
     option = add("check", "run the conformance suite")
-    option("--report", **_several("FILE", "write a report, as .json, .html or .md"))
+    add_reports(option)
     option("--only", **_several("CLASS::TEST", "run this test, and show its detail"))
+    option("--quick", action="store_true", help="run the tests that find most for their time")
+    option("--shard", metavar="I/N", type=shard, help="run the Ith of N equal parts")
+    text = "merge JSON reports, compare them with a baseline, and render them"
+    option = commands.add_parser(
+        "report", help=text, description=text, allow_abbrev=False
+    ).add_argument
+    option("files", metavar="FILE", nargs="+", help="a JSON report")
+    add_reports(option)
     option = add("discover", "find out what a backend supports, and print a test file for it")
     option(
         "-o", "--output", metavar="FILE", type=Path, help="write the file here, if there is none"

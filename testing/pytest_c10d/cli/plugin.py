@@ -3,6 +3,7 @@
 PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would warn.
 """
 
+import argparse
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ..marks.identity import is_rank
 from ..marks.options import SETTINGS
 from ..report import recorder
 from .preflight import Preflight
+from .selection import Selection
 
 LAST_OWN_ARGUMENT = "--import-mode=importlib"
 """What follows it among pytest's arguments is the user's."""
@@ -26,27 +28,43 @@ class Target(NamedTuple):
 
     backend: str
     setup: str | None
+    device: str | None
     pytest_args: Sequence[str] = ()
 
     def command(self, name: str) -> list[str]:
-        return ["c10d-test", name, self.backend, *(["--setup", self.setup] if self.setup else [])]
+        setup = ["--setup", self.setup] if self.setup else []
+        device = ["--device", self.device] if self.device else []
+        return ["c10d-test", name, self.backend, *setup, *device]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """How the command's own options reach xdist's workers and the ranks."""
+    parser.addoption("--command-device", help=argparse.SUPPRESS)
+    parser.addoption("--command-quick", action="store_true", help=argparse.SUPPRESS)
+    parser.addoption("--command-shard", nargs=2, type=int, help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
+    option = config.option
+    # Each command has its own way to say that a typed backend cannot run here.
+    config.stash[SETTINGS] = settings = dataclasses.replace(
+        config.stash[SETTINGS], typed_backends=(), device=option.command_device
+    )
     if is_rank(config):
         return
-    settings = config.stash[SETTINGS]
-    # Each command has its own way to say that a backend cannot run here.
-    config.stash[SETTINGS] = dataclasses.replace(settings, typed_backends=())
     args = config.invocation_params.args
     config.stash[FRONT_END] = FrontEnd(
-        Target(" ".join(settings.backends), settings.setup).command("check"),
+        Target(" ".join(settings.backends), settings.setup, settings.device).command("check"),
         args[args.index(LAST_OWN_ARGUMENT) + 1 :],
     )
     recorder.of(config)
-    if not is_follower():
-        config.pluginmanager.register(Preflight(config), "c10d-preflight")
+    if is_follower():
+        return
+    config.pluginmanager.register(Preflight(config), "c10d-preflight")
+    if option.command_quick or option.command_shard:
+        selection = Selection(config, option.command_quick, option.command_shard)
+        config.pluginmanager.register(selection, "c10d-selection")
 
 
 @pytest.hookimpl(tryfirst=True)

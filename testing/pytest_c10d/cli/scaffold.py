@@ -7,20 +7,16 @@ from collections.abc import Sequence
 from ..backends import registry
 from ..marks.known_failures import CHECKED
 from ..report import wording
+from .plugin import Target
 
 _WIDTH = 100
 _DEFECTS = "Defects. The tests below fail on them until each is fixed or made a KnownFailure."
 
 
-def render(
-    command: Sequence[str],
-    backend: str,
-    setup: str | None,
-    unsupported: Sequence[str],
-    defects: Sequence[str],
-) -> str:
-    source = registry.source_of(backend)
-    described = registry.resolve(backend)
+def render(target: Target, unsupported: Sequence[str], defects: Sequence[str]) -> str:
+    command, setup = target.command("discover"), target.setup
+    source = registry.source_of(target.backend)
+    described = registry.resolve(target.backend, device=target.device)
     if source:
         module, _, attribute = source.partition(":")
         imports = ["import dataclasses", "", f"import {module}", "from pytest_c10d import common"]
@@ -28,6 +24,7 @@ def render(
     else:
         imports = ["from pytest_c10d import Backend, common"]
         opening = ["BACKEND = Backend(", f"    {json.dumps(described.name)},"]
+    if target.device or not source:
         opening.append(f"    device={json.dumps(described.device)},")
     description = [
         *map(_comment, [_DEFECTS, *(f"- {defect}" for defect in defects)] if defects else []),

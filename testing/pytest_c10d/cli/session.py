@@ -30,10 +30,12 @@ class Session:
         *,
         verbose: bool = False,
         counts: bool = True,
+        baseline: tuple[Run, str] | None = None,
     ) -> None:
         """`counts` says whether to show how many of the tests are done."""
         self._console, self._command = console, tuple(command)
         self._verbose, self._counts = verbose, counts
+        self._baseline = baseline
         self._done = self._failed = 0
         self._meter: Meter | None = None
         self.run: Run | None = None
@@ -43,13 +45,20 @@ class Session:
         self.properties: dict[str, dict[str, object]] = {}
         """What each test recorded, by its id."""
 
-    def main(self, tests: Sequence[str], target: Target, plugins: Sequence[object] = ()) -> int:
+    def main(
+        self,
+        tests: Sequence[str],
+        target: Target,
+        plugins: Sequence[object] = (),
+        options: Sequence[str] = ("-p", "no:cacheprovider"),
+    ) -> int:
         arguments = [
             *(f"{SUITES}/{name}" for name in tests),
             *("-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"),
-            *("-p", "no:cacheprovider", "-p", "no:randomly", "-p", f"{__package__}.plugin"),
+            *("-p", "no:randomly", "-p", f"{__package__}.plugin", *options),
             f"--c10d-backend={target.backend}",
             *([f"--c10d-setup={target.setup}"] if target.setup else []),
+            *([f"--command-device={target.device}"] if target.device else []),
             LAST_OWN_ARGUMENT,
             *target.pytest_args,
         ]
@@ -78,7 +87,7 @@ class Session:
         config = session.config
         self.start = "{} ({})".format(*config.stash[SETTINGS].initial_start)
         self._recorder = recorder.of(config)
-        self._recorder.command = self._command
+        self._recorder.command, self._recorder.baseline = self._command, self._baseline
         self._recorder.listeners.append(self._finished)
         self._verbose = (self._verbose or _asks_for_pytests_output(config)) and not is_follower()
         if not self._verbose:

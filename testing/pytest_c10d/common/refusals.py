@@ -3,7 +3,8 @@
 import re
 
 _SAYS_SO = re.compile(
-    r"(\bnot?\b|n't)[\w ]{0,20}\b(support|implement|available)|un(support|implement)|only support",
+    r"(\bnot?\b|n't)[\w ]{0,20}\b(support|implement|available)|un(support|implement)"
+    r"|\bonly (\w+ )?support",
     re.IGNORECASE,
 )
 _OF_A_BUG = (ArithmeticError, AttributeError, LookupError, NameError)

@@ -17,6 +17,7 @@ def render(run: Run) -> str:
         finalize=lambda value: wording.visible("" if value is None else value),
     )
     templates.filters["one_line"] = wording.one_line
+    templates.filters["transition"] = wording.transition
     page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return templates.from_string(page).render(
         run=run,
@@ -26,6 +27,8 @@ def render(run: Run) -> str:
         areas=support.areas(run),
         headline=wording.headline(run),
         incomplete=wording.incomplete(run),
+        against_baseline=run.baseline and wording.against_baseline(run.baseline),
+        changes=wording.changes(run.baseline) if run.baseline else {},
         labels=wording.LABELS,
         marks=support.MARKS,
         legend=support.LEGEND,

@@ -20,9 +20,14 @@ def _blocks(run: Run) -> Iterator[str]:
     yield f"**{wording.headline(run)}**"
     if not run.complete:
         yield f"> **This run is incomplete:** {_code(run.stopped_by)}"
+    if run.baseline:
+        yield f"**{_code(wording.against_baseline(run.baseline))}**"
     yield ", ".join(f"{_plain(name)} {_code(value)}" for name, value in run.environment.items())
     yield _code(" ".join(run.command))
     yield from (f"> {_code(note)}" for note in run.notes)
+    for title, changes in wording.changes(run.baseline).items() if run.baseline else ():
+        lines = [f"{_code(change.id)}: {wording.transition(change)}" for change in changes]
+        yield from _listing(title, lines)
     tables = support.tables(run)
     for table in tables:
         yield f"## {_plain(table.title)}"
@@ -37,19 +42,21 @@ def _blocks(run: Run) -> Iterator[str]:
         yield "## Areas"
         rows = ([_plain(area), *map(str, counts.values())] for area, counts in areas.items())
         yield _table(["area", *wording.LABELS.values()], rows)
-    yield from _listing("Failures", run.failures)
-    yield from _listing("Known failures", [t for t in run.tests if t.outcome == "known_failure"])
+    yield from _listing("Failures", list(map(_failure, run.failures)))
+    known = (test for test in run.tests if test.outcome == "known_failure")
+    yield from _listing("Known failures", list(map(_failure, known)))
 
 
-def _listing(title: str, tests: Sequence[Result]) -> Iterator[str]:
-    if tests:
+def _failure(test: Result) -> str:
+    return f"**{test.kind}** {_code(test.name)}: {_code(test.reason or test.message)}"
+
+
+def _listing(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
         yield f"## {title}"
-        yield "\n".join(
-            f"- **{test.kind}** {_code(test.name)}: {_code(test.reason or test.message)}"
-            for test in tests[:_MOST_LISTED]
-        )
-    if len(tests) > _MOST_LISTED:
-        yield f"And {len(tests) - _MOST_LISTED} more, which the JSON and HTML reports list."
+        yield "\n".join(f"- {line}" for line in lines[:_MOST_LISTED])
+    if len(lines) > _MOST_LISTED:
+        yield f"And {len(lines) - _MOST_LISTED} more, which the JSON and HTML reports list."
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,15 +1,35 @@
-"""Report files: which format a name means, and writing one whole or not at all."""
+"""Report files: which format a name means, reading one, and writing one whole or not at all."""
 
 import importlib
 import os
+import re
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import Misuse
+from . import as_json
 from .records import Run
 
 # Modules by name, so that jinja2 is imported only for a page.
 _FORMATS = {".json": "as_json", ".html": "as_html", ".md": "as_markdown"}
+# Only after an extension, since a file's name may hold a comma.
+_SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)),\s*", re.IGNORECASE)
+
+
+def paths_in(texts: Iterable[str], base: Path = Path()) -> list[Path]:
+    """The files that were typed, singly or with commas between them."""
+    names = (name for text in texts for name in _SEPARATOR.split(text) if name)
+    return list(dict.fromkeys(base / os.path.expanduser(name) for name in names))
+
+
+def read(path: Path) -> Run:
+    try:
+        return as_json.parse(path.read_bytes())
+    except OSError as error:
+        raise Misuse(f"cannot read the report {path}: {error.strerror or error}") from None
+    except (ValueError, RecursionError) as error:
+        raise Misuse(f"{path} is not a JSON report of pytest-c10d: {error}") from None
 
 
 def check_writable(path: Path) -> None:

@@ -1,7 +1,5 @@
 """`--c10d-report`. It imports neither torch nor rich, and jinja2 only to write a page."""
 
-import os
-import re
 import sys
 from pathlib import Path
 
@@ -11,18 +9,13 @@ from ..errors import Misuse
 from ..launch.torchrun_env import is_follower
 from . import files, recorder
 
-# Only after an extension, since a file's name may hold a comma.
-_SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)),\s*", re.IGNORECASE)
-
 
 def configure(config: pytest.Config, texts: list[str]) -> None:
-    given = [name for text in texts for name in _SEPARATOR.split(text)]
     recorder.of(config)
     if not (hasattr(config, "workerinput") or is_follower()):
         is_typed = config.getoption("c10d_report") or config.inipath is None
         base = config.invocation_params.dir if is_typed else Path(config.inipath or "").parent
-        paths = [base / os.path.expanduser(name) for name in given if name]
-        config.pluginmanager.register(_Writer(list(dict.fromkeys(paths))), "c10d-report")
+        config.pluginmanager.register(_Writer(files.paths_in(texts, base)), "c10d-report")
 
 
 class _Writer:

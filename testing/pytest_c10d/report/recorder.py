@@ -5,8 +5,8 @@ import pytest
 
 from ..marks.options import SETTINGS, seed_of
 from ..unpatched import Real
-from . import environment, folding
-from .records import Result, Run
+from . import baseline, environment, folding
+from .records import Result, Run, Shard
 
 NAME = "c10d-recorder"
 
@@ -25,6 +25,9 @@ class Recorder:
         self._notes: dict[str, None] = {}
         self._stopped_by: str | None = None
         self.command = ("pytest", *map(str, config.invocation_params.args))
+        self.shards: tuple[Shard, ...] = ()
+        self.baseline: tuple[Run, str] | None = None
+        """An earlier run to compare with, and the name of its file."""
         self.listeners: list[Callable[[Result, list[pytest.TestReport]], None]] = []
         """Each is told of a test as it ends."""
 
@@ -44,7 +47,7 @@ class Recorder:
             stopped_by = str(session.shouldfail or session.shouldstop or "not every test was run")
         tests = (*self._results, *cut_short)
         backends = tuple(dict.fromkeys(test.backend for test in tests if test.backend))
-        return Run(
+        run = Run(
             backends=backends or self._config.stash[SETTINGS].backends,
             tests=tests,
             selected=session.testscollected,
@@ -55,7 +58,9 @@ class Recorder:
             seconds=round(Real.monotonic() - self._since, 1),
             environment={**environment.versions(), "seed": seed_of(self._config)},
             notes=tuple(self._notes),
+            shards=self.shards,
         )
+        return baseline.compare(run, *self.baseline) if self.baseline else run
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:

@@ -41,6 +41,38 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One part of a suite that was split between runs."""
+
+    number: int
+    count: int
+    suite: str
+    """A digest of the ids that were split, which is equal for shards that belong together."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """A test whose state is not what it was in the baseline."""
+
+    id: str
+    was: str | None
+    now: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a run differs from an earlier one."""
+
+    file: str
+    newly_failing: tuple[Change, ...]
+    fixed: tuple[Change, ...]
+    newly_skipped: tuple[Change, ...]
+    not_run: int
+    """How many of the baseline's tests this run lacks."""
+    regressed: bool
+
+
+@dataclass(frozen=True)
 class Run:
     """One whole run."""
 
@@ -54,6 +86,8 @@ class Run:
     seconds: float = 0.0
     environment: Mapping[str, object] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    shards: tuple[Shard, ...] = ()
+    baseline: Comparison | None = None
 
     @property
     def failures(self) -> list[Result]:
@@ -69,6 +103,13 @@ class Run:
         if not self.complete:
             return "incomplete"
         return "passed" if counts["passed"] or counts["known_failure"] else "empty"
+
+    @property
+    def is_accepted(self) -> bool:
+        """Whether the run counts as green. A baseline excuses the failures that it has too."""
+        if self.baseline is None:
+            return self.verdict == "passed"
+        return self.complete and self.verdict != "empty" and not self.baseline.regressed
 
 
 BY_SEVERITY = (

@@ -43,6 +43,11 @@ def show(run: Run, console: Console) -> None:
         kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
         told = f" {wording.one_line(test.name)}: {wording.one_line(test.message)}"
         console.print(Text.assemble(kind, told), soft_wrap=True)
+    for title, changes in wording.changes(run.baseline).items() if run.baseline else ():
+        if changes:
+            say(console, f"\n{title}", "bold")
+        for change in changes:
+            say(console, f"{wording.one_line(change.id)}: {wording.transition(change)}")
     console.print()
     for note in filter(None, [*run.notes, wording.incomplete(run)]):
         say(console, note, "yellow")
@@ -50,6 +55,9 @@ def show(run: Run, console: Console) -> None:
 
 def show_verdict(run: Run, console: Console) -> None:
     say(console, wording.headline(run), _STYLES.get(run.verdict, _FAILED))
+    if run.baseline:
+        style = _FAILED if run.baseline.regressed else "green" if run.is_accepted else "yellow"
+        say(console, wording.against_baseline(run.baseline), style)
 
 
 def say(console: Console, text: str, style: str = "") -> None:

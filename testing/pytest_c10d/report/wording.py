@@ -2,7 +2,7 @@
 
 import re
 
-from .records import Outcome, Run, count
+from .records import Change, Comparison, Outcome, Run, count
 
 LABELS: dict[Outcome, str] = {
     "passed": "passed",
@@ -40,3 +40,23 @@ def headline(run: Run) -> str:
 def incomplete(run: Run) -> str:
     """Why the run did not reach its end, or nothing if it did."""
     return "" if run.complete else f"This run is incomplete: {one_line(run.stopped_by)}"
+
+
+def changes(comparison: Comparison) -> dict[str, tuple[Change, ...]]:
+    return {
+        "Newly failing": comparison.newly_failing,
+        "Fixed": comparison.fixed,
+        "Newly skipped": comparison.newly_skipped,
+    }
+
+
+def transition(change: Change) -> str:
+    was = f"was {change.was}" if change.was else "not in the baseline"
+    return f"{was}, now {change.now}".replace("_", " ")
+
+
+def against_baseline(comparison: Comparison) -> str:
+    told = ", ".join(f"{len(some)} {title.lower()}" for title, some in changes(comparison).items())
+    rest = f"; {comparison.not_run} of its tests were not run" if comparison.not_run else ""
+    verdict = "WORSE" if comparison.regressed else "NO WORSE"
+    return f"{verdict} than {one_line(comparison.file)}: {told}{rest}"

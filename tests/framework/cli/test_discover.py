@@ -6,7 +6,9 @@ import re
 
 import pytest
 
+from pytest_c10d import GLOO
 from pytest_c10d.cli import declarations
+from pytest_c10d.cli.suites import interfaces
 
 PROBES = "test_dtype and (2-gather- or 2-broadcast- or 2-scatter-) and not broadcast-int16"
 
@@ -68,3 +70,32 @@ def test_declarations_rule_out_what_was_refused_and_nothing_else(seed):
     entries = declarations.shortest(refused, set(uses) - set(refused))
     ruled_out = [use for use in uses if any(set(e.split("+")) <= set(use) for e in entries)]
     assert set(ruled_out) == set(refused)
+
+
+@pytest.mark.exhaustive
+def test_it_finds_the_optional_interfaces_that_gloo_declares(project):
+    run = project.c10d_test("discover", "cpu:gloo", "-k", "test_interface")
+    declared = set(
+        re.findall(r'^ +"(\w+)",$', run.output.partition("unsupported=[")[2], re.MULTILINE)
+    )
+    assert declared == {"device_id", *GLOO.unsupported & interfaces.USES.keys()}, run.output
+    assert ", 0 defects." in run.output
+
+
+@pytest.mark.exhaustive
+def test_an_interface_that_crashes_is_a_defect(project):
+    project.write(
+        "crashing.py",
+        """
+        from c10d_reference import ReferenceGroup, describe
+
+        class Crashing(ReferenceGroup):
+            def set_timeout(self, timeout): 1 / 0
+            def abort(self): 1 / 0
+
+        BACKEND = describe("crashing", Crashing)
+        """,
+    )
+    run = project.c10d_test("discover", "crashing:BACKEND", "-k", "abort or set_timeout")
+    defects = re.findall(r"^defect: (\w+): error: .*ZeroDivisionError", run.output, re.MULTILINE)
+    assert defects == ["abort", "set_timeout"], run.output

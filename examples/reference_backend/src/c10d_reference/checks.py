@@ -17,12 +17,12 @@ def only(items: Sequence[T]) -> T:
 
 
 def dense(*tensors: Tensor) -> None:
-    """The tensors of one call are dense, on the CPU, and of one dtype."""
+    """The tensors of one call are dense, have data, and are of one dtype."""
     if not tensors:
         raise ValueError("expected at least one tensor")
     for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.device.type != "cpu":
-            raise ValueError(f"expected a dense CPU tensor, got {tensor.layout} on {tensor.device}")
+        if tensor.layout != torch.strided or tensor.is_meta:
+            raise ValueError(f"expected a dense tensor, got {tensor.layout} on {tensor.device}")
         if tensor.dtype != tensors[0].dtype:
             raise ValueError(f"expected one dtype, got {tensors[0].dtype} and {tensor.dtype}")
 

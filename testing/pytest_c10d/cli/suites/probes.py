@@ -16,7 +16,7 @@ import pytest
 
 from pytest_c10d import World
 from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
-from pytest_c10d.cli.suites import features
+from pytest_c10d.cli.suites import features, interfaces
 from pytest_c10d.common.comm.kit.call import (
     DEFINED_ON,
     OPERATIONS,
@@ -25,6 +25,7 @@ from pytest_c10d.common.comm.kit.call import (
     Call,
 )
 from pytest_c10d.common.comm.kit.party import Party
+from pytest_c10d.common.refusals import is_refusal
 
 pytestmark = pytest.mark.ranks(2, timeout=15)
 
@@ -153,3 +154,13 @@ def test_feature(prober: Prober, world: World, feature: str) -> None:
     results: list[Any] = []
     if prober.attempt(tuple(feature.split("+")), lambda: results.append(use.run(world))):
         assert results[0] == use.wanted, f"{feature} gave {results[0]}"
+
+
+@pytest.mark.ranks(init=False, timeout=60, diagnose=False)
+@pytest.mark.c10d_needs("all_reduce")
+@pytest.mark.parametrize("feature", interfaces.USES)
+def test_interface(prober: Prober, world: World, feature: str) -> None:
+    error = prober.party.refusal(functools.partial(interfaces.USES[feature], world))
+    if error and not is_refusal(error):
+        raise error
+    prober.seen[feature] = error is None

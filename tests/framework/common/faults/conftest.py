@@ -27,7 +27,10 @@ def pytest_pycollect_makeitem(collector, name, obj):
         if marks:
             yield
             [mark] = marks
-            return _classes_for(collector, obj, *mark.args, **mark.kwargs)
+            classes = _classes_for(collector, obj, *mark.args, **mark.kwargs)
+            if any(mark.name == "exhaustive" for mark in obj.pytestmark):
+                classes[-1].add_marker("exhaustive")
+            return classes
     made = yield
     wanted = getattr(getattr(collector, "cls", None), "only_test", None)
     if wanted is None or not isinstance(made, list):

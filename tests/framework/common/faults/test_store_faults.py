@@ -149,6 +149,15 @@ class CompareSetReadsThenWrites(Sound):
         return desired
 
 
+@caught_by("test_creating_a_key_is_atomic[3]")
+class CreatingAKeyChecksThenWrites(Sound):
+    def compare_set(self, key, expected, desired):
+        if expected or self.check([key]):
+            return super().compare_set(key, expected, desired)
+        self.set(key, desired)
+        return desired
+
+
 @caught_by("test_set_is_atomic[3]")
 class SetEmptiesThenFills(Sound):
     def set(self, key, value):

@@ -37,6 +37,7 @@ _COSTLY = (("band", "large"), ("band", "middle"), ("batch", 1000))
 _BATCHES = (1, 2, 33, 1000)
 _BETWEEN = (5, 6, 7)
 """These sizes are one band. All get the plainest call, and they share the other rows out."""
+_LARGEST = 8
 _MOST_ROWS = 4
 _WITH_A_PIECE_FOR_EACH = ("all_gather", "all_to_all", "reduce_scatter", "gather", "scatter")
 
@@ -65,10 +66,17 @@ def calls_for(scope: Scope, operation: str, size: int, **twist: object) -> list[
     if operation in ROOTED and size > 2 and not twist:
         rows += [row | {"root": root} for row in rows[:1] for root in range(size - 1)]
     if _is_taken_apart(scope.backend, operation):
-        kept = size == 2 and "layout" not in twist
-        long = [row for row in rows if row["batch"] == _BATCHES[-1]][kept:]
+        spared = int(size == 2 and "layout" not in twist)
+        long = [row for row in rows if row["batch"] == _BATCHES[-1]][spared:]
         rows = [row | {"batch": 3} if row in long else row for row in rows]
-    calls = (_call(operation, size, turn, **row) for turn, row in enumerate(rows))
+    turns = list(enumerate(rows))
+    if size == _LARGEST and rows and not twist:
+        # Backends change algorithm on a full node, so the commonest calls are all made there.
+        lengths = [(turn, band) for band in ("pages", "middle") for turn in range(len(BANDS[band]))]
+        turns += [(turn, rows[0] | {"band": band}) for turn, band in lengths]
+        dtypes = factors["dtype"] if operation in REDUCTIONS else ()
+        turns += [(0, rows[0] | {"dtype": dtype}) for dtype in dtypes]
+    calls = (_call(operation, size, turn, **row) for turn, row in turns)
     return [call for call in calls if scope.allows(call, size)]
 
 
@@ -76,7 +84,8 @@ def _is_taken_apart(backend: Backend, operation: str) -> bool:
     """Such a batch is a call for each entry. One long batch will do, and all would take minutes."""
     if operation == "batch_isend_irecv":
         return not backend.supports("device_coalescing")
-    return operation == "reduce_scatter_single" and backend.torch_backends == ("gloo",)
+    is_gloos_loop = operation == "reduce_scatter_single" and backend.torch_backends == ("gloo",)
+    return is_gloos_loop or operation in ROOTED
 
 
 def _factors(

@@ -1,0 +1,75 @@
+"""The tests of `check --quick`: those that find the most faults for their time."""
+
+import fnmatch
+
+import pytest
+
+_MAIN = "*-all_reduce *-all_gather *-broadcast"
+# Each test's cases, as patterns for what its id has after the backend. Most tests need two or
+# three ranks, since a world of another size costs more to start than they do to run.
+_CASES = {
+    # Every operation, reduce op and dtype.
+    "collective": "1-* 2-* 3-*",
+    "dtype": "*-all_reduce-* *-reduce_scatter_single-* *-float32 *-int32 *reduce*-float??",
+    "reduce_op": "*",
+    "reduce_op_counts_every_rank": "3-all_reduce-* 3-reduce-*",
+    # Where two conditions meet.
+    "pairs_with_uneven_pieces": "2-*",
+    "pairs": "2-all_reduce",
+    "pairs_with_layout": "*-all_gather-channels_last *-gather-transposed *_single-transposed",
+    "pairs_with_coalescing": "2-broadcast-* 2-reduce-*",
+    "repeated_with_one_change": "*-broadcast",
+    "generated_program": "2-0",
+    # Buffers.
+    "contiguous": f"{_MAIN} *-all_gather_single",
+    **dict.fromkeys(["transposed", "strided", "empty", "zeros", "zero_dim"], _MAIN),
+    **dict.fromkeys(["reused_tensors", "inference_mode"], _MAIN),
+    **dict.fromkeys(["uneven", "in_place", "bad_root", "bad_single_size"], "*"),
+    "large": "*-broadcast",
+    "very_large": "*-send",
+    # Special values.
+    **dict.fromkeys(["all_reduce_non_finite", "same_bits_on_every_rank"], "*"),
+    "meaningless_reduce_op": "*-all_reduce",
+    # Order and completion.
+    "late_rank": "*-all_reduce *-send",
+    **dict.fromkeys(["is_completed_waits_for_peer", "future", "future_value"], _MAIN),
+    "long_sequence": "*-broadcast *-all_to_all_single",
+    "waits_in_any_order": "*-all_reduce",
+    **dict.fromkeys(["mixed_sequence", "barrier_drains_all_reduce"], "*"),
+    "barrier": "2 3",
+    # Transfers.
+    **dict.fromkeys(["recv_picks_its_*", "recv_from_any_source", "*_picks_its_tag"], "*"),
+    **dict.fromkeys(["batch_isend_irecv_one_way", "batch_isend_irecv_tags"], "*"),
+    # Groups and their lives.
+    "in_subgroup": f"{_MAIN} *-reduce_scatter_single",
+    "avg_in_subgroup": "*-all_reduce",
+    **dict.fromkeys(["send_stays_in_its_group", "barrier_in_subgroup"], "*"),
+    **dict.fromkeys(["all_reduce_after_abort", "abort_frees_a_stuck_call"], "*"),
+    **dict.fromkeys(["sequence_numbers", "completion_hook", "destroyed_group"], "*"),
+    "calls_leak_nothing": "*-gather",
+    "all_reduce_leaks_no_memory": "*",
+    # Timeouts.
+    **dict.fromkeys(["default_group_timeout", "call_timeout", "dead_peer"], "*"),
+    "set_timeout_shortens_the_timeout": "*",
+    # Training.
+    "ddp_matches_single_process": "2 3",
+    **dict.fromkeys(["ddp_replicas_stay_identical", "ddp_buffers_follow_rank_0"], "*"),
+    "ddp_unused_parameters": "*",
+    # Devices.
+    **dict.fromkeys(["side_stream", "all_reduce_in_split_group"], "*"),
+}
+
+
+def has(item: pytest.Item) -> bool:
+    function, _, case = item.name.removesuffix("]").partition("[")
+    return includes(function, case)
+
+
+def includes(function: str, case: str) -> bool:
+    """`case` is what the test's id has in brackets."""
+    return any(
+        fnmatch.fnmatchcase(case, f"*-{pattern}")
+        for name, patterns in _CASES.items()
+        if fnmatch.fnmatchcase(function, f"test_{name}")
+        for pattern in patterns.split()
+    )

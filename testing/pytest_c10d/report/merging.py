@@ -1,0 +1,57 @@
+"""Several runs as one. Pure."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from .records import BY_SEVERITY, Result, Run, Shard
+
+
+def merge(runs: Sequence[Run]) -> Run:
+    """A test that several runs have keeps its worst result, so that no failure is lost."""
+    worst: dict[str, Result] = {}
+    for test in (test for run in runs for test in run.tests):
+        rivals = (worst.get(test.id, test), test)
+        worst[test.id] = min(rivals, key=lambda one: BY_SEVERITY.index(one.state))
+    repeated = sum(len(run.tests) for run in runs) - len(worst)
+    shards = tuple(dict.fromkeys(shard for run in runs for shard in run.shards))
+    stopped = [run.stopped_by or "a run did not finish" for run in runs if not run.complete]
+    lacking = "; ".join(dict.fromkeys([*missing_shards(shards), *stopped]))
+    notes = [note for run in runs for note in run.notes]
+    if repeated:
+        notes.append(f"{repeated} result(s) repeat a test of another report. The worst is kept.")
+    return Run(
+        backends=tuple(dict.fromkeys(name for run in runs for name in run.backends)),
+        tests=tuple(worst.values()),
+        selected=max(sum(run.selected for run in runs) - repeated, *(run.selected for run in runs)),
+        complete=not lacking,
+        stopped_by=lacking or None,
+        command=runs[0].command,
+        started=min(run.started for run in runs),
+        seconds=round(sum(run.seconds for run in runs), 1),
+        environment=_environment(runs),
+        notes=tuple(dict.fromkeys(notes)),
+        shards=shards,
+    )
+
+
+def missing_shards(shards: Sequence[Shard]) -> Iterator[str]:
+    splits: dict[tuple[int, str], set[int]] = {}
+    for shard in shards:
+        splits.setdefault((shard.count, shard.suite), set()).add(shard.number)
+    partial = {split: present for split, present in splits.items() if len(present) < split[0]}
+    for (count, _), present in partial.items():
+        absent = (f"{number}/{count}" for number in range(1, count + 1) if number not in present)
+        more = count - len(present) - len(named := list(itertools.islice(absent, 20)))
+        yield f"missing shard {', '.join(named)}" + f" and {more} more" * bool(more)
+    if len(partial) > 1:
+        yield "the shards differ in their count, backend or selection of tests"
+
+
+def _environment(runs: Sequence[Run]) -> dict[str, object]:
+    seen: dict[str, dict[str, object]] = {}
+    for name, value in (item for run in runs for item in run.environment.items()):
+        seen.setdefault(name, {})[str(value)] = value
+    return {
+        name: ", ".join(values) if len(values) > 1 else next(iter(values.values()))
+        for name, values in seen.items()
+    }

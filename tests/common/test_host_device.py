@@ -1,0 +1,61 @@
+"""The bases on a PrivateUse1 device, as its maintainer would run them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "host_device"
+DEVICE_TESTS = (
+    "test_side_stream or device_id or no_device_selected or emptying or (_split and not 8) or "
+    "test_all_reduce_sparse or bfloat16_hooks or test_collectives_on_seven_ranks or "
+    "(test_collective and hostlink-2-)"
+)
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")),
+    reason="needs Linux and a C++ compiler",
+)
+
+
+def c10d_test(folder, *args):
+    env = os.environ | {"PYTHONPATH": str(EXAMPLE)}
+    options = {"cwd": folder, "env": env, "timeout": 1500, "text": True, "capture_output": True}
+    subprocess.run([sys.executable, EXAMPLE / "host_device.py"], check=True, **options)
+    run = subprocess.run([sys.executable, "-m", "pytest_c10d", *args], **options)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def passed_in(folder, *args):
+    c10d_test(folder, "check", *args, "--c10d-share-gpu", "--report=it.json")
+    tests = json.loads((folder / "it.json").read_text())["tests"]
+    names = (test["id"].rpartition("::")[2] for test in tests if test["outcome"] == "passed")
+    return {name.partition("[")[0] for name in names}
+
+
+def test_the_device_tests_pass_with_only_a_name_a_hook_and_a_device(tmp_path):
+    target = ("hostlink", "--setup", "host_device:register", "--device", "host")
+    assert passed_in(tmp_path, *target, "-k", DEVICE_TESTS) >= {
+        *("test_side_stream", "test_init_with_device_id", "test_barrier_with_device_ids"),
+        *("test_nested_split", "test_collective", "test_collectives_on_seven_ranks"),
+    }
+
+
+@pytest.mark.exhaustive
+def test_the_whole_suite_passes(tmp_path):
+    assert passed_in(tmp_path, "host_device:HOST", "-n2") >= {
+        *("test_interpreter_exits_cleanly", "test_functional_compiled", "test_pairs"),
+    }
+
+
+@pytest.mark.exhaustive
+def test_discover_finds_the_interfaces_and_keeps_the_device(tmp_path):
+    target = ("hostlink", "--setup", "host_device:register", "--device", "host")
+    text = c10d_test(tmp_path, "discover", *target, "-k", "test_interface")
+    assert 'device="host"' in text
+    assert text.partition("unsupported=[")[2].partition("]")[0].split() == ['"shrink",']
