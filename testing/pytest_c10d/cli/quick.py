@@ -9,8 +9,8 @@ _MAIN = "*-all_reduce *-all_gather *-broadcast"
 # three ranks, since a world of another size costs more to start than they do to run.
 _CASES = {
     # Every operation, reduce op and dtype.
-    "collective": "1-* 2-* 3-*",
-    "dtype": "*-all_reduce-* *-reduce_scatter_single-* *-float32 *-int32 *reduce*-float??",
+    "collective": "1-* 2-* 3-* 4-all_gather",
+    "dtype": "*-all_reduce-* *-reduce_scatter_single-* *-float32 *reduce*-float?? *r-int32",
     "reduce_op": "*",
     "reduce_op_counts_every_rank": "3-all_reduce-* 3-reduce-*",
     # Where two conditions meet.
@@ -19,7 +19,7 @@ _CASES = {
     "pairs_with_layout": "*-all_gather-channels_last *-gather-transposed *_single-transposed",
     "pairs_with_coalescing": "2-broadcast-* 2-reduce-*",
     "repeated_with_one_change": "*-broadcast",
-    "generated_program": "2-0",
+    "generated_program": "2-?",
     # Buffers.
     "contiguous": f"{_MAIN} *-all_gather_single",
     **dict.fromkeys(["transposed", "strided", "empty", "zeros", "zero_dim"], _MAIN),
@@ -51,10 +51,8 @@ _CASES = {
     # Timeouts.
     **dict.fromkeys(["default_group_timeout", "call_timeout", "dead_peer"], "*"),
     "set_timeout_shortens_the_timeout": "*",
-    # Training.
-    "ddp_matches_single_process": "2 3",
-    **dict.fromkeys(["ddp_replicas_stay_identical", "ddp_buffers_follow_rank_0"], "*"),
-    "ddp_unused_parameters": "*",
+    # One case, since ranks take seconds to import what DDP needs.
+    "ddp_matches_single_process": "3",
     # Devices.
     **dict.fromkeys(["side_stream", "all_reduce_in_split_group"], "*"),
 }

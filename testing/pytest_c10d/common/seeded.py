@@ -77,8 +77,10 @@ def reduced(inputs: torch.Tensor, reduce_op: str, tolerance: float = 0.0) -> Wan
     factor = {"AVG": 1 / count, "PREMUL_SUM": PREMUL_FACTOR}.get(reduce_op, 1.0)
     magnitude = result.abs() if reduce_op == "PRODUCT" else wide.abs().sum(0) * factor
     # Each step rounds by half an epsilon. The other half covers this computation's own rounding.
-    steps = count - 1 if reduce_op in ("SUM", "PRODUCT") else count + 1
-    return Wanted(result * factor, magnitude * (steps * torch.finfo(dtype).eps + tolerance))
+    terms = (wide != 0).sum(0) if reduce_op in _SUMS else count
+    steps = terms - 1 if reduce_op in ("SUM", "PRODUCT") else terms + 1
+    rounding = torch.as_tensor(steps, dtype=torch.float64) * torch.finfo(dtype).eps
+    return Wanted(result * factor, magnitude * (rounding + tolerance))
 
 
 def _generator(seed: object) -> torch.Generator:
@@ -107,7 +109,19 @@ def _floats(
     exponents = torch.randint(-reach, reach + 1, shape[1:], generator=generator)
     exponents *= torch.rand(shape[1:], generator=generator) < 0.5
     signed = torch.rand(shape, dtype=torch.float64, generator=generator) * 2 - 1
-    return ((signed + signed.sign()) * torch.exp2(exponents.double())).to(dtype)
+    values = (signed + signed.sign()) * torch.exp2(exponents.double())
+    if reduce_op in _SUMS:
+        # On many ranks, rounding a narrow dtype could excuse a lost term. Adding zeros is exact.
+        is_owner, has_owner = _owners(shape, generator)
+        values = values.masked_fill(has_owner & ~is_owner, 0)
+    return values.to(dtype)
+
+
+def _owners(shape: tuple[int, ...], generator: torch.Generator) -> tuple[torch.Tensor, ...]:
+    """Gives one position in four to a single rank: where each rank owns one, and where any does."""
+    count = shape[0]
+    owner = torch.randint(4 * count, shape[1:], generator=generator)
+    return owner == torch.arange(count).view(-1, *[1] * len(shape[1:])), owner < count
 
 
 def _integers(
@@ -122,8 +136,7 @@ def _integers(
         return size * sign if dtype.is_signed else size
 
     shared = up_to(int((largest * 0.99) ** (1 / count)) if is_product else largest // count)
-    # At one position in four, one rank has the whole range and the others change nothing.
-    owner = torch.randint(4 * count, shape[1:], generator=generator)
-    ranks = torch.arange(count).view(-1, *[1] * len(shape[1:]))
-    alone = torch.where(owner == ranks, up_to(largest), int(is_product))
-    return torch.where(owner < count, alone, shared).to(dtype)
+    # An owner has the whole range, and the others change nothing.
+    is_owner, has_owner = _owners(shape, generator)
+    alone = torch.where(is_owner, up_to(largest), int(is_product))
+    return torch.where(has_owner, alone, shared).to(dtype)
