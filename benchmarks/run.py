@@ -199,6 +199,36 @@ def rules():
         yield title, "", f"{plain:.0f} and {held:.0f} ms", f"{held / plain:.2f}x"
 
 
+def recording():
+    def each_further(workload, *args, **variables):
+        return ours(workload, *args, TESTS=41, BODY="ddp", **variables).each_further(first=1)
+
+    runs = [
+        [
+            each_further("ours.py"),
+            each_further("ours.py", "--c10d-rules=replicas"),
+            each_further("recorded.py", "-k", "test_ddp", HOW="__call__"),
+            each_further("recorded.py", "-k", "test_ddp", HOW="record"),
+        ]
+        for _ in range(3)
+    ]
+    times = [statistics.median(each) * 1000 for each in zip(*runs, strict=True)]
+    for title, (plain, more) in (
+        ("Each further DDP test, without and with the rule `replicas`", times[:2]),
+        ("Each further DDP function, with `run_ranks` and with `record`", times[2:]),
+    ):
+        yield title, "", f"{plain:.0f} and {more:.0f} ms", f"{more / plain:.2f}x"
+
+
+def recording_memory():
+    few, many = (
+        ours("recorded.py", only=[f"test_ten_million[{steps}]"]).peak_memory / MIB
+        for steps in (3, 30)
+    )
+    title = "Peak memory of the controller, comparing 3 and 30 steps of 10 million parameters"
+    yield title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
+
+
 def long_run():
     before, after = (size / MIB for size in ours("probes.py", "-k", "long").recorded("resident"))
     title = "Memory of a rank and the controller after 100,000 and 1,000,000 calls"
@@ -227,6 +257,7 @@ MEASURES = {
     for measure in (
         *(all_reduce, release, floor, ddp, hundred, thousand, conformance, adopt, spawn, script),
         *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
+        *(recording, recording_memory),
     )
 }
 

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from c10d_reference import REFERENCE, ReferenceGroup
 
+from pytest_c10d import KnownFailure
+
 SOURCE = Path(__file__).with_name("device.cpp")
 DEVICES = 4
 
@@ -87,6 +89,7 @@ def register() -> None:
         set_device=torch.accelerator.set_device_index,
         synchronize=torch.accelerator.synchronize,
         current_stream=torch.accelerator.current_stream,
+        device=lambda device: torch.accelerator.device_index(torch.device(device).index),
         Stream=torch.Stream,
         Event=torch.Event,
         stream=lambda stream: stream,
@@ -107,6 +110,13 @@ HOST = dataclasses.replace(
     device="host",
     setup=register,
     unsupported=[*REFERENCE.unsupported, "sparse"],
+    known_failures=[
+        KnownFailure(
+            "test_ddp_sync_batch_norm_empty_batches",
+            "the CPU has no kernel for batch_norm_stats to fall back on",
+            kind="error",
+        )
+    ],
 )
 
 if __name__ == "__main__":

@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from .marks.shared import shared_fixture
     from .rank.testcase import MultiProcessTestCase
     from .rank.world import World
+    from .training.recording import Recording
 
 _MODULES = (
     *("errors", "backends.known_failure", "backends.backend", "backends.gloo", "backends.nccl"),
     *("rank.world", "marks.gates", "marks.identity", "marks.shared", "rank.testcase"),
+    "training.recording",
 )
 __all__ = [
     "GLOO",
@@ -40,6 +42,7 @@ __all__ = [
     "RankCrash",
     "RankFailure",
     "RankHang",
+    "Recording",
     "World",
     "is_rank",
     "requires_backend",

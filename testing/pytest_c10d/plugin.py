@@ -13,7 +13,7 @@ from .controller.hooks import HOOKS, Hooks
 from .marks import gates, marker, options
 from .marks.fingerprints import Fingerprinter
 from .marks.identity import is_rank, key_of
-from .report.summary import Summary
+from .report.summary import SUMMARY, Summary
 
 if TYPE_CHECKING:
     from .rank.world import World
@@ -62,7 +62,8 @@ def pytest_configure(config: pytest.Config) -> None:
         register(Adoption())
     config.stash[HOOKS] = Hooks(config)
     register(config.stash[HOOKS], "c10d-hooks")
-    register(Summary(config), "c10d-summary")
+    config.stash[SUMMARY] = Summary(config)
+    register(config.stash[SUMMARY], "c10d-summary")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from .controller.torchrun import TorchrunSession
         from .launch import torchrun_env

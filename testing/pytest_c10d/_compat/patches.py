@@ -1,7 +1,8 @@
 """Every patch of torch is installed by `replace` here, which fails if torch has dropped the name.
 
 The tracer wraps methods of groups, handles, futures and stores, the making of groups and of DDP
-models, and for NCCL's rules a few readers of tensors. A rank also gets the runner's rendezvous and
+models, and for NCCL's rules a few readers of tensors. To follow training it
+wraps `Join` and the start of a backward pass. A rank also gets the runner's rendezvous and
 debugger. `--c10d-adopt` replaces how `torch.multiprocessing` and torch's harness start processes.
 """
 
@@ -22,6 +23,7 @@ Wrap = Callable[[Method], Method]
 _GROUP_MAKER = "_new_process_group_helper"
 """In `distributed_c10d`: every rank calls it for every group, the default one included."""
 installed: list[tuple[object, str]] = []
+_before_ddp: list[Callable[[], None]] = []
 
 
 def replace(owner: object, name: str, make: Callable[[Any], Any]) -> None:
@@ -75,15 +77,51 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
 
 def watch_ddp_making(begin: Callable[[], None]) -> None:
     model = sys.modules["torch"].nn.parallel.DistributedDataParallel
+    _before_ddp.append(begin)
+    if len(_before_ddp) > 1:
+        return
 
     # Not `__init__`, whose warnings would then point at the wrapper.
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        begin()
+        for one in _before_ddp:
+            one()
         return super(model, cls).__new__(cls)
 
     hide_from_dynamo(new)
     new.__wrapped__ = model.__init__  # type: ignore[attr-defined]
     replace(model, "__new__", lambda _: staticmethod(new))
+
+
+def watch_joins(passed: Callable[[], None]) -> None:
+    """`passed` is called as DDP's `join` or any other `Join` is entered, and as it is left."""
+
+    def then_tell(method: Method) -> Method:
+        def told(*args: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return method(*args)
+            finally:
+                passed()
+
+        return told
+
+    for name in ("__enter__", "__exit__"):
+        replace(sys.modules["torch.distributed.algorithms.join"].Join, name, then_tell)
+
+
+def watch_backward(begin: Callable[[Any], None]) -> None:
+    """`begin` gets the tensors that each backward pass starts from."""
+
+    def wrap(run: Method) -> Method:
+        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            begin(outputs)
+            return run(outputs, *args, **kwargs)
+
+        hide_from_dynamo(begin)
+        return backward
+
+    replace(sys.modules["torch.autograd"], "_engine_run_backward", wrap)
 
 
 def watch_get_backend(answer: Callable[[Any, str], str]) -> None:

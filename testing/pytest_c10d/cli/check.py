@@ -49,7 +49,9 @@ def run(console: Console, target: Target, options: Options) -> int:
     if options.shard:
         command += ["--shard", "{}/{}".format(*options.shard)]
         own += ["--command-shard", *map(str, options.shard)]
-    session = Session(console, [*command, *rest], verbose=bool(names), baseline=baseline)
+    session = Session(
+        console, [*command, *rest], verbose=True if names else None, baseline=baseline
+    )
     tests = [f"{CHECKED_FILE}::{name}" for name in names] or [CHECKED_FILE]
     args = [*(f"--c10d-report={name}" for name in options.reports), *rest]
     status = session.main(["starting.py", *tests], target._replace(pytest_args=args), options=own)

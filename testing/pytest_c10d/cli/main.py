@@ -19,7 +19,7 @@ from ..errors import Misuse, StartError
 from ..launch.torchrun_env import is_follower
 from ..marks import options
 from ..report import environment, wording
-from . import check, discover, doctor, fuzz, report
+from . import check, discover, doctor, fuzz, report, run
 from .plugin import Target
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"
@@ -47,10 +47,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
+    if given.command == "run":
+        if rest:
+            raise Misuse(f"run has no option {rest[0]}")
+        # argparse would take a "--" out of the script's arguments, were the script apart from them.
+        script, *args = given.script
+        launch = run.Launch(given.size, script, args, given.nodes, given.like)
+        return run.run(_console(stderr=True), launch, given.passed_on)
     if given.command == "report":
         if unknown := [word for word in rest if word.startswith("-")]:
             raise Misuse(f"report has no option {unknown[0]}")
         return report.run(_console(), [*given.files, *rest], given.baseline, given.report)
+    if not (given.command == "doctor" or given.backend.strip()):
+        raise Misuse("a backend's name cannot be empty")
     setup = registry.join_setups(" ".join(given.setup)) or None
     target = Target(given.backend or "", setup, getattr(given, "device", None), rest)
     if given.command == "check":
@@ -68,6 +77,12 @@ def seconds(text: str) -> float:
     if not options.is_seconds(value := float(text)):
         raise argparse.ArgumentTypeError(options.SECONDS_WANTED)
     return value
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not {text!r}")
+    return int(text)
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -95,7 +110,9 @@ def _console(*, stderr: bool = False) -> Console:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="c10d-test", description="Test a torch.distributed backend.", allow_abbrev=False
+        prog="c10d-test",
+        description="Test a torch.distributed backend or script.",
+        allow_abbrev=False,
     )
     version = environment.versions()["pytest_c10d"]
     parser.add_argument("--version", action="version", version=f"pytest-c10d {version}")
@@ -135,7 +152,37 @@ def _parser() -> argparse.ArgumentParser:
     option("--seed", metavar="N", type=int, help="repeat a search (default: a new one)")
     why = "say what can run on this machine, and why the rest cannot"
     add("doctor", why, nargs="?", help="try only this backend")
+    text = "run a script on several ranks, as torchrun would, and say what goes wrong"
+    _add_run(commands.add_parser("run", help=text, description=text, allow_abbrev=False))
     return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    class PassOn(argparse.Action):
+        """Keeps the option for pytest."""
+
+        def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+            namespace.passed_on = [
+                *namespace.passed_on,
+                f"{flag}={values}" if self.metavar else flag,
+            ]
+
+    option = parser.add_argument
+    option("size", metavar="SIZE", type=count, help="how many ranks")
+    option("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the file, and its arguments")
+    option("--like", metavar="N", type=count, help="compare its training with that on N ranks")
+    option("--nodes", metavar="N", type=count, help="give the ranks the variables of N machines")
+    for flag, metavar, text in options.listed():
+        nargs = None if metavar else 0
+        option(
+            flag,
+            action=PassOn,
+            nargs=nargs,
+            metavar=metavar,
+            help=text,
+            dest="passed_on",
+            default=[],
+        )
 
 
 def _several(metavar: str, text: str) -> dict[str, Any]:

@@ -28,11 +28,11 @@ class Session:
         console: Console,
         command: Sequence[str],
         *,
-        verbose: bool = False,
+        verbose: bool | None = None,
         counts: bool = True,
         baseline: tuple[Run, str] | None = None,
     ) -> None:
-        """`counts` says whether to show how many of the tests are done."""
+        """`verbose` overrules the options. `counts` shows how many of the tests are done."""
         self._console, self._command = console, tuple(command)
         self._verbose, self._counts = verbose, counts
         self._baseline = baseline
@@ -56,7 +56,7 @@ class Session:
             *(f"{SUITES}/{name}" for name in tests),
             *("-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"),
             *("-p", "no:randomly", "-p", f"{__package__}.plugin", *options),
-            f"--c10d-backend={target.backend}",
+            *([f"--c10d-backend={target.backend}"] if target.backend else []),
             *([f"--c10d-setup={target.setup}"] if target.setup else []),
             *([f"--command-device={target.device}"] if target.device else []),
             LAST_OWN_ARGUMENT,
@@ -89,7 +89,8 @@ class Session:
         self._recorder = recorder.of(config)
         self._recorder.command, self._recorder.baseline = self._command, self._baseline
         self._recorder.listeners.append(self._finished)
-        self._verbose = (self._verbose or _asks_for_pytests_output(config)) and not is_follower()
+        is_wanted = _asks_for_pytests_output(config) if self._verbose is None else self._verbose
+        self._verbose = is_wanted and not is_follower()
         if not self._verbose:
             pytest_api.silence_terminal(config)
 

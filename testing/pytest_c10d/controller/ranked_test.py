@@ -12,6 +12,7 @@ from ..marks.body import Body
 from ..marks.marker import Case
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
 from ..protocol.orders import Job, TestKey, When
+from ..protocol.rules import NCCL_RULES
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict, refusal, worst
 from ..verdict.events import Plan, Warned
@@ -89,10 +90,8 @@ class RankedTest:
         return self.supervisor.run("setup")
 
     def _jobs_for(self, case: Case, body: Body, plan: Plan, launch: Launch) -> Jobs:
-        pools, rules = (
-            self._pools,
-            frozenset() if _why_no_rules(case) else case.rules or frozenset(),
-        )
+        pools, rules = self._pools, case.rules or frozenset()
+        rules -= NCCL_RULES if _why_no_rules(case) else frozenset()
         seed = zlib.crc32(f"{seed_of(self._item.config)} {launch.name}".encode(errors="replace"))
         job = Job(
             body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
@@ -196,7 +195,8 @@ class RankedTest:
 
 
 def _why_no_rules(case: Case) -> str:
-    if not case.rules:
+    """Why NCCL's rules do not hold the test, or nothing if they do."""
+    if NCCL_RULES.isdisjoint(case.rules or ()):
         return "it turns the rules off"
     return (
         ""
@@ -213,7 +213,7 @@ def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
         expected = expected._replace(known=())
     # The marker turns the checks off; only the option also spares the cost of the trace.
     is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
-    is_traced = settings.diagnose or is_diagnosed or bool(case.rules)
+    is_traced = settings.diagnose or is_diagnosed or bool(case.rules or body.recording)
     limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
     plan = Plan(case.size, *limits, expected, "process", body.exits, is_traced, is_diagnosed)
     # Gloo refuses cleanly.

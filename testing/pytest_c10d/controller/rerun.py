@@ -36,6 +36,8 @@ class FrontEnd(NamedTuple):
     command: Sequence[str]
     args: Sequence[str]
     """Those of pytest's arguments that the user typed."""
+    last: Sequence[str] = ()
+    """What follows the options, for a command that has only one test to run."""
 
 
 FRONT_END = pytest.StashKey[FrontEnd]()
@@ -47,7 +49,8 @@ def rerun_command(item: pytest.Item) -> str:
     config = item.config
     within_file = key_of(item)[1].partition("::")[2]
     if front_end := config.stash.get(FRONT_END, None):
-        words, args = [*front_end.command, "--only", within_file], front_end.args
+        picked = () if front_end.last else ("--only", within_file)
+        words, args = [*front_end.command, *picked], front_end.args
     else:
         words = ["pytest", f"{path_of(item, config.invocation_params.dir)}::{within_file}"]
         args = config.invocation_params.args
@@ -56,7 +59,9 @@ def rerun_command(item: pytest.Item) -> str:
     for name, typed in pytest_api.options_in(config, args):
         if name not in _LEFT_OUT and not name.startswith("cov_"):
             words += typed
-    return as_typed([*words, f"--c10d-seed={seed_of(config)}"])
+    return as_typed(
+        [*words, f"--c10d-seed={seed_of(config)}", *(front_end.last if front_end else ())]
+    )
 
 
 def as_typed(words: Sequence[str]) -> str:

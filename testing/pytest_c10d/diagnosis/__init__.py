@@ -10,6 +10,7 @@ from ..protocol.rules import Rule
 from ..protocol.trace import Record, Status
 from . import deadlock, unmatched
 from .call_log import CallLog
+from .drift import ReplicaLog
 from .findings import Deadlock, Finding, Violations
 from .rules.replay import Replay
 
@@ -26,12 +27,14 @@ def analyse(
     A wait that will time out by itself within `seconds_left` is no deadlock.
     """
     log, replay = CallLog(len(traces)), Replay(rules, len(traces))
+    replicas = ReplicaLog(rules)
     # Rank after rank would leave all of the first one's calls open at once.
     for records in itertools.zip_longest(*traces):
         for rank, record in enumerate(records):
             if record:
                 log.add(rank, record)
                 replay.add(rank, record)
+                replicas.add(rank, record)
     log.settle(but_for=[rank for rank, status in enumerate(statuses) if status.state == "running"])
     stuck = deadlock.find(log, statuses, seconds_left)
     found: Finding | None = log.found_mismatch()
@@ -40,4 +43,5 @@ def analyse(
     has_ended = all(status.state == "finished" for status in statuses)
     found = found or (unmatched.find(log) if has_ended else None)
     violations = replay.take(range(len(traces))) + (replay.run() if has_ended and not found else [])
-    return [*([found] if found else []), *([Violations(violations)] if violations else [])]
+    drift = replicas.take(is_whole=has_ended and not found)
+    return [one for one in (found, Violations(violations) if violations else None, drift) if one]

@@ -63,4 +63,15 @@ class Violations(NamedTuple):
     violations: Sequence[Violation]
 
 
-Finding = Deadlock | Mismatch | Unmatched | Violations
+class Drift(NamedTuple):
+    """After an optimizer's step, parameters that were promised to be equal are not."""
+
+    step: int
+    line: Line
+    alike: Mapping[str, Sequence[Sequence[int]]]
+    """For each parameter that differs, the ranks that have each of its values."""
+    idle: Sequence[int] = ()
+    """The ranks that have replicas, and never took the step."""
+
+
+Finding = Deadlock | Mismatch | Unmatched | Violations | Drift

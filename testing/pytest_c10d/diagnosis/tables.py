@@ -23,10 +23,15 @@ def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) 
         else:
             merged += [(rank, (str(rank), *cells)) for rank in ranks]
     merged.sort(key=lambda row: row[0])
-    shown = [("rank", *headings), *(cells for _, cells in merged[:_MOST_ROWS])]
+    return aligned([("rank", *headings), *(cells for _, cells in merged)], _MOST_ROWS)
+
+
+def aligned(rows: Sequence[Sequence[str]], most: int | None = None) -> str:
+    """The first row has the headings. At most so many follow it."""
+    shown = rows if most is None else rows[: most + 1]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
-    more = [f"... and {len(merged) - _MOST_ROWS} more rows"] if len(merged) > _MOST_ROWS else []
+    more = [f"... and {len(rows) - len(shown)} more rows"] if len(rows) > len(shown) else []
     return "\n".join([*lines, *more])
 
 

@@ -6,7 +6,8 @@ from ..protocol.rules import Rule
 from ..protocol.trace import Batch, Status, Unchecked
 from . import blocked_peers, deadlock, unmatched
 from .call_log import CallLog
-from .findings import Deadlock, Finding, Mismatch, Violations
+from .drift import ReplicaLog
+from .findings import Deadlock, Drift, Finding, Mismatch, Violations
 from .rules.replay import Replay
 
 _MOST_BATCHES = 16
@@ -44,6 +45,7 @@ class Watch:
         """Look for a deadlock only as the deadline nears."""
         self.log = CallLog(len(traces), has_tags=has_tags)
         self._replay = Replay(rules, len(traces))
+        self._replicas = ReplicaLog(rules)
         self.departed: Mapping[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
@@ -131,17 +133,18 @@ class Watch:
 
     def violations(
         self, ended: Mapping[int, Sequence[Failure]], is_whole: bool
-    ) -> Violations | None:
+    ) -> Violations | Drift | None:
         """Of the ranks that have `ended` a phase. `is_whole` says that all have passed it."""
         found = self._replay.take({*ended, *self.departed})
         for rank, failures in ended.items():
             found += self._replay.missing_handles(rank, failures)
         if is_whole and self._replay.has_news and not unmatched.find(self.log):
             found += self._replay.run()
-        return Violations(found) if found else None
+        drift = self._replicas.take(is_whole=is_whole)
+        return Violations(found) if found else drift
 
     def unchecked(self) -> list[Unchecked]:
-        return [*self.log.unchecked, *self._replay.unchecked()]
+        return [*self.log.unchecked, *self._replay.unchecked(), *self._replicas.unchecked()]
 
     def statuses(self) -> list[Status]:
         statuses = [trace.status() for trace in self._traces]
@@ -161,6 +164,7 @@ class Watch:
                     )
                 for record in batch.records:
                     self._replay.add(rank, record)
+                    self._replicas.add(rank, record)
                     if self.is_following:
                         self.log.add(rank, record)
             if not any(batch.has_more for batch in batches):

@@ -48,6 +48,8 @@ class Body(Protocol):
     """Set for a script or an adopted test, whose ranks know nothing of the run's tests."""
     unset: tuple[str, ...] = ()
     """The variables that its ranks must not have."""
+    recording: str | None = None
+    """The folder in which its ranks record their training, if they do."""
     is_from_a_fork_server: bool = False
     """Its real processes would be forks of one, and so share a hash seed."""
 

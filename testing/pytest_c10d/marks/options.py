@@ -44,8 +44,9 @@ _REPEATABLE = {
         "import or call this in each rank, to register --c10d-backend; repeatable",
     ),
     "rules": (
-        "nccl|off",
-        "hold CPU tests to NCCL's rules; 'nccl,-tags' allows one; repeatable (default: off)",
+        "nccl|replicas|off",
+        "hold CPU tests to NCCL's rules, or check that replicas stay equal; "
+        "'nccl,-tags' allows one; repeatable (default: off)",
     ),
     "report": ("FILE", "write a report, as .json, .html or .md; repeatable"),
 }
@@ -122,6 +123,12 @@ def add(parser: pytest.Parser) -> None:
     for name, text in _FLAGS.items():
         group.addoption(f"--c10d-{name}", action="store_true", default=None, help=text)
         parser.addini(_key(name), text, type="bool", default=False)
+
+
+def listed() -> list[tuple[str, str | None, str]]:
+    """Each option's flag, the name of its value if it takes one, and its help."""
+    valued = [(f"--c10d-{name}", *rest) for name, rest in (_REPEATABLE | _SINGLE).items()]
+    return [*valued, *((f"--c10d-{name}", None, text) for name, text in _FLAGS.items())]
 
 
 def read(config: pytest.Config) -> Settings:

@@ -1,31 +1,32 @@
-"""The words that choose which of NCCL's rules a test is held to."""
+"""The words that choose which rules a test is held to."""
 
 import difflib
 from typing import get_args
 
 from ..errors import Misuse
-from ..protocol.rules import Rule
+from ..protocol.rules import NCCL_RULES, REPLICAS, Rule
 
 _ALL: frozenset[Rule] = frozenset(get_args(Rule))
+_SETS = {"nccl": NCCL_RULES, "replicas": REPLICAS}
 _OFF = ("off", "false", "no", "none", "0")
 
 
 def choose(given: object, so_far: frozenset[Rule] | None = None) -> frozenset[Rule] | None:
-    """The word nccl is all of them, off is None, and such as -tags takes one away."""
+    """The words nccl and replicas add theirs, off is None, and such as -tags takes one away."""
     several = given if isinstance(given, (list, tuple)) else [given]
     if not all(isinstance(one, str) or one is False for one in several):
-        raise Misuse(f"rules is {given!r}; give 'nccl', 'off', or such as 'nccl -tags'")
+        raise Misuse(f"rules is {given!r}; give 'nccl', 'replicas', 'off', or such as 'nccl -tags'")
     words = " ".join(map(str, several)).lower().replace(",", " ").replace("_", "-").split()
     for word in sorted(words, key=lambda word: word.startswith("-")):
-        if word == "nccl" or word in _OFF:
-            so_far = _ALL if word == "nccl" else None
+        if word in _SETS or word in _OFF:
+            so_far = _SETS[word].union(so_far or ()) if word in _SETS else None
         elif word.startswith("-") and word[1:] in _ALL:
             so_far = so_far and frozenset(rule for rule in so_far if rule != word[1:])
         else:
-            close = difflib.get_close_matches(word, ["nccl", *(f"-{rule}" for rule in _ALL)], 1)
+            close = difflib.get_close_matches(word, [*_SETS, *(f"-{rule}" for rule in _ALL)], 1)
             hint = f"did you mean {close[0]!r}? " if close else ""
             raise Misuse(
-                f"rules has no {word!r}; {hint}give nccl or off, and to allow a rule, a minus and "
-                f"one of {', '.join(get_args(Rule))}"
+                f"rules has no {word!r}; {hint}give nccl, replicas or off, and to allow a rule, a "
+                f"minus and one of {', '.join(get_args(Rule))}"
             )
     return so_far

@@ -1,8 +1,8 @@
-"""The names of NCCL's rules, and of its two ways to make communicators."""
+"""The names of the rules, and of NCCL's two ways to make communicators."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-Rule = Literal[
+NcclRule = Literal[
     "layout",
     "dtype",
     "reduce-op",
@@ -16,5 +16,8 @@ Rule = Literal[
     "group-order",
     "in-flight",
 ]
+Rule = Literal[NcclRule, "replicas"]
+NCCL_RULES: frozenset[Rule] = frozenset(get_args(NcclRule))
+REPLICAS: frozenset[Rule] = frozenset(["replicas"])
 Model = Literal["lazy", "eager"]
 """When a group's communicators are made. An eager group has only one, made with the group."""

@@ -127,6 +127,19 @@ class Unchecked(NamedTuple):
     """Only NCCL's rules have left it out."""
 
 
+class Replicas(NamedTuple):
+    """After an optimizer's step: this rank's digests of parameters that `ranks` keep equal."""
+
+    ranks: tuple[int, ...]
+    joins: int
+    """How often a `Join` has been entered or left. Inside one, some ranks take fewer steps."""
+    turn: int
+    """Counts such records for these ranks, since then."""
+    step: int
+    line: Line
+    digests: dict[str, str]
+
+
 class Site(NamedTuple):
     """A call, or an access to a tensor, that has a part in a violation."""
 
@@ -189,7 +202,7 @@ class Status(NamedTuple):
     cpu: float = 0.0
 
 
-Record = TracedCall | Waited | Refusal | GroupStates | Violation | Unchecked
+Record = TracedCall | Waited | Refusal | GroupStates | Violation | Unchecked | Replicas
 
 
 class Batch(NamedTuple):

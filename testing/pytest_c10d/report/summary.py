@@ -5,6 +5,7 @@ import pytest
 
 from ..marks import marker
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
+from ..protocol.rules import NCCL_RULES
 from .reach import Reach
 
 
@@ -15,7 +16,9 @@ class Summary:
         self._config = config
         self._notes: dict[str, None] = {}
         self._inline_values: list[Sequence[Any]] = []
-        self._reach = Reach(wants_rules=bool(config.stash[SETTINGS].rules))
+        self._reach = Reach(
+            wants_rules=not NCCL_RULES.isdisjoint(config.stash[SETTINGS].rules or ())
+        )
         self._has_described = self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -60,6 +63,10 @@ class Summary:
             if problems and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    def lines(self) -> list[str]:
+        """For a command that stands in for pytest's output."""
+        return [*self._reach.lines(), *self._notes]
+
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         # xdist's controller collects nothing, so it learns only now.
         for line in self._describe() if self._has_used_ranks else ():
@@ -68,3 +75,6 @@ class Summary:
             terminalreporter.write_line(f"c10d: {line}")
         for note in self._notes:
             terminalreporter.write_line(f"c10d: {note}", yellow=True)
+
+
+SUMMARY = pytest.StashKey[Summary]()

@@ -27,10 +27,12 @@ class FunctionCall(CallersBody):
     """A function and its arguments."""
 
     pickled: bytes
+    recording: str | None = None
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
         function, *args = pickle.loads(self.pickled)
+        _record_in(self.recording)
 
         def call() -> None:
             __tracebackhide__ = True
@@ -47,12 +49,14 @@ class Script(CallersBody):
     is_a_program = True
     argv: tuple[str, ...]
     session: BareSession | None = None
+    recording: str | None = None
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
         path = self.argv[0]
         folder = os.path.dirname(os.path.realpath(path))
         code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+        _record_in(self.recording)
         _forget_modules_of(folder)
 
         def run() -> None:
@@ -73,6 +77,13 @@ class Script(CallersBody):
             ending.wind_up_program()
 
         return run
+
+
+def _record_in(folder: str | None) -> None:
+    if folder and (current := world.current()):
+        from ..training import recorder
+
+        recorder.start(folder, current.rank)
 
 
 def _pack(value: object) -> bytes:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -22,6 +22,9 @@ from ..verdict.results import RankResult
 from . import bare_session
 from .bodies import FunctionCall, Script
 from .caller import Caller, changed_variables
+
+if TYPE_CHECKING:
+    from ..training.recording import Recording
 
 _SENT = "sent to the ranks"
 
@@ -45,13 +48,56 @@ class RunRanks:
     ) -> list[Any]:
         """Call `function(world, *args)` on fresh ranks, and give their values in rank order."""
         __tracebackhide__ = True
+        return self._call(size, function, args, keywords)
+
+    def script(
+        self, size: int, path: str | os.PathLike[str], /, *args: object, **keywords: Any
+    ) -> list[Output]:
+        """Run a file as `__main__` on fresh ranks, as torchrun would."""
+        __tracebackhide__ = True
+        return self._script(size, path, args, keywords)
+
+    def record(
+        self,
+        size: int,
+        program: Callable[..., Any] | str | os.PathLike[str],
+        /,
+        *args: Any,
+        **keywords: Any,
+    ) -> "Recording":
+        """Run a function or a script as the others do, and keep each of its optimizer steps."""
+        __tracebackhide__ = True
+        from ..training import recording
+
+        pools = self._hooks.controller.pools
+        if pools.leader and pools.leader.cluster.hosts(len(pools.leader.cluster.positions)) > 1:
+            pytest.fail("run_ranks.record needs all ranks on one host", pytrace=False)
+        pools.workspace.make_folders()
+        folder = recording.Folder(pools.workspace.new_path("recording"))
+        run: Any = self._call if callable(program) else self._script
+        try:
+            return recording.read(folder, run(size, program, args, keywords, str(folder.path)))
+        except BaseException:
+            folder.remove()
+            raise
+
+    def _call(
+        self,
+        size: int,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        recording: str | None = None,
+    ) -> list[Any]:
+        __tracebackhide__ = True
 
         def body(caller: Caller) -> FunctionCall:
             if not callable(function):
                 raise Misuse(f"{function!r} is not a function; for a file, use run_ranks.script")
             try:
                 # Together, so that an object which two of them hold stays one.
-                return FunctionCall(caller, values.dumps((function, *args), "the call", _SENT))
+                pickled = values.dumps((function, *args), "the call", _SENT)
+                return FunctionCall(caller, pickled, recording)
             except Misuse:
                 for number, part in enumerate((function, *args)):
                     values.dumps(part, f"argument {number}" if number else "the function", _SENT)
@@ -60,17 +106,21 @@ class RunRanks:
         result = self._run(size, keywords, body, is_script=False)[1].result
         return [_unpack(result.of(rank)) for rank in range(result.size)]
 
-    def script(
-        self, size: int, path: str | os.PathLike[str], /, *args: object, **keywords: Any
+    def _script(
+        self,
+        size: int,
+        path: object,
+        args: tuple[object, ...],
+        keywords: dict[str, Any],
+        recording: str | None = None,
     ) -> list[Output]:
-        """Run a file as `__main__` on fresh ranks, as torchrun would."""
         __tracebackhide__ = True
 
         def body(caller: Caller) -> Script:
             if keywords.get("init") or keywords.get("torchrun_env") is False:
                 raise Misuse("a script always gets torchrun's variables, and makes its own group")
             argv = (self._find(path), *map(_as_argument, args))
-            return Script(caller, argv, bare_session.empty(self._config))
+            return Script(caller, argv, bare_session.empty(self._config), recording)
 
         ranked, _ = self._run(
             size, keywords | {"init": False, "torchrun_env": True}, body, is_script=True
@@ -102,9 +152,10 @@ class RunRanks:
             case = replace(case, env=changed | {**case.env})
             requirements.skip_if_lacking(item, case)
             ranked = RankedTest(item, self._hooks.controller.pools, case, made)
-            if (verdict := ranked.run_whole()).outcome != "passed":
+            verdict, frame = ranked.run_whole(), sys._getframe(3)
+            is_a_commands = frame.f_globals.get("__package__") == "pytest_c10d.cli"
+            if verdict.outcome != "passed" and not is_a_commands:
                 # A test may ask for ranks several times.
-                frame = sys._getframe(2)
                 note = f"Started at {source_line((frame.f_code.co_filename, frame.f_lineno, ''))}"
         except (Misuse, StartError) as error:
             verdict = refusal(f"run_ranks: {error}")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .. import gc_pause
 from .._compat import torch_api
-from ..protocol.rules import Rule
+from ..protocol.rules import NCCL_RULES, Rule
 from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, GroupStates, Status
 from ..unpatched import Real
 from . import accesses, hooks, lines, threads
@@ -35,6 +35,7 @@ class Sampler:
         self.finished = False
         """The rank is waiting for the controller."""
         self._backend_threads: set[threading.Thread] = set()
+        self._follows_replicas = False
         self._progress: object = None
         self._still_since = 0.0
         self._samples = self._still_samples = 0
@@ -53,11 +54,18 @@ class Sampler:
         self._backend_threads = (self._backend_threads & now) | (now - before)
 
     def apply_rules(self, rules: Collection[Rule]) -> None:
-        self.tracer.checker = RuleChecker(rules, self.tracer.writer.append) if rules else None
+        of_nccl = NCCL_RULES.intersection(rules)
+        self.tracer.checker = RuleChecker(of_nccl, self.tracer.writer.append) if of_nccl else None
         self.tracer.writer.keep_all(bool(rules))
         self.tracer.unchecked.clear()
-        if rules:
+        if of_nccl:
             hooks.install_for_the_rules()
+        if self._follows_replicas or "replicas" in rules:
+            from .training import optimizers, replicas
+
+            self._follows_replicas = "replicas" in rules
+            digests = replicas.ReplicaDigests(self.tracer) if self._follows_replicas else None
+            optimizers.install().observe("replicas", digests)
 
     def watching_accesses(self) -> contextlib.AbstractContextManager[None]:
         """Around each of the test's phases."""

@@ -88,6 +88,8 @@ class Tracer:
         """Of the last call that was begun, and of the last that the backend has taken."""
         self.main = Real.thread_id()
         self.checker: RuleChecker | None = None
+        self.on_call: Callable[[TracedCall], None] | None = None
+        """Is told of each call that the backend has taken."""
         self.place = (0, 0)
         """This rank's number and world size. Without a runner, the first default group tells."""
         self.unchecked: set[str] = set()
@@ -166,6 +168,8 @@ class Tracer:
         """Gives the handle for the caller."""
         self._catch_up(process_group, wait)
         self.taken = wait.call.serial
+        if self.on_call:
+            self.on_call(wait.call)
         del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
             oldest = self._works.pop(next(iter(self._works)))
@@ -178,6 +182,12 @@ class Tracer:
             call = wait.call._replace(group=wait.group.key)
             return self.checker.on_call(call, given, work, from_cpp=from_cpp)
         return work
+
+    def in_this_world(self, ranks: Sequence[int]) -> tuple[int, ...]:
+        """From ranks of the default group to the traces' own numbers. Empty if they are unknown."""
+        members = self._world.members if self._world else ()
+        is_known = all(rank < len(members) for rank in ranks)
+        return tuple(sorted(members[rank] for rank in ranks)) if is_known else ()
 
     def name_backend(self, process_group: Any, name: str) -> str:
         group = self._by_id.get(id(process_group))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ..diagnosis.findings import Finding, Mismatch, Unmatched, Violations
+from ..diagnosis.findings import Drift, Finding, Mismatch, Unmatched, Violations
 from ..diagnosis.watch import Hold
 from ..protocol.orders import Exits, Isolation, Order, TestKey
 from .decision import Expected
@@ -54,7 +54,7 @@ class Examined(NamedTuple):
     """What the traces and files show once a phase has ended."""
 
     mismatch: Mismatch | None = None
-    violations: Violations | None = None
+    violations: Violations | Drift | None = None
     unmatched: Unmatched | None = None
     has_refusal: bool = False
     has_spoilt_a_group: bool = False

@@ -3,7 +3,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...protocol import trace
 from ...protocol.reports import Failure
-from ...protocol.rules import Rule
+from ...protocol.rules import NCCL_RULES, Rule
 from ...protocol.trace import Communicator, GroupKey, Site, TracedCall, Violation, Waited
 from . import order, queues
 
@@ -16,7 +16,7 @@ class Replay:
     """Holds traces to the rules. A long one is replayed in stretches, so memory stays bounded."""
 
     def __init__(self, rules: Collection[Rule], size: int) -> None:
-        self._rules = frozenset(rules)
+        self._rules = rules = NCCL_RULES.intersection(rules)
         self._held: list[list[TracedCall | Waited]] = [[] for _ in range(size if rules else 0)]
         self._room = _STRETCH
         self.has_news = False
@@ -41,7 +41,7 @@ class Replay:
             self._held[rank] = [
                 one for one in self._held[rank] if getattr(one, "serial", None) != record.serial
             ]
-        elif not isinstance(record, trace.Unchecked) and record.entry is not None:
+        elif isinstance(record, (TracedCall, Waited)) and record.entry is not None:
             if isinstance(record, TracedCall) and (
                 record.hidden or record.peer == trace.ANY_SOURCE
             ):

@@ -1,6 +1,7 @@
 """Faults that need two conditions at once. Those with a link are modelled on a public report."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -107,15 +108,14 @@ class LongBatchOverflowsItsQueue(ReferenceGroup):
     def recv(self, tensors, peer, tag):
         self.pending += 1
         work = super().recv([tensors[0].clone()] if self.pending > 256 else tensors, peer, tag)
+        alive = weakref.ref(work)
 
         def wait(*timeout):
             self.pending = 0
-            return work.wait(*timeout)
+            return type(alive()).wait(alive(), *timeout)
 
-        handle = type(work)([])
-        handle.run(lambda: peer)
-        handle.wait = wait
-        return handle
+        work.wait = wait
+        return work
 
 
 @on_eight_ranks

@@ -1,0 +1,9 @@
+"""What `c10d-test run` runs: one test, in whose place the command launches its script."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def test_script(run_ranks: Any, launch: Callable[[Any], None]) -> None:
+    __tracebackhide__ = True
+    launch(run_ranks)

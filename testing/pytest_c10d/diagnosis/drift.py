@@ -1,0 +1,86 @@
+"""The rule `replicas`: compares the digests that ranks write after each optimizer step."""
+
+from collections.abc import Collection
+
+from ..protocol import trace
+from ..protocol.rules import Rule
+from ..protocol.text import alike, name_ranks
+from . import tables
+from .findings import Drift
+
+_MOST_SHOWN = 5
+
+
+class ReplicaLog:
+    """Holds a step only until all its ranks have written it. Notes the first drift."""
+
+    def __init__(self, rules: Collection[Rule]) -> None:
+        self._has_compared = "replicas" not in rules
+        self._open: dict[object, dict[int, trace.Replicas]] = {}
+        self._first: Drift | None = None
+
+    def add(self, rank: int, record: trace.Record) -> None:
+        if isinstance(record, trace.Replicas):
+            self._has_compared = True
+            key = (record.ranks, record.joins, record.turn)
+            self._open.setdefault(key, {})[rank] = record
+            if len(self._open[key]) == len(record.ranks):
+                self._note(_compare(self._open.pop(key), is_whole=True))
+
+    def take(self, *, is_whole: bool) -> Drift | None:
+        """At the end of a phase. Unless all ranks have passed it, some may have stopped early."""
+        for records in self._open.values():
+            self._note(_compare(records, is_whole=is_whole))
+        found, self._first, self._open = self._first, None, {}
+        return found
+
+    def unchecked(self) -> list[trace.Unchecked]:
+        what = "replicas, since no optimizer has stepped a parameter that DDP or a mesh replicates"
+        return [] if self._has_compared else [trace.Unchecked(what)]
+
+    def _note(self, found: Drift | None) -> None:
+        if found and not (self._first and _order(self._first) <= _order(found)):
+            self._first = found
+
+
+def _order(found: Drift) -> tuple[int, list[int]]:
+    """Whichever group's records have come first, the report is the same."""
+    return found.step, [min(map(min, ranks)) for ranks in found.alike.values()][:1]
+
+
+def _compare(records: dict[int, trace.Replicas], *, is_whole: bool) -> Drift | None:
+    ordered = sorted(records.items())
+    first = ordered[0][1]
+    names = dict.fromkeys(name for _, record in ordered for name in record.digests)
+    values = {
+        name: alike((rank, one.digests[name]) for rank, one in ordered if name in one.digests)
+        for name in names
+    }
+    if differing := {name: list(some.values()) for name, some in values.items() if len(some) > 1}:
+        return Drift(first.step, first.line, differing)
+    idle = [rank for rank in first.ranks if rank not in records]
+    if idle and is_whole and not first.joins % 2:
+        return Drift(
+            first.step, first.line, {name: [sorted(records), idle] for name in names}, idle
+        )
+    return None
+
+
+def describe(found: Drift) -> tuple[str, str]:
+    name, groups = next(iter(found.alike.items()))
+    headline = (
+        f"replicas have drifted: after step {found.step}, {name} differs between "
+        f"ranks {groups[0][0]} and {groups[1][0]} [replicas]."
+    )
+    rows = [(name, " | ".join(map(name_ranks, some))) for name, some in found.alike.items()]
+    causes = (
+        "Usual causes: a forward pass through the module inside the wrapper, a step under no_sync, "
+        "a rate or a clipping norm that differs by rank, or weights or optimizer state that only "
+        "one rank has loaded."
+    )
+    detail = [
+        tables.aligned([("parameter", "ranks that agree"), *rows], _MOST_SHOWN),
+        f"Step {found.step} is at {tables.source_line(found.line)}",
+        f"{name_ranks(found.idle)} never took that step." if found.idle else causes,
+    ]
+    return headline, "\n\n".join(detail)

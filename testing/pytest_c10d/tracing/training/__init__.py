@@ -1,0 +1,1 @@
+"""Follows optimizers' steps, for the rule `replicas` and for recordings."""

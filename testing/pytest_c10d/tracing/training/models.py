@@ -1,0 +1,137 @@
+"""Finds the names of an optimizer's parameters, and which ranks have replicas of them."""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._compat import training_api
+
+
+class Identity(NamedTuple):
+    """Which parameter of which model it is."""
+
+    model: int
+    """Models are numbered as this process first trains them."""
+    names: tuple[str, ...]
+    """Several, if it is tied."""
+    position: int
+    """Among the parameters of its pipeline stage, or else of its model."""
+    stage: int | None = None
+    root: "weakref.ref[Any] | None" = None
+    ddp: "weakref.ref[Any] | None" = None
+    ddp_ranks: tuple[int, ...] = ()
+
+    @property
+    def replicated_on(self) -> tuple[int, ...]:
+        """The ranks on which a DDP wrapper that still exists keeps it equal."""
+        return self.ddp_ranks if self.ddp and self.ddp() is not None else ()
+
+
+class Models:
+    """Searches the heap once for each optimizer. A hook on modules would slow every call of one."""
+
+    def __init__(self) -> None:
+        # Nothing here refers to a tensor, since torch cannot swap one that has a weak reference.
+        self._known, self._numbers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._count = itertools.count()
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def identify(self, optimizer: Any, parameters: Sequence[torch.Tensor]) -> list[Identity]:
+        ids = list(map(id, parameters))
+        if self._known.get(optimizer, (None,))[0] != ids:
+            found = self._search(ids)
+            if len(found) < len(set(ids)) and gc.get_freeze_count():
+                # A model that was made as the tests were collected.
+                gc.unfreeze()
+                found = self._search(ids)
+            loose = (
+                Identity(self._number(optimizer), (f"parameter {at}",), at)
+                for at in itertools.count()
+            )
+            self._known[optimizer] = ids, [found.get(one) or next(loose) for one in ids]
+        return self._known[optimizer][1]  # type: ignore[no-any-return]
+
+    def _number(self, owner: object) -> int:
+        if owner not in self._numbers:
+            self._numbers[owner] = next(self._count)
+        return self._numbers[owner]  # type: ignore[no-any-return]
+
+    def _search(self, ids: Sequence[int]) -> dict[int, Identity]:
+        live = training_api.live_objects()
+        sharded = training_api.sharded_by_unsharded(live["fsdp"])
+        models = [(root, _names_in(root, sharded)) for root in _roots(live["module"])]
+        # The largest has the names that one process would use, if a stage is a part of it.
+        models.sort(key=lambda pair: (-len(pair[1]), isinstance(pair[0], torch.nn.ParameterList)))
+        models = [(root, names) for root, names in models if not names.keys().isdisjoint(ids)]
+        found: dict[int, Identity] = {}
+        for one in ids:
+            if owner := next((model for model in models if one in model[1]), None):
+                position, names = owner[1][one]
+                root = weakref.ref(owner[0])
+                found[one] = Identity(self._number(owner[0]), tuple(names), position, root=root)
+        for stage in live["stage"]:
+            for one, (position, _) in _names_in(stage.submod, sharded).items():
+                if one in found:
+                    found[one] = found[one]._replace(stage=stage.stage_index, position=position)
+        for ddp in live["ddp"]:
+            parameters, ranks = training_api.kept_equal_by(ddp)
+            for one in found.keys() & map(id, parameters):
+                found[one] = found[one]._replace(ddp=weakref.ref(ddp), ddp_ranks=ranks)
+        return found
+
+
+def obstacles_in(root: Any) -> Iterator[str]:
+    """The modules whose results depend on how the batch is divided, in words."""
+    for path, module in _modules_in(root):
+        kind = type(module).__name__
+        name = f"module {path.removesuffix('.') or 'at the root'}, a {kind},"
+        if isinstance(module, _BatchNorm) and not isinstance(module, torch.nn.SyncBatchNorm):
+            if module.training or not module.track_running_stats:
+                yield f"{name} normalises by the statistics of its own rank's batch"
+        elif module.training and _drops(module, kind):
+            yield f"{name} draws random numbers" + " for dropout" * ("Dropout" not in kind)
+
+
+def _drops(module: Any, kind: str) -> bool:
+    """Attention and recurrent layers keep their rate in an attribute, and call the function."""
+    is_a_dropout = "Dropout" in kind or kind in ("DropPath", "StochasticDepth")
+    return any(
+        type(rate) in (float, int) and 0 < rate <= 1
+        for name, rate in vars(module).items()
+        if "dropout" in name or (is_a_dropout and name in ("p", "drop_prob"))
+    )
+
+
+def _roots(modules: Sequence[Any]) -> list[Any]:
+    real = [one for one in modules if training_api.unwrapped(one) is one]
+    below = (child for one in real for child in training_api.children(one).values())
+    inner = {id(training_api.unwrapped(child)) for child in below}
+    return [one for one in real if id(one) not in inner]
+
+
+def _modules_in(
+    module: Any, path: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    module = training_api.unwrapped(module)
+    if id(module) not in above:
+        yield path, module
+        for name, child in training_api.children(module).items():
+            yield from _modules_in(child, f"{path}{name}.", (*above, id(module)))
+
+
+def _names_in(root: Any, sharded: dict[int, Any]) -> dict[int, tuple[int, list[str]]]:
+    """By the id of each parameter: its position, and its names."""
+    names: dict[int, tuple[int, list[str]]] = {}
+    for path, module in _modules_in(root):
+        for name, parameter in training_api.own_parameters(module).items():
+            key = id(sharded.get(id(parameter), parameter))
+            names.setdefault(key, (len(names), []))[1].append(path + name)
+    return names

@@ -1,0 +1,129 @@
+"""Tells observers of each step of any optimizer, through torch's global hooks."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import optimizer as hooks
+
+from ..._compat import patches, torch_api, training_api
+from ...protocol.trace import Line
+from ...unpatched import Real
+from .. import lines
+from .models import Identity, Models
+
+
+@dataclass
+class OptimizerStep:
+    """One call of `step`, with those that it makes of inner optimizers, as ZeRO's does."""
+
+    parameters: list[tuple[torch.Tensor, Identity]]
+    line: Line
+    joins: int
+    """How often a `Join` has been entered or left. It is odd inside one."""
+    frame: FrameType
+    optimizers: list[Any] = field(default_factory=list)
+    """The outermost comes first."""
+    awaits_gradients: bool = True
+
+
+class Observer:
+    """Is told of each stage of a step."""
+
+    def before(self, step: OptimizerStep) -> None: ...
+
+    def with_gradients(self, step: OptimizerStep) -> None: ...
+
+    def after(self, step: OptimizerStep) -> None: ...
+
+
+class Optimizers:
+    """The hooks of one process."""
+
+    def __init__(self) -> None:
+        self._observers: dict[str, Observer] = {}
+        self._models, self._joins = Models(), 0
+        self._open: dict[int, OptimizerStep] = {}
+        for hook in (self._before, self._after):
+            torch_api.hide_from_dynamo(hook)
+        hooks.register_optimizer_step_pre_hook(self._before)
+        hooks.register_optimizer_step_post_hook(self._after)
+        patches.watch_ddp_making(self._models.forget)
+        patches.watch_joins(self._pass_a_join)
+
+    def observe(self, purpose: str, observer: Observer | None) -> None:
+        """Before a test begins. It takes the place of the last test's for that purpose."""
+        self._joins = 0
+        self._observers.pop(purpose, None)
+        if observer:
+            self._observers[purpose] = observer
+
+    def _pass_a_join(self) -> None:
+        self._joins += 1
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        frame = sys._getframe(1)
+        if not self._observers or training_api.is_only_making_state(frame):
+            return None
+        # A step that has raised is still there, but no longer among the callers.
+        if (outer := self._open.get(Real.thread_id())) and _is_below(frame, outer.frame):
+            outer.optimizers.append(optimizer)
+            return None
+        held = [one for group in optimizer.param_groups for one in group["params"]]
+        named = zip(held, self._models.identify(optimizer, held), strict=True)
+        trained = [pair for pair in named if pair[0].requires_grad or pair[0].grad is not None]
+        step = OptimizerStep(trained, lines.locate(frame)[1], self._joins, frame, [optimizer])
+        self._open[Real.thread_id()] = step
+        self._tell("before", step)
+        # With a closure, as in Lightning, the gradients are computed inside the step.
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._telling(args[1], step), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._telling(kwargs["closure"], step)}
+        self._tell_gradients(step)
+        return None
+
+    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        __tracebackhide__ = True
+        step = self._open.get(Real.thread_id())
+        if step and step.frame is sys._getframe(1):
+            del self._open[Real.thread_id()]
+            self._tell_gradients(step)
+            self._tell("after", step)
+
+    def _telling(self, closure: Callable[..., Any], step: OptimizerStep) -> Callable[..., Any]:
+        def told(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            loss = closure(*args, **kwargs)
+            self._tell_gradients(step)
+            return loss
+
+        return told
+
+    def _tell_gradients(self, step: OptimizerStep) -> None:
+        __tracebackhide__ = True
+        if step.awaits_gradients:
+            step.awaits_gradients = False
+            self._tell("with_gradients", step)
+
+    def _tell(self, stage: str, step: OptimizerStep) -> None:
+        __tracebackhide__ = True
+        with training_api.unobserved():
+            for observer in self._observers.values():
+                getattr(observer, stage)(step)
+
+
+@functools.cache
+def install() -> Optimizers:
+    return Optimizers()
+
+
+def _is_below(frame: FrameType | None, outer: FrameType) -> bool:
+    while frame and frame is not outer:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,1 @@
+"""Records a program's optimizer steps, and compares two recordings."""

@@ -1,0 +1,98 @@
+"""Puts a tensor together from the ranks' pieces, and measures how far its replicas are apart."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import storage
+from .differences import Differs
+from .records import Piece
+
+_COMBINE: dict[str, Any] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+class Spread(NamedTuple):
+    """The largest distance between two replicas, and who has them."""
+
+    distance: float = 0.0
+    holders: tuple[str, str] = ("", "")
+
+
+def join(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
+    """Each piece comes with its holder, in words. Of replicas, the first one counts."""
+    layouts: dict[object, list[tuple[str, Piece]]] = {}
+    for holder, piece in pieces:
+        if piece.whole_shape != pieces[0][1].whole_shape:
+            first = f"{list(pieces[0][1].whole_shape)} on {pieces[0][0]}"
+            raise Differs(
+                "sharded by hand", f"{name} is {first}, and {list(piece.whole_shape)} on {holder}"
+            )
+        layouts.setdefault(piece.placements, []).append((holder, piece))
+    (holder, whole, spread), *others = (
+        (some[0][0], *_join_alike(name, some)) for some in layouts.values()
+    )
+    for other_holder, other, own in others:
+        spread = max(spread, own, Spread(_distance(whole, other), (holder, other_holder)))
+    return whole, spread
+
+
+def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
+    placements = pieces[0][1].placements
+    replicas: dict[tuple[int, ...], dict[str, tuple[str, Piece]]] = {}
+    for holder, piece in pieces:
+        places = zip(placements, piece.coordinate, strict=True)
+        place = tuple(0 if placement.kind == "replicate" else at for placement, at in places)
+        replicas.setdefault(place, {}).setdefault(piece.file, (holder, piece))
+    if len(replicas) < math.prod(one.ranks for one in placements if one.kind != "replicate"):
+        raise Differs("one side", f"only some of the ranks that share {name} have updated it")
+    parts, spread = {}, Spread()
+    for place, distinct in replicas.items():
+        (holder, piece), *others = distinct.values()
+        parts[place] = storage.load(piece)
+        for other_holder, other in others:
+            distance = _distance(parts[place], storage.load(other))
+            spread = max(spread, Spread(distance, (holder, other_holder)))
+    return _assemble(parts, pieces[0][1], ()), spread
+
+
+def _assemble(
+    parts: dict[tuple[int, ...], torch.Tensor], like: Piece, above: tuple[int, ...]
+) -> torch.Tensor:
+    """Undoes the mesh's dimensions from the last to the first. `above` are the earlier places."""
+    if len(above) == len(like.placements):
+        return parts[above]
+    placement = like.placements[len(above)]
+    count = 1 if placement.kind == "replicate" else placement.ranks
+    first, *rest = some = [_assemble(parts, like, (*above, at)) for at in range(count)]
+    if placement.kind == "partial":
+        for one in rest:
+            first = _COMBINE.get(placement.reduce_op, torch.mul)(first, one)
+        return first / count if placement.reduce_op == "avg" else first
+    if not rest:
+        return first
+    joined = torch.cat(some, placement.dim)
+    if placement.split_factor == 1:
+        return joined
+    # FSDP over tensor parallelism: a rank has one slice of each of the other dimension's shards.
+    strides = _chunks(range(joined.shape[placement.dim]), placement.split_factor)
+    order = [index for at in range(count) for one in strides for index in _chunks(one, count)[at]]
+    return joined.index_select(placement.dim, torch.tensor(order, device="cpu").argsort())
+
+
+def _chunks(indices: range, count: int) -> list[range]:
+    """As `torch.chunk` cuts, with empty ones at the end."""
+    length = math.ceil(len(indices) / count)
+    return [indices[at * length : (at + 1) * length] for at in range(count)]
+
+
+def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
+    """Infinite for a NaN, which would otherwise be smaller than nothing."""
+    distance = float(torch.linalg.vector_norm(one - other))
+    return math.inf if math.isnan(distance) else distance

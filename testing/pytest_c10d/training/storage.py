@@ -1,0 +1,79 @@
+"""Tensors on disk: one file for each distinct content, which all ranks of a recording share."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from .._compat import training_api
+from ..errors import Misuse
+from ..tracing.training import contents
+from .records import Piece, Placement
+
+MOST_BYTES = 6 * 2**30
+_SPARE_BYTES = 2**28
+_BYTES_BETWEEN_CHECKS = 2**23
+
+
+class Writer:
+    """One rank's end."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._tally = folder, folder / "sizes" / str(rank)
+        self._tally.parent.mkdir(exist_ok=True)
+        self._written = self._told = 0
+
+    def make_room(self, expected: int) -> None:
+        """Refuses before a step that would not fit, by what all ranks have written."""
+        __tracebackhide__ = True
+        if self._written - self._told + expected < _BYTES_BETWEEN_CHECKS:
+            return
+        # Appended to, so that a peer which reads it never finds it empty.
+        with self._tally.open("a") as file:
+            file.write(f"{self._written - self._told}\n")
+        self._told = self._written
+        used = sum(
+            int(n) for path in self._tally.parent.iterdir() for n in path.read_text().split()
+        )
+        limit = min(MOST_BYTES, used + shutil.disk_usage(self._folder).free - _SPARE_BYTES)
+        if used + expected > limit:
+            why = "its limit" if limit == MOST_BYTES else f"all the room in {self._folder}"
+            raise Misuse(
+                f"the recording would pass {max(limit, 0) / 2**30:.1f} GiB, which is {why}: it has "
+                f"{used / 2**30:.1f} GiB, and the next step needs {expected / 2**20:,.0f} MiB. "
+                "Shrink the model's width or depth, or take fewer steps. Three steps of a small "
+                "model show the same bugs."
+            )
+
+    def put(self, tensor: Any) -> Piece:
+        data = contents.bytes_of(tensor)
+        path = os.path.join(self._folder, contents.digest(data))
+        with contextlib.suppress(FileExistsError), open(path, "xb") as file:
+            self._written += file.write(data)
+        dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+        if not training_api.is_dtensor(tensor):
+            return Piece(path, dtype, shape, shape)
+        mesh = tensor.device_mesh
+        placements = tuple(map(_placement, tensor.placements, mesh.shape))
+        own_shape = tuple(training_api.local_part(tensor).shape)
+        return Piece(path, dtype, own_shape, shape, placements, tuple(mesh.get_coordinate()))
+
+
+def _placement(placement: Any, ranks: int) -> Placement:
+    if placement.is_replicate():
+        return Placement("replicate", ranks)
+    if placement.is_partial():
+        return Placement("partial", ranks, reduce_op=str(placement.reduce_op))
+    return Placement("shard", ranks, placement.dim, int(getattr(placement, "split_factor", 1)))
+
+
+def load(piece: Piece) -> torch.Tensor:
+    """In double precision, so that comparing adds no rounding of its own."""
+    dtype = getattr(torch, piece.dtype)
+    data = torch.from_numpy(numpy.fromfile(piece.file, numpy.uint8))
+    values = data.view(dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+    return values.view(piece.shape).to(torch.complex128 if dtype.is_complex else torch.float64)

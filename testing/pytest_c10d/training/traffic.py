@@ -1,0 +1,43 @@
+"""The calls of a recording, as records and as a table that does not change from run to run."""
+
+import collections
+import math
+from collections.abc import Iterable
+
+import torch
+
+from ..diagnosis import tables
+from ..protocol.text import alike, in_ranges
+from ..protocol.trace import TracedCall
+from .records import RecordedCall
+
+# The trace has the size of one rank's piece for these.
+_BY_PIECE = ("all_gather_", "gather", "scatter")
+
+
+def record_of(call: TracedCall, rank: int, step: int | None) -> RecordedCall:
+    members = call.group[0] if call.group else None
+    group = "unknown" if members is None else f"[{in_ranges(members)}]" if members else "default"
+    elements = sum(call.size) if isinstance(call.size, tuple) else call.size
+    if elements is None:
+        elements = sum(call.exchange[1]) if call.exchange else math.prod(call.shape or (0,))
+    elements *= (call.group_size or 1) if call.op.startswith(_BY_PIECE) else 1
+    size = elements * getattr(torch, call.dtype).itemsize if call.dtype else 0
+    return RecordedCall(
+        step, rank, call.dimension or group, call.op, call.dtype, size, *call.line[:2]
+    )
+
+
+def table(calls: Iterable[RecordedCall]) -> str:
+    sizes: dict[tuple[str, ...], dict[int, list[int]]] = collections.defaultdict(dict)
+    for call in calls:
+        kind = (call.group, call.operation, call.dtype or "-")
+        sizes[kind].setdefault(call.rank, []).append(call.bytes)
+    rows = [
+        (*kind, in_ranges(ranks), str(count), str(total))
+        for kind, by_rank in sorted(sizes.items())
+        for (count, total), ranks in alike(
+            (rank, (len(some), sum(some))) for rank, some in sorted(by_rank.items())
+        ).items()
+    ]
+    return tables.aligned([("group", "operation", "dtype", "ranks", "calls", "bytes"), *rows])
