@@ -229,6 +229,18 @@ def recording_memory():
     yield title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
 
 
+def shake():
+    def each_further(steps, *args):
+        run = ours("ours.py", *args, TESTS=7, BODY="steps", STEPS=steps)
+        return run.each_further(first=1) * 1000
+
+    for steps in (20, 200):
+        pairs = [(each_further(steps), each_further(steps, "--c10d-shake")) for _ in range(3)]
+        plain, shaken = map(statistics.median, zip(*pairs, strict=True))
+        title = f"Each further DDP test of {steps} steps, plain and shaken"
+        yield title, "", f"{plain:.0f} and {shaken:.0f} ms", f"{shaken / plain:.1f}x"
+
+
 def long_run():
     before, after = (size / MIB for size in ours("probes.py", "-k", "long").recorded("resident"))
     title = "Memory of a rank and the controller after 100,000 and 1,000,000 calls"
@@ -257,7 +269,7 @@ MEASURES = {
     for measure in (
         *(all_reduce, release, floor, ddp, hundred, thousand, conformance, adopt, spawn, script),
         *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
-        *(recording, recording_memory),
+        *(recording, recording_memory, shake),
     )
 }
 

@@ -23,6 +23,15 @@ def ddp(rank):
     torch.testing.assert_close(model.module.weight.grad, torch.full((4, 4), SIZE + 1.0))
 
 
+def steps(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(int(os.environ["STEPS"])):
+        optimizer.zero_grad()
+        model(torch.full((2, 4), rank + 1.0)).sum().backward()
+        optimizer.step()
+
+
 def fsdp(rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -36,4 +45,5 @@ def fsdp(rank):
     assert model[0].weight.full_tensor().isfinite().all()
 
 
-BODY = {"all_reduce": all_reduce, "ddp": ddp, "fsdp": fsdp}[os.environ.get("BODY", "all_reduce")]
+BODIES = {"all_reduce": all_reduce, "ddp": ddp, "steps": steps, "fsdp": fsdp}
+BODY = BODIES[os.environ.get("BODY", "all_reduce")]

@@ -28,6 +28,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may start its pool as it loads."""
+    if is_rank(early_config) and "PYTEST_C10D_WATCH" in os.environ:
+        from .tracing import watched
+
+        watched.stand_down()
+    elif not is_rank(early_config) and options.asks_early_for(early_config, "adopt"):
+        from .adopt import reaching
+
+        reaching.of(early_config)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     def follower() -> Any:

@@ -24,10 +24,10 @@ def blocks(page, language):
 
 
 def test_the_examples_run(project):
-    deadlocked, plain, crosswise = blocks("README.md", "python")
-    shown = dict(zip(["sum_twice", "swap"], blocks("README.md", "text"), strict=True))
+    deadlocked, plain = blocks("README.md", "python")
+    shown = {"sum_twice": blocks("README.md", "text")[0]}
     project.write("test_sum.py", deadlocked)
-    project.write("test_swap.py", crosswise)
+    project.write("test_scale.py", blocks("docs/comparing.md", "python")[0])
     for name, page in (("mean", "nccl-rules"), ("loss", "diagnosis"), ("tables", "real-launch")):
         project.write(f"test_{name}.py", blocks(f"docs/{page}.md", "python")[0])
         shown[name] = blocks(f"docs/{page}.md", "text")[0]
@@ -36,6 +36,8 @@ def test_the_examples_run(project):
     for number, code in enumerate([plain, *rest]):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
+    told = re.sub(r"(?m)^E +", "", run.results.pop("test_scale").text)
+    assert blocks("docs/comparing.md", "text")[0] in told
     for name, text in shown.items():
         told = run.results.pop(f"test_{name}[gloo-2]").text
         assert told.startswith(text.partition("Reproduce with")[0].rstrip())

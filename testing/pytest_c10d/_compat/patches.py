@@ -75,6 +75,34 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
     replace(_c10d(), _GROUP_MAKER, functools.partial(functools.update_wrapper, watched))
 
 
+def around_default_groups(prepare: Callable[[], None], around: Method) -> None:
+    """`prepare` may patch the making of groups further, and is called before each default one.
+
+    `around` then gets what makes the group, and its size, rank, store and backend.
+    """
+    module, inner = _c10d(), getattr(_c10d(), _GROUP_MAKER)
+    signature = inspect.signature(inner)
+
+    @functools.wraps(inner)
+    def outermost(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        nonlocal inner
+        given = signature.bind(*args, **kwargs).arguments
+        if given["global_ranks_in_group"]:
+            return inner(*args, **kwargs)
+        present = getattr(module, _GROUP_MAKER)
+        setattr(module, _GROUP_MAKER, inner)
+        try:
+            prepare()
+        finally:
+            inner = getattr(module, _GROUP_MAKER)
+            setattr(module, _GROUP_MAKER, present)
+        facts = map(given.get, ("group_size", "group_rank", "store", "backend"))
+        return around(functools.partial(inner, *args, **kwargs), *facts)
+
+    replace(module, _GROUP_MAKER, lambda _: outermost)
+
+
 def watch_ddp_making(begin: Callable[[], None]) -> None:
     model = sys.modules["torch"].nn.parallel.DistributedDataParallel
     _before_ddp.append(begin)

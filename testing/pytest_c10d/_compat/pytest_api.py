@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import sys
+import traceback
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -252,3 +253,42 @@ def drop_frames_with_no_line(excinfo: pytest.ExceptionInfo[BaseException]) -> No
     excinfo.traceback = excinfo.traceback.filter(
         lambda entry: entry._rawentry.tb_lineno not in (None, -1)
     )
+
+
+def run_phase(item: pytest.Item, when: Any, **arguments: object) -> pytest.TestReport:
+    """Gives its report, which nobody has been told of."""
+    hook = getattr(item.ihook, f"pytest_runtest_{when}")
+    call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
+        lambda: hook(item=item, **arguments), when, (KeyboardInterrupt, pytest.exit.Exception)
+    )
+    report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    return report
+
+
+def reopen(item: pytest.Item) -> None:
+    """For an item that has been torn down: lets the hooks of one more teardown find it set up."""
+    with pytest.MonkeyPatch.context() as changes:
+        for name in ("setup", "teardown"):
+            changes.setitem(vars(item), name, lambda: None)
+        renew_request(item)
+        run_phase(item, "setup")
+
+
+def is_inside_a_call() -> bool:
+    """Whether a test's own code is still running. A report that is made then is a subtest's."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name == "pytest_runtest_call" for frame in frames)
+
+
+@contextmanager
+def leaving_no_trace(item: pytest.Item) -> Iterator[None]:
+    """The item has no output and no properties inside, and has its own again after."""
+    lists: tuple[list[Any], ...] = (item._report_sections, item.user_properties)
+    kept = list(map(list, lists))
+    for one in lists:
+        one.clear()
+    try:
+        yield
+    finally:
+        for one, entries in zip(lists, kept, strict=True):
+            one[:] = entries

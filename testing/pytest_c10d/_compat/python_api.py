@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import multiprocessing.util
 import os
 import site
@@ -77,6 +78,12 @@ def seed_sequence(bit_generator: Any) -> Any:
 def keep_for_good(value: object) -> None:
     """Not even the end of the interpreter frees it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def set_on_a_builtin_class(cls: type, name: str, value: object) -> None:
+    """Python refuses `setattr` there, and a subclass would not reach earlier imports."""
+    gc.get_referents(vars(cls))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
 
 def exit_python(status: int) -> NoReturn:

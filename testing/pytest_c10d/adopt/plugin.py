@@ -11,11 +11,13 @@ from ..protocol.orders import BareSession
 from ..protocol.text import by_reason
 from ..run_ranks import bare_session
 from . import continuous, torch_testcase
-from .common import WHY_NOT_ADOPTED
+from .common import IS_WATCHED, WHY_NOT_ADOPTED, WHY_UNCHECKED
 from .spawn import Spawns
+from .watching import Watcher
 
 _OWN = "it runs on this runner already"
-_NONE_STARTED = "it started no ranks, or did so in a way that the flag leaves alone"
+_NONE_STARTED = "it made no process group in a process that could be reached"
+_WATCHED = "watched"
 
 
 class Adoption:
@@ -26,6 +28,7 @@ class Adoption:
     def __init__(self) -> None:
         self._refusals: dict[type, str | None] = {}
         self._spawns: Spawns | None = None
+        self._watcher: Watcher | None = None
         self._kept: continuous.KeptClass | None = None
         self._reasons: dict[str, str] = {}
         self._skipped: set[str] = set()
@@ -42,7 +45,7 @@ class Adoption:
         files = list(dict.fromkeys(str(item.path) for item in taken))
         self._session = bare_session.collecting(files, config)
         if items and not config.getoption("collectonly"):
-            self._spawns = Spawns(config)
+            self._spawns, self._watcher = Spawns(config), Watcher(config)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -68,10 +71,11 @@ class Adoption:
     ) -> Generator[None]:
         __tracebackhide__ = True
         try:
-            return (yield from self._phase(item, is_call=False))
+            return (yield from self._phase(item, is_call=False, is_last=True))
         finally:
-            if self._spawns:
+            if self._spawns and self._watcher:
                 self._spawns.end_test()
+                self._watcher.end_test()
             if self._kept and getattr(nextitem, "cls", None) is not self._kept.cls:
                 kept, self._kept = self._kept, None
                 kept.restore()
@@ -82,10 +86,7 @@ class Adoption:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        has_own = marker.is_ranked(item) or marker.RUN_RANKS in getattr(item, "fixturenames", ())
-        vars(report)["c10d_why_not_adopted"] = item.stash.get(
-            WHY_NOT_ADOPTED, _OWN if has_own else _NONE_STARTED
-        )
+        vars(report)["c10d_why_not_adopted"] = _why_not_adopted(item)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -100,14 +101,25 @@ class Adoption:
         adopted = f"adopted {list(ran.values()).count('')} of {len(ran)} tests"
         skipped = f", and {len(self._skipped)} more were skipped" if self._skipped else ""
         terminalreporter.write_line(f"c10d: {adopted}{skipped}")
-        for line in by_reason((test, why) for test, why in ran.items() if why):
+        for line in by_reason((test, why) for test, why in ran.items() if why == _OWN):
             terminalreporter.write_line(f"c10d: not adopted: {line}")
+        watched = list(ran.values()).count(_WATCHED)
+        unchecked = [(test, why) for test, why in ran.items() if why not in ("", _OWN, _WATCHED)]
+        if watched or unchecked:
+            terminalreporter.write_line(
+                f"c10d: watched {watched}, and left {len(unchecked)} unchecked"
+            )
+        for line in by_reason(unchecked):
+            terminalreporter.write_line(f"c10d: unchecked: {line}")
 
-    def _phase(self, item: pytest.Item, *, is_call: bool) -> Generator[None]:
+    def _phase(self, item: pytest.Item, *, is_call: bool, is_last: bool = False) -> Generator[None]:
         __tracebackhide__ = True
-        if self._spawns is None:
+        if not (self._spawns and self._watcher):
             return (yield)
-        with self._spawns.during(item, is_call=is_call):
+        with (
+            self._watcher.during(item, is_last=is_last),
+            self._spawns.during(item, is_call=is_call),
+        ):
             return (yield)
 
     def _takes(self, item: pytest.Item) -> bool:
@@ -121,3 +133,17 @@ class Adoption:
         if why := self._refusals[cls]:
             item.stash[WHY_NOT_ADOPTED] = f"{cls.__name__} ran on torch's harness: {why}"
         return why is None
+
+
+def _why_not_adopted(item: pytest.Item) -> str:
+    """Empty if it was adopted."""
+    why = item.stash.get(WHY_NOT_ADOPTED, None)
+    if unreached := item.stash.get(WHY_UNCHECKED, None):
+        return unreached
+    if why != "" and (
+        marker.is_ranked(item) or marker.RUN_RANKS in getattr(item, "fixturenames", ())
+    ):
+        return _OWN
+    if why != "" and IS_WATCHED in item.stash:
+        return _WATCHED
+    return _NONE_STARTED if why is None else why

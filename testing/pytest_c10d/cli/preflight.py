@@ -2,10 +2,11 @@
 
 from collections.abc import Generator
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 import pytest
 
+from .._compat import pytest_api
 from ..controller import rerun
 from ..controller.hooks import HOOKS
 from ..marks import marker
@@ -36,7 +37,9 @@ class Preflight:
         for item in self._items:
             item.stash[rerun.CANNOT_BE_PICKED] = True
             item.add_marker(
-                pytest.mark.ranks(timeout=self._config.stash[SETTINGS].timeout or _SECONDS)
+                pytest.mark.ranks(
+                    timeout=self._config.stash[SETTINGS].timeout or _SECONDS, shake=False
+                )
             )
         return (yield)
 
@@ -60,11 +63,13 @@ class Preflight:
             self._fail(Result(**fields))
 
     def _run(self, trial: pytest.Item, following: pytest.Item) -> Result | None:
-        reports = [_phase(trial, "setup")]
+        reports = [pytest_api.run_phase(trial, "setup")]
         if reports[0].passed:
-            reports.append(_phase(trial, "call"))
+            reports.append(pytest_api.run_phase(trial, "call"))
         goes_on = not any(report.failed for report in reports)
-        reports.append(_phase(trial, "teardown", nextitem=following if goes_on else None))
+        reports.append(
+            pytest_api.run_phase(trial, "teardown", nextitem=following if goes_on else None)
+        )
         # Nobody hears of these reports, so the next one has to carry their notes.
         for note in (note for report in reports for note in getattr(report, "c10d_notes", ())):
             self._config.stash[HOOKS].controller.pools.notes.append(note)
@@ -80,14 +85,3 @@ class Preflight:
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_FOR_CONTROLLER] = asdict(result)
         return why
-
-
-def _phase(
-    item: pytest.Item, when: Literal["setup", "call", "teardown"], **arguments: object
-) -> pytest.TestReport:
-    hook = getattr(item.ihook, f"pytest_runtest_{when}")
-    call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-        lambda: hook(item=item, **arguments), when, reraise=KeyboardInterrupt
-    )
-    report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    return report

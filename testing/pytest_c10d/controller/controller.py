@@ -22,6 +22,7 @@ from . import kept_ranks, reporting, requirements
 from .console import Console
 from .marked_item import MarkedItem
 from .pools import Pools
+from .reruns import Reruns
 
 _MARKED = pytest.StashKey[MarkedItem]()
 
@@ -40,6 +41,7 @@ class Controller:
         self.launchers = LocalLaunchers(settings, self._make_workspace)
         self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
         config.pluginmanager.register(self.pools.launches)
+        config.pluginmanager.register(Reruns(self.pools.launches))
         config.add_cleanup(self.pools.close)
 
     def warm_up(self) -> None:

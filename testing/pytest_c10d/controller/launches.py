@@ -36,6 +36,9 @@ class Launches:
         return Launch(test, self._of_the_test - 1)
 
     def pytest_runtest_logstart(self) -> None:
+        self.begin_test()
+
+    def begin_test(self) -> None:
         self._of_the_test = 0
 
     @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,4 @@
+import dataclasses
 import traceback
 import warnings
 import zlib
@@ -16,12 +17,14 @@ from ..protocol.rules import NCCL_RULES
 from ..unpatched import unpatched
 from ..verdict.decision import Verdict, refusal, worst
 from ..verdict.events import Plan, Warned
-from . import kept_ranks, output, reporting, requirements
+from . import kept_ranks, output, reporting, requirements, shaking
 from .gpus.placement import Placement, place
 from .jobs import Jobs
 from .launches import Launch
 from .pools import Pools
 from .supervisor import Supervisor
+
+_LEAST_FOR_HOLDS = 10.0
 
 
 class RankedTest:
@@ -29,6 +32,7 @@ class RankedTest:
 
     supervisor: Supervisor
     _jobs: Jobs | None = None
+    _attempt: shaking.Attempt | None = None
 
     def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
         self._item, self._pools, self._case, self._body = item, pools, case, body
@@ -80,8 +84,22 @@ class RankedTest:
             pools.start_afresh()
         self._placement = self._place()
         plan, launch = _plan(item, case, body), pools.launches.next(body.test[1])
+        # A fixture that outlives the test is not run again with it.
+        if launch.owner == body.test[1]:
+            self._attempt = shaking.attempt_for(item, case, is_under_torchrun=bool(pools.leader))
+        attempt, for_holds = self._attempt, 0.0
+        if attempt:
+            for_holds = max(plan.timeout, _LEAST_FOR_HOLDS) * attempt.variation.holds
+            plan = plan._replace(is_traced=True, timeout=plan.timeout + for_holds)
+            if attempt.is_a_rerun or attempt.variation.kind != "plain":
+                case = dataclasses.replace(case, isolation="process")
         self._jobs = jobs = self._jobs_for(case, body, plan, launch)
+        if attempt:
+            attempt.apply(jobs)
         pool = pools.acquire(case, jobs)
+        if attempt:
+            shake = attempt.order(pools.workspace.new_path("shake"), case.size, for_holds)
+            jobs.common = jobs.common._replace(shake=shake)
         plan = plan._replace(isolation=pool.isolation, has_group=pool.has_group)
         jobs.common, rules = jobs.common._replace(has_group=pool.has_group), jobs.common.rules
         traces = [rank.files.trace for rank in pool.ranks]
@@ -147,6 +165,9 @@ class RankedTest:
             return refusal(str(error) if isinstance(error, (Misuse, StartError)) else told)
         section = when if self._body.scope == "test" else "call"
         output.add_sections(self._item, section, self.supervisor.pool.ranks)
+        if self._attempt and self._attempt.is_a_rerun:
+            # pytest has had the same warnings and values from the first run.
+            self.supervisor.reports.clear()
         reporting.pass_on(self._item, self.supervisor.reports, accept=verdict.result.is_clean)
         self._warn()
         return self.supervisor.state.verdicts[when]
@@ -185,6 +206,9 @@ class RankedTest:
             self._item.stash.setdefault(reporting.REACH, []).append(
                 (_why_no_rules(self._case), gaps)
             )
+        if self._has_ranks and self._attempt and self._jobs and self._jobs.common.shake:
+            verdicts = list(self.supervisor.state.verdicts.values())
+            self._attempt.take_notes(self._jobs.common.shake, self._case.size, verdicts)
         if self._has_ranks and self._body.exits == "zero passes":
             files = (rank.files for rank in self.supervisor.pool.ranks)
             self.output = [(one.whole("stdout"), one.whole("stderr")) for one in files]

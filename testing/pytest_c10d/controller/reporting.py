@@ -22,7 +22,7 @@ from . import rerun
 HAS_USED_RANKS = pytest.StashKey[bool]()
 STATE_CHANGES = pytest.StashKey[list[tuple[StateChange, ...]]]()
 """On an item, until its teardown is reported: what each rank has gathered for session hooks."""
-REACH = pytest.StashKey[list[tuple[str, list[tuple[str, bool]]]]]()
+REACH = pytest.StashKey[list[tuple[str, list[tuple[str, bool | None]]]]]()
 """For each launch since the item's last report: why no rules held, and what was left unchecked."""
 _VERDICT = pytest.StashKey[Verdict | None]()
 _INLINE_VALUES = pytest.StashKey[list[InlineValue]]()

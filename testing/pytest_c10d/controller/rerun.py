@@ -45,7 +45,7 @@ CANNOT_BE_PICKED = pytest.StashKey[bool]()
 """Set on an item that no command can select, so that its report suggests none."""
 
 
-def rerun_command(item: pytest.Item) -> str:
+def rerun_command(item: pytest.Item, variation: str = "") -> str:
     config = item.config
     within_file = key_of(item)[1].partition("::")[2]
     if front_end := config.stash.get(FRONT_END, None):
@@ -56,9 +56,11 @@ def rerun_command(item: pytest.Item) -> str:
         args = config.invocation_params.args
     # The variable is set where the test failed, and seldom where it is repeated.
     args = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, args)]
+    left_out = _LEFT_OUT | ({"c10d_shake", "c10d_variation"} if variation else set())
     for name, typed in pytest_api.options_in(config, args):
-        if name not in _LEFT_OUT and not name.startswith("cov_"):
+        if name not in left_out and not name.startswith("cov_"):
             words += typed
+    words += [f"--c10d-variation={variation}"] if variation else []
     return as_typed(
         [*words, f"--c10d-seed={seed_of(config)}", *(front_end.last if front_end else ())]
     )

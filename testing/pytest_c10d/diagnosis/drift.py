@@ -36,7 +36,7 @@ class ReplicaLog:
 
     def unchecked(self) -> list[trace.Unchecked]:
         what = "replicas, since no optimizer has stepped a parameter that DDP or a mesh replicates"
-        return [] if self._has_compared else [trace.Unchecked(what)]
+        return [] if self._has_compared else [trace.Unchecked(what, by_the_rules=None)]
 
     def _note(self, found: Drift | None) -> None:
         if found and not (self._first and _order(self._first) <= _order(found)):

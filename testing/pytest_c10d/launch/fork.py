@@ -111,4 +111,4 @@ class ForkLauncher(Launcher):
 
 def _sides(seats: Sequence[Seat]) -> list[Seat]:
     """By the parity of the one-bits, so that each dimension of a 2x2 mesh has both templates."""
-    return [Seat(seat.number.bit_count() % 2) for seat in seats]
+    return [Seat(seat.number.bit_count() % 2 + seat.shift) for seat in seats]

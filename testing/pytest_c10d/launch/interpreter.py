@@ -24,7 +24,7 @@ class Interpreter:
     """A new interpreter that repeats the pytest run, and that cannot outlive the controller."""
 
     def __init__(self, workspace: Workspace, role: Role, startup: Startup, seat: Seat) -> None:
-        seed, own = workspace.load_seed(seat.number), (*startup.env, *seat.env)
+        seed, own = workspace.load_seed(seat.number + seat.shift), (*startup.env, *seat.env)
         env = {
             name: text for name, text in {**workspace.env, **dict(own)}.items() if text is not None
         }

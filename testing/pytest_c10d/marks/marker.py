@@ -19,7 +19,7 @@ from .options import SECONDS_WANTED, SETTINGS, Settings, is_seconds
 
 DESCRIPTION = (
     "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "
-    "nodes=, rules=): "
+    "nodes=, rules=, shake=): "
     "run the test on each of these numbers of torch.distributed ranks"
 )
 CASE_PARAMETER = "_c10d_case"
@@ -28,7 +28,7 @@ RUN_RANKS = "run_ranks"
 _DEFAULT_SIZES = (2,)
 _KEYWORDS = (
     *("backend", "timeout", "init", "isolation", "env", "diagnose"),
-    *("torchrun_env", "nodes", "rules"),
+    *("torchrun_env", "nodes", "rules", "shake"),
 )
 
 
@@ -46,6 +46,7 @@ class Case:
     torchrun_env: bool = False
     nodes: int | None = None
     rules: frozenset[Rule] | None = None
+    shake: bool | None = None
 
     @property
     def label(self) -> str:
@@ -282,6 +283,6 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
         raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
     if env is not None and not is_environment(env):
         raise Misuse(f"env is {env!r}; give a mapping of text to text")
-    for name in ("init", "diagnose", "torchrun_env"):
+    for name in ("init", "diagnose", "torchrun_env", "shake"):
         if not isinstance(given.get(name, True), bool):
             raise Misuse(f"{name} is {given[name]!r}; choose from True, False")

@@ -17,6 +17,8 @@ from ..errors import Misuse
 from ..protocol.orders import Isolation
 from ..protocol.rules import Rule
 from ..protocol.text import cut
+from ..protocol.variation import Variation
+from ..protocol.variation import parse as parse_variation
 from . import rules
 
 Start = Literal["auto", "fork", "spawn"]
@@ -60,10 +62,12 @@ _SINGLE = {
     "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
     "start-timeout": ("SECONDS", "how long a rank may take to start and collect (default: 300)"),
     "max-ranks": ("N", "refuse tests with more ranks than this (default: 128)"),
+    "variation": ("NAME", "run under this one of the variations of --c10d-shake"),
     "seed": ("N", "seed of the ranks' random numbers (default: 0, or pytest-randomly's)"),
 }
 _FLAGS = {
-    "adopt": "take over the ranks of mp.spawn, elastic_launch and torch's own test classes",
+    "adopt": "take over the ranks of mp.spawn and torch's test classes, and watch all others",
+    "shake": "run each passing test again, with late ranks, other clocks and other seeds",
     "share-gpu": "let several ranks share a GPU when there are too few",
     "torchrun-env": "give ranks the variables that torchrun would, unless a test's marker says no",
 }
@@ -89,6 +93,8 @@ class Settings:
     max_ranks: int
     seed: int | None
     adopt: bool
+    shake: bool
+    variation: Variation | None
     share_gpu: bool
     torchrun_env: bool
     device: str | None = None
@@ -156,6 +162,8 @@ def read(config: pytest.Config) -> Settings:
         max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
         seed=one("seed", _whole_number(0, _LARGEST_SEED)),
         adopt=bool(one("adopt", _switch)),
+        shake=bool(one("shake", _switch)),
+        variation=one("variation", parse_variation),
         share_gpu=bool(one("share-gpu", _switch)),
         torchrun_env=bool(one("torchrun-env", _switch)),
     )
@@ -165,6 +173,12 @@ def given(config: pytest.Config, name: str) -> list[str]:
     """An option's values as text, from the command line or else from the ini."""
     value = config.getoption(_key(name))
     return _from_the_ini(config, name) if value is None else _as_texts(value)
+
+
+def asks_early_for(config: pytest.Config, flag: str) -> bool:
+    """Before the conftests are loaded, when the options have only been looked at."""
+    typed = getattr(config.known_args_namespace, _key(flag), None)
+    return bool(typed) or " ".join(_from_the_ini(config, flag)).strip().lower() in _ON
 
 
 def _from_the_ini(config: pytest.Config, name: str) -> list[str]:

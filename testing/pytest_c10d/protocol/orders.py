@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .rules import Rule
+from .variation import Shake
 
 Environment = tuple[tuple[str, str | None], ...]
 """Changes to the variables. None removes one."""
@@ -79,6 +80,8 @@ class Seat(NamedTuple):
     """Picks its seeds."""
     env: Environment = ()
     """All of the test's variables. Only a spawned rank has them from its start."""
+    shift: int = 0
+    """Above 0, it gets other seeds than its number would give."""
 
 
 class Debugging(NamedTuple):
@@ -119,6 +122,7 @@ class Job(NamedTuple):
     devices_are_required: bool = False
     has_group: bool = False
     """It has kept its group, and reports joining as a part of its setup."""
+    shake: Shake | None = None
 
 
 class MeetEarly(NamedTuple):

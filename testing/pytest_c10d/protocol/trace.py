@@ -123,8 +123,8 @@ class Unchecked(NamedTuple):
     """Something that the checks could not look at, in words."""
 
     what: str
-    by_the_rules: bool = False
-    """Only NCCL's rules have left it out."""
+    by_the_rules: bool | None = False
+    """Only NCCL's rules have left it out. None if it is nothing to them."""
 
 
 class Replicas(NamedTuple):

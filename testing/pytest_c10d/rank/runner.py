@@ -25,6 +25,7 @@ from .membership import Membership
 from .phases import PhaseRecorder
 
 if TYPE_CHECKING:
+    from ..shake.shaker import Shaker
     from ..tracing.sampler import Sampler
 
 
@@ -44,6 +45,7 @@ class Runner:
         self._collected, self._membership, self._session = collected, membership, collected.session
         self.item: pytest.Item | None = None
         self.sampler: Sampler | None = None
+        self._shaker: Shaker | None = None
         self.recorder, self._session_state = PhaseRecorder(), Sender(hooks)
         # Last, so that their hooks are the outermost.
         if hooks:
@@ -81,6 +83,7 @@ class Runner:
             # Left from a test that the controller expected to come next.
             pytest_api.tear_down_for(self._session, self.item)
             self._enter(self.job, self._case)
+            self._shake(self.job)
 
         assert self.item is not None
         own = self.item.stash.get(fingerprints.OWN_PARAMETERS, ())
@@ -96,10 +99,19 @@ class Runner:
         if order.phase == "call" and debugging.at_start:
             item.obj = self._debugger.from_the_start(item.obj)
         self.recorder.begin(keep_exceptions=debugging.after_failure)
+
+        def run() -> None:
+            __tracebackhide__ = True
+            if self._shaker:
+                self._shaker.begin_phase()
+            hook(**arguments)
+
         with self.sampler.watching_accesses() if self.sampler else contextlib.nullcontext():
             call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-                lambda: self.interrupter.run(lambda: hook(**arguments)), order.phase
+                lambda: self.interrupter.run(run), order.phase
             )
+        if self._shaker:
+            self._shaker.end_phase()
         self._debugger.end_stepping()
         self.interrupter.come_back()
         if order.phase == "call":
@@ -155,6 +167,15 @@ class Runner:
             if self.sampler:
                 stack.enter_context(self.sampler.joining(job.rank, job.size, job.rules))
             self._membership.join(job, case)
+
+    def _shake(self, job: Job) -> None:
+        if self._shaker:
+            self._shaker.close()
+            self._shaker = None
+        if job.shake and self.sampler:
+            from ..shake.shaker import Shaker
+
+            self._shaker = Shaker(job.shake, job.rank, job.size, self.sampler.tracer)
 
     def _with_leftovers(self, report: Report) -> Report:
         warnings, gathered = self.recorder.take_warnings(), self._session_state.take()

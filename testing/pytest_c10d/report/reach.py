@@ -12,7 +12,7 @@ class Reach:
 
     def __init__(self, *, wants_rules: bool) -> None:
         self._wants_rules = wants_rules
-        self._gaps: dict[str, set[tuple[str, bool]]] = {}
+        self._gaps: dict[str, set[tuple[str, bool | None]]] = {}
         """By test: what was left out, and whether only by the rules."""
         self._why_no_rules: dict[str, set[str]] = {}
         """By test, for each of its launches. It is empty where the rules held."""
@@ -29,7 +29,9 @@ class Reach:
             self._gaps.setdefault(test, set()).update(map(tuple, gaps))
 
     def lines(self) -> list[str]:
-        gaps = [(test, *gap) for test in self._ran for gap in sorted(self._gaps.get(test, ()))]
+        gaps = [
+            (test, *gap) for test in self._ran for gap in sorted(self._gaps.get(test, ()), key=str)
+        ]
         uncompared = by_reason((test, what) for test, what, only_rules in gaps if not only_rules)
         lines = [f"not compared: {line}" for line in uncompared]
         checked = {test for test in self._ran if "" in self._why_no_rules.get(test, ())}
@@ -38,7 +40,7 @@ class Reach:
         # Where only markers ask for the rules, the other tests were never meant to be checked.
         due = [test for test in self._ran if self._wants_rules or test in checked]
         missed = [(test, why) for test in due for why in self._reasons(test)]
-        missed += ((test, what) for test, what, _ in gaps if test in checked)
+        missed += ((test, what) for test, what, by in gaps if test in checked and by is not None)
         partly = len(checked.intersection(test for test, _ in missed))
         lines.append(
             f"NCCL's rules checked {len(checked)} of {len(due)} tests"

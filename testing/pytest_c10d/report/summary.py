@@ -6,6 +6,7 @@ import pytest
 from ..marks import marker
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
 from ..protocol.rules import NCCL_RULES
+from ..protocol.text import by_reason
 from .reach import Reach
 
 
@@ -19,6 +20,8 @@ class Summary:
         self._reach = Reach(
             wants_rules=not NCCL_RULES.isdisjoint(config.stash[SETTINGS].rules or ())
         )
+        self._shaken: dict[str, tuple[int, str]] = {}
+        """By test: how many variations have run, or why none could."""
         self._has_described = self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -49,6 +52,8 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reach.add(report)
+        if shaken := getattr(report, "c10d_shaken", None):
+            self._shaken[report.nodeid] = shaken
         self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
         self._inline_values += getattr(report, "c10d_inline_values", ())
@@ -65,13 +70,19 @@ class Summary:
 
     def lines(self) -> list[str]:
         """For a command that stands in for pytest's output."""
-        return [*self._reach.lines(), *self._notes]
+        return [*self._reach.lines(), *self._on_shaking(), *self._notes]
+
+    def _on_shaking(self) -> list[str]:
+        counts = [count for count, _ in self._shaken.values() if count]
+        told = f"shook {len(counts)} test(s), under {sum(counts)} variation(s)"
+        reasons = by_reason((test, why) for test, (_, why) in self._shaken.items() if why)
+        return [told, *(f"not shaken: {line}" for line in reasons)] if self._shaken else []
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         # xdist's controller collects nothing, so it learns only now.
         for line in self._describe() if self._has_used_ranks else ():
             terminalreporter.write_line(line)
-        for line in self._reach.lines():
+        for line in (*self._reach.lines(), *self._on_shaking()):
             terminalreporter.write_line(f"c10d: {line}")
         for note in self._notes:
             terminalreporter.write_line(f"c10d: {note}", yellow=True)

@@ -1,27 +1,23 @@
 """Records a process's `torch.distributed` calls in a file, for `diagnosis`. It needs no pytest."""
 
-import atexit
-import contextlib
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .. import gc_pause
 from ..protocol.rules import Rule
 from .ring import Reader
 
+if TYPE_CHECKING:
+    from .attachment import Attachment
 
-def attach(folder: str | os.PathLike[str], *, rules: Collection[Rule] = ()) -> None:
+
+def attach(folder: str | os.PathLike[str], *, rules: Collection[Rule] = ()) -> "Attachment":
     """Trace this process until it ends. Call it in the main thread, before any group is made."""
-    from .sampler import Sampler  # It imports torch, which reading a trace does not need.
+    from .attachment import Attachment  # It imports torch, which reading a trace does not need.
 
     os.makedirs(folder, exist_ok=True)
-    gc_pause.hide_pauses()
-    sampler, at_exit = Sampler(os.path.join(folder, f"{os.getpid()}.trace")), contextlib.ExitStack()
-    sampler.apply_rules(rules)
-    at_exit.enter_context(sampler.watching_accesses())
-    at_exit.callback(sampler.end)
-    atexit.register(at_exit.close)
+    return Attachment(os.path.join(folder, f"{os.getpid()}.trace"), rules)
 
 
 def traces_in(folder: str | os.PathLike[str], size: int) -> list[Reader]:

@@ -36,8 +36,8 @@ def watched(tracer: Tracer) -> Iterator[None]:
 
     def observe(operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         # Otherwise it is the backend, at work on its call.
-        if checker.flights and Real.thread_id() not in tracer.waits:
-            _observe(checker, operator, args, kwargs, result)
+        if (now := tracer.checker) and now.flights and Real.thread_id() not in tracer.waits:
+            _observe(now, operator, args, kwargs, result)
 
     with dispatcher.observing(observe):
         yield

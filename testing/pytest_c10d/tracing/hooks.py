@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from .._compat import dispatcher, patches, torch_api
 from .._compat.patches import Method, Wrap
+from .accounts import Wait
 from .arguments import METHODS, Reader
 from .operators import Operators
-from .tracer import Tracer, Wait
+from .tracer import Tracer
 
 WORK_OVERRIDES: dict[str, Wrap] = {}
 """What else to wrap on a handle's class that is written in Python."""

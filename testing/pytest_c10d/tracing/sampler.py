@@ -13,14 +13,15 @@ from ..protocol.rules import NCCL_RULES, Rule
 from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, GroupStates, Status
 from ..unpatched import Real
 from . import accesses, hooks, lines, threads
+from .accounts import Group, Wait
 from .ring import Writer
 from .rules.checker import RuleChecker
-from .tracer import Group, Wait
 
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
 _SAMPLES_FOR_A_HANDOVER = 10
 """A worker that has just been given work looks idle until it gets its turn."""
 _MOST_THREADS_TOLD = 3
+_SAMPLES_IN_A_SECOND = 20
 # Bound now, since tests mock them.
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 _has_default_group = dist.is_initialized
@@ -32,8 +33,9 @@ class Sampler:
     def __init__(self, path: str) -> None:
         self.tracer = hooks.install()
         self.tracer.writer, self.tracer.main = Writer(path), Real.thread_id()
+        self.each_second: Callable[[], object] | None = None
         self.finished = False
-        """The rank is waiting for the controller."""
+        """The rank is waiting for the controller, or for its pool's next task."""
         self._backend_threads: set[threading.Thread] = set()
         self._follows_replicas = False
         self._progress: object = None
@@ -52,6 +54,15 @@ class Sampler:
         yield
         now = set(Real.threads())
         self._backend_threads = (self._backend_threads & now) | (now - before)
+
+    def begin_trace(self, path: str) -> None:
+        """Ends the present trace, and goes on in a new file."""
+        with gc_pause.turn:
+            self._sign_off()
+            self.tracer.writer.keep_all(False)
+            self.tracer.writer, self.tracer.main = Writer(path), Real.thread_id()
+            # A fork has those of its parent.
+            self.tracer.waits.clear()
 
     def apply_rules(self, rules: Collection[Rule]) -> None:
         of_nccl = NCCL_RULES.intersection(rules)
@@ -81,6 +92,9 @@ class Sampler:
     def end(self) -> None:
         """Stops sampling, since a thread inside torch would abort the interpreter's exit."""
         gc_pause.turn.acquire()
+        self._sign_off()
+
+    def _sign_off(self) -> None:
         self.end_phase()
         groups = self._group_states(None, [])
         self.tracer.writer.publish(Status("finished", groups=groups, rank=self._rank))
@@ -91,6 +105,8 @@ class Sampler:
 
     def _publish(self) -> None:
         self._samples += 1
+        if self.each_second and self._samples % _SAMPLES_IN_A_SECOND == 0:
+            self.each_second()
         try:
             status = self._look()
         except Exception:
@@ -207,18 +223,11 @@ def _state(
         own = [entry for entry in unfinished if entry[0] == group.key[1] and entry[1] <= latest]
         if own:
             oldest = (issued - 1 - (latest - own[0][1]), own[0][2].partition(":")[2])
-    timeout = _timeout(group)
+    timeout = group.present_timeout()
     left = None if timeout is None else timeout - waited
     return GroupState(group.members, issued, group.hidden + unseen, left, False, oldest)
 
 
-def _timeout(group: Group) -> float | None:
-    process_group = group.reference()
-    told = None if process_group is None else torch_api.group_timeout(process_group)
-    return min(filter(None, (told, group.timeout)), default=None)
-
-
 def _time_left(wait: Wait) -> float | None:
-    limits = (wait.timeout, wait.call.timeout, _timeout(wait.group) if wait.group else None)
-    limit = min(filter(None, limits), default=None)
+    limit = wait.limit()
     return None if limit is None else limit - (Real.monotonic() - wait.since)

@@ -4,7 +4,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from .._compat import frames, torch_api
@@ -13,6 +12,7 @@ from ..protocol.text import cut
 from ..protocol.trace import ANY_SOURCE, POINT_TO_POINT, GroupKey, Refusal, TracedCall
 from ..unpatched import Real
 from . import group_members, lines, threads
+from .accounts import Group, Listener, Wait
 from .arguments import Reader, own_timeout
 from .ring import Writer
 from .rules.checker import RuleChecker
@@ -21,56 +21,6 @@ _MOST_GROUPS = 256
 _MOST_WORKS = 4096
 _GLOO_FOR_NOW = "".join(["gl", "oo"])
 """What `get_backend` gives where a cluster would have NCCL. It is told apart by its identity."""
-
-
-@dataclass
-class Group:
-    """A process group that this rank is in."""
-
-    key: GroupKey
-    members: tuple[int, ...]
-    timeout: float | None
-    reference: Callable[[], Any] = lambda: None
-    sequence: int | None = None
-    """The backend's own count after the last call that we saw, if it keeps one."""
-    issued: int = 0
-    hidden: int = 0
-    trusted: bool = True
-    """Whether positions on this group line up with the other members'."""
-    destroyed: bool = False
-    gave_up: bool = False
-    is_for_the_cpu: bool = False
-    """It was asked to be gloo, and so would not be NCCL on a cluster."""
-    is_mixed: bool = False
-    """It has a backend for the CPU beside another, as "cpu:gloo,cuda:nccl" does."""
-    dimension: str = ""
-    origin: str = ""
-    """Where it was made, in words."""
-
-    def would_use_nccl(self, call: TracedCall) -> bool:
-        # async_save refuses a group that has no backend for the CPU.
-        is_for_objects = "object" in call.name or call.op == "monitored_barrier"
-        is_on_the_cpu = call.purpose == "async save" or (self.is_mixed and is_for_objects)
-        return not (self.is_for_the_cpu or is_on_the_cpu)
-
-    def unseen(self, process_group: Any) -> int:
-        """How many calls the backend has counted that we have not."""
-        now = None if self.sequence is None else torch_api.sequence_number(process_group)
-        return 0 if now is None or self.sequence is None else max(now - self.sequence, 0)
-
-
-@dataclass(slots=True)
-class Wait:
-    """A call or a wait that a thread is inside."""
-
-    call: TracedCall
-    group: Group | None
-    timeout: float | None
-    """The timeout given to the wait itself. Its call and its group may have others."""
-    since: float
-    issuing: bool
-    is_blocking: bool = True
-    """The caller has asked for a call that returns only once it is done."""
 
 
 class Tracer:
@@ -88,8 +38,7 @@ class Tracer:
         """Of the last call that was begun, and of the last that the backend has taken."""
         self.main = Real.thread_id()
         self.checker: RuleChecker | None = None
-        self.on_call: Callable[[TracedCall], None] | None = None
-        """Is told of each call that the backend has taken."""
+        self.listeners: list[Listener] = []
         self.place = (0, 0)
         """This rank's number and world size. Without a runner, the first default group tells."""
         self.unchecked: set[str] = set()
@@ -120,6 +69,8 @@ class Tracer:
         thread = Real.thread_id()
         if thread in self.waits:
             return None
+        for listener in self.listeners:
+            listener.before_call()
         try:
             fields = read(*arguments)
         except Exception:
@@ -159,8 +110,7 @@ class Tracer:
             self._leave_unchecked("calls on a group whose backend does not count its calls")
         self.writer.append(call)
         is_async = arguments and getattr(arguments[-1], "asyncOp", op != "monitored_barrier")
-        self.waits[thread] = wait = Wait(call, group, None, Real.monotonic(), True, not is_async)
-        return wait
+        return self._begin(Wait(call, group, None, Real.monotonic(), True, not is_async))
 
     def end_call(
         self, process_group: Any, wait: Wait, work: Any, given: Any, *, from_cpp: bool = False
@@ -168,8 +118,6 @@ class Tracer:
         """Gives the handle for the caller."""
         self._catch_up(process_group, wait)
         self.taken = wait.call.serial
-        if self.on_call:
-            self.on_call(wait.call)
         del self.waits[Real.thread_id()]
         if len(self._works) >= _MOST_WORKS:
             oldest = self._works.pop(next(iter(self._works)))
@@ -180,7 +128,9 @@ class Tracer:
             self._works[id(work)] = (weakref.ref(work), wait.call, wait.group)
         if self.checker and wait.group and wait.call.entry is not None:
             call = wait.call._replace(group=wait.group.key)
-            return self.checker.on_call(call, given, work, from_cpp=from_cpp)
+            work = self.checker.on_call(call, given, work, from_cpp=from_cpp)
+        for listener in self.listeners:
+            listener.ended(wait, is_awaited_in_cpp=from_cpp)
         return work
 
     def in_this_world(self, ranks: Sequence[int]) -> tuple[int, ...]:
@@ -207,6 +157,8 @@ class Tracer:
             elif wait.call.position is not None:
                 group.issued -= 1
         del self.waits[Real.thread_id()]
+        for listener in self.listeners:
+            listener.ended(wait, raised=True)
 
     def begin_wait(self, work: Any, arguments: tuple[Any, ...]) -> Wait | None:
         thread = Real.thread_id()
@@ -231,6 +183,8 @@ class Tracer:
         del self.waits[Real.thread_id()]
         if self.checker:
             self.checker.on_wait(wait.call)
+        for listener in self.listeners:
+            listener.ended(wait, raised=raised)
 
     def begin_group(
         self,
@@ -323,7 +277,12 @@ class Tracer:
         return group
 
     def _wait(self, call: TracedCall, group: Group | None, timeout: float | None) -> Wait:
-        self.waits[Real.thread_id()] = wait = Wait(call, group, timeout, Real.monotonic(), False)
+        return self._begin(Wait(call, group, timeout, Real.monotonic(), False))
+
+    def _begin(self, wait: Wait) -> Wait:
+        self.waits[Real.thread_id()] = wait
+        for listener in self.listeners:
+            listener.began(wait)
         return wait
 
     def _place_call(

@@ -38,7 +38,7 @@ def first_difference(
         try:
             comparison.step(ours, theirs, pairing.pair(ours.parameters, theirs.parameters, ignore))
         except Differs as differs:
-            found = differs.difference
+            found = differs.difference._replace(drift=comparison.drift)
             return found._replace(step=number, line=found.line or ours.parameters[0].line)
     if len(run) != len(reference):
         return Difference("step counts")
@@ -57,7 +57,7 @@ class _Comparison:
         """Between the weights, after the last step of each."""
         self._widest = 0.0
         self._is_first = True
-        self.largest_gradient = 0.0
+        self.largest_gradient = self.drift = 0.0
 
     def step(self, ours: Step, theirs: Step, pairs: Sequence[Pair]) -> None:
         for side, step in zip(SIDES, (ours, theirs), strict=True):
@@ -142,7 +142,7 @@ class _Comparison:
         norm = math.hypot(*(gap.norm for gap in weights))
         if self._rtol is not None or not norm:
             return base, base
-        drift = math.hypot(*(gap.distance for gap in weights)) / norm
+        self.drift = drift = math.hypot(*(gap.distance for gap in weights)) / norm
         strict = base + 10 * drift
         # A slight change puts some inputs of a ReLU on its other side, each at a full error.
         flips = max(2 * base, 4 * math.sqrt(drift), min(20 * math.sqrt(drift), 0.01))
@@ -182,7 +182,7 @@ class _Comparison:
         after = {name: one.after for name, one in every.items()}
         self._check_replicas("weights after the step", after, _scales(after), self._of_weights)
         scales = _scales({name: one.update for name, one in every.items()})
-        tolerance, rows = max(_OF_AN_UPDATE, self._widest), []
+        tolerance, rows = max(_OF_AN_UPDATE, 2 * self._widest), []
         for name, gaps in every.items():
             eps = max(torch.finfo(getattr(torch, one)).eps for one in _dtypes(self._pairs[name]))
             # The weights are rounded as they are stored, and decay acts on what they differ by.

@@ -48,6 +48,8 @@ class Difference(NamedTuple):
     """The worst comes first."""
     tolerance: float | None = None
     factor: float | None = None
+    drift: float = 0.0
+    """How far apart the weights were before the step, as a share of their norm."""
     step: int = 0
     line: Line | None = None
 

@@ -11,6 +11,7 @@ import torch
 from .._compat import patches, training_api
 from ..errors import Misuse
 from ..tracing import hooks
+from ..tracing.accounts import Listener, Wait
 from ..tracing.training import models, optimizers
 from ..tracing.training.optimizers import OptimizerStep
 from .records import ParameterUpdate, Piece, Update
@@ -26,11 +27,11 @@ def start(folder: str, rank: int) -> None:
     """Records until the process ends."""
     recorder = _Recorder(Path(folder), rank)
     optimizers.install().observe("recording", recorder)
-    hooks.install().on_call = recorder.write
+    hooks.install().listeners.append(recorder)
     patches.watch_backward(recorder.note_precisions)
 
 
-class _Recorder(optimizers.Observer):
+class _Recorder(optimizers.Observer, Listener):
     """Writes each tensor as it sees it, and each update as it ends."""
 
     def __init__(self, folder: Path, rank: int) -> None:
@@ -42,7 +43,11 @@ class _Recorder(optimizers.Observer):
         self._pieces: dict[int, list[Any]] = {}
         """By a parameter's id, during its step: its value before, and then its gradient."""
 
-    def write(self, record: object) -> None:
+    def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
+        if wait.issuing and not raised:
+            self._write(wait.call)
+
+    def _write(self, record: object) -> None:
         # Opened each time, since a program may end, or fork, at any moment.
         with self._lock, self._log.open("ab") as file:
             pickle.dump(record, file)
@@ -101,7 +106,7 @@ class _Recorder(optimizers.Observer):
         obstacles = (
             text for root in roots if root is not None for text in models.obstacles_in(root)
         )
-        self.write(
+        self._write(
             Update(tuple(updates), step.joins, frozenset(self._precisions), tuple(obstacles))
         )
 

@@ -9,6 +9,7 @@ from .pairing import listed
 from .steps import Step
 
 _MOST_ROWS = 5
+_LARGE_DRIFT = 1e-3
 _IGNORE = "To leave it out, name it in ignore=."
 # For each kind: what is so, and what usually causes it.
 _WORDS: dict[Kind, tuple[str, str]] = {
@@ -110,6 +111,12 @@ def _particulars(found: Difference, ours: Step, theirs: Step) -> list[str]:
     notes = []
     if found.kind == "first weights" and found.what:
         notes.append(f"Here {found.what}. If a tensor is sharded by hand, name it in ignore=.")
+    is_marginal = found.tolerance and found.rows[0].error < 3 * found.tolerance
+    if is_marginal and found.drift > _LARGE_DRIFT:
+        notes.append(
+            f"Rounding had already taken the weights {found.drift:.1g} apart, which may be the "
+            "whole cause. Compare fewer steps, or in float32."
+        )
     if found.factor is not None:
         if found.kind != "factor":
             notes.append(f"Each is {_short(found.factor)}x the reference's.")
@@ -130,7 +137,10 @@ def _meaning(factor: float, size_ratio: float) -> str:
     if is_near(size_ratio):
         return "That is the ratio of the world sizes, which usually means a sum in place of a mean."
     if is_near(1 / size_ratio):
-        return "That is one over the ratio of the world sizes, so the mean is usually taken twice."
+        return (
+            "That is one over the ratio of the world sizes: DDP and FSDP average over ranks, so "
+            "the loss must be a mean too, and only once."
+        )
     if is_near(round(factor)) or is_near(1 / (round(1 / factor) or 1)):
         return (
             "A whole ratio usually means a sum where a mean is due, or the reverse: over "

@@ -92,6 +92,10 @@ class RuleChecker:
         # torch's loop leaves out each None.
         return BatchHandle(list(filter(None, batch.works))) if is_last else None
 
+    def forget_violations(self) -> None:
+        """So that the next test which makes the same mistake is told of it too."""
+        self._written.clear()
+
     def on_refusal(self) -> None:
         self._batches.pop(Real.thread_id(), None)
 

@@ -1,0 +1,180 @@
+"""One default group of processes that pytest did not start as ranks, seen through their traces."""
+
+import contextlib
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import psutil
+
+from .._compat import pools_api
+from ..diagnosis import unmatched
+from ..diagnosis.findings import Deadlock, Finding, OpenCall, Unmatched
+from ..diagnosis.watch import Watch
+from ..protocol import watched
+from ..protocol.rules import NCCL_RULES, Rule
+from ..protocol.trace import Batch, GroupStates, TracedCall
+from ..tracing.ring import Reader
+
+_TIMEOUT_WORTH_AWAITING = 30.0
+"""A test may expect a call to time out. It would not wait for longer than this."""
+_NOT_WHOLE = "unmatched calls and their order, since a process was still running or had been killed"
+
+
+class Member(Reader):
+    """One process's trace in one world."""
+
+    def __init__(self, stem: str, arrival: watched.Arrival) -> None:
+        super().__init__(stem + watched.TRACE)
+        self.stem, self.arrival = stem, arrival
+        self.has_called = False
+        self.has_accounted = False
+        """Its last record is an account of its groups, as at the end of a task or of its life."""
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(arrival.pid)
+        # Before its file can go.
+        self.status()
+
+    def read(self) -> Batch:
+        batch = super().read()
+        self.has_called |= any(isinstance(record, TracedCall) for record in batch.records)
+        if batch.records:
+            self.has_accounted = isinstance(batch.records[-1], GroupStates)
+        return batch
+
+    def skip_records(self) -> bool:
+        """Whether there were any."""
+        batch = first = self.read()
+        while batch.has_more:
+            batch = self.read()
+        return bool(first.records)
+
+    def is_alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = self._process
+            return bool(
+                process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            )
+        return False
+
+    def has_left(self) -> bool:
+        """It has ended, or gone on to another world. Its last status is then no sample."""
+        status = self.status()
+        return (status.state == "finished" and not status.sample) or not self.is_alive()
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            for process in [self._process, *self._process.children(True)] if self._process else ():
+                process.kill()
+
+    def take_traceback(self) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            path = Path(self.stem + watched.RAISED)
+            text = path.read_text("utf-8")
+            path.unlink()
+            return text
+        return ""
+
+    def discard(self) -> None:
+        self.close()
+        for suffix in (watched.TRACE, f"{watched.TRACE}.all", watched.RAISED):
+            with contextlib.suppress(OSError):
+                os.unlink(self.stem + suffix)
+
+
+class World:
+    """Its members are all known, and in rank order."""
+
+    def __init__(
+        self, members: Sequence[Member], rules: Collection[Rule], is_diagnosed: bool
+    ) -> None:
+        self.members, self._is_diagnosed = members, is_diagnosed
+        has_nccl_rules = all(one.arrival.has_nccl_rules for one in members)
+        self.rules = frozenset(rules) - (frozenset() if has_nccl_rules else NCCL_RULES)
+        self.watch = Watch(members, self.rules)
+        self.tracebacks: dict[int, str] = {}
+        self._is_out_of_step = False
+
+    def look(self, open_tasks: int | None) -> Finding | None:
+        """`open_tasks` are those of pytest's pools, if pytest is waiting for them."""
+        if not self._is_diagnosed:
+            self.watch.read()
+            return None
+        statuses = self.watch.statuses()
+        gone = [rank for rank, one in enumerate(self.members) if one.has_left()]
+        self.watch.departed = dict.fromkeys(gone, "exited")
+        idle = [
+            rank
+            for rank, status in enumerate(statuses)
+            if status.state == "finished" and rank not in gone
+        ]
+        busy = len(self.members) - len(gone) - len(idle)
+        # An idle worker gets no further task only if all that pytest waits for is stuck here.
+        finished = idle if open_tasks == busy else []
+        if not busy:
+            self.watch.read()
+            return None
+        return self.watch.look(finished, _TIMEOUT_WORTH_AWAITING)
+
+    def conclude(self) -> Finding | None:
+        """At the end of one of pytest's phases. Members that are still at work are left to it."""
+        watch, ranks = self.watch, range(len(self.members))
+        watch.read()
+        done = [n for n in ranks if self.members[n].has_accounted or self.members[n].has_left()]
+        mismatch = watch.conclude([rank for rank in ranks if rank not in done])
+        self.note_tracebacks()
+        has_accounts = all(one.has_accounted for one in self.members)
+        is_whole = has_accounts and not (self.tracebacks or self._is_out_of_step)
+        violations = watch.violations(dict.fromkeys(ranks, ()), is_whole=is_whole and not mismatch)
+        left = unmatched.find(watch.log) if is_whole else None
+        # After a rank's error, the calls that it has left open are no later test's fault.
+        self._is_out_of_step |= has_accounts and not is_whole and bool(unmatched.find(watch.log))
+        return (mismatch or violations or left) if self._is_diagnosed else violations
+
+    def calls_left_by_peers(self) -> Unmatched | None:
+        """Where a rank has left in good order, its peer's call raises a broken connection."""
+        log, everyone, found = self.watch.log, range(len(self.members)), []
+        left = [n for n in everyone if self.members[n].has_accounted and n not in self.tracebacks]
+        for rank, call in log.open_calls() if self._is_diagnosed else ():
+            assert call.group is not None
+            members = (call.group[0] or everyone) if call.peer is None else [call.peer]
+            absent = tuple(n for n in members if n not in log.issuers(call.group, call.position))
+            if rank in self.tracebacks and absent and set(absent) <= set(left):
+                found.append(OpenCall(rank, call, call.group, absent))
+        return Unmatched(found, log.history()) if found else None
+
+    def gaps(self) -> list[tuple[str, bool | None]]:
+        gaps = [(one.what, one.by_the_rules) for one in self.watch.unchecked()]
+        is_whole = all(one.has_accounted for one in self.members)
+        return gaps if is_whole else [*gaps, (_NOT_WHOLE, False)]
+
+    def note_tracebacks(self) -> None:
+        texts = enumerate(one.take_traceback() for one in self.members)
+        self.tracebacks |= {rank: text for rank, text in texts if text}
+
+    def begin_test(self) -> None:
+        """A pool that rests between tests has its calls divided among them."""
+        for one in self.members:
+            one.has_called = False
+        if all(one.has_accounted for one in self.members):
+            self.watch, self.tracebacks = Watch(self.members, self.rules), {}
+
+    def can_go_on_after(self, finding: Finding) -> bool:
+        """Not if its processes are stuck, or have a call open that the next one would meet."""
+        is_at_rest = all(one.has_accounted or one.has_left() for one in self.members)
+        is_stuck = any(status.blocked_in for status in self.watch.statuses())
+        return not isinstance(finding, Deadlock | Unmatched) and (is_at_rest or not is_stuck)
+
+
+def end(members: Sequence[Member]) -> None:
+    """A pool would wait for ever for the lock of a worker that was killed while idle."""
+    alive = [one for one in members if one.is_alive()]
+    pools = pools_api.pools_with({one.arrival.pid for one in alive}) if alive else []
+    for one in alive:
+        if not (pools and one.status().has_finished):
+            one.kill()
+    for pool in pools:
+        pool.terminate()
+    for one in alive:
+        one.kill()

@@ -1,0 +1,264 @@
+"""Watches the ranks that adoption leaves alone, and fails the test in which they go wrong."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+
+# By name, since the watching thread uses them while a test may have mocked `os`.
+from os import listdir, unlink
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pytest
+
+from .._compat import pools_api, pytest_api
+from ..controller import reporting, shaking
+from ..diagnosis.findings import Deadlock, Finding
+from ..diagnosis.wording import describe
+from ..errors import RankFailure
+from ..marks.options import SETTINGS
+from ..protocol import watched
+from ..protocol.reports import Report
+from ..protocol.rules import NCCL_RULES
+from ..protocol.text import alike, cut, name_ranks
+from ..unpatched import Real, unpatched
+from ..verdict.decision import Expected, Verdict, decide
+from ..verdict.results import PhaseResult, RankResult
+from . import reaching, watched_world
+from .common import IS_WATCHED, NO_BACKEND, WHY_UNCHECKED
+from .watched_world import Member, World
+
+_LOOK_EVERY = 0.05
+_PATIENCE = 10.0
+"""A test that waits no longer than this for its processes may mean to end a hang itself."""
+_SECONDS_TO_NOTICE = 2.0
+"""How long a test has to see by itself that its processes were ended."""
+_PARTLY = "only some of its ranks could be reached, or pytest's own process is one of them"
+
+
+class Watcher:
+    """Its thread follows the traces while the test runs, and may be blocked."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._settings, self._reach = config.stash[SETTINGS], reaching.of(config)
+        self._reach.set_rules(self._settings.rules or ())
+        self._reach.on_unreachable = self._leave_unchecked
+        self._lock, self._pause = threading.RLock(), threading.Lock()
+        self._main, self._item = Real.thread_id(), list[pytest.Item]()
+        self._gathering: dict[tuple[str, int], list[dict[int, Member]]] = {}
+        """By token and size, the worlds that still lack a rank."""
+        self._worlds: list[World] = []
+        self._processes: dict[int, Member] = {}
+        self._stuck_since: dict[World, float] = {}
+        self._found: list[tuple[World, Finding]] = []
+        self._lost = ""
+        """Why processes that later tests may need were ended."""
+        self._interrupt_at: float | None = None
+        self._is_interrupting = False
+        is_main = threading.current_thread() is threading.main_thread()
+        self._can_interrupt = is_main and hasattr(signal, "pthread_kill")
+        self._handler: Any = self._can_interrupt and signal.signal(signal.SIGURG, self._on_signal)
+        self._pause.acquire()
+        if hasattr(os, "register_at_fork"):
+            # A fork must not copy this thread's work half done.
+            os.register_at_fork(
+                before=lambda: self._lock.acquire(),
+                after_in_parent=lambda: self._lock.release(),
+                after_in_child=self._renew_lock,
+            )
+        Real.start_thread(self._keep_looking, ())
+        config.add_cleanup(self._close)
+
+    @contextlib.contextmanager
+    def during(self, item: pytest.Item, *, is_last: bool) -> Iterator[None]:
+        """Around a phase. A finding fails it, whatever the test has made of its processes' end."""
+        __tracebackhide__ = True
+        self._item[:], own = [item], None
+        try:
+            try:
+                yield
+            finally:
+                self._item.clear()
+        except (Exception, pytest.fail.Exception) as error:
+            own = error
+        with self._lock, unpatched():
+            # unittest keeps a test's exception to itself.
+            raised = own or next(iter(pytest_api.recorded_errors(item)), None)
+            verdict = self._conclude(item, raised, is_last)
+        if verdict:
+            reporting.end_phase(item, verdict)
+        if own and self._lost and _is_for_lack_of_a_pool(own):
+            raise RankFailure(f"{own}: {self._lost}") from own
+        if own:
+            raise own
+
+    def end_test(self) -> None:
+        with self._lock, unpatched():
+            for world in list(self._worlds):
+                world.begin_test()
+                if all(one.has_left() for one in world.members):
+                    self._drop(world)
+            for key in list(self._gathering):
+                members = [one for some in self._gathering[key] for one in some.values()]
+                if all(one.has_left() for one in members):
+                    del self._gathering[key]
+                    for one in members:
+                        one.discard()
+            self._processes = {pid: one for pid, one in self._processes.items() if one.is_alive()}
+
+    def _conclude(
+        self, item: pytest.Item, own: BaseException | None, is_last: bool
+    ) -> Verdict | None:
+        self._stuck_since.clear()
+        self._take_arrivals()
+        for world in list(self._worlds):
+            if found := world.conclude() or (own and world.calls_left_by_peers()):
+                self._note(item, world, found)
+        found_now, self._found, self._interrupt_at = self._found, [], None
+        for world in dict.fromkeys([*self._worlds, *(world for world, _ in found_now)]):
+            if any(one.has_called for one in world.members):
+                item.stash[IS_WATCHED] = True
+                item.stash[shaking.WHY_NOT] = "its processes are only watched"
+                gaps = world.gaps() if is_last else []
+                why_no_rules = (
+                    "" if world.rules & NCCL_RULES else "its backend has rules of its own"
+                )
+                item.stash.setdefault(reporting.REACH, []).append((why_no_rules, gaps))
+        gathering = (some for rivals in self._gathering.values() for some in rivals)
+        if is_last and [one for some in gathering for one in some.values() if one.skip_records()]:
+            item.stash.setdefault(WHY_UNCHECKED, _PARTLY)
+        return _verdict(item, *found_now[0], own) if found_now else None
+
+    def _keep_looking(self) -> None:
+        while not self._pause.acquire(timeout=_LOOK_EVERY):
+            with self._lock:
+                for item in self._item[:]:
+                    self._look(item)
+
+    def _look(self, item: pytest.Item) -> None:
+        self._take_arrivals()
+        if not (self._worlds or self._lost):
+            return
+        now, (module, seconds) = Real.monotonic(), pools_api.wait_of(self._main) or ("", 0.0)
+        is_for_good = seconds > _PATIENCE
+        open_tasks = (
+            pools_api.open_tasks() if module.endswith(("pool", "_base", "process")) else None
+        )
+        for world in list(self._worlds):
+            found, since = world.look(open_tasks), self._stuck_since.pop(world, now)
+            if isinstance(found, Deadlock) and not (is_for_good or now - since > _PATIENCE):
+                self._stuck_since[world] = since
+            elif found:
+                self._note(item, world, found)
+        # A pool of the test's own making has no way to tell that its workers are gone.
+        is_on_a_queue = self._lost and is_for_good and module.endswith(("queues", "connection"))
+        if is_on_a_queue and not any(map(_is_running, pools_api.children())):
+            self._interrupt_at = self._interrupt_at or now + _SECONDS_TO_NOTICE
+        elif not self._found:
+            self._interrupt_at = None
+        if self._interrupt_at and now > self._interrupt_at and self._can_interrupt:
+            self._interrupt_at, self._is_interrupting = now + _SECONDS_TO_NOTICE, True
+            signal.pthread_kill(self._main, signal.SIGURG)
+
+    def _take_arrivals(self) -> None:
+        """A rank's nth arrival in a store is in that store's nth world."""
+        folder = self._reach.folder
+        if not (names := [name for name in listdir(folder) if name.endswith(watched.ARRIVAL)]):
+            return
+        arrivals = [(watched.Arrival(*json.loads(_take(folder / name))), name) for name in names]
+        for arrival, name in sorted(arrivals):
+            member = Member(str(folder / name.removesuffix(watched.ARRIVAL)), arrival)
+            self._processes[arrival.pid] = member
+            rivals = self._gathering.setdefault((arrival.token, arrival.size), [])
+            some = next((one for one in rivals if arrival.rank not in one), None)
+            if some is None:
+                rivals.append(some := {})
+            some[arrival.rank] = member
+            if len(some) == arrival.size:
+                rivals.remove(some)
+                members = [some[rank] for rank in range(arrival.size)]
+                self._worlds.append(
+                    World(members, self._settings.rules or (), self._settings.diagnose)
+                )
+
+    def _note(self, item: pytest.Item, world: World, found: Finding) -> None:
+        self._found.append((world, found))
+        world.note_tracebacks()
+        if not world.can_go_on_after(found):
+            if any(one.is_alive() for one in world.members):
+                self._lost = f"the processes of an earlier test, {item.nodeid}, were ended: "
+                self._lost += describe(found)[0]
+                self._interrupt_at = Real.monotonic() + _SECONDS_TO_NOTICE
+            watched_world.end(world.members)
+            self._drop(world)
+
+    def _drop(self, world: World) -> None:
+        self._worlds.remove(world)
+        for one in world.members:
+            one.discard()
+
+    def _leave_unchecked(self, why: str) -> None:
+        for item in self._item[:]:
+            item.stash.setdefault(WHY_UNCHECKED, why)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        __tracebackhide__ = True
+        if callable(self._handler):
+            self._handler(number, frame)
+        is_due, self._is_interrupting = self._is_interrupting, False
+        if is_due and self._item and self._interrupt_at:
+            # No Exception, which a loop that retries would catch.
+            raise _Interrupted(f"it waits for processes that are gone: {self._lost}", pytrace=False)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def _close(self) -> None:
+        with self._lock, unpatched():
+            self._pause.release()
+            self._take_arrivals()
+            watched_world.end(list(self._processes.values()))
+        if self._can_interrupt and signal.getsignal(signal.SIGURG) == self._on_signal:
+            signal.signal(signal.SIGURG, self._handler)
+
+
+class _Interrupted(pytest.fail.Exception):  # type: ignore[misc, name-defined]
+    """Frees a test that would wait for ever."""
+
+
+def _verdict(item: pytest.Item, world: World, found: Finding, own: BaseException | None) -> Verdict:
+    size = len(world.members)
+    ranks = tuple(RankResult(rank, Report("call")) for rank in range(size))
+    expected = (
+        reporting.expected_of(item, NO_BACKEND) if isinstance(item, pytest.Function) else Expected()
+    )
+    verdict = decide(PhaseResult("call", size, ranks, finding=found), expected)
+    raised = alike(sorted(world.tracebacks.items())).items()
+    notes = [f"{name_ranks(who)} had raised:\n{cut(text, 4000)}" for text, who in raised]
+    if own and not isinstance(own, _Interrupted):
+        notes.append(f"The test then raised {type(own).__name__}: {cut(str(own).strip(), 2000)}")
+    return verdict._replace(notes=notes)
+
+
+def _is_for_lack_of_a_pool(error: BaseException) -> bool:
+    is_stopped = isinstance(error, ValueError) and "Pool not running" in str(error)
+    return is_stopped or isinstance(error, (BrokenExecutor, BrokenPipeError, EOFError))
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _take(path: Path) -> bytes:
+    with io.FileIO(path) as file:
+        data = file.readall()
+    unlink(path)
+    return data

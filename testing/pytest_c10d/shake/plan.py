@@ -1,0 +1,46 @@
+"""Which variations a test gets, how a failing one is narrowed, and the words for it. Pure."""
+
+from collections.abc import Callable, Sequence
+
+from ..protocol.variation import LONGEST_HOLD, Variation
+from .notes import Notes
+
+_MOST_RANKS, _MOST_THREADS, _OTHER_SEEDS = 4, 3, 2
+_SHARE_OF_A_TIMEOUT = 0.25
+
+
+def variations(plain: Notes) -> list[Variation]:
+    """From what the test's passing run has shown."""
+    size, last = plain.size, plain.size - 1
+    hold = round(min(LONGEST_HOLD, plain.shortest_timeout * _SHARE_OF_A_TIMEOUT), 3)
+    late = range(size) if size <= _MOST_RANKS else (0, size // 2, last)
+    planned = [Variation("late", rank, hold=hold) for rank in late if size > 1]
+    if threaded := [rank for rank, names in sorted(plain.threads.items()) if len(names) > 1]:
+        names = sorted(plain.threads[threaded[0]])[:_MOST_THREADS]
+        planned += (Variation("thread", threaded[0], (name,), hold) for name in names)
+    planned += (Variation("clock", rank) for rank in (0, last) if size > 1)
+    return [*planned, *(Variation("seed", number + 1) for number in range(_OTHER_SEEDS))]
+
+
+def narrow(
+    variation: Variation, places: Sequence[str], fails: Callable[[Variation], bool]
+) -> Variation:
+    """To the one place at which a hold makes the test fail, if a search by halves finds one."""
+    while len(places) > 1:
+        middle = len(places) // 2
+        # The later half first, since the last hold before a failure is the likeliest cause.
+        halves = (places[middle:], places[:middle])
+        places = next((it for it in halves if fails(variation._replace(where=tuple(it)))), ())
+    return variation._replace(where=tuple(places))
+
+
+def describe(variation: Variation, notes: Notes) -> str:
+    rank = f"rank {variation.number}"
+    if variation.kind == "late":
+        where = (notes.places.get(place, f"at {place}") for place in variation.where)
+        return f"fails when {rank} is late {' and '.join(where)}".strip()
+    if variation.kind == "thread":
+        return f"fails when the thread {variation.where[0]!r} of {rank} is late"
+    if variation.kind == "clock":
+        return f"fails when the clock of {rank} is ahead of the others'"
+    return "fails with other seeds for hashes and random numbers"

@@ -1,0 +1,132 @@
+"""The end of `--c10d-adopt` in a process that was not adopted. It attaches at the first group.
+
+Each default group gets a trace of its own, since a pool's worker may be in one world after another.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._compat import patches
+from ..protocol import watched
+from ..protocol.rules import NCCL_RULES
+from ..unpatched import Real, unpatched
+from . import attach
+
+if TYPE_CHECKING:
+    from .attachment import Attachment
+
+_TOKEN_KEY = "pytest-c10d/world"
+_BACKENDS_WITH_OWN_RULES = ("nccl", "xccl")
+
+
+class _Process:
+    """A fork inherits this, and attaches for itself."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self.is_patched = self.is_a_runners = False
+        self._attachment: Attachment | None = None
+        self._settings = watched.Settings(0, [])
+        self._stem = ""
+
+    @property
+    def _own(self) -> "Attachment | None":
+        return (
+            self._attachment if self._attachment and self._attachment.pid == os.getpid() else None
+        )
+
+    def attach_once(self) -> None:
+        if self._own or self.is_a_runners or not self.folder:
+            return
+        # Without the file, pytest has ended.
+        with unpatched(), contextlib.suppress(FileNotFoundError):
+            self._settings = watched.Settings(
+                *json.loads((self.folder / watched.SETTINGS).read_text())
+            )
+            if self._settings.pytest_pid != os.getpid():
+                self._attach(self.folder)
+
+    def _attach(self, folder: Path) -> None:
+        import psutil
+
+        from .._compat import pools_api
+
+        if self._attachment is None:
+            pools_api.watch_tasks(self._begin_task, self._end_task)
+        self._attachment = attach(folder, rules=self._settings.rules)
+        self._attachment.at_exit.callback(self._note_an_uncaught_error)
+        pid, exists = self._settings.pytest_pid, psutil.pid_exists
+        self._attachment.sampler.each_second = lambda: exists(pid) or Real.exit(1)
+
+    def make_world(
+        self, make: Callable[[], Any], size: int, rank: int, store: Any, backend: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        if not (self._own and self.folder and self.folder.is_dir()):
+            return make()
+        has_nccl_rules = not str(backend).lower().startswith(_BACKENDS_WITH_OWN_RULES)
+        rules = set(self._settings.rules) - (set() if has_nccl_rules else NCCL_RULES)
+        with unpatched():
+            token = _token_of(store, size)
+            self._stem = str(self.folder / f"{os.getpid()}-{secrets.token_hex(4)}")
+            self._own.sampler.begin_trace(self._stem + watched.TRACE)
+        with self._own.sampler.joining(rank, size, rules):
+            made = make()
+        # Only now, so that an attempt which has failed takes no place in the next world.
+        arrival = watched.Arrival(Real.monotonic(), token, rank, size, os.getpid(), has_nccl_rules)
+        self._write(watched.ARRIVAL, json.dumps(arrival))
+        return made
+
+    def _begin_task(self) -> None:
+        if self._own:
+            self._own.sampler.finished = False
+            if checker := self._own.sampler.tracer.checker:
+                checker.forget_violations()
+
+    def _end_task(self, raised: str) -> None:
+        if self._own:
+            if raised:
+                self._write(watched.RAISED, raised)
+            self._own.sampler.end_phase()
+            self._own.sampler.finished = True
+
+    def _note_an_uncaught_error(self) -> None:
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if error and not (isinstance(error, SystemExit) and not error.code):
+            self._write(watched.RAISED, "".join(traceback.format_exception(error)))
+
+    def _write(self, suffix: str, text: str) -> None:
+        with unpatched(), contextlib.suppress(FileNotFoundError):
+            Path(f"{self._stem}.part").write_text(text, "utf-8", "backslashreplace")
+            os.replace(f"{self._stem}.part", self._stem + suffix)
+
+
+_process = _Process()
+
+
+def follow(folder: str) -> None:
+    """Once `torch.distributed` is loaded. A worker of xdist calls it again, with its own folder."""
+    _process.folder = Path(folder)
+    if not _process.is_patched and sys.modules["torch.distributed"].is_available():
+        _process.is_patched = True
+        patches.around_default_groups(_process.attach_once, _process.make_world)
+
+
+def stand_down() -> None:
+    """For a rank of the runner, which is traced already."""
+    _process.is_a_runners = True
+
+
+def _token_of(store: Any, size: int) -> str:
+    """The first rank to come chooses it. A store that cannot do this leaves each rank alone."""
+    own = secrets.token_hex(8)
+    with contextlib.suppress(Exception):
+        return str(store.compare_set(_TOKEN_KEY, "", own).decode()) if size > 1 else own
+    return own
