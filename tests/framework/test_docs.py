@@ -28,7 +28,12 @@ def test_the_examples_run(project):
     shown = {"sum_twice": blocks("README.md", "text")[0]}
     project.write("test_sum.py", deadlocked)
     project.write("test_scale.py", blocks("docs/comparing.md", "python")[0])
-    for name, page in (("mean", "nccl-rules"), ("loss", "diagnosis"), ("tables", "real-launch")):
+    for name, page in (
+        ("mean", "nccl-rules"),
+        ("loss", "diagnosis"),
+        ("tables", "real-launch"),
+        ("saved", "shake"),
+    ):
         project.write(f"test_{name}.py", blocks(f"docs/{page}.md", "python")[0])
         shown[name] = blocks(f"docs/{page}.md", "text")[0]
     project.write("train.py", "print('loss')")

@@ -1,6 +1,7 @@
 """`c10d-test run`: a script on several ranks with diagnosis, for someone who has no tests."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .plugin import Target
 from .session import Session
 
 _NO_DEADLINE = 10**8
+_ONE_TEST = r"1 of 1 tests(, 1 of them)?|1 test\(s\),"
 
 
 class Launch(NamedTuple):
@@ -51,9 +53,10 @@ def run(console: Console, launch: Launch, options: Sequence[str]) -> int:
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     tests = session.run.tests if session.run else ()
-    for line in plugin.summary() if tests else ():
-        terminal.say(console, f"c10d: {line}", "yellow")
     for test in tests:
+        for line in plugin.summary():
+            told = line.replace(f"{test.id}: ", "")
+            terminal.say(console, f"c10d: {re.sub(_ONE_TEST, 'it', told)}", "yellow")
         if test.outcome == "passed":
             like = f", and trains as on {_ranks(launch.like)}" if launch.like else ""
             terminal.say(console, f"PASSED: it ran on {_ranks(launch.size)}{like}.", "green")

@@ -203,6 +203,10 @@ class RankedTest:
                 self.supervisor.pool, self.supervisor.state.result.phase == "teardown"
             )
             gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
+            calls = self.supervisor.watch.log.last_calls
+            is_a_script = self._body.exits == "zero passes" and self.supervisor.state.plan.is_traced
+            if is_a_script and len(calls) > 1 and not any(calls):
+                gaps.append(("anything, since the script's ranks made no process group", None))
             self._item.stash.setdefault(reporting.REACH, []).append(
                 (_why_no_rules(self._case), gaps)
             )

@@ -20,6 +20,8 @@ _MOST_STARVED = 4
 """On a busy machine a hold may last so many times its bound."""
 _WAITING_MODULES = ("threading", "queue")
 
+Part = Literal["owed", "made", "none"]
+"""This rank's part in a peer's call."""
 Look = Callable[[float], tuple[bool, float]]
 """Given the time since the last look: whether the hold is over, and how much time counts."""
 
@@ -51,16 +53,17 @@ class Peers:
     """The other ranks, as the board and the operating system show them."""
 
     def __init__(
-        self, board: Board, ranks: Sequence[int], is_owed: Callable[[tuple[Any, ...]], bool]
+        self, board: Board, ranks: Sequence[int], own_part: Callable[[tuple[Any, ...]], Part]
     ) -> None:
-        """`is_owed` says whether a call needs one that this rank has not made yet."""
-        self._board, self._ranks, self._is_owed = board, ranks, is_owed
+        self._board, self._ranks, self._own_part = board, ranks, own_part
+        self._began = 0.0
         self._processes: dict[int, psutil.Process] = {}
         self._cpu: dict[int, float] = {}
         self.phase = 0
 
     def begin_hold(self) -> Look:
         self._cpu.clear()
+        self._began = Real.monotonic()
         return self._look
 
     def _look(self, seconds: float) -> tuple[bool, float]:
@@ -80,8 +83,12 @@ class Peers:
         return not progress, min(progress, default=0.0)
 
     def _is_blocked(self, post: Post, now: float) -> bool:
-        is_settled = post.state == "waiting" and now - post.since > _SETTLED
-        return is_settled or (bool(post.needs) and self._is_owed(post.needs))
+        if post.needs and (part := self._own_part(post.needs)) != "none":
+            # If this rank has done its part, the peer is about to go on.
+            return part == "owed"
+        # Nothing tells for whom a store waits, and it may be for what this rank has just set.
+        since = post.since if post.needs else max(post.since, self._began)
+        return post.state == "waiting" and now - since > _SETTLED
 
     def _activity(self, post: Post) -> tuple[Literal["gone", "asleep", "working"], float]:
         """With the processor time that it has had since the last look."""

@@ -31,7 +31,7 @@ class Shaker(Listener):
             )
         self._holds = holding.Holds(shake.variation.hold, shake.seconds)
         others = [other for other in range(size) if other != rank]
-        self._peers = holding.Peers(self._board, others, self._owes)
+        self._peers = holding.Peers(self._board, others, self._own_part)
         self._clocks = clocks.Clocks() if self._kind == "clock" and self._is_chosen else None
         self._transfers = collections.Counter[tuple[Any, ...]]()
         self._numbers: dict[int, int] = {}
@@ -118,6 +118,8 @@ class Shaker(Listener):
         return "" if name.startswith("Dummy-") else name
 
     def _needs(self, call: TracedCall) -> tuple[Any, ...]:
+        if call.group and call.op == NEW_GROUP:
+            return _digest(call.group), 0
         if call.group and call.position is not None:
             return _digest(call.group), call.position + 1
         if call.group and call.serial in self._numbers:
@@ -125,13 +127,14 @@ class Shaker(Listener):
             return group, "send" if op == "recv" else "recv", peer, own, self._numbers[call.serial]
         return ()
 
-    def _owes(self, needs: tuple[Any, ...]) -> bool:
-        """Whether a peer's call needs one that this rank has not made yet."""
+    def _own_part(self, needs: tuple[Any, ...]) -> holding.Part:
         *route, number = needs
         if len(route) > 1:
-            return bool(route[2] == self._rank and self._transfers[tuple(route)] < number)
-        groups = list(self._tracer.groups.values())
-        return any(one.issued < number for one in groups if _digest(one.key) == route[0])
+            made = self._transfers[tuple(route)] if route[2] == self._rank else None
+        else:
+            groups = list(self._tracer.groups.values())
+            made = next((one.issued for one in groups if _digest(one.key) == route[0]), None)
+        return "none" if made is None else "owed" if made < number else "made"
 
 
 def _route(call: TracedCall, rank: int) -> tuple[Any, ...]:

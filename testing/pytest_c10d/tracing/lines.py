@@ -51,6 +51,9 @@ def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
     between: list[FrameType] = []
     while frame is not None:
         owner = owner_of(frame.f_code.co_filename)
+        if owner == "library" and frame.f_globals.get("__name__") == "__main__":
+            # A script that a package ships is still the program.
+            owner = "user"
         if owner == "user":
             if not between:
                 return name, (frame.f_code.co_filename, frame.f_lineno, ""), None

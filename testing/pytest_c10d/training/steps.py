@@ -21,6 +21,8 @@ class Step:
     obstacles: dict[str, None] = field(default_factory=dict)
     idle: Sequence[int] = ()
     """Ranks that should have taken it, and did not."""
+    is_alone: bool = False
+    """The run has several ranks, and they made no call at all."""
 
 
 def assemble(logs: Sequence[Log]) -> tuple[list[Step], list[RecordedCall]]:
@@ -46,6 +48,7 @@ def assemble(logs: Sequence[Log]) -> tuple[list[Step], list[RecordedCall]]:
     updates = [one for step in steps.values() for one in step.parameters]
     due = {rank for one in updates for rank in (one.rank, *one.replicated_on)}
     for (joins, _), step in steps.items():
+        step.is_alone = len(logs) > 1 and not calls
         step.idle = () if joins % 2 else sorted(due - {one.rank for one in step.parameters})
     order = sorted(key for key, step in steps.items() if step.parameters)
     numbers = {key: number for number, key in enumerate(order, 1)}

@@ -10,6 +10,10 @@ from .steps import Step
 
 _MOST_ROWS = 5
 _LARGE_DRIFT = 1e-3
+_ALONE = (
+    "The ranks made no distributed call, so each has trained alone. On a CPU, accelerate and "
+    "Trainer must be told to use it."
+)
 _IGNORE = "To leave it out, name it in ignore=."
 # For each kind: what is so, and what usually causes it.
 _WORDS: dict[Kind, tuple[str, str]] = {
@@ -99,7 +103,7 @@ def describe(found: Difference, run: Sequence[Step], reference: Sequence[Step]) 
         parts.append(_table(found))
     if found.line:
         parts.append(f"Step {found.step} is at {tables.source_line(found.line)}")
-    notes = [advice]
+    notes = [_ALONE if any(step.is_alone for step in (*run, *reference)) else "", advice]
     if found.step:
         notes += _particulars(found, run[found.step - 1], reference[found.step - 1])
     if len(run) != len(reference) and run and reference:
@@ -121,6 +125,8 @@ def _particulars(found: Difference, ours: Step, theirs: Step) -> list[str]:
         if found.kind != "factor":
             notes.append(f"Each is {_short(found.factor)}x the reference's.")
         notes.append(_meaning(found.factor, ours.size / theirs.size))
+    if found.kind == "all gradients" and ours.size != theirs.size:
+        notes.append("If the batch size is each rank's own, the runs have other global batches.")
     if found.kind in ("some gradients", "all gradients", "own factors"):
         random = (text for text in ours.obstacles | theirs.obstacles if "random" in text)
         if text := next(random, None):

@@ -88,7 +88,7 @@ def test_first_draw(world, is_right):
     with open(f"drawn-{is_right}-{world.rank}", "a+") as file:
         print(drawn, file=file)
         file.seek(0)
-        assert set(file.read().splitlines()) == {drawn}
+        assert file.readline().strip() == drawn
 
 
 @twins

@@ -50,6 +50,7 @@ def test_run_names_a_wrong_scale_and_streams_each_ranks_output(with_script):
     assert "[rank 1] arguments ['--sum', '--like', '--', 'a b'] on node 1" in run.output
     assert "step 1: every gradient is 0.5x the reference's" in run.output
     assert "train.py:12: optimizer.step()" in run.output
+    assert "running.py" not in run.output and "traceback" not in run.output
 
 
 @pytest.mark.exhaustive
@@ -107,6 +108,20 @@ def test_a_librarys_program_trains_like_one_process(run_ranks, library, tmp_path
     record(2).assert_trains_like(one)
     with pytest.raises(AssertionError, match="step 1: every gradient is 2x"):
         record(2, "--bug").assert_trains_like(one)
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_each_train_alone_are_named(run_ranks, tmp_path):
+    (tmp_path / "alone.py").write_text(
+        "import os, torch\n"
+        "torch.manual_seed(0)\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "model(torch.eye(2)[int(os.environ['WORLD_SIZE']) - 1]).sum().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+    )
+    run, reference = (run_ranks.record(size, tmp_path / "alone.py") for size in (2, 1))
+    with pytest.raises(AssertionError, match="made no distributed call"):
+        run.assert_trains_like(reference)
 
 
 def long_training(world, kind, dtype, optimizer_name):

@@ -5,5 +5,4 @@ from typing import Any
 
 
 def test_script(run_ranks: Any, launch: Callable[[Any], None]) -> None:
-    __tracebackhide__ = True
     launch(run_ranks)
