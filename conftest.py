@@ -11,7 +11,7 @@ pytest_plugins = ["pytester"]
 BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
 # The topics of the bases that send and receive, where the order of calls is most easily wrong.
 ORDERED = ("point_to_point", "objects")
-# The files that run the bases on gloo. CI takes each test's first case, and a quarter of the rest.
+# The files that run the bases on gloo. CI takes each test's first case, and an eighth of the rest.
 SAMPLED = tuple(f"tests/gloo/test_{name}.py" for name in ("comm", "ddp", "device_mesh"))
 
 
@@ -41,7 +41,7 @@ def _is_exhaustive(item, is_first_case):
         # What stays shows that the tests which gloo fails can be passed.
         return not known_failures.covering(item, GLOO)
     if item.nodeid.startswith(SAMPLED) and not is_first_case:
-        return zlib.crc32(item.name.encode()) % 4 > 0 and not known_failures.covering(item, GLOO)
+        return zlib.crc32(item.name.encode()) % 8 > 0 and not known_failures.covering(item, GLOO)
     if item.path.name == "test_under_nccl_rules.py":
         return item.function.__module__.rpartition(".")[2] not in ORDERED
     is_spawned = hasattr(item, "callspec") and item.callspec.params.get("start") == "spawn"

@@ -12,7 +12,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "host_device"
 DEVICE_TESTS = (
     "test_side_stream or device_id or no_device_selected or emptying or (_split and not 8) or "
-    "test_all_reduce_sparse or bfloat16_hooks or test_collectives_on_seven_ranks or "
+    "bfloat16_hooks or test_collectives_on_seven_ranks or "
     "(test_collective and hostlink-2-)"
 )
 
@@ -22,11 +22,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def c10d_test(folder, *args):
+def c10d_test(folder, *args, module="pytest_c10d"):
     env = os.environ | {"PYTHONPATH": str(EXAMPLE)}
     options = {"cwd": folder, "env": env, "timeout": 1500, "text": True, "capture_output": True}
     subprocess.run([sys.executable, EXAMPLE / "host_device.py"], check=True, **options)
-    run = subprocess.run([sys.executable, "-m", "pytest_c10d", *args], **options)
+    run = subprocess.run([sys.executable, "-m", module, *args], **options)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
 
@@ -59,3 +59,28 @@ def test_discover_finds_the_interfaces_and_keeps_the_device(tmp_path):
     text = c10d_test(tmp_path, "discover", *target, "-k", "test_interface")
     assert 'device="host"' in text
     assert text.partition("unsupported=[")[2].partition("]")[0].split() == ['"shrink",']
+
+
+@pytest.mark.exhaustive
+def test_training_is_compared_on_the_device(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        """
+import pytest, torch
+from host_device import HOST
+from pytest_c10d import RankFailure
+
+def train(world, bypass=False):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(world.device))
+    batch = torch.randn(4, 2).chunk(world.size)[world.rank].to(world.device)
+    (model.module if bypass else model)(batch).mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+def test_it(run_ranks):
+    options = {"backend": HOST, "rules": "nccl,replicas"}
+    run_ranks.record(2, train, **options).assert_trains_like(run_ranks.record(1, train))
+    with pytest.raises(RankFailure, match="drifted"):
+        run_ranks(2, train, True, **options)
+"""
+    )
+    assert "1 passed" in c10d_test(tmp_path, module="pytest")

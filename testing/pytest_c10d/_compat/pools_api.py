@@ -11,8 +11,8 @@ from typing import Any
 
 _POOL, _EXECUTOR = "multiprocessing.pool", "concurrent.futures.process"
 _WORKER_LOOPS = {(_POOL, "worker"), (_EXECUTOR, "_process_worker"), (_EXECUTOR, "_sendback_result")}
-_WAITING = ("multiprocessing.", "concurrent.futures", "subprocess", "torch.multiprocessing.spawn")
-_BELOW_THOSE = ("threading", "selectors", "queue", "asyncio")
+_WAITING = ("multiprocessing.", "torch.multiprocessing", "concurrent.", "subprocess", "asyncio.")
+_BELOW_THOSE = ("threading", "selectors", "queue")
 
 
 def watch_tasks(begin: Callable[[], None], end: Callable[[str], None]) -> None:

@@ -114,7 +114,8 @@ class World:
         finished = idle if open_tasks == busy else []
         if not busy:
             self.watch.read()
-            return None
+            # Gloo aborts on some mismatches, and a pool then waits for ever for its lost task.
+            return self.watch.conclude(()) if self._has_lost_a_member() else None
         return self.watch.look(finished, _TIMEOUT_WORTH_AWAITING)
 
     def conclude(self) -> Finding | None:
@@ -162,9 +163,14 @@ class World:
 
     def can_go_on_after(self, finding: Finding) -> bool:
         """Not if its processes are stuck, or have a call open that the next one would meet."""
-        is_at_rest = all(one.has_accounted or one.has_left() for one in self.members)
-        is_stuck = any(status.blocked_in for status in self.watch.statuses())
-        return not isinstance(finding, Deadlock | Unmatched) and (is_at_rest or not is_stuck)
+        is_at_rest = all(one.has_accounted for one in self.members)
+        is_stuck = not is_at_rest and any(status.blocked_in for status in self.watch.statuses())
+        return not (
+            isinstance(finding, Deadlock | Unmatched) or is_stuck or self._has_lost_a_member()
+        )
+
+    def _has_lost_a_member(self) -> bool:
+        return any(not (one.has_accounted or one.is_alive()) for one in self.members)
 
 
 def end(members: Sequence[Member]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -39,6 +38,7 @@ _PATIENCE = 10.0
 """A test that waits no longer than this for its processes may mean to end a hang itself."""
 _SECONDS_TO_NOTICE = 2.0
 """How long a test has to see by itself that its processes were ended."""
+_OWN_RULES = "its backend is not on the CPU, and has rules of its own"
 _PARTLY = "only some of its ranks could be reached, or pytest's own process is one of them"
 
 
@@ -65,13 +65,6 @@ class Watcher:
         self._can_interrupt = is_main and hasattr(signal, "pthread_kill")
         self._handler: Any = self._can_interrupt and signal.signal(signal.SIGURG, self._on_signal)
         self._pause.acquire()
-        if hasattr(os, "register_at_fork"):
-            # A fork must not copy this thread's work half done.
-            os.register_at_fork(
-                before=lambda: self._lock.acquire(),
-                after_in_parent=lambda: self._lock.release(),
-                after_in_child=self._renew_lock,
-            )
         Real.start_thread(self._keep_looking, ())
         config.add_cleanup(self._close)
 
@@ -126,9 +119,7 @@ class Watcher:
                 item.stash[IS_WATCHED] = True
                 item.stash[shaking.WHY_NOT] = "its processes are only watched"
                 gaps = world.gaps() if is_last else []
-                why_no_rules = (
-                    "" if world.rules & NCCL_RULES else "its backend has rules of its own"
-                )
+                why_no_rules = "" if world.rules & NCCL_RULES else _OWN_RULES
                 item.stash.setdefault(reporting.REACH, []).append((why_no_rules, gaps))
         gathering = (some for rivals in self._gathering.values() for some in rivals)
         if is_last and [one for some in gathering for one in some.values() if one.skip_records()]:
@@ -191,10 +182,9 @@ class Watcher:
         self._found.append((world, found))
         world.note_tracebacks()
         if not world.can_go_on_after(found):
-            if any(one.is_alive() for one in world.members):
-                self._lost = f"the processes of an earlier test, {item.nodeid}, were ended: "
-                self._lost += describe(found)[0]
-                self._interrupt_at = Real.monotonic() + _SECONDS_TO_NOTICE
+            self._lost = f"the processes of an earlier test, {item.nodeid}, were ended: "
+            self._lost += describe(found)[0]
+            self._interrupt_at = Real.monotonic() + _SECONDS_TO_NOTICE
             watched_world.end(world.members)
             self._drop(world)
 
@@ -215,9 +205,6 @@ class Watcher:
         if is_due and self._item and self._interrupt_at:
             # No Exception, which a loop that retries would catch.
             raise _Interrupted(f"it waits for processes that are gone: {self._lost}", pytrace=False)
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
 
     def _close(self) -> None:
         with self._lock, unpatched():

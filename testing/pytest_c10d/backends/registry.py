@@ -79,7 +79,7 @@ def source_of(text: str) -> str | None:
         return _DESCRIBED.get(name)
     if name in offered():
         return f"{offered()[name].module}:{offered()[name].attr}"
-    is_reference = ":" in name and not _is_device(name)
+    is_reference = ":" in name and not _is_device(text.strip())
     return text.strip() if is_reference else None
 
 

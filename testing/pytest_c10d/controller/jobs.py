@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 from collections.abc import Collection
 
 from ..launch.agent import Agent
@@ -63,6 +64,8 @@ class Jobs:
         """A group that is kept still needs its store."""
         if self.agent:
             self.agent.close()
+        if self.common.shake:
+            shutil.rmtree(self.common.shake.folder, ignore_errors=True)
         for kind in ("store", "agent") if has_left else ():
             with contextlib.suppress(OSError):
                 os.unlink(f"{self.folder}.{kind}")

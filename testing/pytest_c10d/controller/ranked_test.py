@@ -165,6 +165,8 @@ class RankedTest:
             return refusal(str(error) if isinstance(error, (Misuse, StartError)) else told)
         section = when if self._body.scope == "test" else "call"
         output.add_sections(self._item, section, self.supervisor.pool.ranks)
+        if self._attempt and self._jobs and self._jobs.common.shake:
+            self._attempt.take_notes(self._jobs.common.shake, self._case.size, verdict)
         if self._attempt and self._attempt.is_a_rerun:
             # pytest has had the same warnings and values from the first run.
             self.supervisor.reports.clear()
@@ -210,9 +212,6 @@ class RankedTest:
             self._item.stash.setdefault(reporting.REACH, []).append(
                 (_why_no_rules(self._case), gaps)
             )
-        if self._has_ranks and self._attempt and self._jobs and self._jobs.common.shake:
-            verdicts = list(self.supervisor.state.verdicts.values())
-            self._attempt.take_notes(self._jobs.common.shake, self._case.size, verdicts)
         if self._has_ranks and self._body.exits == "zero passes":
             files = (rank.files for rank in self.supervisor.pool.ranks)
             self.output = [(one.whole("stdout"), one.whole("stderr")) for one in files]

@@ -1,6 +1,7 @@
 """Runs a test that has passed again under each variation, before pytest has heard of the pass."""
 
 import dataclasses
+import functools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -73,7 +74,9 @@ class Reruns:
         count, why_not = 0, ""
         for count, variation in enumerate(plan.variations(first.notes), 1):
             if failure := self._run(item, report, variation):
-                if control := self._run(item, report, Variation()):
+                # Twice, since a race may also show in a plain run by chance.
+                plain = functools.partial(self._run, item, report, Variation())
+                if control := plain() and plain():
                     told = _message(control.report).partition("\n")[0]
                     count, why_not = 0, f"it cannot be rerun: a second plain run fails with {told}"
                 else:

@@ -1,6 +1,5 @@
 """What one run of a test shares with its launches, while the test is being shaken."""
 
-import shutil
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,10 +41,10 @@ class Attempt:
         Board.create(folder, size)
         return Shake(self.variation, str(folder), seconds)
 
-    def take_notes(self, shake: Shake, size: int, verdicts: list[Verdict]) -> None:
+    def take_notes(self, shake: Shake, size: int, verdict: Verdict) -> None:
+        """After each phase."""
         self.notes.read(Path(shake.folder), size)
-        shutil.rmtree(shake.folder, ignore_errors=True)
-        self.has_diverged |= any(_shows_divergence(one, self.notes.raised) for one in verdicts)
+        self.has_diverged |= _shows_divergence(verdict, self.notes.raised)
 
 
 ATTEMPT = pytest.StashKey[Attempt]()

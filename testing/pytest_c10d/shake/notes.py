@@ -27,7 +27,8 @@ class Notes:
         self.size, self.raised = max(self.size, size), set()
         for rank in range(size):
             path = _path(folder, rank)
-            lines = path.read_text("ascii").splitlines() if path.exists() else ()
+            # A rank that has begun its next phase may be in the middle of a line.
+            lines = path.read_text("ascii").split("\n")[:-1] if path.exists() else ()
             for kind, value in map(json.loads, lines):
                 self._add(rank, kind, value)
 

@@ -80,13 +80,12 @@ class _Recorder(optimizers.Observer, Listener):
 
     def after(self, step: OptimizerStep) -> None:
         # An inner optimizer does the work, and under ZeRO it has only this rank's share.
-        inner = step.optimizers[-1]
-        settings = {
-            id(parameter): own
-            for group in inner.param_groups
-            for own in [_settings_of(group, inner)]
-            for parameter in group["params"]
-        }
+        owners: dict[int, Any] = {}
+        settings: dict[int, dict[str, object]] = {}
+        for optimizer in step.optimizers[1:] or step.optimizers:
+            for group in optimizer.param_groups:
+                owners |= dict.fromkeys(map(id, group["params"]), optimizer)
+                settings |= dict.fromkeys(map(id, group["params"]), _settings_of(group, optimizer))
         updates = [
             ParameterUpdate(
                 self._rank,
@@ -96,7 +95,7 @@ class _Recorder(optimizers.Observer, Listener):
                 before=pieces[0],
                 gradient=pieces[1],
                 after=self._tensors.put(parameter),
-                state=self._state_of(parameter, inner) if id(parameter) in settings else None,
+                state=self._state_of(parameter, owners.get(id(parameter))),
                 settings=settings.get(id(parameter)),
             )
             for parameter, identity in step.parameters
@@ -110,7 +109,9 @@ class _Recorder(optimizers.Observer, Listener):
             Update(tuple(updates), step.joins, frozenset(self._precisions), tuple(obstacles))
         )
 
-    def _state_of(self, parameter: torch.Tensor, optimizer: Any) -> dict[str, Piece]:
+    def _state_of(self, parameter: torch.Tensor, optimizer: Any) -> dict[str, Piece] | None:
+        if optimizer is None:
+            return None
         # Not by index, which would make an entry.
         state = optimizer.state.get(parameter)
         return {

@@ -45,7 +45,7 @@ def test_the_summary_counts_the_adopted_and_says_why_not(run):
     assert "c10d: adopted 9 of 12 tests" in run.output
     assert "test_fork_of_a_closure: its processes are forked" in run.output
     assert "test_capfd: it reads its processes' output with capfd" in run.output
-    assert "test_plain: it started no ranks" in run.output
+    assert "test_plain: it made no process group" in run.output
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,11 @@ def test_an_unmatched_call_and_a_drift_are_named(run):
 
 
 @needs_fork
+def test_a_mismatch_that_kills_a_pools_worker_ends_the_test(run):
+    assert run["test_a_pools_worker_aborts"].text.startswith("mismatch in the size")
+
+
+@needs_fork
 def test_a_test_may_end_a_hang_itself(run):
     assert run["test_a_hang_that_the_test_ends_itself"].outcome == "passed"
 
@@ -87,7 +92,7 @@ def test_a_kept_pools_findings_go_to_the_tests_that_caused_them(run):
 
 @needs_fork
 def test_the_summary_says_what_could_not_be_reached(run):
-    assert "c10d: watched 26, and left 5 unchecked" in run.output
+    assert "c10d: watched 27, and left 5 unchecked" in run.output
     for how in ("-I", "-S"):
         assert f"test_unreachable[{how}]: it started Python with {how}" in run.output
     assert "test_unreachable[cleared]: it started Python with a cleared environment" in run.output

@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's exit handlers")
+@pytest.mark.exhaustive
 def test_a_crash_in_a_static_destructor_is_found(project):
     project.write(
         "test_it.py",

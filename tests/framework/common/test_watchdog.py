@@ -77,6 +77,7 @@ def test_child_is_spawned_where_it_cannot_be_forked(run):
     run("watched(Watchdog)", "never_arrives", more=no_fork).assert_all_passed(1)
 
 
+@pytest.mark.exhaustive
 def test_faulty_watchdogs_fail(run):
     marked = (
         "    import pytest\n    pytest.mark.ranks(backend=[watched(c) for c in {}])(TestTimeout)\n"

@@ -30,7 +30,7 @@ DIARY = """
             note("ran", os.getpid(), len(groups))
         {last}
 """
-REFUSED = "step or pytest.raises(RuntimeError, dist.all_gather, [torch.ones(1)], torch.ones(1))"
+REFUSED = "step or pytest.raises(ValueError, dist.all_gather, [torch.ones(1)], torch.ones(1))"
 FILES = {
     "broken": """
         import pytest, sys
@@ -58,7 +58,9 @@ FILES = {
     "group": DIARY.format(name="group", isolation="group", last="assert step != 2"),
     "none": DIARY.format(name="none", isolation=None, last="assert step != 2"),
     "process": DIARY.format(name="process", isolation="process", last="assert step != 2"),
-    "refused": DIARY.format(name="refused", isolation=None, last=REFUSED),
+    "refused": DIARY.format(name="refused", isolation=None, last=REFUSED).replace(
+        "ranks(2,", "ranks(2, backend='reference',"
+    ),
     "the_end": """
         import pytest
 

@@ -109,6 +109,7 @@ def test_the_users_hash_seed_is_kept(project):
 
 
 @linux_only
+@pytest.mark.exhaustive
 def test_scripts_and_adopted_processes(programs):
     assert_as_their_names_say(programs, 23)
 

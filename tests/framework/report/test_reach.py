@@ -25,12 +25,11 @@ def test_the_summary_names_what_the_rules_did_not_check(run):
     assert_expected_inline(
         "\n".join(lines).replace("test_unchecked.py::", ""),
         """\
-NCCL's rules checked 4 of 5 tests, 1 of them only in part
-not checked by the rules: test_forked: its processes are forked, and so inherit its state
+NCCL's rules checked 5 of 5 tests, 1 of them only in part
 not checked by the rules: test_group_that_names_gloo: the group made at test_unchecked.py:11, which asks for gloo
 adopted 2 of 5 tests, and 1 more were skipped
 not adopted: 2 tests, such as test_group_like_the_default[gloo-2]: it runs on this runner already
-not adopted: test_forked: its processes are forked, and so inherit its state""",  # noqa: E501
+watched 1, and left 0 unchecked""",  # noqa: E501
     )
 
 

@@ -22,6 +22,10 @@ def mismatch(rank):
     dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
 
 
+def fatal_mismatch(rank):
+    dist.all_reduce(torch.ones(2 + 1000 * rank))
+
+
 def rule(rank):
     tensor = torch.ones(2)
     work = dist.all_reduce(tensor, async_op=True)
@@ -115,6 +119,10 @@ def test_way(way, program, url):
 @pytest.mark.parametrize("program", ["extra_call", "drift"])
 def test_more(program, url):
     by_process("fork", [(rank, url, program) for rank in range(2)])
+
+
+def test_a_pools_worker_aborts(url):
+    by_pool("fork", [(rank, url, "fatal_mismatch") for rank in range(2)])
 
 
 def test_a_hang_that_the_test_ends_itself(url):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_c10d import RankFailure, requires_gloo
@@ -35,6 +36,9 @@ def train(world, *twists):
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["4.bias"])
     model = DistributedDataParallel(net)
     optimizers = optimizers_for(net, twists)
+    if "wrapped" in twists:
+        net[2] = checkpoint_wrapper(net[2])
+        model = torch.compile(model, backend="aot_eager")
     if "scaled bias" in twists:
         net[0].bias.register_hook(lambda gradient: 3 * gradient)
     data = torch.Generator().manual_seed(1)
@@ -100,7 +104,16 @@ def test_two_ranks_train_like_one(one, two):
     assert two.results == [0, 1]
 
 
-@pytest.mark.parametrize("twist", ["zero", "several", "closure", "autocast"])
+@pytest.mark.parametrize(
+    "twist",
+    [
+        "zero",
+        "several",
+        "closure",
+        "autocast",
+        pytest.param("wrapped", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_other_ways_to_take_the_same_steps(run_ranks, one, twist):
     reference = run_ranks.record(1, train, twist) if twist == "autocast" else one
     run_ranks.record(2, train, twist).assert_trains_like(reference)

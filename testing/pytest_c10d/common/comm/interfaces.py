@@ -12,6 +12,7 @@ from ..compare import assert_values
 from ..refusals import is_refusal
 from .kit.marks import each, needing
 from .kit.party import Party
+from .splits import split, splittable
 
 
 def _unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
@@ -48,6 +49,16 @@ class InterfaceTests:
             party = Party(world, members, group)
             party.check(party.call("all_reduce"))
         Party(world).share()
+
+    @pytest.mark.ranks(4, init=False)
+    @needing("all_reduce", "split")
+    def test_all_reduce_in_split_group(self, world: World) -> None:
+        """`split_group` gives each rank its part, and leaves the parent usable."""
+        everyone, parts = splittable(world), [[0, 3], [1, 2]]
+        part = Party(world, next(one for one in parts if world.rank in one), split(None, parts))
+        for seed, party in enumerate([part, everyone, part]):
+            party.check(party.call("all_reduce", seed=seed))
+        everyone.share()
 
     @needing("all_reduce", "subgroups")
     def test_all_reduce_after_abort(self, world: World) -> None:

@@ -17,22 +17,12 @@ _splitting = needing("all_reduce", "split")
 class SplitTests:
     """Groups that are cut out of another, with no rendezvous of their own."""
 
-    @pytest.mark.ranks(4, init=False)
-    @_splitting
-    def test_all_reduce_in_split_group(self, world: World) -> None:
-        """`split_group` gives each rank its part, and leaves the parent usable."""
-        everyone, parts = _splittable(world), [[0, 3], [1, 2]]
-        part = Party(world, next(one for one in parts if world.rank in one), _split(None, parts))
-        for seed, party in enumerate([part, everyone, part]):
-            party.check(party.call("all_reduce", seed=seed))
-        everyone.share()
-
     @pytest.mark.ranks(2, 4, init=False)
     @_splitting
     def test_partial_split(self, world: World) -> None:
         """A rank that is in no part gets no group."""
-        everyone, members = _splittable(world), list(range(1, world.size))
-        group = _split(None, [members])
+        everyone, members = splittable(world), list(range(1, world.size))
+        group = split(None, [members])
         if world.rank in members:
             _check_sum(world, members, group)
         else:
@@ -44,12 +34,12 @@ class SplitTests:
     @_splitting
     def test_nested_split(self, world: World) -> None:
         """A split's ranks count within its parent."""
-        everyone = _splittable(world)
+        everyone = splittable(world)
         evens_and_odds = [list(range(start, world.size, 2)) for start in (0, 1)]
-        parent = _split(None, evens_and_odds)
+        parent = split(None, evens_and_odds)
         members, half = evens_and_odds[world.rank % 2], world.size // 4
         _check_sum(world, members, parent)
-        child = _split(parent, [list(range(half)), list(range(half, 2 * half))])
+        child = split(parent, [list(range(half)), list(range(half, 2 * half))])
         _check_sum(world, members[:half] if world.rank in members[:half] else members[half:], child)
         everyone.share()
 
@@ -57,8 +47,8 @@ class SplitTests:
     @needing("all_gather", "split")
     def test_reordered_split(self, world: World) -> None:
         """Data goes by the order that the group reports, which from torch 2.15 is the one given."""
-        _splittable(world)
-        group = _split(None, [[1, 0]])
+        splittable(world)
+        group = split(None, [[1, 0]])
         order = dist.get_process_group_ranks(group)
         assert order == [1, 0] or (machine.release() < (2, 15) and order == [0, 1])
         party = Party(world, order, group)
@@ -68,8 +58,8 @@ class SplitTests:
     @_splitting
     def test_parent_outlives_its_split(self, world: World) -> None:
         """Destroying a part leaves the group that it was cut from."""
-        _splittable(world)
-        group = _split(None, [[0, 1]])
+        splittable(world)
+        group = split(None, [[0, 1]])
         _check_sum(world, [0, 1], group)
         dist.destroy_process_group(group)
         _check_sum(world, [0, 1], dist.group.WORLD)
@@ -90,7 +80,7 @@ class SplitTests:
         everyone.share()
 
 
-def _splittable(world: World) -> Party:
+def splittable(world: World) -> Party:
     __tracebackhide__ = True
     everyone = Party(world)
     if world.device.type == "cpu" or not torch.accelerator.is_available():
@@ -99,7 +89,7 @@ def _splittable(world: World) -> Party:
     return everyone
 
 
-def _split(parent: Any, parts: list[list[int]]) -> Any:
+def split(parent: Any, parts: list[list[int]]) -> Any:
     return dist.distributed_c10d.split_group(parent, parts)
 
 

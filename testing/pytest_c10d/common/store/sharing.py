@@ -12,7 +12,7 @@ from ..blocking import BackgroundCall
 from .base import LONG, StoreTests, check_value, three_users
 from .team import Team, User, run_threads
 
-_COLLISIONS = 30
+_TAKEOVERS = 20
 
 
 @dataclass
@@ -20,12 +20,15 @@ class _Frontier:
     """One user's way along numbered keys. A key that exists is quicker, so users catch up."""
 
     at: int = 1
-    lost: int = 0
+    takeovers: int = 0
+    """How often it has got ahead of the others. Only then have two wanted the same new key."""
     won: list[int] = field(default_factory=list)
 
     def advance(self, has_made_it: bool) -> None:
-        self.won += [self.at] * has_made_it
-        self.at, self.lost = self.at + 1, self.lost + (not has_made_it)
+        if has_made_it:
+            self.takeovers += self.won[-1:] != [self.at - 1]
+            self.won.append(self.at)
+        self.at += 1
 
 
 class SharingTests(StoreTests):
@@ -119,7 +122,9 @@ class SharingTests(StoreTests):
 
         def script(user: User) -> None:
             swapped, counted = _Frontier(), _Frontier()
-            for _ in user.race(until=lambda: min(swapped.lost, counted.lost) >= _COLLISIONS):
+            for _ in user.race(
+                until=lambda: min(swapped.takeovers, counted.takeovers) >= _TAKEOVERS
+            ):
                 mine = f"user {user.index}".encode()
                 swapped.advance(user.store.compare_set(f"swap {swapped.at}", "", mine) == mine)
                 counted.advance(user.store.add(f"count {counted.at}", 1) == 1)

@@ -3,12 +3,11 @@
 import re
 import sys
 from pathlib import Path
-from typing import get_args
 
 import pytest
 from expecttest import assert_expected_inline
 
-from pytest_c10d.protocol.rules import Rule
+from pytest_c10d.protocol.rules import NCCL_RULES
 
 ALWAYS, SOMETIMES = "always wrong:", "sometimes wrong"
 LAZY, EAGER = "always wrong on lazy communicators", "always wrong on eager communicators"
@@ -127,8 +126,8 @@ def test_no_false_alarms_in_compiled_code(project):
 
 def test_every_rule_is_tested_and_in_the_manual():
     manual = (Path(__file__).parents[4] / "docs" / "nccl-rules.md").read_text(encoding="utf-8")
-    assert {rule for rule, _, _ in FINDINGS.values()} == set(get_args(Rule))
-    assert [rule for rule in get_args(Rule) if f"| `{rule}` |" not in manual] == []
+    assert {rule for rule, _, _ in FINDINGS.values()} == NCCL_RULES
+    assert [rule for rule in NCCL_RULES if f"| `{rule}` |" not in manual] == []
 
 
 def test_an_unknown_rule_is_refused(project):
