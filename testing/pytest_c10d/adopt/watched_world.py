@@ -13,7 +13,7 @@ from ..diagnosis.findings import Deadlock, Finding, OpenCall, Unmatched
 from ..diagnosis.watch import Watch
 from ..protocol import watched
 from ..protocol.rules import NCCL_RULES, Rule
-from ..protocol.trace import Batch, GroupStates, TracedCall
+from ..protocol.trace import Batch, GroupStates
 from ..tracing.ring import Reader
 
 _TIMEOUT_WORTH_AWAITING = 30.0
@@ -27,7 +27,8 @@ class Member(Reader):
     def __init__(self, stem: str, arrival: watched.Arrival) -> None:
         super().__init__(stem + watched.TRACE)
         self.stem, self.arrival = stem, arrival
-        self.has_called = False
+        self.has_worked = False
+        """It has made a call or ended a task during the present test."""
         self.has_accounted = False
         """Its last record is an account of its groups, as at the end of a task or of its life."""
         self._process: psutil.Process | None = None
@@ -38,8 +39,8 @@ class Member(Reader):
 
     def read(self) -> Batch:
         batch = super().read()
-        self.has_called |= any(isinstance(record, TracedCall) for record in batch.records)
         if batch.records:
+            self.has_worked = True
             self.has_accounted = isinstance(batch.records[-1], GroupStates)
         return batch
 
@@ -157,7 +158,7 @@ class World:
     def begin_test(self) -> None:
         """A pool that rests between tests has its calls divided among them."""
         for one in self.members:
-            one.has_called = False
+            one.has_worked = False
         if all(one.has_accounted for one in self.members):
             self.watch, self.tracebacks = Watch(self.members, self.rules), {}
 

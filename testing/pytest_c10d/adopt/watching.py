@@ -115,7 +115,7 @@ class Watcher:
                 self._note(item, world, found)
         found_now, self._found, self._interrupt_at = self._found, [], None
         for world in dict.fromkeys([*self._worlds, *(world for world, _ in found_now)]):
-            if any(one.has_called for one in world.members):
+            if any(one.has_worked for one in world.members):
                 item.stash[IS_WATCHED] = True
                 item.stash[shaking.WHY_NOT] = "its processes are only watched"
                 gaps = world.gaps() if is_last else []
