@@ -90,7 +90,9 @@ class RankedTest:
         attempt, for_holds = self._attempt, 0.0
         if attempt:
             for_holds = max(plan.timeout, _LEAST_FOR_HOLDS) * attempt.variation.holds
-            plan = plan._replace(is_traced=True, timeout=plan.timeout + for_holds)
+            plan = plan._replace(
+                is_traced=True, timeout=min(plan.timeout + for_holds, attempt.seconds)
+            )
             if attempt.is_a_rerun or attempt.variation.kind != "plain":
                 case = dataclasses.replace(case, isolation="process")
         self._jobs = jobs = self._jobs_for(case, body, plan, launch)

@@ -16,6 +16,7 @@ from .launches import Launches
 from .shaking import ATTEMPT, WHY_NOT, Attempt
 
 _REPRODUCE = "Reproduce with: "
+_LEAST_SECONDS = 15
 
 
 class _Failure(NamedTuple):
@@ -100,6 +101,9 @@ class Reruns:
 
     def _run(self, item: pytest.Item, outer: Any, variation: Variation) -> _Failure | None:
         item.stash[ATTEMPT] = attempt = Attempt(variation, is_a_rerun=True)
+        if variation.kind == "clock":
+            # A test that sleeps for a time which it has measured would use up its whole deadline.
+            attempt.seconds = _LEAST_SECONDS + outer.duration
         self._launches.begin_test()
         pytest_api.renew_request(item)
         with pytest_api.leaving_no_trace(item):

@@ -1,5 +1,6 @@
 """What one run of a test shares with its launches, while the test is being shaken."""
 
+import math
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,8 @@ class Attempt:
 
     variation: Variation
     is_a_rerun: bool = False
+    seconds: float = math.inf
+    """A deadline, if it is to be shorter than the test's own."""
     notes: Notes = field(default_factory=Notes)
     has_diverged: bool = False
     """The ranks' calls have stopped matching, and no rank's own error is why."""
