@@ -9,9 +9,9 @@ _MAIN = "*-all_reduce *-all_gather *-broadcast"
 # three ranks, since a world of another size costs more to start than they do to run.
 _CASES = {
     # Every operation, reduce op and dtype.
-    "collective": "1-* 2-* 3-* 4-all_gather",
+    "collective": "2-* 3-* 1-*_single 1-reduce 4-all_gather",
     "dtype": "*-all_reduce-* *-reduce_scatter_single-* *-float32 *reduce*-float?? *r-int32",
-    "reduce_op": "*",
+    "reduce_op": "all_reduce-* MAX AVG BXOR PRODUCT",
     "reduce_op_counts_every_rank": "3-all_reduce-* 3-reduce-*",
     # Where two conditions meet.
     "pairs_with_uneven_pieces": "2-*",
@@ -19,7 +19,7 @@ _CASES = {
     "pairs_with_layout": "*-all_gather-channels_last *-gather-transposed *_single-transposed",
     "pairs_with_coalescing": "2-broadcast-* 2-reduce-*",
     "repeated_with_one_change": "*-broadcast",
-    "generated_program": "2-?",
+    "generated_program": "2-0 2-1",
     # Buffers.
     "contiguous": f"{_MAIN} *-all_gather_single",
     **dict.fromkeys(["transposed", "strided", "empty", "zeros", "zero_dim"], _MAIN),

@@ -4,6 +4,7 @@ allpairspy does not serve: where some values exclude each other, it leaves out p
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -24,8 +25,23 @@ def cover(
     where a pair needs it. The first row has each factor's first value, as far as those go together.
     """
     choices = [(name, value) for name, values in factors.items() for value in values]
-    pairs = [pair for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]]
-    banned = {frozenset(pair) for pair in pairs if clashes(dict(pair))}
+    banned = frozenset(frozenset(pair) for pair in _pairs_of(choices) if clashes(dict(pair)))
+    rows = _cover(tuple(choices), frozenset(paired), banned, frozenset(costly))
+    return list(rows) if all(factors.values()) else []
+
+
+@functools.cache
+def _cover(
+    choices: tuple[Choice, ...],
+    paired: frozenset[str],
+    banned: frozenset[frozenset[Choice]],
+    costly: frozenset[Choice],
+) -> tuple[dict[str, Any], ...]:
+    """Many operations and sizes have the same factors."""
+    factors: dict[str, list[Any]] = {}
+    for name, value in choices:
+        factors.setdefault(name, []).append(value)
+    pairs = _pairs_of(choices)
     wanted = [pair for pair in pairs if pair[0][0] in paired or pair[1][0] in paired]
     missing = dict.fromkeys(map(frozenset, [*([one] for one in choices), *wanted]))
     uses: collections.Counter[Choice] = collections.Counter()
@@ -51,4 +67,8 @@ def cover(
             uses.update(row)
             for pair in itertools.combinations_with_replacement(row, 2):
                 missing.pop(frozenset(pair), None)
-    return rows
+    return tuple(rows)
+
+
+def _pairs_of(choices: Sequence[Choice]) -> list[tuple[Choice, Choice]]:
+    return [pair for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]]

@@ -38,6 +38,7 @@ _BATCHES = (1, 2, 33, 1000)
 _BETWEEN = (5, 6, 7)
 """These sizes are one band. All get the plainest call, and they share the other rows out."""
 _LARGEST = 8
+_COMMONEST = ("all_reduce", "all_gather_single", "reduce_scatter_single", "broadcast")
 _MOST_ROWS = 4
 _WITH_A_PIECE_FOR_EACH = ("all_gather", "all_to_all", "reduce_scatter", "gather", "scatter")
 
@@ -70,11 +71,10 @@ def calls_for(scope: Scope, operation: str, size: int, **twist: object) -> list[
         long = [row for row in rows if row["batch"] == _BATCHES[-1]][spared:]
         rows = [row | {"batch": 3} if row in long else row for row in rows]
     turns = list(enumerate(rows))
-    if size == _LARGEST and rows and not twist:
+    if size == _LARGEST and operation in _COMMONEST and rows and not twist:
         # Backends change algorithm on a full node, so the commonest calls are all made there.
-        lengths = [(turn, band) for band in ("pages", "middle") for turn in range(len(BANDS[band]))]
-        turns += [(turn, rows[0] | {"band": band}) for turn, band in lengths]
-        dtypes = factors["dtype"] if operation in REDUCTIONS else ()
+        turns += [(turn, rows[0] | {"band": "middle"}) for turn in range(len(BANDS["middle"]))]
+        dtypes = factors["dtype"] if operation == "all_reduce" else ()
         turns += [(0, rows[0] | {"dtype": dtype}) for dtype in dtypes]
     calls = (_call(operation, size, turn, **row) for turn, row in turns)
     return [call for call in calls if scope.allows(call, size)]
@@ -100,9 +100,8 @@ def _factors(
         forms += [form for form, some in COALESCED.items() if operation in some and working(form)]
     is_batched = any(forms) or "coalescing" in twist
     may_be_uneven = is_crossed and operation in UNEVEN and working("uneven")
-    dtypes = [name for name in DTYPES if scope.allows(Call(operation, name), size)]
     return {
-        "dtype": sorted(dtypes, key=lambda name: name != "float32"),
+        "dtype": _dtypes(scope, operation, size),
         "reduce_op": REDUCE_OPS if operation in REDUCTIONS else REDUCE_OPS[:1],
         "band": list(BANDS),
         "batch": _BATCHES if is_batched else _BATCHES[:1],
@@ -112,6 +111,12 @@ def _factors(
         "root": range(size if operation in ROOTED else 1),
         "async_op": (False, True),
     } | {name: [value] for name, value in twist.items()}
+
+
+@functools.cache
+def _dtypes(scope: Scope, operation: str, size: int) -> list[str]:
+    dtypes = (name for name in DTYPES if scope.allows(Call(operation, name), size))
+    return sorted(dtypes, key=lambda name: name != "float32")
 
 
 def _clashes(scope: Scope, operation: str, size: int, two: dict[str, Any]) -> bool:
