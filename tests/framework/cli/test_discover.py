@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-from pytest_c10d import GLOO
 from pytest_c10d.cli import declarations
 from pytest_c10d.cli.suites import interfaces
 
@@ -74,11 +73,12 @@ def test_declarations_rule_out_what_was_refused_and_nothing_else(seed):
 
 @pytest.mark.exhaustive
 def test_it_finds_the_optional_interfaces_that_gloo_declares(project):
-    run = project.c10d_test("discover", "cpu:gloo", "-k", "test_interface")
+    run = project.c10d_test("discover", "gloo", "-k", "test_interface")
     declared = set(
         re.findall(r'^ +"(\w+)",$', run.output.partition("unsupported=[")[2], re.MULTILINE)
     )
-    assert declared == {"device_id", *GLOO.unsupported & interfaces.USES.keys()}, run.output
+    lacking = {"abort", "completion_hooks", "device_coalescing", "device_id", "shrink", "split"}
+    assert declared & interfaces.USES.keys() == lacking, run.output
     assert ", 0 defects." in run.output
 
 

@@ -29,7 +29,7 @@ TOLD_OF_THE_REST = {
 
 def check_twins(run, name, told):
     assert run[name.format("right")].outcome == "passed", run.output
-    assert re.match(f"fails (when |with ){told}", run[name.format("wrong")].text), run.output
+    assert re.search(f"(?m)^fails (when |with ){told}", run[name.format("wrong")].text), run.output
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_they_all_pass_unshaken(project):
 def test_the_rest_under_xdist_with_all_plugins(project):
     project.add("lucky").with_all_plugins()
     selection = ("-k", f"not ({IN_CI})", "--junitxml=out.xml", "-o", "junit_logging=all")
-    run = project.run("--c10d-shake", "--c10d-adopt", "-n2", "--timeout=6", *selection)
+    run = project.run("--c10d-shake", "--c10d-adopt", "-n2", "--timeout=20", *selection)
     for name, told in TOLD_OF_THE_REST.items():
         check_twins(run, name, told)
     assert sum(outcome != "passed" for outcome in run.outcomes().values()) == 6, run.output

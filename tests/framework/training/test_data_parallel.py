@@ -15,7 +15,7 @@ from pytest_c10d import RankFailure, requires_gloo
 from pytest_c10d.training import storage
 
 # torch warns of its own use of TorchScript as it imports ZeRO.
-pytestmark = [requires_gloo, pytest.mark.filterwarnings("ignore:`torch.jit")]
+pytestmark = [requires_gloo, pytest.mark.filterwarnings("ignore:`torch.jit|The .grad attribute")]
 
 
 def train(world, *twists):
