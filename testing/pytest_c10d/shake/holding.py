@@ -16,7 +16,7 @@ _SHORTEST_BOUND = 0.005
 _LOOKS_TO_BE_SURE = 2
 _SETTLED = 0.03
 """A wait that has lasted so long is not for a call which is just ending."""
-_MOST_STARVED = 4
+_MOST_STARVED = 2
 """On a busy machine a hold may last so many times its bound."""
 _WAITING_MODULES = ("threading", "queue")
 

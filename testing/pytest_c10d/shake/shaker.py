@@ -25,10 +25,8 @@ class Shaker(Listener):
         self._is_chosen = rank == shake.variation.number
         self._pid, self._phase = os.getpid(), 0
         with unpatched():
-            self._board, self._notes = (
-                Board(Path(shake.folder), size),
-                notes.Writer(Path(shake.folder), rank),
-            )
+            self._board = Board(Path(shake.folder), size)
+            self._notes = notes.Writer(Path(shake.folder), rank)
         self._holds = holding.Holds(shake.variation.hold, shake.seconds)
         others = [other for other in range(size) if other != rank]
         self._peers = holding.Peers(self._board, others, self._own_part)
@@ -94,12 +92,8 @@ class Shaker(Listener):
 
     def _be_late(self, place: str, description: str) -> None:
         places = self._variation.where
-        if (
-            self._kind == "late"
-            and self._is_chosen
-            and self._is_main()
-            and (not places or place in places)
-        ):
+        is_late = self._kind == "late" and self._is_chosen and self._is_main()
+        if is_late and (not places or place in places):
             self._notes.note("held", (place, description))
             self._holds.hold(place, self._peers.begin_hold())
 

@@ -103,6 +103,8 @@ class _Process:
             self._write(watched.RAISED, "".join(traceback.format_exception(error)))
 
     def _write(self, suffix: str, text: str) -> None:
+        if not self._stem:
+            return
         with unpatched(), contextlib.suppress(FileNotFoundError):
             Path(f"{self._stem}.part").write_text(text, "utf-8", "backslashreplace")
             os.replace(f"{self._stem}.part", self._stem + suffix)
