@@ -155,6 +155,7 @@ def named(new_project):
     return project.run("-k", "not compiled")
 
 
+@pytest.mark.exhaustive
 def test_no_false_alarms_though_ranks_are_slow_or_have_threads(named):
     assert named.outcomes_in("test_innocents.py") == {"passed"}, named.output
     assert named.outcomes_in("test_slow_innocents.py") - {"skipped"} == {"passed"}, named.output

@@ -37,6 +37,9 @@ HEADLINES = {
 }
 
 
+pytestmark = pytest.mark.exhaustive
+
+
 @pytest.fixture(scope="module")
 def run(new_project):
     # A loader's worker cannot be forked there.
