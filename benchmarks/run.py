@@ -220,13 +220,15 @@ def recording():
         yield title, "", f"{plain:.0f} and {more:.0f} ms", f"{more / plain:.2f}x"
 
 
+def growth_of_memory(title, workload, tests):
+    few, many = (ours(workload, only=[test]).peak_memory / MIB for test in tests)
+    return title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
+
+
 def recording_memory():
-    few, many = (
-        ours("recorded.py", only=[f"test_ten_million[{steps}]"]).peak_memory / MIB
-        for steps in (3, 30)
-    )
     title = "Peak memory of the controller, comparing 3 and 30 steps of 10 million parameters"
-    yield title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
+    tests = [f"test_ten_million[{steps}]" for steps in (3, 30)]
+    yield growth_of_memory(title, "recorded.py", tests)
 
 
 def shake():
@@ -256,12 +258,9 @@ def analysis():
 
 
 def rules_memory():
-    few, many = (
-        ours("probes.py", only=[f"test_under_the_rules[gloo-2-{calls}]"]).peak_memory / MIB
-        for calls in (10_000, 100_000)
-    )
     title = "Peak memory of the controller under NCCL's rules, for 10,000 and 100,000 calls"
-    yield title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
+    tests = [f"test_under_the_rules[gloo-2-{calls}]" for calls in (10_000, 100_000)]
+    yield growth_of_memory(title, "probes.py", tests)
 
 
 MEASURES = {

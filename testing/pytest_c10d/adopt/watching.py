@@ -38,7 +38,6 @@ _PATIENCE = 10.0
 """A test that waits no longer than this for its processes may mean to end a hang itself."""
 _SECONDS_TO_NOTICE = 2.0
 """How long a test has to see by itself that its processes were ended."""
-_OWN_RULES = "its backend is not on the CPU, and has rules of its own"
 _PARTLY = "only some of its ranks could be reached, or pytest's own process is one of them"
 
 
@@ -119,7 +118,7 @@ class Watcher:
                 item.stash[IS_WATCHED] = True
                 item.stash[shaking.WHY_NOT] = "its processes are only watched"
                 gaps = world.gaps() if is_last else []
-                why_no_rules = "" if world.rules & NCCL_RULES else _OWN_RULES
+                why_no_rules = "" if world.rules & NCCL_RULES else reporting.HAS_OWN_RULES
                 item.stash.setdefault(reporting.REACH, []).append((why_no_rules, gaps))
         gathering = (some for rivals in self._gathering.values() for some in rivals)
         if is_last and [one for some in gathering for one in some.values() if one.skip_records()]:

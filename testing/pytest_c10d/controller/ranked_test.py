@@ -227,11 +227,7 @@ def _why_no_rules(case: Case) -> str:
     """Why NCCL's rules do not hold the test, or nothing if they do."""
     if NCCL_RULES.isdisjoint(case.rules or ()):
         return "it turns the rules off"
-    return (
-        ""
-        if case.backend.device == "cpu"
-        else "its backend is not on the CPU, and has rules of its own"
-    )
+    return "" if case.backend.device == "cpu" else reporting.HAS_OWN_RULES
 
 
 def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:

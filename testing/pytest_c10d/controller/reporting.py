@@ -24,6 +24,8 @@ STATE_CHANGES = pytest.StashKey[list[tuple[StateChange, ...]]]()
 """On an item, until its teardown is reported: what each rank has gathered for session hooks."""
 REACH = pytest.StashKey[list[tuple[str, list[tuple[str, bool | None]]]]]()
 """For each launch since the item's last report: why no rules held, and what was left unchecked."""
+HAS_OWN_RULES = "its backend is not on the CPU, and has rules of its own"
+"""A reason in `REACH`. The summary counts tests by their reason, so it has one wording."""
 _VERDICT = pytest.StashKey[Verdict | None]()
 _INLINE_VALUES = pytest.StashKey[list[InlineValue]]()
 _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}

@@ -174,7 +174,8 @@ class _Comparison:
             rows = (_row(name, gap, scales[name]) for name, gap in gaps.items())
             rows = (row for row in rows if row.error > max(limit, 1e-12))
             what = f"its {key} differs"
-            if key == "step" and (gap := max(gaps.values(), key=lambda gap: gap.distance)):
+            if key == "step":
+                gap = max(gaps.values(), key=lambda gap: gap.distance)
                 what = f"its step is {gap.own_norm:g}, and {gap.norm:g} in the reference"
             self._fail_on("state", list(rows), what, tolerance=limit or None)
 
