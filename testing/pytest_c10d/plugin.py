@@ -52,6 +52,11 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         # Rank 0 has the same arguments, and says what is wrong with them.
         if not follower():
             raise
+    finally:
+        if config.pluginmanager.has_plugin("c10d-controller"):
+            from .controller import garbage
+
+            garbage.leave_to_the_exit()
     return follower().exit_status() if follower() else status
 
 

@@ -4,6 +4,7 @@ import _thread
 import builtins
 import contextlib
 import io
+import itertools
 import os
 import threading
 import time
@@ -23,8 +24,11 @@ class Real:
     """Not a `threading.Thread`, so that a test which counts those does not see it."""
 
 
-_ORIGINALS = tuple((vars(module), dict(vars(module))) for module in (time, os, os.path, io))
-_ORIGINALS += ((vars(builtins), {"open": open}),)
+_ORIGINALS = tuple(
+    (vars(module), dict(vars(module)), [*vars(module).values()])
+    for module in (time, os, os.path, io)
+)
+_OPEN = open
 
 
 @contextlib.contextmanager
@@ -32,12 +36,14 @@ def unpatched() -> Iterator[None]:
     """Lifts mocks of `time`, `os` and `open`, for code that runs while no test's code does."""
     lifted = [
         (names, name, original, names[name])
-        for names, originals in _ORIGINALS
+        for names, originals, values in _ORIGINALS
         # This runs several times for each test, and nearly always ends here.
-        if names != originals and not originals.items() <= names.items()
+        if [*itertools.islice(names.values(), len(values))] != values
         for name, original in originals.items()
         if callable(original) and names.get(name, original) is not original
     ]
+    if builtins.open is not _OPEN:
+        lifted.append((vars(builtins), "open", _OPEN, builtins.open))
     for names, name, original, _ in lifted:
         names[name] = original
     try:

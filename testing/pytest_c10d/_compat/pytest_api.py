@@ -9,20 +9,27 @@ import os
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import _pytest
 import pytest
-from _pytest import threadexception, unraisableexception
+from _pytest import skipping, threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.fixtures import getfixturemarker
+from _pytest.logging import caplog_records_key
+from _pytest.python import get_direct_param_fixture_func
 from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
 from _pytest.warnings import catch_warnings_for_item
+
+from .python_api import OUR_FOLDER
+
+_PYTEST_AND_US = (os.path.join(os.path.dirname(_pytest.__file__), ""), OUR_FOLDER)
 
 
 def base_temp(config: pytest.Config) -> Path:
@@ -50,6 +57,22 @@ def tear_down_for(session: pytest.Session, next_item: pytest.Item | None) -> Non
     session._setupstate.teardown_exact(next_item)
 
 
+@contextmanager
+def set_up_bare(item: pytest.Function, values: Mapping[str, object]) -> Iterator[None]:
+    """What is left of pytest's setup and teardown when the values of all fixtures are known."""
+    __tracebackhide__ = True
+    skipping.pytest_runtest_setup(item)
+    vars(item)["setup"] = lambda: item.funcargs.update(values)
+    item.stash[caplog_records_key] = {}
+    try:
+        item.session._setupstate.setup(item)
+        yield
+    finally:
+        del vars(item)["setup"], item.stash[caplog_records_key]
+        os.environ.pop("PYTEST_CURRENT_TEST", None)
+        item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+
+
 def renew_request(item: pytest.Item) -> None:
     """Free the item's fixture values, and make it ready to run again."""
     item._initrequest()  # type: ignore[attr-defined]
@@ -59,6 +82,11 @@ def fixture_definitions(item: Any, name: str) -> Sequence[Any]:
     """Those of a name that the item is known to need. The last overrides the rest."""
     info = getattr(item, "_fixtureinfo", None)
     return info.name2fixturedefs.get(name, ()) if info else ()
+
+
+def is_a_parameter(definition: Any) -> bool:
+    """Whether it is the fixture through which pytest hands a test a plain parameter."""
+    return definition.func is get_direct_param_fixture_func
 
 
 def requested_names(item: Any) -> Sequence[str]:
@@ -75,6 +103,19 @@ def replace_fixture(item: Any, definition: Any, function: Callable[[], object]) 
     """Also ends the value that it has, and what depends on that."""
     definition.finish(item._request)
     definition.func, definition.argnames = function, ()
+
+
+def files_of_hooks(item: pytest.Item, *names: str) -> Iterator[str]:
+    """Where each implementation of these hooks that applies to the item is written."""
+    relay = item.ihook
+    for name in names:
+        for one in getattr(relay, f"pytest_{name}").get_hookimpls():
+            yield one.function.__code__.co_filename
+
+
+def has_foreign_hook(item: pytest.Item, *names: str) -> bool:
+    """One that is neither pytest's nor ours."""
+    return not all(file.startswith(_PYTEST_AND_US) for file in files_of_hooks(item, *names))
 
 
 def evaluated_xfail(item: pytest.Item) -> Any:

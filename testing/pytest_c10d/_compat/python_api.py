@@ -75,6 +75,11 @@ def seed_sequence(bit_generator: Any) -> Any:
     return bit_generator._seed_seq
 
 
+def clear_type_cache() -> None:
+    """Replacing an entry writes to the old one's name, which in a fork copies a page."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+
+
 def keep_for_good(value: object) -> None:
     """Not even the end of the interpreter frees it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -18,7 +18,7 @@ from ..session_state.transfer import Receiver
 from ..unpatched import unpatched
 from ..verdict.decision import refusal
 from ..verdict.machine import CLEAN_UP_SECONDS
-from . import kept_ranks, reporting, requirements
+from . import garbage, kept_ranks, reporting, requirements
 from .console import Console
 from .marked_item import MarkedItem
 from .pools import Pools
@@ -74,6 +74,12 @@ class Controller:
                 reporting.end_phase(item, refusal(str(error)))
             pytest_api.forget_xfail(item)
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        if all(map(marker.is_ranked, session.items)):
+            garbage.ignore_what_exists()
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:

@@ -40,12 +40,18 @@ class Hooks:
     def pytest_sessionstart(self) -> None:
         self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
 
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """The templates then import torch while this process does."""
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        """Starts the templates, which then import torch while this process does."""
         is_due = isinstance(collector, pytest.Module) and "torch" not in sys.modules
         is_whole = is_due and foresight.runs_whole_files(self._config)
-        if is_whole and foresight.surely_needs_ranks(collector.path):
+        if not (is_whole and foresight.surely_needs_ranks(collector.path)):
+            return (yield)
+        from . import garbage
+
+        with garbage.put_off():
             self.controller.warm_up()
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:

@@ -4,15 +4,15 @@ from typing import Literal
 
 import pytest
 
-from .._compat import python_api
 from ..errors import Misuse
 from ..marks import fingerprints, marker, shared
 from ..marks.body import MarkedTest
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
+from ..protocol.orders import TestKey
 from ..unpatched import unpatched
 from ..verdict.decision import refusal
-from . import plugin_objects, reporting
+from . import plugin_objects, reporting, shortcuts
 from .pools import Pools
 from .ranked_test import RankedTest
 
@@ -42,59 +42,44 @@ class MarkedItem:
         except Misuse as error:
             return reporting.end_phase(item, refusal(str(error)))
         self._ranked = RankedTest(item, self._pools, self._case_of(item), body)
-        reporting.end_phase(item, self._ranked.set_up())
+        is_only_a_call = shortcuts.is_only_a_call(item, self.next_item, body)
+        reporting.end_phase(item, self._ranked.set_up(is_only_a_call=is_only_a_call))
         self._begin_early("call")
+        self._prepare_the_next_test(self._ranked)
 
     def _call(self) -> None:
         __tracebackhide__ = True
         assert self._ranked is not None
-        reporting.end_phase(self._item, self._ranked.call())
+        reporting.end_phase(self._item, self._ranked.call(self._next_test))
         self._begin_early("teardown")
 
     def _begin_early(self, phase: Literal["call", "teardown"]) -> None:
-        """Unless the user's code would run in this process before that phase."""
-        item, following = self._item, self.next_item
-        hooks = ("runtest_setup", "runtest_call", "runtest_teardown", "runtest_makereport")
-        is_due = not any(item.config.getoption(name, False) for name in ("setuponly", "usepdb"))
-        if self._ranked and is_due and not _has_users_hook(item, *hooks):
+        if self._ranked and shortcuts.may_begin_early(self._item):
             with unpatched():
-                self._ranked.supervisor.begin_early(phase, key_of(following) if following else None)
+                self._ranked.supervisor.begin_early(phase, self._next_test)
 
-    def _tear_down(self) -> None:
-        __tracebackhide__ = True
-        ranked, self._ranked, following = self._ranked, None, self.next_item
-        if ranked is None:
-            return
+    @property
+    def _next_test(self) -> TestKey | None:
+        return key_of(self.next_item) if self.next_item else None
+
+    def _prepare_the_next_test(self, ranked: RankedTest) -> None:
+        following = self.next_item
         if (
             ranked.is_alone
             and isinstance(following, pytest.Function)
             and marker.is_ranked(following)
         ):
             with contextlib.suppress(Misuse):
-                if _may_meet_early(following, case := self._case_of(following)):
+                if shortcuts.may_meet_early(following, case := self._case_of(following)):
                     ranked.prepare(following, case, MarkedTest(key_of(following), None, {}))
-        if verdict := ranked.tear_down(key_of(following) if following else None):
+
+    def _tear_down(self) -> None:
+        __tracebackhide__ = True
+        ranked, self._ranked = self._ranked, None
+        if ranked and (verdict := ranked.tear_down(self._next_test)):
             reporting.end_phase(self._item, verdict)
 
     def _case_of(self, item: pytest.Function) -> marker.Case:
         case = marker.case_of(item)
         limits = (case.timeout or item.config.stash[SETTINGS].timeout, self.outer_timeout)
         return dataclasses.replace(case, timeout=min(filter(None, limits), default=None))
-
-
-def _may_meet_early(item: pytest.Function, case: marker.Case) -> bool:
-    """Only if none of the user's code could run before or while the group is made."""
-    backend = case.backend
-    is_plain = backend.torch_backends == ("gloo",) and backend.device == "cpu" and case.init
-    has_own = (backend.setup, backend.init, backend.options, case.env, case.torchrun_env)
-    return is_plain and not any(has_own) and not _has_users_hook(item, "runtest_protocol")
-
-
-def _has_users_hook(item: pytest.Item, *names: str) -> bool:
-    relay = item.ihook
-    functions = (
-        one.function for name in names for one in getattr(relay, f"pytest_{name}").get_hookimpls()
-    )
-    return not all(
-        one.__code__.co_filename.startswith(python_api.NOT_THE_USERS) for one in functions
-    )

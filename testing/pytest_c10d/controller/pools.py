@@ -125,18 +125,17 @@ class Pools:
     def stand_by(self, pool: Pool) -> None:
         """Have spare ranks ready. Spawned ones are slow, so only if ranks were replaced before."""
         if not pool.started_with.spawns or pool.key in self._replaced:
-            pool.launcher.stand_by(pool.seats)
+            # Those that have met early are taken, so the test after theirs needs more.
+            pool.launcher.stand_by([*self._early.jobs.seats] * 2 if self._early else pool.seats)
 
-    def meet_early(self, pool: Pool, case: Case, jobs: Jobs) -> bool:
-        """Has spares make the next test's group, while this test's ranks destroy theirs."""
+    def meet_early(self, pool: Pool, case: Case, jobs: Jobs) -> None:
+        """Has spares make the next test's group, which is mostly waiting, while this one runs."""
         if pool.started_with == Startup() and self._isolation(case) == "process":
-            # Twice, so that those of the test after it are forked in this idle time too.
-            spares = pool.launcher.stand_by(jobs.seats * 2)[: case.size]
+            spares = pool.launcher.stand_by(jobs.seats)
             if len(spares) == case.size:
                 self._early = _Early(jobs, pool.launcher, spares)
                 for number, spare in enumerate(spares):
                     spare.send(MeetEarly(jobs.of(number, 0)))
-        return self._early is not None
 
     def keep_group(self, pool: Pool, has_group: bool) -> None:
         if pool.key in self._kept:

@@ -43,11 +43,11 @@ class RankedTest:
         """Each rank's stdout and stderr, if the body is a script."""
         item.stash[reporting.HAS_USED_RANKS] = True
 
-    def set_up(self) -> Verdict:
-        return self._run("setup", self._start)
+    def set_up(self, *, is_only_a_call: bool = False) -> Verdict:
+        return self._run("setup", lambda: self._start(is_only_a_call))
 
-    def call(self) -> Verdict:
-        return self._run("call", lambda: self.supervisor.run("call"))
+    def call(self, next_test: TestKey | None = None) -> Verdict:
+        return self._run("call", lambda: self.supervisor.run("call", next_test))
 
     def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
         """None if there was nothing left to do."""
@@ -76,7 +76,7 @@ class RankedTest:
         # If all have passed, the call's has what the ranks returned.
         return worst([call, setup, teardown])
 
-    def _start(self) -> Verdict:
+    def _start(self, is_only_a_call: bool) -> Verdict:
         item, pools, case, body = self._item, self._pools, self._case, self._body
         is_folder_gone = not pools.workspace.folder.is_dir()
         kept_ranks.retire(item, pools, everything=is_folder_gone)
@@ -103,6 +103,7 @@ class RankedTest:
             shake = attempt.order(pools.workspace.new_path("shake"), case.size, for_holds)
             jobs.common = jobs.common._replace(shake=shake)
         plan = plan._replace(isolation=pool.isolation, has_group=pool.has_group)
+        plan = plan._replace(is_only_a_call=is_only_a_call and not attempt)
         jobs.common, rules = jobs.common._replace(has_group=pool.has_group), jobs.common.rules
         traces = [rank.files.trace for rank in pool.ranks]
         watch = Watch(traces, rules, has_tags=case.backend.supports("tags"))
@@ -120,19 +121,15 @@ class RankedTest:
 
     @property
     def is_alone(self) -> bool:
-        """Its ranks serve no other test, and have no devices."""
-        return (
-            self._has_ranks and self.supervisor.pool.key is None and self._placement == Placement()
-        )
+        """Its ranks serve no other test and have no devices, and it is not to be run again."""
+        is_fresh = self._has_ranks and self.supervisor.pool.key is None
+        return is_fresh and self._placement == Placement() and not self._attempt
 
+    @unpatched()
     def prepare(self, item: pytest.Function, case: Case, body: Body) -> None:
-        """Has the group of the next test made while this one's is destroyed."""
-
-        def meet() -> bool:
-            jobs = self._jobs_for(case, body, _plan(item, case, body), Launch(body.test[1]))
-            return self._pools.meet_early(self.supervisor.pool, case, jobs)
-
-        self.supervisor.on_leave = meet
+        """Has the group of the next test made while this one runs."""
+        jobs = self._jobs_for(case, body, _plan(item, case, body), Launch(body.test[1]))
+        self._pools.meet_early(self.supervisor.pool, case, jobs)
 
     def _place(self) -> Placement:
         """Waiting for devices comes before any limit starts to run."""

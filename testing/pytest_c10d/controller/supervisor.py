@@ -34,8 +34,6 @@ class Supervisor:
         self.reports: list[tuple[int, Report]] = []
         """With their ranks, until they have been passed on to pytest."""
         self.on_exit: Callable[[int, Exited], None] | None = None
-        self.on_leave: Callable[[], bool] | None = None
-        """Prepares the next test, and says whether it could."""
         self._has_dismissed = False
 
     def run(
@@ -91,9 +89,7 @@ class Supervisor:
                 self.pool.ranks[number].send(action.order)
             if isinstance(action.order, Leave) and self.state.deadline and self._is("running"):
                 # Gloo sleeps as its group is destroyed, which leaves the cores to the next ranks.
-                has_met = not self.state.is_out_of_step and self.on_leave and self.on_leave()
-                if not has_met:
-                    self._pools.stand_by(self.pool)
+                self._pools.stand_by(self.pool)
 
     def _is(self, *stages: str) -> bool:
         return self.state.stage in stages
@@ -192,7 +188,7 @@ class Supervisor:
                 "ahead, and that reads it as it loads. Give it with env= instead"
                 for name in sorted(imports.too_late)
             )
-        if is_well and result.phase == ("setup" if plan.has_group else "join"):
+        if is_well and result.phase == ("call" if plan.has_group else "join"):
             self._pools.reap()
             if not plan.has_group and (plan.exits != "crash" or plan.isolation != "process"):
                 self._pools.stand_by(self.pool)

@@ -27,7 +27,7 @@ class Template:
         self._start_timeout = workspace.start_timeout
         self._ready: TemplateReady | None = None
         self._lost: Exited | None = None
-        self._reaped: dict[Path, Exited] = {}
+        self._reaped: dict[str, Exited] = {}
         self._turn = threading.RLock()
         """Ranks that run in the background are watched from other threads."""
         self.offered: set[str] = set()
@@ -59,20 +59,20 @@ class Template:
     def fork(self, stem: Path) -> "ForkedRank":
         ours, theirs = multiprocessing.Pipe()
         with theirs, self._turn:
-            self._interpreter.channel.send(Fork(stem))
+            self._interpreter.channel.send(Fork(str(stem)))
             self._send_descriptor(theirs.fileno())
         return ForkedRank(self, Channel(ours), RankFiles(stem))
 
     def kill(self, stem: Path) -> None:
         with self._turn:
-            self._interpreter.channel.send(Kill(stem))
+            self._interpreter.channel.send(Kill(str(stem)))
 
     def exit_of(self, stem: Path) -> Exited | None:
         lost = self._listen()
-        return self._reaped.get(stem) or lost
+        return self._reaped.get(str(stem)) or lost
 
     def forget(self, stem: Path) -> None:
-        self._reaped.pop(stem, None)
+        self._reaped.pop(str(stem), None)
 
     def waitables(self) -> list[Any]:
         return self._interpreter.channel.waitables()

@@ -138,6 +138,8 @@ class RunPhase(NamedTuple):
     seconds: float
     next_test: TestKey | None = None
     """The test that comes next. Teardown keeps the fixtures that it shares."""
+    is_whole: bool = False
+    """Of a call: the rank sets up first. If the test is bare and passes, that is the end of it."""
 
 
 class Leave(NamedTuple):

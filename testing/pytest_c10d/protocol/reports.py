@@ -115,6 +115,8 @@ class Report:
     """What the rank knows that may explain a failure."""
     departure: Departure | None = None
     """It is about to leave, and this is its last report."""
+    is_torn_down: bool = False
+    """It has nothing of the test left, so this is its last report of it."""
     group_intact: bool = False
     group_calls: int | None = None
     """How many calls the backend has counted on the default group."""

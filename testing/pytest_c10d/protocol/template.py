@@ -1,7 +1,6 @@
 """What the controller and a template tell each other."""
 
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 ANY_ENDING = "*"
@@ -32,13 +31,13 @@ class TemplateReady(NamedTuple):
 class Fork(NamedTuple):
     """Asks the template for a rank. The descriptor of the rank's channel follows."""
 
-    stem: Path
+    stem: str
 
 
 class Kill(NamedTuple):
     """Asks the template to end a rank."""
 
-    stem: Path
+    stem: str
 
 
 class Import(NamedTuple):
@@ -56,7 +55,7 @@ class Finish:
 class Reaped(NamedTuple):
     """A forked rank has ended."""
 
-    stem: Path
+    stem: str
     status: int
 
 

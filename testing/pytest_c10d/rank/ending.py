@@ -8,13 +8,13 @@ import threading
 import traceback
 import warnings
 from multiprocessing.connection import Connection
-from types import FunctionType, GeneratorType
+from types import FunctionType
 from typing import Any, NoReturn
 
 import pytest
 
+from .. import finalizers
 from .._compat import pytest_api, python_api
-from ..protocol.template import is_torchs_own
 from ..unpatched import Real
 from . import inherited, preloaded
 
@@ -62,7 +62,7 @@ def exit_python(status: int) -> NoReturn:
     python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
     inherited.finalize()
     _close(inherited.files)
-    if any(map(_may_have_something_to_save, _with_finalizers())):
+    if any(map(finalizers.may_save_something, _with_finalizers())):
         # A frozen object may be what keeps it alive. Collecting those too doubles the exit's time.
         gc.unfreeze()
     python_api.exit_python(status)
@@ -86,21 +86,13 @@ def close_wrapping_files() -> None:
 
 def _with_finalizers() -> list[Any]:
     """The newest first, since that may write to an older one. The template's are not listed."""
-    found = inherited.having_finalizers(gc.get_objects())
+    found = finalizers.among(gc.get_objects())
     return [one for one in reversed(found) if type(one) is not Connection]
-
-
-def _may_have_something_to_save(one: Any) -> bool:
-    if issubclass(type(one), io.IOBase):
-        return inherited.is_open_for_writing(one)
-    if isinstance(one, GeneratorType):
-        return not one.gi_code.co_filename.startswith(python_api.NOT_THE_USERS)
-    return not is_torchs_own(type(one).__module__)
 
 
 def _close(files: list[Any]) -> None:
     """One may write to another. Those like gzip's write their last bytes only as they close."""
-    files = list(filter(inherited.is_open_for_writing, files))
+    files = list(filter(finalizers.is_open_for_writing, files))
     wrappers = [file for file in files if type(file).__module__ != "_io"]
     for action, some in (("flush", files), ("close", wrappers), ("flush", files)):
         for file in some:

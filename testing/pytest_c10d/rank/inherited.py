@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from .. import finalizers
 from .._compat import python_api
 from ..protocol.template import is_torchs_own
 from . import generators
@@ -40,33 +41,31 @@ class _Shared(PermissionError):
     """An exit handler of the template's has tried to undo what other ranks still need."""
 
 
+def keep_torchs_operators(_: object) -> None:
+    """In the template, as torch has loaded. Each rank's exit would look at hundreds of these."""
+    own = (one for one, function in python_api.finalizers().items() if _is_torchs(function))
+    python_api.keep_for_good([finalizer.detach() for finalizer in own])
+
+
+def _is_torchs(function: object) -> bool:
+    """torch's finalizers only unregister operators, which is slow."""
+    return is_torchs_own(str(getattr(function, "__module__", "")))
+
+
 def note() -> None:
     """In the template, after it has loaded modules."""
     objects = gc.get_objects()
     generators.note_numpys(objects)
-    for one in having_finalizers(objects):
+    for one in finalizers.among(objects):
         if not issubclass(type(one), io.IOBase):
             with_finalizers.append(one)
-        elif is_open_for_writing(one):
+        elif finalizers.is_open_for_writing(one):
             files.append(one)
     for finalizer, function in python_api.finalizers().items():
-        # torch's hundreds only unregister its operators, which is slow.
-        finalizer.atexit &= not is_torchs_own(str(getattr(function, "__module__", "")))
+        finalizer.atexit &= not _is_torchs(function)
         _finalizers.add(finalizer)
     with contextlib.suppress(FileNotFoundError):
         _descriptors[:] = filter(_is_read_from, map(int, os.listdir("/proc/self/fd")))
-
-
-def having_finalizers(objects: list[Any]) -> list[Any]:
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    return [one for one in objects if type(one) in kinds]
-
-
-def is_open_for_writing(file: Any) -> bool:
-    try:
-        return not file.closed and bool(file.writable())
-    except Exception:
-        return False
 
 
 def separate() -> None:

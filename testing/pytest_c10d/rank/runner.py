@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
+import functools
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -9,16 +11,16 @@ import pytest
 
 from .._compat import pytest_api, torch_api
 from ..launch.files import RankFiles
-from ..marks import fingerprints
+from ..marks import bare, fingerprints
 from ..marks.body import CollectedTests
 from ..marks.marker import Case
 from ..marks.options import SETTINGS
-from ..protocol.orders import Job, Leave, Phase, RunPhase
+from ..protocol.orders import Job, Leave, Phase, RunPhase, TestKey, When
 from ..protocol.reports import Report
 from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Sender
 from ..unpatched import unpatched
-from . import ending, reporting, variables, warmup
+from . import ending, reporting, variables, warmup, world
 from .debugger import Debugger
 from .interruption import Interrupter
 from .membership import Membership
@@ -33,17 +35,24 @@ class Runner:
     """Runs the phases of a rank's tests, and gives a report of each. It knows no channel."""
 
     job: Job
-    interrupter: Interrupter
     imports: warmup.ImportWatch
     _case: Case
-    _debugger: Debugger
     _early_error: Exception | None = None
 
     def __init__(
-        self, collected: CollectedTests, membership: Membership, hooks: list[FinishHook]
+        self,
+        collected: CollectedTests,
+        membership: Membership,
+        hooks: list[FinishHook],
+        interrupter: Interrupter,
+        debugger: Debugger,
     ) -> None:
+        self.interrupter, self._debugger = interrupter, debugger
+        self._log = _log_handler(collected.session.config)
         self._collected, self._membership, self._session = collected, membership, collected.session
         self.item: pytest.Item | None = None
+        self._is_set_up = False
+        """pytest's hooks have begun to set the item up, and not yet to tear it down."""
         self.sampler: Sampler | None = None
         self._shaker: Shaker | None = None
         self.recorder, self._session_state = PhaseRecorder(), Sender(hooks)
@@ -52,12 +61,14 @@ class Runner:
             self._session.config.pluginmanager.register(self._session_state)
         self._session.config.pluginmanager.register(self.recorder)
 
-    def settle(self, files: RankFiles, interrupter: Interrupter, debugger: Debugger) -> None:
+    def settle(self, files: RankFiles) -> None:
         """In the rank's own process, which may have been forked since this was made."""
-        self.recorder.files, self.interrupter, self._debugger = files, interrupter, debugger
+        self.recorder.files = files
         self.imports = warmup.ImportWatch()
         pytest_api.move_base_temp(self._session.config, files.stem)
-        _log_to(files.path("log"), self._session.config)
+        if self._log:
+            self._log.baseFilename = files.path("log")
+            logging.getLogger().addHandler(self._log)
         if self._session.config.stash[SETTINGS].diagnose:
             # Now, while a rank that was forked ahead of its test has nothing else to do.
             self._trace()
@@ -66,6 +77,8 @@ class Runner:
         variables.apply(job.env)
         item, self._case = job.body.load(self._collected)
         self.job, self.item = job, item
+        if self.sampler:
+            self.sampler.is_spare = False
         self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
         return item  # type: ignore[no-any-return]
 
@@ -89,14 +102,60 @@ class Runner:
         own = self.item.stash.get(fingerprints.OWN_PARAMETERS, ())
         return dataclasses.replace(self._attempt("join", join), own_parameters=own)
 
+    def join_and_run(self, first: RunPhase) -> Report:
+        """For a rank that has kept its group. Joining is reported as a part of its first phase."""
+        joined = self.join()
+        report = self.run_phase(first) if joined.outcome == "passed" else joined
+        return dataclasses.replace(report, phase=first.phase, own_parameters=joined.own_parameters)
+
     def run_phase(self, order: RunPhase) -> Report:
-        item, debugging = self.item, self.job.debugging
+        item = self.item
         assert isinstance(item, pytest.Function)
-        hook = getattr(item.ihook, f"pytest_runtest_{order.phase}")
-        arguments: dict[str, object] = {"item": item}
-        if order.phase == "teardown":
-            arguments["nextitem"] = order.next_test and self._collected.items.get(order.next_test)
-        if order.phase == "call" and debugging.at_start:
+        if order.is_whole:
+            report = self._run_whole(item)
+        elif order.phase != "teardown":
+            report = self._run_hooks(item, order.phase)
+        else:
+            report = dataclasses.replace(self._tear_down(item, order.next_test), is_torn_down=True)
+        if self.sampler:
+            self.sampler.end_phase()
+        return report
+
+    def _run_whole(self, item: pytest.Function) -> Report:
+        if not bare.is_bare(item):
+            # It has a fixture or a hook that pytest's process has not.
+            if (setup := self._run_hooks(item, "setup")).outcome == "passed":
+                return self._run_hooks(item, "call")
+            return dataclasses.replace(setup, phase="call")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+
+        def call() -> None:
+            __tracebackhide__ = True
+            with pytest_api.set_up_bare(item, {"world": world.current(), **parameters}):
+                item.ihook.pytest_runtest_call(item=item)
+
+        report = self.recorder.report(item, self._run(item, "call", call), is_bare=True)
+        is_over = report.outcome == "passed"
+        return dataclasses.replace(self.with_notes(report), is_torn_down=is_over)
+
+    def _tear_down(self, item: pytest.Function, next_test: TestKey | None) -> Report:
+        following = self._collected.items.get(next_test) if next_test else None
+        if self._is_set_up:
+            return self._run_hooks(item, "teardown", nextitem=following)
+        # The fixtures of earlier tests may be due.
+        return self._attempt("teardown", lambda: pytest_api.tear_down_for(self._session, following))
+
+    def _run_hooks(self, item: pytest.Function, when: When, **arguments: object) -> Report:
+        self._is_set_up = when != "teardown"
+        hook = getattr(item.ihook, f"pytest_runtest_{when}")
+        call = self._run(item, when, functools.partial(hook, item=item, **arguments))
+        return self.with_notes(self.recorder.report(item, call))
+
+    def _run(
+        self, item: pytest.Function, when: When, action: Callable[[], object]
+    ) -> pytest.CallInfo[None]:
+        debugging = self.job.debugging
+        if when == "call" and debugging.at_start:
             item.obj = self._debugger.from_the_start(item.obj)
         self.recorder.begin(keep_exceptions=debugging.after_failure)
 
@@ -104,21 +163,19 @@ class Runner:
             __tracebackhide__ = True
             if self._shaker:
                 self._shaker.begin_phase()
-            hook(**arguments)
+            action()
 
         with self.sampler.watching_accesses() if self.sampler else contextlib.nullcontext():
             call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-                lambda: self.interrupter.run(run), order.phase
+                lambda: self.interrupter.run(run), when
             )
         if self._shaker:
             self._shaker.end_phase()
         self._debugger.end_stepping()
         self.interrupter.come_back()
-        if order.phase == "call":
+        if when == "call":
             self.imports.look()
-        if self.sampler:
-            self.sampler.end_phase()
-        return self.with_notes(self.recorder.report(item, order.phase, call))
+        return call
 
     def with_notes(self, report: Report) -> Report:
         is_about_joining = report.outcome == "stopped" or any(
@@ -195,13 +252,16 @@ class Runner:
             from ..tracing.sampler import Sampler
 
             self.sampler = Sampler(self.recorder.files.path("trace"))
+            # Most tests are over by then, and a first sample copies a hundred pages.
+            self.sampler.is_spare, self.sampler.samples_to_skip = self.item is None, 2
 
 
-def _log_to(path: str, config: pytest.Config) -> None:
+def _log_handler(config: pytest.Config) -> logging.FileHandler | None:
     """pytest keeps log records in memory, where they would die with a killed rank."""
-    if found := pytest_api.log_formatter(config):
-        formatter, level = found
-        handler = logging.FileHandler(path, encoding="utf-8", errors="replace", delay=True)
-        handler.setFormatter(formatter)
-        handler.setLevel(level or logging.NOTSET)
-        logging.getLogger().addHandler(handler)
+    if not (found := pytest_api.log_formatter(config)):
+        return None
+    formatter, level = found
+    handler = logging.FileHandler(os.devnull, encoding="utf-8", errors="replace", delay=True)
+    handler.setFormatter(formatter)
+    handler.setLevel(level or logging.NOTSET)
+    return handler

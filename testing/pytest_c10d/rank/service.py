@@ -33,15 +33,19 @@ class Service:
 
     _inbox: Inbox
     _outbox: Outbox
-    _interrupter: Interrupter
-    _debugger: Debugger
 
     def __init__(
         self, collected: CollectedTests, run: Invocation, hooks: list[FinishHook], is_forked: bool
     ) -> None:
         self._is_forked, self._was_stopped = is_forked, False
-        self._runner = Runner(collected, Membership(run, self._depart), hooks)
-        self._teardown = Report("teardown")
+        # What is made here is made once in a template, and not again in each of its ranks.
+        self._interrupter = Interrupter()
+        self._debugger = Debugger(
+            Line(lambda text: self._outbox.transmit(text), lambda: self._inbox.take_line())
+        )
+        membership = Membership(run, self._depart)
+        self._runner = Runner(collected, membership, hooks, self._interrupter, self._debugger)
+        self._last_report = Report("teardown")
         self.may_exit_in_full = False
         """It has left nothing behind that the end of the interpreter would wait for."""
         collected.session.config.pluginmanager.register(self, _PLUGIN)
@@ -54,10 +58,9 @@ class Service:
             os.register_at_fork(after_in_child=generators.leave_to_the_os)
         stack_file = files.open("stack")
         faulthandler.enable(stack_file)
-        self._outbox, self._interrupter = Outbox(connection, stack_file), Interrupter()
+        self._outbox = Outbox(connection, stack_file)
         self._inbox = Inbox(connection, self._on_urgent, self._outbox.timer.tend)
-        self._debugger = Debugger(Line(self._outbox.transmit, self._inbox.take_line))
-        self._runner.settle(files, self._interrupter, self._debugger)
+        self._runner.settle(files)
         self._outbox.send(Report("start"))
         self._take_orders()
 
@@ -69,7 +72,7 @@ class Service:
             elif isinstance(order, MeetEarly):
                 self._runner.meet_early(order.job)
             elif isinstance(order, RunPhase):
-                # Only a thread that stands in for a stuck one gets these here.
+                # For a test that ran whole, or in a thread that stands in for a stuck one.
                 self._outbox.report(self._run_phase(order))
             else:
                 self._leave(order)
@@ -87,46 +90,38 @@ class Service:
                 self._outbox.send(failed)
             return
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        self._outbox.report(self._runner.complete(self._teardown))
+        self._outbox.report(self._runner.complete(self._last_report))
         pytest_api.renew_request(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self) -> bool:
-        job, has_set_up = self._runner.job, False
-        if job.has_group:
+        runner = self._runner
+        if runner.job.has_group:
             first = self._receive()
             assert isinstance(first, RunPhase)
-            self._outbox.begin("setup", first.seconds)
-            report = self._runner.join()
-            if has_set_up := report.outcome == "passed":
-                report = dataclasses.replace(
-                    self._runner.run_phase(first), own_parameters=report.own_parameters
-                )
-            self._outbox.report(dataclasses.replace(report, phase="setup"))
+            self._outbox.begin(first.phase, first.seconds)
+            report = runner.join_and_run(first)
         else:
-            self._outbox.begin("join", job.seconds)
-            self._outbox.report(self._runner.join())
-        while isinstance(order := self._receive(), RunPhase) and order.phase != "teardown":
-            has_set_up = True
-            self._outbox.report(self._run_phase(order))
-        if isinstance(order, RunPhase):
-            self._teardown = self._run_phase(order)
-            return True
-        # Told to leave at once, by a controller that listens to nothing else.
-        assert isinstance(order, Leave)
-        if has_set_up:
-            self._run_phase(RunPhase("teardown", order.seconds))
-        self._outbox.claim()
-        self._inbox.held.appendleft(order)
+            self._outbox.begin("join", runner.job.seconds)
+            report = runner.join()
+        while not report.is_torn_down:
+            self._outbox.report(report)
+            if isinstance(order := self._receive(), RunPhase):
+                report = self._run_phase(order)
+                continue
+            # Told to leave at once, by a controller that listens to nothing else.
+            assert isinstance(order, Leave)
+            report = self._run_phase(RunPhase("teardown", order.seconds))
+            self._outbox.claim()
+            self._inbox.held.appendleft(order)
+        self._last_report = report
         return True
 
     def _refuse(self, failure: Report) -> None:
-        """Answers the phases of a test that it could not load, when its setup was due already."""
+        """Answers the phases of a test that it could not load, when the first was due already."""
         while isinstance(order := self._receive(), RunPhase):
-            is_first = order.phase == "setup"
-            self._outbox.send(
-                dataclasses.replace(failure, phase="setup") if is_first else Report(order.phase)
-            )
+            self._outbox.send(dataclasses.replace(failure, phase=order.phase))
+            failure = Report(order.phase)
         self._inbox.held.appendleft(order)
 
     def _run_phase(self, order: RunPhase) -> Report:

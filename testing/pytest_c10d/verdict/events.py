@@ -31,6 +31,8 @@ class Plan(NamedTuple):
     leave_timeout: float | None = None
     has_group: bool = False
     """The ranks have kept their group, so joining is only the first part of their setup."""
+    is_only_a_call: bool = False
+    """The test is bare, so its ranks need not wait for each other before or after the call."""
 
 
 class Asked(NamedTuple):

@@ -53,8 +53,18 @@ def _ask(state: State, asked: events.Asked) -> None:
         kept = (RankResult(rank, Report("start")) for rank in sorted(plan.started - plan.absent))
         state.result = state.result.with_ranks(*kept)
         state.wait = state.wait._replace(ranks=state.present - plan.started)
+        if plan.is_only_a_call and plan.has_group:
+            state.stage = "idle"
+            _record(state, state.result)
+    elif plan.is_only_a_call and asked.phase == "call":
+        if plan.has_group:
+            state.actions += (events.SendJobs(plan.timeout),)
+        _run_first(state, "call")
     elif state.deadline is None or state.unmatched_call:
         _leave(state, exit=True)
+    elif _is_torn_down(state):
+        state.result = state.result._replace(phase="teardown")
+        _go_on(state, _record(state, state.result))
     else:
         _run(state, asked.phase)
 
@@ -78,7 +88,8 @@ def _run(state: State, phase: When) -> None:
         left = limit = CLEAN_UP_SECONDS
     _begin(state, phase, left, limit)
     next_test = state.asked.next_test if _may_keep(state) else None
-    state.actions += (Send(state.present, RunPhase(phase, left, next_test)),)
+    is_whole = phase == "call" and state.plan.is_only_a_call
+    state.actions += (Send(state.present, RunPhase(phase, left, next_test, is_whole)),)
 
 
 def _leave(state: State, *, exit: bool) -> None:
@@ -210,9 +221,12 @@ def _go_on(state: State, verdict: Verdict) -> None:
     result, examined, plan = state.result, state.examined, state.plan
     if result.phase == "start" and verdict.outcome == "passed" and state.asked.phase == "setup":
         state.actions += (events.SendJobs(_group_seconds(state)),)
-        _set_up(state) if plan.has_group else _begin(state, "join", _group_seconds(state))
-    elif result.phase == "join" and verdict.outcome == "passed":
-        _set_up(state)
+        if plan.has_group:
+            _run_first(state, "setup")
+        else:
+            _begin(state, "join", _group_seconds(state))
+    elif result.phase == "join" and verdict.outcome == "passed" and not plan.is_only_a_call:
+        _run_first(state, "setup")
     elif result.phase == "teardown":
         is_spoilt = examined.has_refusal and plan.refusal_spoils != "nothing"
         keep = _may_keep(state) and not (result.departed or is_spoilt)
@@ -229,9 +243,9 @@ def _go_on(state: State, verdict: Verdict) -> None:
         state.keeps_ranks &= not (state.is_out_of_step or result.departed)
 
 
-def _set_up(state: State) -> None:
+def _run_first(state: State, phase: When) -> None:
     state.deadline = state.now + state.plan.timeout
-    _run(state, "setup")
+    _run(state, phase)
 
 
 def _warn(state: State, warned: events.Warned) -> None:
@@ -260,6 +274,12 @@ def _interrupt(state: State, interrupted: events.Interrupted) -> None:
 def _hear_the_abandoned(state: State, new: RankResult) -> None:
     if new.exited:
         state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
+
+
+def _is_torn_down(state: State) -> bool:
+    """Each rank's report of its call has spoken for its teardown too."""
+    ended = sum(report.is_torn_down for report in state.result.reports)
+    return ended == state.plan.size and not state.is_out_of_step
 
 
 def _may_keep(state: State) -> bool:

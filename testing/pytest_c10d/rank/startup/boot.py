@@ -12,7 +12,7 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
-from .. import ending, expecttest_accept, generators, static_destructors, variables
+from .. import ending, expecttest_accept, generators, inherited, static_destructors, variables
 from ..import_hooks import when_imported
 from .collection import RankPlugin
 
@@ -30,6 +30,8 @@ def main() -> None:
         # It has done its work, and the processes that a test starts must not share it.
         del os.environ["PYTHONHASHSEED"]
     generators.take_over(invocation.load_seed)
+    if role == "template":
+        when_imported("torch", inherited.keep_torchs_operators)
     if role == "template" and invocation.environment is not None:
         when_imported("torch", static_destructors.mark)
     os.environ.update(invocation.xdist_variables)

@@ -13,7 +13,7 @@ import pytest
 from ... import gc_pause
 from ..._compat import pytest_api
 from ...launch.files import RankFiles
-from ...marks import identity
+from ...marks import identity, marker
 from ...marks.body import CollectedTests
 from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
@@ -153,16 +153,13 @@ class RankPlugin:
         config = session.config
         self._collecting.close()
         is_forked = self._role == "template"
+        warmup.import_torch(traced=is_forked and config.stash[SETTINGS].diagnose)
         service = Service(self._collected, self._invocation, self._finish_hooks, is_forked)
         place: tuple[Connection[Any, Any], RankFiles] | None = self._connection, self._files
         if is_forked:
             from . import template  # Only POSIX can import it.
 
-            place = template.serve(
-                self._connection, self._read_at_load, traced=config.stash[SETTINGS].diagnose
-            )
-        else:
-            warmup.import_torch()
+            place = template.serve(self._connection, self._read_at_load, self._forks(session))
         gc_pause.freeze_and_resume(self._has_paused)
         if place:
             service.serve(*place)
@@ -170,3 +167,10 @@ class RankPlugin:
         # A launch of `run_ranks` does without these, and the hooks that finish go by them.
         os.environ.update(self._invocation.xdist_variables)
         return True
+
+    def _forks(self, session: pytest.Session) -> int:
+        """About how many tests will want fresh ranks."""
+        if session.config.stash[SETTINGS].isolation not in (None, "process"):
+            return 0
+        workers = int(self._invocation.xdist_variables.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        return sum(map(marker.is_ranked, session.items)) // workers

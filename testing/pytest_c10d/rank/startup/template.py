@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import select
 import signal
 import socket
@@ -11,24 +12,26 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from ..._compat import python_api
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Read, Reaped, TemplateReady
-from .. import inherited, preloaded, static_destructors, warmup
-from . import huge_pages, preloading
+from .. import inherited, preloaded, static_destructors
+from . import heap, preloading
 
-_FORKS_BEFORE_HUGE_PAGES = 12
-"""Those take a moment to make, which a run of a few tests would not win back."""
+_FORKS_FOR_HUGE_PAGES = 40
+"""Those take a moment to make, which fewer forks would not win back."""
 
 
 def serve(
-    control: "Connection[Any, Any]", read_at_load: dict[str, Read], *, traced: bool
+    control: "Connection[Any, Any]", read_at_load: dict[str, Read], expected_forks: int
 ) -> tuple["Connection[Any, Any]", RankFiles] | None:
     """Returns a forked rank's channel and files in that rank, and None when told to finish."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
     wakeup = keeper.wake_on_child_exit()
-    ranks: dict[int, Path] = {}
+    ranks: dict[int, str] = {}
     forks = 0
+    huge_pages_at = 0 if expected_forks >= _FORKS_FOR_HUGE_PAGES else _FORKS_FOR_HUGE_PAGES
     while True:
         ready = select.select([control.fileno(), wakeup[0]], [], [])[0]
         if wakeup[0] in ready:
@@ -41,7 +44,7 @@ def serve(
         except (EOFError, OSError):
             os._exit(1)
         if isinstance(request, Import):
-            control.send(_prepare(request, traced)._replace(read_at_load=read_at_load))
+            control.send(_prepare(request)._replace(read_at_load=read_at_load))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
@@ -51,12 +54,12 @@ def serve(
             break
         elif isinstance(request, Fork):
             channel = _receive_descriptor(control)
+            if forks == huge_pages_at:
+                heap.use_huge_pages()
             if not (pid := _fork()):
                 break
             os.close(channel)
             ranks[pid], forks = request.stem, forks + 1
-            if forks == _FORKS_BEFORE_HUGE_PAGES:
-                huge_pages.collapse_the_heap()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, on_child_exit)
     for descriptor in wakeup:
@@ -64,11 +67,10 @@ def serve(
     if isinstance(request, Finish):
         return None
     control.close()
-    return Connection(channel), _become_rank(RankFiles(request.stem))
+    return Connection(channel), _become_rank(RankFiles(Path(request.stem)))
 
 
-def _prepare(request: Import, traced: bool) -> TemplateReady:
-    warmup.import_torch(traced=traced)
+def _prepare(request: Import) -> TemplateReady:
     preloaded.environment.update(os.environ)
     ready = preloading.preload(request)
     inherited.note()
@@ -76,6 +78,8 @@ def _prepare(request: Import, traced: bool) -> TemplateReady:
     gc.freeze()
     # It empties Python's lists of spare objects, which lie on as many pages.
     gc.collect()
+    python_api.clear_type_cache()
+    heap.plug_holes()
     return ready
 
 
@@ -105,10 +109,11 @@ def _become_rank(files: RankFiles) -> RankFiles:
     return files
 
 
-def _reap(ranks: dict[int, Path], control: "Connection[Any, Any]") -> None:
+def _reap(ranks: dict[int, str], control: "Connection[Any, Any]") -> None:
     for pid in list(ranks):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             keeper.kill_group(pid)
             code = os.waitstatus_to_exitcode(status)
-            control.send(Reaped(ranks.pop(pid), 0 if code == static_destructors.STATUS else code))
+            reaped = Reaped(ranks.pop(pid), 0 if code == static_destructors.STATUS else code)
+            control.send_bytes(pickle.dumps(reaped))
