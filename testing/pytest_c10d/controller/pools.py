@@ -1,21 +1,24 @@
 import dataclasses
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..backends.backend import Backend
-from ..launch.base import Launcher, RankProcess
+from ..launch.base import Launcher, RankProcess, wait_for
 from ..launch.local import LocalLaunchers
 from ..launch.torchrun.leader import Leader, TorchrunLauncher
 from ..launch.workspace import Workspace
 from ..marks.marker import Case
 from ..marks.options import Settings
 from ..protocol.orders import Isolation, MeetEarly, Seat, Startup
+from ..protocol.reports import Exited
 from .console import Console
 from .jobs import Jobs
 from .launches import Launches
 
 _MOST_POOLS = 4
+_SECONDS_TO_END = 0.05
 
 
 @dataclass
@@ -169,6 +172,11 @@ class Pools:
     def reap(self) -> None:
         """Make sure that dismissed ranks are gone, with whatever they held."""
         leaving, self._leaving = self._leaving, []
+        # Most are ending by themselves, and a kill searches every process for their children.
+        limit = time.monotonic() + _SECONDS_TO_END
+        for rank in leaving:
+            while not isinstance(rank.receive(), Exited) and time.monotonic() < limit:
+                wait_for([rank])
         for rank in leaving:
             rank.kill()
         for rank in leaving:
