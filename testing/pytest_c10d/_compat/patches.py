@@ -3,7 +3,8 @@
 The tracer wraps methods of groups, handles, futures and stores, the making of groups and of DDP
 models, and for NCCL's rules a few readers of tensors. To follow training it
 wraps `Join` and the start of a backward pass. A rank also gets the runner's rendezvous and
-debugger. `--c10d-adopt` replaces how `torch.multiprocessing` and torch's harness start processes.
+debugger, and a program a name for the profiler's thread. `--c10d-adopt` replaces how
+`torch.multiprocessing` and torch's harness start processes.
 """
 
 import functools
@@ -183,6 +184,13 @@ def replace_debugger(make: Callable[[], Any]) -> None:
     dist = sys.modules["torch.distributed"]
     for name in vars(dist).keys() & {"_make_distributed_pdb", "_DistributedPdb"}:
         replace(dist, name, lambda _: make)
+
+
+def around_preparing_the_profiler(context: Callable[[], Any]) -> None:
+    """`context` is from `contextmanager`. The profiler starts a thread there, which lasts."""
+    module = sys.modules["torch.autograd.profiler"]
+    if hasattr(module, "_prepare_profiler"):
+        replace(module, "_prepare_profiler", context())
 
 
 def keep_gloo_on_loopback() -> None:

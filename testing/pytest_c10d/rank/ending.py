@@ -65,6 +65,9 @@ def exit_python(status: int) -> NoReturn:
     if any(map(finalizers.may_save_something, _with_finalizers())):
         # A frozen object may be what keeps it alive. Collecting those too doubles the exit's time.
         gc.unfreeze()
+    else:
+        # Python empties each module that is still in use, which frees what the rank has put there.
+        python_api.keep_for_good(list(sys.modules.values()))
     python_api.exit_python(status)
 
 

@@ -14,14 +14,21 @@ def when_imported(name: str, action: Callable[[Any], object]) -> None:
         sys.meta_path.insert(0, _AfterLoading(name, action))
 
 
+def come_first() -> None:
+    """pytest has put its finder in front, which keeps the modules that it rewrites to itself."""
+    for finder in [one for one in sys.meta_path if isinstance(one, _AfterLoading)][::-1]:
+        sys.meta_path.remove(finder)
+        when_imported(finder.name, finder.action)
+
+
 class _AfterLoading:
     """A finder that has one module loaded as usual, and then acts on it."""
 
     def __init__(self, name: str, action: Callable[[Any], object]) -> None:
-        self._name, self._action, self._is_finding = name, action, False
+        self.name, self.action, self._is_finding = name, action, False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._is_finding:
+        if name != self.name or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -35,7 +42,7 @@ class _AfterLoading:
     def _load(self, load: Callable[[Any], None], module: Any) -> None:
         __tracebackhide__ = True
         load(module)
-        # A reload comes here again.
-        if self in sys.meta_path:
+        # A reload comes here again, and so does each module that shares its loader.
+        if self in sys.meta_path and module.__name__ == self.name:
             sys.meta_path.remove(self)
-            self._action(module)
+            self.action(module)

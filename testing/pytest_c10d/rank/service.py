@@ -6,7 +6,6 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NoReturn
 
-import psutil
 import pytest
 
 from .._compat import pytest_api, python_api, torch_api
@@ -162,10 +161,8 @@ class Service:
     def exit_python(self, status: int) -> NoReturn:
         if self._runner.sampler:
             self._runner.sampler.end()
-        # The main one, the listener, the stack's timer and the sampler.
-        own_threads = 3 + bool(self._runner.sampler)
-        if status == 0 and psutil.Process().num_threads() <= own_threads:
-            static_destructors.leave_out()
+        if status == 0:
+            static_destructors.stop_before_them()
         ending.exit_python(status)
 
     def conclude(self) -> None:

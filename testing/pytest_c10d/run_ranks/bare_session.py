@@ -1,6 +1,7 @@
 """Ranks with no conftest, plugins or filters, for scripts and adopted tests."""
 
 import os
+import shlex
 import sys
 from collections.abc import Collection
 
@@ -31,6 +32,8 @@ def collecting(files: Collection[str], config: pytest.Config) -> BareSession:
         args += ["-p", "pytest_cov.plugin", f"--cov-config={config.getoption('cov_config')}"]
         args += ["--cov-branch"] if config.getoption("cov_branch") else []
         args += [f"--cov={one}" for one in sources if one is not True] or ["--cov"]
-    args += ["-o", "python_files=*.py", "--", *files] if files else ["--ignore-glob=*", "--", root]
+    # So that the same asserts are rewritten.
+    args += ["-o", f"python_files={shlex.join(config.getini('python_files'))}"]
+    args += ["--", *files] if files else ["--ignore-glob=*", "--", root]
     path = tuple(map(os.path.abspath, sys.path))
     return BareSession(tuple(args), path, options, tuple(os.environ.items()))

@@ -19,7 +19,7 @@ from ...marks.options import SETTINGS
 from ...protocol.orders import Invocation
 from ...protocol.template import ANY_ENDING, Read
 from ...session_state import finish_hooks
-from .. import generators, variables, warmup
+from .. import generators, import_hooks, variables, warmup
 from ..service import Service
 
 # Options that would make this process repeat, undo or wait for what the controller does.
@@ -74,6 +74,7 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        import_hooks.come_first()
         # pytest-cov starts here, and would erase what other ranks have measured.
         early_config.known_args_namespace.cov_append = True
         early_config.known_args_namespace.capture = "no"
@@ -159,7 +160,12 @@ class RankPlugin:
         if is_forked:
             from . import template  # Only POSIX can import it.
 
-            place = template.serve(self._connection, self._read_at_load, self._forks(session))
+            place = template.serve(
+                self._connection,
+                self._read_at_load,
+                self._forks(session),
+                for_programs=self._invocation.environment is not None,
+            )
         gc_pause.freeze_and_resume(self._has_paused)
         if place:
             service.serve(*place)

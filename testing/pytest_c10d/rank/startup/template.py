@@ -24,7 +24,11 @@ _FORKS_FOR_HUGE_PAGES = 40
 
 
 def serve(
-    control: "Connection[Any, Any]", read_at_load: dict[str, Read], expected_forks: int
+    control: "Connection[Any, Any]",
+    read_at_load: dict[str, Read],
+    expected_forks: int,
+    *,
+    for_programs: bool,
 ) -> tuple["Connection[Any, Any]", RankFiles] | None:
     """Returns a forked rank's channel and files in that rank, and None when told to finish."""
     on_child_exit = signal.getsignal(signal.SIGCHLD)
@@ -44,7 +48,7 @@ def serve(
         except (EOFError, OSError):
             os._exit(1)
         if isinstance(request, Import):
-            control.send(_prepare(request)._replace(read_at_load=read_at_load))
+            control.send(_prepare(request, for_programs)._replace(read_at_load=read_at_load))
         elif isinstance(request, Kill):
             for pid in [pid for pid, stem in ranks.items() if stem == request.stem]:
                 keeper.kill_tree(pid)
@@ -70,10 +74,12 @@ def serve(
     return Connection(channel), _become_rank(RankFiles(Path(request.stem)))
 
 
-def _prepare(request: Import) -> TemplateReady:
+def _prepare(request: Import, for_programs: bool) -> TemplateReady:
     preloaded.environment.update(os.environ)
     ready = preloading.preload(request)
     inherited.note()
+    if for_programs:
+        heap.keep_code()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()
     # It empties Python's lists of spare objects, which lie on as many pages.
@@ -111,9 +117,15 @@ def _become_rank(files: RankFiles) -> RankFiles:
 
 def _reap(ranks: dict[int, str], control: "Connection[Any, Any]") -> None:
     for pid in list(ranks):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            keeper.kill_group(pid)
+        changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
+        if not changed:
+            continue
+        if not os.WIFSTOPPED(status):
             code = os.waitstatus_to_exitcode(status)
-            reaped = Reaped(ranks.pop(pid), 0 if code == static_destructors.STATUS else code)
-            control.send_bytes(pickle.dumps(reaped))
+        elif static_destructors.end_or_continue(pid, os.WSTOPSIG(status)):
+            code = 0
+            os.waitpid(pid, 0)
+        else:
+            continue
+        keeper.kill_group(pid)
+        control.send_bytes(pickle.dumps(Reaped(ranks.pop(pid), code)))
