@@ -50,7 +50,7 @@ class MarkedItem:
     def _call(self) -> None:
         __tracebackhide__ = True
         assert self._ranked is not None
-        reporting.end_phase(self._item, self._ranked.call(self._next_test))
+        reporting.end_phase(self._item, self._ranked.call())
         self._begin_early("teardown")
 
     def _begin_early(self, phase: Literal["call", "teardown"]) -> None:

@@ -46,8 +46,8 @@ class RankedTest:
     def set_up(self, *, is_only_a_call: bool = False) -> Verdict:
         return self._run("setup", lambda: self._start(is_only_a_call))
 
-    def call(self, next_test: TestKey | None = None) -> Verdict:
-        return self._run("call", lambda: self.supervisor.run("call", next_test))
+    def call(self) -> Verdict:
+        return self._run("call", lambda: self.supervisor.run("call"))
 
     def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
         """None if there was nothing left to do."""

@@ -62,12 +62,13 @@ def exit_python(status: int) -> NoReturn:
     python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
     inherited.finalize()
     _close(inherited.files)
-    if any(map(finalizers.may_save_something, _with_finalizers())):
-        # A frozen object may be what keeps it alive. Collecting those too doubles the exit's time.
+    may_save = any(map(finalizers.may_save_something, _with_finalizers()))
+    if may_save or preloaded.has_shown_a_package():
+        # A frozen object may be what keeps one alive. Collecting those too doubles the exit's time.
         gc.unfreeze()
     else:
         # Python empties each module that is still in use, which frees what the rank has put there.
-        python_api.keep_for_good(list(sys.modules.values()))
+        python_api.keep_for_good(inherited.modules())
     python_api.exit_python(status)
 
 

@@ -31,6 +31,7 @@ _UNDOING = frozenset(
 files: list[io.IOBase] = []
 with_finalizers: list[object] = []
 """The template's objects that have a `__del__`, which may remove what all ranks share."""
+_module_ids: set[int] = set()
 _descriptors: list[int] = []
 _finalizers: set[Any] = set()
 _guarded: set[int] = set()
@@ -55,6 +56,7 @@ def _is_torchs(function: object) -> bool:
 def note() -> None:
     """In the template, after it has loaded modules."""
     objects = gc.get_objects()
+    _module_ids.update(map(id, sys.modules.values()))
     generators.note_numpys(objects)
     for one in finalizers.among(objects):
         if not issubclass(type(one), io.IOBase):
@@ -66,6 +68,10 @@ def note() -> None:
         _finalizers.add(finalizer)
     with contextlib.suppress(FileNotFoundError):
         _descriptors[:] = filter(_is_read_from, map(int, os.listdir("/proc/self/fd")))
+
+
+def modules() -> list[object]:
+    return [module for module in list(sys.modules.values()) if id(module) in _module_ids]
 
 
 def separate() -> None:

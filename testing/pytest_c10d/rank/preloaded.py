@@ -96,6 +96,11 @@ def recording() -> Iterator[None]:
     _hide()
 
 
+def has_shown_a_package() -> bool:
+    """Whether this rank has imported one of them that is not a part of torch."""
+    return not all(map(is_torchs_own, known.keys() - _hidden))
+
+
 def _meanwhile(watcher: Any, stack: contextlib.ExitStack) -> Callable[[Any], Any]:
     """A module may keep the stand-in, which must then be the original again."""
     is_over: list[bool] = []

@@ -77,8 +77,6 @@ class Runner:
         variables.apply(job.env)
         item, self._case = job.body.load(self._collected)
         self.job, self.item = job, item
-        if self.sampler:
-            self.sampler.is_spare = False
         self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
         return item  # type: ignore[no-any-return]
 
@@ -252,8 +250,6 @@ class Runner:
             from ..tracing.sampler import Sampler
 
             self.sampler = Sampler(self.recorder.files.path("trace"))
-            # Most tests are over by then, and a first sample copies a hundred pages.
-            self.sampler.is_spare, self.sampler.samples_to_skip = self.item is None, 2
 
 
 def _log_handler(config: pytest.Config) -> logging.FileHandler | None:

@@ -36,10 +36,6 @@ class Sampler:
         self.each_second: Callable[[], object] | None = None
         self.finished = False
         """The rank is waiting for the controller, or for its pool's next task."""
-        self.is_spare = False
-        """It has not been given its first test."""
-        self.samples_to_skip = 0
-        """Not counting those while it waits as a spare."""
         self._backend_threads: set[threading.Thread] = set()
         self._follows_replicas = False
         self._progress: object = None
@@ -108,9 +104,6 @@ class Sampler:
         return self.tracer.place[0] if self.tracer.place[1] else None
 
     def _publish(self) -> None:
-        if self.samples_to_skip:
-            self.samples_to_skip -= not (self.is_spare and self.finished)
-            return
         self._samples += 1
         if self.each_second and self._samples % _SAMPLES_IN_A_SECOND == 0:
             self.each_second()

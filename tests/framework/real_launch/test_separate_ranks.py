@@ -1,12 +1,14 @@
 """Ranks differ where those of a real launch do, and start and end as those do."""
 
 import gzip
+import importlib
 import sys
+import zipfile
 
 import pytest
 
 from pytest_c10d.protocol.template import reads_of
-from pytest_c10d.rank import variables
+from pytest_c10d.rank import import_hooks, variables
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tried on Linux only")
 READS_AS_IT_LOADS = """
@@ -200,3 +202,58 @@ LEAVES_A_FILE_OPEN = """
 def test_the_templates_objects_keep_no_file_of_a_program_from_being_flushed(project):
     project.with_cold_templates().write("test_it.py", LEAVES_A_FILE_OPEN)
     project.run("--c10d-adopt").assert_all_passed(2)
+
+
+# The writer has no `__del__`. Its C++ destructor finishes the file.
+LEAVES_A_NATIVE_OBJECT = """
+    import json.decoder, sys, torch
+
+    here = torch._C.PyTorchFileWriter("here.zip")
+    json.decoder.there = torch._C.PyTorchFileWriter("there.zip")
+"""
+
+
+@linux_only
+def test_a_programs_exit_frees_what_it_has_put_in_any_module(project):
+    project.write("script.py", LEAVES_A_NATIVE_OBJECT)
+    project.write("test_it.py", "def test_it(run_ranks): run_ranks.script(1, 'script.py')")
+    project.run().assert_all_passed(1)
+    assert all(zipfile.is_zipfile(project.folder / f"{name}.zip") for name in ("here", "there"))
+
+
+@linux_only
+@pytest.mark.exhaustive
+def test_an_adopted_process_has_torch_as_python_loads_it(project):
+    project.write(
+        "test_it.py",
+        """
+        import torch
+        from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+        class TestHarness(MultiProcessTestCase):
+            world_size = 1
+
+            def setUp(self):
+                super().setUp()
+                self._spawn_processes()
+
+            def test_it(self):
+                assert type(torch.__loader__).__name__ == "SourceFileLoader"
+        """,
+    )
+    project.with_cold_templates().run("--c10d-adopt").assert_all_passed(1)
+
+
+def test_a_module_that_pytest_rewrites_is_still_seen_to_load(tmp_path, monkeypatch):
+    """As torch and NumPy are under `python_files = *.py`. The two share pytest's loader."""
+    (tmp_path / "test_outer.py").write_text("import test_inner\nLOADED = True")
+    (tmp_path / "test_inner.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    pytests, seen = sys.meta_path.copy(), []
+    monkeypatch.setattr(sys, "meta_path", [])
+    import_hooks.when_imported("test_outer", lambda module: seen.append(module.LOADED))
+    sys.meta_path[:0] = pytests
+    import_hooks.come_first()
+    loader = importlib.import_module("test_outer").__loader__
+    del sys.modules["test_outer"], sys.modules["test_inner"], loader.exec_module
+    assert seen == [True]

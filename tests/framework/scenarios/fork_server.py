@@ -18,7 +18,8 @@ import torch.distributed.run  # noqa: F401
 import warm_template
 
 import pytest_c10d.controller.controller
-import pytest_c10d.run_ranks.fixture  # noqa: F401
+import pytest_c10d.controller.garbage
+import pytest_c10d.run_ranks.fixture
 from pytest_c10d._compat import python_api
 
 
@@ -28,6 +29,8 @@ def serve():
     for finalizer in python_api.finalizers():
         finalizer.atexit = False
     gc.freeze()
+    # A run ends below without Python's exit, so preparing for that would only cost time.
+    pytest_c10d.controller.garbage.leave_to_the_exit = lambda: None
     for line in sys.stdin:
         if not (pid := os.fork()):
             return json.loads(line)
