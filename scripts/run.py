@@ -65,7 +65,9 @@ def set_up() -> None:
     print(f"Installing into {VENV}", flush=True)
     if sys.platform == "linux" and not any(VENV.glob("lib/*/site-packages/torch")):
         print(LARGE_DOWNLOAD, flush=True)
-    venv.create(VENV, with_pip=True)
+    # If it is activated, its interpreter is running and cannot be replaced.
+    if Path(sys.prefix).resolve() != VENV.resolve():
+        venv.create(VENV, with_pip=True)
     python("-m", "pip", "install", "--quiet", *INSTALL)
     stamp.write_text(digest)
 

@@ -27,9 +27,7 @@ from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
 from _pytest.warnings import catch_warnings_for_item
 
-from .python_api import OUR_FOLDER
-
-_PYTEST_AND_US = (os.path.join(os.path.dirname(_pytest.__file__), ""), OUR_FOLDER)
+PYTESTS_FOLDER = os.path.join(os.path.dirname(_pytest.__file__), "")
 
 
 def base_temp(config: pytest.Config) -> Path:
@@ -105,17 +103,11 @@ def replace_fixture(item: Any, definition: Any, function: Callable[[], object]) 
     definition.func, definition.argnames = function, ()
 
 
-def files_of_hooks(item: pytest.Item, *names: str) -> Iterator[str]:
-    """Where each implementation of these hooks that applies to the item is written."""
+def has_hook_outside(folders: tuple[str, ...], item: pytest.Item, *names: str) -> bool:
+    """Whether one of these hooks, as they apply to the item, is written anywhere else."""
     relay = item.ihook
-    for name in names:
-        for one in getattr(relay, f"pytest_{name}").get_hookimpls():
-            yield one.function.__code__.co_filename
-
-
-def has_foreign_hook(item: pytest.Item, *names: str) -> bool:
-    """One that is neither pytest's nor ours."""
-    return not all(file.startswith(_PYTEST_AND_US) for file in files_of_hooks(item, *names))
+    each = (one for name in names for one in getattr(relay, f"pytest_{name}").get_hookimpls())
+    return not all(one.function.__code__.co_filename.startswith(folders) for one in each)
 
 
 def evaluated_xfail(item: pytest.Item) -> Any:

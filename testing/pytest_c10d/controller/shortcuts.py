@@ -31,5 +31,4 @@ def is_only_a_call(item: pytest.Function, following: pytest.Item | None, body: M
 
 
 def _has_users_hook(item: pytest.Item, *names: str) -> bool:
-    files = pytest_api.files_of_hooks(item, *names)
-    return not all(file.startswith(python_api.NOT_THE_USERS) for file in files)
+    return pytest_api.has_hook_outside(python_api.NOT_THE_USERS, item, *names)

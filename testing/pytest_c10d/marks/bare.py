@@ -2,17 +2,21 @@
 
 import pytest
 
-from .._compat import pytest_api
+from .._compat import pytest_api, python_api
 
-_HOOKS = ("runtest_setup", "runtest_teardown", "fixture_setup", "fixture_post_finalizer")
+_PYTEST_AND_US = (pytest_api.PYTESTS_FOLDER, python_api.OUR_FOLDER)
+_HOOKS = (
+    *("runtest_setup", "runtest_teardown", "runtest_makereport"),
+    *("fixture_setup", "fixture_post_finalizer"),
+)
 
 
 def is_bare(item: pytest.Function) -> bool:
     # A subclass, such as unittest's, has a setup of its own. `request` leads to any fixture.
     if type(item) is not pytest.Function or "request" in pytest_api.requested_names(item):
         return False
-    others = (name for name in item.fixturenames if not _is_built_in(item, name))
-    return next(others, None) is None and not pytest_api.has_foreign_hook(item, *_HOOKS)
+    has_no_others = all(_is_built_in(item, name) for name in item.fixturenames)
+    return has_no_others and not pytest_api.has_hook_outside(_PYTEST_AND_US, item, *_HOOKS)
 
 
 def _is_built_in(item: pytest.Function, name: str) -> bool:

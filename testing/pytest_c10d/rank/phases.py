@@ -35,7 +35,8 @@ class PhaseRecorder:
         self, item: pytest.Item, call: pytest.CallInfo[None], *, is_bare: bool = False
     ) -> Report:
         when = cast("When", call.when)
-        if is_bare and call.excinfo is None and not _may_be_overruled(item):
+        if is_bare and call.excinfo is None and pytest_api.evaluated_xfail(item) is None:
+            # Nothing could make anything else of it.
             return Report(when, inline_values=expecttest_accept.take())
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         record = reporting.to_record(when, report, self._subtests)
@@ -92,12 +93,6 @@ class PhaseRecorder:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             self._warnings.append(reporting.plain_warning(warning_message))
-
-
-def _may_be_overruled(item: pytest.Item) -> bool:
-    """Whether pytest's report could make anything but a pass of a phase that raised nothing."""
-    is_marked = pytest_api.evaluated_xfail(item) is not None
-    return is_marked or pytest_api.has_foreign_hook(item, "runtest_makereport")
 
 
 def _failures(

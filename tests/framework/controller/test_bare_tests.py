@@ -89,6 +89,7 @@ IN_STEP = """
     @pytest.fixture(scope="class")
     def wide():
         yield
+        assert "test_tears_it_down" in os.environ["PYTEST_CURRENT_TEST"]
         check("wide")
 
     if os.environ.get("PYTEST_XDIST_WORKER"):
@@ -99,34 +100,38 @@ IN_STEP = """
 
     def test_first(): pass
 
-    def test_fixture(own):
-        run("fixture")
-
     def test_request(request):
         request.addfinalizer(lambda: check("request"))
         run("request")
+
+    @pytest.mark.usefixtures(*["only_in_ranks"] * ("only_in_ranks" in globals()))
+    def test_only_in_ranks():
+        run("only_in_ranks")
+
+    def test_fixture(own):
+        run("fixture")
+
+    def test_last(): pass
 
     class TestWide:
         def test_sets_it_up(self, wide): pass
 
         def test_tears_it_down(self):
             run("wide")
-
-    class TestOnlyInRanks:
-        if "only_in_ranks" in globals():
-            pytestmark = pytest.mark.usefixtures("only_in_ranks")
-
-        def test_it(self):
-            run("only_in_ranks")
-
-        def test_last(self): pass
 """
 HOOK = """
-    import os, pytest_c10d
+    import pytest_c10d
 
-    def pytest_runtest_teardown(item):
+    def pytest_runtest_{name}(item):
         if pytest_c10d.is_rank(item.config):
-            open("hook.checked", "a").write("x")
+            open("{name}.checked", "a").write("x")
+"""
+HOOKED = """
+    import pytest
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.parametrize("number", range(3))
+    def test_{name}(number): pass
 """
 
 
@@ -146,18 +151,12 @@ def test_outcomes(project, isolation, fixtures):
 
 def test_whatever_has_a_teardown_waits_for_all_ranks(project):
     project.write("test_it.py", IN_STEP)
-    project.write("hooked/conftest.py", HOOK)
-    project.write(
-        "hooked/test_hooked.py",
-        """
-        import pytest
-
-        @pytest.mark.ranks(2)
-        @pytest.mark.parametrize("number", range(3))
-        def test_hooked(number): pass
-        """,
-    )
-    project.run("--c10d-isolation=none").assert_all_passed(10)
+    calls_for_a_test = {"setup": 1, "teardown": 1, "makereport": 3}
+    for name in calls_for_a_test:
+        project.write(f"{name}/conftest.py", HOOK.format(name=name))
+        project.write(f"{name}/test_{name}.py", HOOKED.format(name=name))
+    project.run("--c10d-isolation=none").assert_all_passed(16)
     checked = {path.stem for path in project.folder.glob("*.checked")}
-    assert checked == {"fixture", "request", "wide", "only_in_ranks", "hook"}
-    assert project.read("hook.checked") == "x" * 6
+    assert checked == {"fixture", "request", "wide", "only_in_ranks", *calls_for_a_test}
+    for name, count in calls_for_a_test.items():
+        assert project.read(f"{name}.checked") == "x" * 6 * count
