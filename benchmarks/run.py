@@ -39,7 +39,7 @@ def against_shared(title, count, *args):
             torchs("torchs_shared.py", TESTS=count).seconds,
             ours("ours.py", *args, TESTS=count).seconds,
         )
-        for _ in range(3)
+        for _ in range(5)
     ]
     peer, own = map(statistics.median, zip(*pairs, strict=True))
     yield title, f"{peer:.1f} s", f"{own:.1f} s", f"{own / peer:.2f} of its time"
@@ -114,7 +114,7 @@ def adopt():
     theirs = statistics.mean(test["seconds"] for test in peer.tests.values())
     mine = statistics.mean(own.tests[name]["seconds"] for name in passed)
     title = f"Each passing test of torch's suite ({len(passed)} pass, {len(skipped)} skip), adopted"
-    yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.0f}x faster"
+    yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.1f}x faster"
 
 
 def spawn():
