@@ -5,6 +5,7 @@ torch's harness. Only starting and joining the processes are replaced.
 """
 
 import functools
+import glob
 import inspect
 import os
 import sys
@@ -80,7 +81,11 @@ class AdoptedTest(Body):
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         run = functools.partial(_run, body=self)
-        item = classes.without_fixtures(collected, self.test, run)
+        with pytest.MonkeyPatch.context() as changes:
+            # If the rank has to collect its file, the class's other tests would be half the work.
+            own = "*." + glob.escape(self.test[1].rpartition("::")[2])
+            changes.setattr(unittest.TestLoader, "testNamePatterns", [own])
+            item = classes.without_fixtures(collected, self.test, run)
         return item, marker.Case(NO_BACKEND, 1, init=False)
 
 

@@ -1,5 +1,6 @@
 """Where a test's body comes from."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Protocol
 
@@ -20,6 +21,18 @@ class CollectedTests:
     """The reports of collectors that failed or skipped, by node id."""
     is_on_demand: bool = False
     """A file is collected only once one of its tests is wanted."""
+    _cases: dict[pytest.Item, marker.Case] = field(default_factory=dict)
+
+    def case_of(self, item: pytest.Item) -> marker.Case:
+        return self._cases.get(item) or marker.case_of(item)
+
+    def work_out_cases(self) -> None:
+        """In a template, so that each of its forks need not copy the pages that this takes."""
+        for item in self.session.items:
+            # A unittest class may compute its size and backend, which is for its ranks to do.
+            if marker.is_ranked(item) and not marker.is_testcase(item):
+                with contextlib.suppress(Misuse):
+                    self._cases[item] = marker.case_of(item)
 
     def find(self, test: TestKey) -> pytest.Item:
         if self.is_on_demand and test not in self.items:
@@ -81,4 +94,4 @@ class MarkedTest(Body):
         item = fingerprints.match(named, family, self.wanted)
         if self.shared_values:
             shared.receive(item, self.shared_values)
-        return item, marker.case_of(item)
+        return item, collected.case_of(item)

@@ -10,13 +10,14 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from .. import gc_pause
 from .._compat import patches
 
-_HARMLESS = "c10d-harmless"
+_HARMLESS = b"c10d-harmless"
 """The name of a thread that uses no operator."""
 _is_marked = False
 
@@ -36,20 +37,27 @@ def mark(_: object) -> None:
 @contextlib.contextmanager
 def _starting_harmless_threads() -> Iterator[None]:
     """A new thread takes the name of the one that starts it."""
-    name = Path("/proc/thread-self/comm")
-    own = name.read_bytes().removesuffix(b"\n")
-    name.write_text(_HARMLESS)
+    own = _rename(threading.get_native_id(), _HARMLESS)
     try:
         yield
     finally:
-        name.write_bytes(own)
+        _rename(threading.get_native_id(), own)
+
+
+def _rename(thread: int, name: bytes) -> bytes:
+    """Gives its old name. Where the system refuses, the destructors simply run."""
+    old, file = b"", Path(f"/proc/self/task/{thread}/comm")
+    with contextlib.suppress(OSError):
+        old = file.read_bytes().strip()
+        file.write_bytes(name)
+    return old
 
 
 def stop_before_them() -> None:
     """In a rank whose status is to be 0."""
     if _is_marked:
         for thread in gc_pause.repeating:
-            Path(f"/proc/self/task/{thread}/comm").write_text(_HARMLESS)
+            _rename(thread, _HARMLESS)
         signal.signal(signal.SIGTTOU, signal.SIG_DFL)
 
 
@@ -60,7 +68,7 @@ def end_or_continue(pid: int, stopped_by: int) -> bool:
     names = []
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(OSError):
-            names.append((thread / "comm").read_text(errors="replace").strip())
+            names.append((thread / "comm").read_bytes().strip())
     is_alone = len(names) - names.count(_HARMLESS) == 1
     os.kill(pid, signal.SIGKILL if is_alone else signal.SIGCONT)
     return is_alone

@@ -160,10 +160,12 @@ class RankPlugin:
         if is_forked:
             from . import template  # Only POSIX can import it.
 
+            if forks := self._forks(session):
+                self._collected.work_out_cases()
             place = template.serve(
                 self._connection,
                 self._read_at_load,
-                self._forks(session),
+                forks,
                 for_programs=self._invocation.environment is not None,
             )
         gc_pause.freeze_and_resume(self._has_paused)

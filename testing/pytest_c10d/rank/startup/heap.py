@@ -16,11 +16,11 @@ _BYTES_OF_EACH_SIZE = 96 << 10
 
 def plug_holes() -> None:
     """A rank's new objects would fill the gaps that freed ones have left, each on another page."""
-    for allocate in (ctypes.pythonapi["PyObject_Malloc"], ctypes.CDLL(None)["malloc"]):
-        allocate.argtypes = [ctypes.c_size_t]
-        for size in _SMALL_SIZES:
-            for _ in range(_BYTES_OF_EACH_SIZE // size):
-                allocate(size)
+    allocate = ctypes.pythonapi["PyObject_Malloc"]
+    allocate.argtypes = [ctypes.c_size_t]
+    for size in _SMALL_SIZES:
+        for _ in range(_BYTES_OF_EACH_SIZE // size):
+            allocate(size)
 
 
 def keep_code() -> None:

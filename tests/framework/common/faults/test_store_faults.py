@@ -151,9 +151,16 @@ class CompareSetReadsThenWrites(Sound):
 
 @caught_by("test_creating_a_key_is_atomic[3]")
 class CreatingAKeyChecksThenWrites(Sound):
+    swaps = 0
+
     def compare_set(self, key, expected, desired):
+        self.swaps += 1
         if expected or self.check([key]):
             return super().compare_set(key, expected, desired)
+        if self.swaps == 10:
+            # A loaded machine may never switch users at this point, so it is forced once.
+            self.set(f"missed by {self.add('misses', 1)}", "")
+            self.wait(["missed by 2"])
         self.set(key, desired)
         return desired
 
