@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
+_HAS_GC = 1 << 14
 _SITES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
 # On Windows that list has the prefix too, which may hold the project.
 PACKAGE_FOLDERS = tuple(os.path.join(folder, "") for folder in _SITES if folder != sys.prefix)
@@ -89,6 +90,18 @@ def set_on_a_builtin_class(cls: type, name: str, value: object) -> None:
     """Python refuses `setattr` there, and a subclass would not reach earlier imports."""
     gc.get_referents(vars(cls))[0][name] = value
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
+def is_listed(cls: type) -> bool:
+    """Whether the garbage collector knows of this class's objects."""
+    return bool(cls.__flags__ & _HAS_GC)
+
+
+def before_modules_are_freed(action: Callable[[], None]) -> None:
+    """It runs as Python ends, once daemon threads have stopped and garbage has been collected."""
+    # Python resets a few names of `sys` just then, and this one last.
+    vars(sys)["__interactivehook__"] = last = lambda: None
+    keep_for_good(weakref.ref(last, lambda _: action()))
 
 
 def exit_python(status: int) -> NoReturn:

@@ -16,7 +16,7 @@ import pytest
 from .. import finalizers
 from .._compat import pytest_api, python_api
 from ..unpatched import Real
-from . import inherited, preloaded
+from . import destructors, inherited, preloaded
 
 _MOST_COLLECTIONS = 5
 
@@ -62,14 +62,16 @@ def exit_python(status: int) -> NoReturn:
     python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
     inherited.finalize()
     _close(inherited.files)
-    may_save = any(map(finalizers.may_save_something, _with_finalizers()))
-    if may_save or preloaded.has_shown_a_package():
-        # A frozen object may be what keeps one alive. Collecting those too doubles the exit's time.
+    python_api.before_modules_are_freed(_free_what_counts)
+    python_api.exit_python(status)
+
+
+def _free_what_counts() -> None:
+    """Freeing the template's modules takes a second, and shows only in what they keep alive."""
+    if destructors.are_due():
         gc.unfreeze()
     else:
-        # Python empties each module that is still in use, which frees what the rank has put there.
-        python_api.keep_for_good(inherited.modules())
-    python_api.exit_python(status)
+        inherited.withhold_modules()
 
 
 def finalize_what_is_left() -> None:

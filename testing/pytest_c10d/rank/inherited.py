@@ -70,8 +70,10 @@ def note() -> None:
         _descriptors[:] = filter(_is_read_from, map(int, os.listdir("/proc/self/fd")))
 
 
-def modules() -> list[object]:
-    return [module for module in list(sys.modules.values()) if id(module) in _module_ids]
+def withhold_modules() -> None:
+    """From the end of the interpreter, which would empty each."""
+    names = [name for name, module in list(sys.modules.items()) if id(module) in _module_ids]
+    python_api.keep_for_good([sys.modules.pop(name) for name in names])
 
 
 def separate() -> None:

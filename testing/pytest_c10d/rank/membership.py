@@ -55,6 +55,10 @@ class Membership:
     def notes(self) -> tuple[str, ...]:
         return self._agent.notes if self._agent else ()
 
+    def forget_agent(self) -> None:
+        """Its store would count as an object that the program has left."""
+        self._agent = None
+
     def group_is_intact(self) -> bool:
         dist = sys.modules["torch.distributed"]
         return self._group is not None and dist.group.WORLD is self._group

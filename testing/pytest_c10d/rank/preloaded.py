@@ -41,8 +41,6 @@ too_late: set[str] = set()
 environment: dict[str, str] = {}
 """The template's, and what the modules that are no longer hidden have added."""
 _hidden: set[str] = set()
-_HOLD_NOTHING = frozenset(("pytest_c10d", "filelock"))
-"""Their classes keep none of a program's objects. torch imports filelock late."""
 
 
 @contextlib.contextmanager
@@ -96,12 +94,6 @@ def recording() -> Iterator[None]:
     for name in known.keys() - sys.modules.keys():
         del known[name]
     _hide()
-
-
-def has_shown_a_package() -> bool:
-    """Whether this rank has imported one of them that is not Python's, torch's or ours."""
-    packages = {name.partition(".")[0] for name in known.keys() - _hidden}
-    return not all(map(is_torchs_own, packages - sys.stdlib_module_names - _HOLD_NOTHING))
 
 
 def _meanwhile(watcher: Any, stack: contextlib.ExitStack) -> Callable[[Any], Any]:

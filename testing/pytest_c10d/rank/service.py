@@ -42,7 +42,7 @@ class Service:
         self._debugger = Debugger(
             Line(lambda text: self._outbox.transmit(text), lambda: self._inbox.take_line())
         )
-        membership = Membership(run, self._depart)
+        self._membership = membership = Membership(run, self._depart)
         self._runner = Runner(collected, membership, hooks, self._interrupter, self._debugger)
         self._last_report = Report("teardown")
         self.may_exit_in_full = False
@@ -161,6 +161,7 @@ class Service:
     def exit_python(self, status: int) -> NoReturn:
         if self._runner.sampler:
             self._runner.sampler.end()
+        self._membership.forget_agent()
         if status == 0:
             static_destructors.stop_before_them()
         ending.exit_python(status)

@@ -6,6 +6,7 @@ Each has a `work(rank)`. Its parts are made as the module loads or in `work`, wh
 import gzip
 import random
 import re
+import zipfile
 from typing import NamedTuple
 
 KINDS = ("script", "ranked", "script", "spawn")
@@ -48,6 +49,11 @@ WRITERS = {
     "cycle": ("Saver(PATH); it.me = it", "{}.line = line"),
     "file": ("open(PATH, 'w')", "{}.write(line)"),
     "gzip": ("gzip.open(PATH + '.gz', 'wt')", "{}.write(line)"),
+    "native": ("torch._C.PyTorchFileWriter(PATH + '.zip')", "{}.write_record('line', line, 6)"),
+    "native_in_a_class": (
+        "logging.Filter; it.writer = torch._C.PyTorchFileWriter(PATH + '.zip')",
+        "{}.writer.write_record('line', line, 6)",
+    ),
     "logging": (
         "logging.handlers.MemoryHandler(9, target=logging.FileHandler(PATH))",
         "{}.handle(logging.makeLogRecord(dict(msg=line, levelno=0)))",
@@ -123,7 +129,7 @@ if __name__ == '__main__':
     work(int(os.environ['RANK']))
 """
 # A ranked test's end is pytest's and no program's, and its module is loaded beside all the others.
-NOT_FOR_RANKED_TESTS = ("daemon", "not_imported", "imported")
+NOT_FOR_RANKED_TESTS = ("daemon", "not_imported", "imported", "native", "native_in_a_class")
 
 
 class Program(NamedTuple):
@@ -182,7 +188,9 @@ def left_by(program, folder, has_passed):
 
 def _read(path):
     try:
+        if path.suffix == ".zip":
+            return zipfile.Path(path, f"{path.stem}/line").read_text()
         data = path.read_bytes()
         return (gzip.decompress(data) if path.suffix == ".gz" else data).decode().strip()
-    except EOFError:
+    except (EOFError, zipfile.BadZipFile):
         return ""

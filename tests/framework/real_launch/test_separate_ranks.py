@@ -3,7 +3,6 @@
 import gzip
 import importlib
 import sys
-import zipfile
 
 import pytest
 
@@ -202,23 +201,6 @@ LEAVES_A_FILE_OPEN = """
 def test_the_templates_objects_keep_no_file_of_a_program_from_being_flushed(project):
     project.with_cold_templates().write("test_it.py", LEAVES_A_FILE_OPEN)
     project.run("--c10d-adopt").assert_all_passed(2)
-
-
-# The writer has no `__del__`. Its C++ destructor finishes the file.
-LEAVES_A_NATIVE_OBJECT = """
-    import json.decoder, sys, torch
-
-    here = torch._C.PyTorchFileWriter("here.zip")
-    json.decoder.there = torch._C.PyTorchFileWriter("there.zip")
-"""
-
-
-@linux_only
-def test_a_programs_exit_frees_what_it_has_put_in_any_module(project):
-    project.write("script.py", LEAVES_A_NATIVE_OBJECT)
-    project.write("test_it.py", "def test_it(run_ranks): run_ranks.script(1, 'script.py')")
-    project.run().assert_all_passed(1)
-    assert all(zipfile.is_zipfile(project.folder / f"{name}.zip") for name in ("here", "there"))
 
 
 @linux_only

@@ -2,11 +2,7 @@
 
 import contextlib
 import ctypes
-import gc
 from pathlib import Path
-from types import FunctionType
-
-from ..._compat import python_api
 
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
@@ -21,12 +17,6 @@ def plug_holes() -> None:
     for size in _SMALL_SIZES:
         for _ in range(_BYTES_OF_EACH_SIZE // size):
             allocate(size)
-
-
-def keep_code() -> None:
-    """It holds nothing of a rank's, and freeing it would be a quarter of a program's exit."""
-    functions = (one for one in gc.get_objects() if type(one) is FunctionType)
-    python_api.keep_for_good([function.__code__ for function in functions])
 
 
 def use_huge_pages() -> None:

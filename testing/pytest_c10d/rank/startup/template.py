@@ -16,7 +16,7 @@ from ..._compat import python_api
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Read, Reaped, TemplateReady
-from .. import inherited, preloaded, static_destructors
+from .. import destructors, inherited, preloaded, static_destructors
 from . import heap, preloading
 
 _FORKS_FOR_HUGE_PAGES = 40
@@ -79,7 +79,7 @@ def _prepare(request: Import, for_programs: bool) -> TemplateReady:
     ready = preloading.preload(request)
     inherited.note()
     if for_programs:
-        heap.keep_code()
+        destructors.note()
     # A collection in a rank would otherwise write to, and so copy, every page with an object.
     gc.freeze()
     # It empties Python's lists of spare objects, which lie on as many pages.
