@@ -6,14 +6,12 @@ from collections.abc import Callable
 
 # By name, since the sampler uses these while a test may have mocked `gc`.
 from gc import disable, enable, isenabled
-from threading import Lock, RLock, get_native_id
+from threading import Lock, RLock
 from typing import NoReturn
 
 _INTERVAL = 0.05
 turn = RLock()
 """A thread of the runner holds it for the whole of its pause."""
-repeating: list[int] = []
-"""The system's ids of those threads."""
 
 
 class _Pause:
@@ -44,7 +42,6 @@ def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
 
     A collection would run the test's finalizers here, and make its own `gc.collect()` do nothing.
     """
-    repeating.append(get_native_id())
     # Unlike `time.sleep`, which from Python 3.13 calls audit hooks, this wait allocates nothing.
     wait, briefly = Lock().acquire, (True, _INTERVAL)
     while True:
@@ -95,4 +92,3 @@ def _isenabled() -> bool:
 def _renew_turn() -> None:
     global turn
     turn = RLock()
-    repeating.clear()

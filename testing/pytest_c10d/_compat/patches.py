@@ -186,13 +186,6 @@ def replace_debugger(make: Callable[[], Any]) -> None:
         replace(dist, name, lambda _: make)
 
 
-def around_preparing_the_profiler(context: Callable[[], Any]) -> None:
-    """`context` is from `contextmanager`. The profiler starts a thread there, which lasts."""
-    module = sys.modules["torch.autograd.profiler"]
-    if hasattr(module, "_prepare_profiler"):
-        replace(module, "_prepare_profiler", context())
-
-
 def keep_gloo_on_loopback() -> None:
     """Have new gloo groups listen there. On Windows no variable can ask for that."""
     if sys.platform != "win32" or "GLOO_SOCKET_IFNAME" in os.environ:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 import sys
 from collections.abc import Callable
@@ -86,10 +87,11 @@ def native_classes() -> set[type]:
     """Those that pybind11 has made, for torch or an extension of it, and their subclasses."""
     import torch
 
-    found: set[type] = set(torch.ScriptObject.__mro__[-2].__subclasses__())
-    new = found
-    while new := {below for cls in new for below in type.__subclasses__(cls)} - found:
-        found |= new
+    found: set[type] = set()
+    new: list[type] = torch.ScriptObject.__mro__[-2].__subclasses__()
+    while new:
+        found.update(new)
+        new = list(itertools.chain.from_iterable(map(type.__subclasses__, new)))
     return found - {getattr(torch._C, name) for name in _OF_OPERATORS}
 
 

@@ -77,7 +77,7 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        if all(map(marker.is_ranked, session.items)):
+        if not session.config.option.collectonly and all(map(marker.is_ranked, session.items)):
             garbage.ignore_what_exists()
         return (yield)
 

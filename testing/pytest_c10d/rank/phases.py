@@ -31,13 +31,8 @@ class PhaseRecorder:
         self._subtests.clear()
         self.raised.clear()
 
-    def report(
-        self, item: pytest.Item, call: pytest.CallInfo[None], *, is_bare: bool = False
-    ) -> Report:
+    def report(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Report:
         when = cast("When", call.when)
-        if is_bare and call.excinfo is None and pytest_api.evaluated_xfail(item) is None:
-            # Nothing could make anything else of it.
-            return Report(when, inline_values=expecttest_accept.take())
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         record = reporting.to_record(when, report, self._subtests)
         if call.excinfo and any(failure.source != "test" for failure in record.failures):

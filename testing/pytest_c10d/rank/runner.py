@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import sys
@@ -11,18 +10,19 @@ import pytest
 
 from .._compat import pytest_api, torch_api
 from ..launch.files import RankFiles
-from ..marks import bare, fingerprints
+from ..marks import fingerprints
 from ..marks.body import CollectedTests
 from ..marks.marker import Case
 from ..marks.options import SETTINGS
-from ..protocol.orders import Job, Leave, Phase, RunPhase, TestKey, When
+from ..protocol.orders import Job, Leave, Phase, RunPhase, When
 from ..protocol.reports import Report
 from ..session_state.finish_hooks import FinishHook
 from ..session_state.transfer import Sender
 from ..unpatched import unpatched
-from . import ending, reporting, variables, warmup, world
+from . import ending, reporting, variables, warmup
 from .debugger import Debugger
 from .interruption import Interrupter
+from .item_phases import ItemPhases
 from .membership import Membership
 from .phases import PhaseRecorder
 
@@ -51,11 +51,10 @@ class Runner:
         self._log = _log_handler(collected.session.config)
         self._collected, self._membership, self._session = collected, membership, collected.session
         self.item: pytest.Item | None = None
-        self._is_set_up = False
-        """pytest's hooks have begun to set the item up, and not yet to tear it down."""
         self.sampler: Sampler | None = None
         self._shaker: Shaker | None = None
         self.recorder, self._session_state = PhaseRecorder(), Sender(hooks)
+        self._phases = ItemPhases(collected, self.recorder, self._run, self._attempt)
         # Last, so that their hooks are the outermost.
         if hooks:
             self._session.config.pluginmanager.register(self._session_state)
@@ -109,45 +108,10 @@ class Runner:
     def run_phase(self, order: RunPhase) -> Report:
         item = self.item
         assert isinstance(item, pytest.Function)
-        if order.is_whole:
-            report = self._run_whole(item)
-        elif order.phase != "teardown":
-            report = self._run_hooks(item, order.phase)
-        else:
-            report = dataclasses.replace(self._tear_down(item, order.next_test), is_torn_down=True)
+        report = self.with_notes(self._phases.run(item, order))
         if self.sampler:
             self.sampler.end_phase()
         return report
-
-    def _run_whole(self, item: pytest.Function) -> Report:
-        if not bare.is_bare(item):
-            # It has a fixture or a hook that pytest's process has not.
-            if (setup := self._run_hooks(item, "setup")).outcome == "passed":
-                return self._run_hooks(item, "call")
-            return dataclasses.replace(setup, phase="call")
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-
-        def call() -> None:
-            __tracebackhide__ = True
-            with pytest_api.set_up_bare(item, {"world": world.current(), **parameters}):
-                item.ihook.pytest_runtest_call(item=item)
-
-        report = self.recorder.report(item, self._run(item, "call", call), is_bare=True)
-        is_over = report.outcome == "passed"
-        return dataclasses.replace(self.with_notes(report), is_torn_down=is_over)
-
-    def _tear_down(self, item: pytest.Function, next_test: TestKey | None) -> Report:
-        following = self._collected.items.get(next_test) if next_test else None
-        if self._is_set_up:
-            return self._run_hooks(item, "teardown", nextitem=following)
-        # The fixtures of earlier tests may be due.
-        return self._attempt("teardown", lambda: pytest_api.tear_down_for(self._session, following))
-
-    def _run_hooks(self, item: pytest.Function, when: When, **arguments: object) -> Report:
-        self._is_set_up = when != "teardown"
-        hook = getattr(item.ihook, f"pytest_runtest_{when}")
-        call = self._run(item, when, functools.partial(hook, item=item, **arguments))
-        return self.with_notes(self.recorder.report(item, call))
 
     def _run(
         self, item: pytest.Function, when: When, action: Callable[[], object]

@@ -17,7 +17,7 @@ from ..protocol.orders import Invocation, Job, Leave, MeetEarly, Phase, RunPhase
 from ..protocol.reports import Departure, Failure, Report
 from ..session_state.finish_hooks import FinishHook
 from ..unpatched import Real
-from . import ending, generators, static_destructors
+from . import ending, generators
 from .channel import Inbox, Outbox
 from .debugger import Debugger, Line
 from .interruption import Interrupter
@@ -162,8 +162,6 @@ class Service:
         if self._runner.sampler:
             self._runner.sampler.end()
         self._membership.forget_agent()
-        if status == 0:
-            static_destructors.stop_before_them()
         ending.exit_python(status)
 
     def conclude(self) -> None:

@@ -1,6 +1,7 @@
 """A forked program's exit runs the destructors that Python's own would, and no others."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import zipfile
@@ -88,3 +89,21 @@ def test_the_exit_of_a_ddp_script_is_quick_once_its_imports_are_preloaded(run_ra
     script.write_text(HEAD + TRAINS + TELLS)
     outputs = [run_ranks.script(2, script) for _ in range(2)]
     assert [output.stdout.strip() for output in outputs[1]] == ["False"] * 2
+
+
+BEFORE_TORCH = """\
+import ctypes
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"the last one")), None)
+"""
+
+
+@pytest.mark.exhaustive
+def test_every_static_destructor_runs(run_ranks, tmp_path, script, monkeypatch):
+    """They run last to first, so torch's own come before this one."""
+    (tmp_path / "sitecustomize.py").write_text(BEFORE_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    script.write_text("")
+    (output,) = run_ranks.script(1, script)
+    assert output.stdout.strip() == "the last one"

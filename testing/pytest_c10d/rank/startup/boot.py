@@ -12,7 +12,7 @@ import pytest
 
 from ..._compat import python_api
 from ...launch.files import RankFiles
-from .. import ending, expecttest_accept, generators, inherited, static_destructors, variables
+from .. import ending, expecttest_accept, generators, inherited, variables
 from ..import_hooks import when_imported
 from .collection import RankPlugin
 
@@ -32,8 +32,6 @@ def main() -> None:
     generators.take_over(invocation.load_seed)
     if role == "template":
         when_imported("torch", inherited.keep_torchs_operators)
-    if role == "template" and invocation.environment is not None:
-        when_imported("torch", static_destructors.mark)
     os.environ.update(invocation.xdist_variables)
     sys.path[:] = invocation.sys_path
     sys.argv = ["pytest", *invocation.args]

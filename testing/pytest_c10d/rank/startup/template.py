@@ -16,7 +16,7 @@ from ..._compat import python_api
 from ...launch import keeper
 from ...launch.files import RankFiles
 from ...protocol.template import Finish, Fork, Import, Kill, Read, Reaped, TemplateReady
-from .. import destructors, inherited, preloaded, static_destructors
+from .. import destructors, inherited, preloaded
 from . import heap, preloading
 
 _FORKS_FOR_HUGE_PAGES = 40
@@ -117,15 +117,8 @@ def _become_rank(files: RankFiles) -> RankFiles:
 
 def _reap(ranks: dict[int, str], control: "Connection[Any, Any]") -> None:
     for pid in list(ranks):
-        changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
-        if not changed:
-            continue
-        if not os.WIFSTOPPED(status):
-            code = os.waitstatus_to_exitcode(status)
-        elif static_destructors.end_or_continue(pid, os.WSTOPSIG(status)):
-            code = 0
-            os.waitpid(pid, 0)
-        else:
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if not has_ended:
             continue
         keeper.kill_group(pid)
-        control.send_bytes(pickle.dumps(Reaped(ranks.pop(pid), code)))
+        control.send_bytes(pickle.dumps(Reaped(ranks.pop(pid), os.waitstatus_to_exitcode(status))))
