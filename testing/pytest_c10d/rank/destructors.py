@@ -9,7 +9,8 @@ from .. import finalizers
 from .._compat import python_api, torch_api
 from ..protocol.template import is_torchs_own
 
-_KNOWN = {*sys.stdlib_module_names, "coverage", "hypothesis", "psutil"} - {"_dbm", "_gdbm"}
+_LOADED_BY_TORCH_OR_TESTS = ("cuda", "triton", "optree", "coverage", "hypothesis", "psutil")
+_KNOWN = {*sys.stdlib_module_names, *_LOADED_BY_TORCH_OR_TESTS} - {"_dbm", "_gdbm"}
 """In these packages, an object that has something to save has a `__del__`."""
 _in_the_template: dict[int, int] = {}
 
