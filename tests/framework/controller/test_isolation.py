@@ -175,8 +175,10 @@ def test_the_template_learns_imports_and_gives_early_variables_a_template(projec
             import torch.distributed.algorithms.model_averaging, tabnanny
 
         def test_second():
-            assert "torch.distributed.algorithms.model_averaging" in sys.modules
-            assert "tabnanny" not in sys.modules
+            from pytest_c10d.rank.preloaded import known
+
+            assert "torch.distributed.algorithms.model_averaging" in known.keys() - sys.modules
+            assert "tabnanny" not in {*known, *sys.modules}
 
         @pytest.mark.ranks(env={"PYTHONINTMAXSTRDIGITS": "5000"})
         def test_variable_read_at_start():
