@@ -187,10 +187,11 @@ def left_by(program, folder, has_passed):
 
 
 def _read(path):
+    """Empty if the file is cut short, or its process only loaded the module."""
     try:
         if path.suffix == ".zip":
             return zipfile.Path(path, f"{path.stem}/line").read_text()
         data = path.read_bytes()
         return (gzip.decompress(data) if path.suffix == ".gz" else data).decode().strip()
-    except (EOFError, zipfile.BadZipFile):
+    except (EOFError, FileNotFoundError, zipfile.BadZipFile):
         return ""
