@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from pytest_c10d import GLOO, gc_pause
+from pytest_c10d import GLOO
 from pytest_c10d.marks import known_failures
 
 pytest_plugins = ["pytester"]
@@ -13,16 +13,6 @@ BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
 ORDERED = ("point_to_point", "objects")
 # The files that run the bases on gloo. CI takes each test's first case, and an eighth of the rest.
 SAMPLED = tuple(f"tests/gloo/test_{name}.py" for name in ("comm", "ddp", "device_mesh"))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Thousands of items would otherwise slow down each later collection of garbage."""
-    has_paused = gc_pause.pause()
-    try:
-        return (yield)
-    finally:
-        gc_pause.freeze_and_resume(has_paused)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
+PLUGINS = ("pytest_c10d", "xdist", "hypothesispytest")
+"""What a project has that has installed this package and Hypothesis."""
 LIMIT_SECONDS = 3600
 
 
@@ -36,9 +38,11 @@ class Timings:
 def python(*args, folder, **variables):
     env = {"OMP_NUM_THREADS": "1", **os.environ, **{k: str(v) for k, v in variables.items()}}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(WORKLOADS), env.get("PYTHONPATH")]))
-    # Both sides get cached bytecode, and only the plugins that they need.
+    # Both sides get cached bytecode.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    if not env.get("ALL_PLUGINS"):
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        env["PYTEST_ADDOPTS"] = " ".join(f"-p {name}" for name in PLUGINS)
     if sys.platform == "linux":
         env["GLOO_SOCKET_IFNAME"] = "lo"
     done = subprocess.run(
@@ -67,12 +71,12 @@ def timed(*args, **variables):
 def _pytest(workload, *args, only=(), **variables):
     path = (WORKLOADS / workload).resolve()
     chosen = [f"{path}::{name}" for name in only] or [path]
-    neutral = ("-c", WORKLOADS / "pytest.ini", "-p", "no:cacheprovider", "--noconftest")
-    return timed("-m", "pytest", *neutral, *chosen, *args, **variables)
+    neutral = ("-c", WORKLOADS / "pytest.ini", "-p", "no:cacheprovider", "-p", "no:randomly")
+    return timed("-m", "pytest", f"--confcutdir={WORKLOADS}", *neutral, *chosen, *args, **variables)
 
 
 def ours(workload, *args, **variables):
-    return _pytest(workload, "-p", "pytest_c10d.plugin", *args, **variables)
+    return _pytest(workload, *args, **variables)
 
 
 def torchs(workload, *args, **variables):

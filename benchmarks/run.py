@@ -1,6 +1,7 @@
 """Measures this runner against torch's harnesses, in one go, and prints a Markdown table."""
 
 import argparse
+import contextlib
 import functools
 import os
 import platform
@@ -16,7 +17,8 @@ from harness import WORKLOADS, ours, python, timed, torchs
 
 MIB = 2**20
 ROOT = WORKLOADS.parent.parent
-FIRST_RELEASE = "7d38853"
+LAST_RELEASE = "25ababb"
+FRESH = "--c10d-isolation=process"
 TORCHS_SUITE = "../../tests/framework/scenarios/torchs_suite.py"
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 NO_DNS = "attempts:0"
@@ -28,8 +30,9 @@ def torchs_each_further(body):
     return torchs("torchs_fresh.py", TESTS=7, BODY=body).each_further()
 
 
-def against_fresh(title, body):
-    peer, own = torchs_each_further(body), ours("ours.py", TESTS=201, BODY=body).each_further()
+def against_fresh(title, body, *args, count=201):
+    peer = torchs_each_further(body)
+    own = ours("ours.py", *args, TESTS=count, BODY=body).each_further()
     yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
 
 
@@ -49,45 +52,59 @@ def all_reduce():
     yield from against_fresh("Each further all_reduce test", "all_reduce")
 
 
-def release():
-    """Needs the clone's history."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = f"{folder}/release.zip"
-        subprocess.run(
-            ["git", "archive", "-o", archive, FIRST_RELEASE, "testing"], cwd=ROOT, check=True
-        )
-        shutil.unpack_archive(archive, folder)
-        pairs = [
-            [
-                ours("ours.py", TESTS=151, **path).each_further()
-                for path in ({"PYTHONPATH": f"{folder}/testing"}, {})
-            ]
-            for _ in range(3)
-        ]
-    then, now = (statistics.median(each) * 1000 for each in zip(*pairs, strict=True))
-    title = f"Each further all_reduce test, at {FIRST_RELEASE} and now"
-    yield title, "", f"{then:.0f} and {now:.0f} ms", f"{now / then:.2f}x"
-
-
-def floor():
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = float(
-            python(WORKLOADS / "floor.py", folder, folder=folder, TESTS=200).split()[-1]
-        )
-    yield (
-        "The floor: bare fork, init, all_reduce, destroy, exit",
-        "",
-        f"{seconds * 1000:.0f} ms",
-        "",
-    )
-
-
 def ddp():
     yield from against_fresh("Each further DDP and optimizer test", "ddp")
 
 
+def fresh():
+    yield from against_fresh(
+        "Each further all_reduce test, on fresh ranks", "all_reduce", FRESH, count=41
+    )
+    peer = torchs_each_further("all_reduce")
+    own = ours("ours.py", FRESH, TESTS=41, ALL_PLUGINS=1).each_further()
+    title = "The same with five more plugins, which each fresh rank loads"
+    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+    title = "Each further DDP test, on fresh ranks that preload `torch._dynamo`"
+    yield from against_fresh(title, "ddp", FRESH, "--c10d-preload=torch._dynamo", count=41)
+
+    def in_a_file_of(count):
+        first = [f"test[gloo-2-{number}]" for number in range(30)]
+        return ours("ours.py", FRESH, only=first, TESTS=count).each_further() * 1000
+
+    pairs = [(in_a_file_of(100), in_a_file_of(1000)) for _ in range(3)]
+    small, large = map(statistics.median, zip(*pairs, strict=True))
+    title = "Each further test on fresh ranks, in a file of 100 tests and of 1,000"
+    yield title, "", f"{small:.0f} and {large:.0f} ms", f"{large / small:.2f}x"
+
+
+@contextlib.contextmanager
+def releases():
+    """Gives the variables that pick the last release, and today's code. It needs git's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = f"{folder}/release.zip"
+        subprocess.run(
+            ["git", "archive", "-o", archive, LAST_RELEASE, "testing"], cwd=ROOT, check=True
+        )
+        shutil.unpack_archive(archive, folder)
+        then = {"PYTHONPATH": f"{folder}/testing"}
+        ours("ours.py", **then)
+        yield then, {}
+
+
+def release():
+    with releases() as both:
+        for body in ("all_reduce", "ddp"):
+            pairs = [
+                [ours("ours.py", TESTS=151, BODY=body, **one).each_further(first=1) for one in both]
+                for _ in range(3)
+            ]
+            then, now = (statistics.median(each) * 1000 for each in zip(*pairs, strict=True))
+            title = f"Each further {body} test, at {LAST_RELEASE} and now"
+            yield title, "", f"{then:.0f} and {now:.0f} ms", f"{now / then:.2f}x"
+
+
 def hundred():
-    yield from against_shared("Whole run of 100 tests, fresh processes", 100)
+    yield from against_shared("Whole run of 100 tests, each with a new group", 100)
 
 
 def thousand():
@@ -97,10 +114,10 @@ def thousand():
 
 
 def conformance():
-    peer = torchs("torchs_fresh.py", TESTS=30).seconds
-    own = timed("-m", "pytest_c10d", "check", "gloo", "-p", "pytest_c10d.plugin")
-    title = f"`c10d-test check gloo` ({len(own.tests)} tests) against 30 trivial tests"
-    yield title, f"{peer:.0f} s", f"{own.seconds:.0f} s", f"{own.seconds / peer:.2f} of its time"
+    with releases() as both:
+        then, now = (timed("-m", "pytest_c10d", "check", "gloo", **one).seconds for one in both)
+    title = f"`c10d-test check gloo`, at {LAST_RELEASE} and now"
+    yield title, "", f"{then:.0f} and {now:.0f} s", f"{now / then:.2f}x"
 
 
 def adopt():
@@ -119,9 +136,9 @@ def adopt():
 
 def spawn():
     peer = torchs("spawned.py", TESTS=7).each_further()
-    own = ours("spawned.py", "--c10d-adopt", TESTS=101).each_further()
+    own = ours("spawned.py", "--c10d-adopt", TESTS=21).each_further()
     title = "Each further `mp.spawn` test, adopted"
-    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+    yield title, f"{peer:.2f} s", f"{own:.2f} s", f"{peer / own:.1f}x faster"
 
 
 def script():
@@ -135,18 +152,18 @@ def script():
             return time.perf_counter() - begun
 
     peer = statistics.median(launched() for _ in range(3))
-    own = ours("scripts.py", TESTS=101).each_further()
+    own = ours("scripts.py", TESTS=7).each_further()
     title = "Each further `run_ranks.script`, against `torchrun`"
-    yield title, f"{peer:.2f} s", f"{own * 1000:.0f} ms", f"{peer / own:.0f}x faster"
+    yield title, f"{peer:.2f} s", f"{own:.2f} s", f"{peer / own:.1f}x faster"
 
 
 def imports():
-    top, inside = (ours("heavy_import.py", TESTS=100, WHERE=where) for where in ("top", "inside"))
-    first, second = (run.each_further(first=1) * 1000 for run in (top, inside))
-    title = "Each test after the second, with `transformers` imported at the top and inside"
-    yield title, "", f"{first:.0f} and {second:.0f} ms", f"{second / first:.2f}x"
-    both = f"{top.seconds:.1f} and {inside.seconds:.1f} s"
-    yield "The whole run of those 100 tests", "", both, f"{inside.seconds / top.seconds:.2f}x"
+    preload = "--c10d-preload=transformers.models.gpt2.configuration_gpt2"
+    plain, preloaded = (
+        ours("heavy_import.py", *args, TESTS=7).each_further() for args in ([], [preload])
+    )
+    title = "Each further fresh test that imports `transformers`, without and with preloading"
+    yield title, "", f"{plain:.2f} and {preloaded:.2f} s", f"{plain / preloaded:.0f}x faster"
 
 
 def memory():
@@ -266,7 +283,7 @@ def rules_memory():
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(all_reduce, release, floor, ddp, hundred, thousand, conformance, adopt, spawn, script),
+        *(all_reduce, ddp, fresh, release, hundred, thousand, conformance, adopt, spawn, script),
         *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
         *(recording, recording_memory, shake),
     )

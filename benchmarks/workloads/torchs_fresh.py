@@ -1,8 +1,10 @@
+import pytest
 import torch.distributed as dist
 from torch.testing._internal import common_distributed
 from work import BODY, COUNT, SIZE
 
 
+@pytest.mark.usefixtures("tmp_path")
 class TestFresh(common_distributed.MultiProcessTestCase):
     world_size = SIZE
 

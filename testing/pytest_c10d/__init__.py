@@ -4,9 +4,8 @@ Each name is imported when it is first used, so that this package loads neither 
 A rank imports it before pytest starts, hence: PYTEST_DONT_REWRITE
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
+# Not even typing is imported, for the sake of `early`.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .backends.backend import Backend
     from .backends.gloo import GLOO
@@ -24,13 +23,13 @@ if TYPE_CHECKING:
     )
     from .marks.identity import is_rank
     from .marks.shared import shared_fixture
-    from .rank.testcase import MultiProcessTestCase
-    from .rank.world import World
+    from .rank.group.testcase import MultiProcessTestCase
+    from .rank.group.world import World
     from .training.recording import Recording
 
 _MODULES = (
     *("errors", "backends.known_failure", "backends.backend", "backends.gloo", "backends.nccl"),
-    *("rank.world", "marks.gates", "marks.identity", "marks.shared", "rank.testcase"),
+    *("rank.group.world", "marks.gates", "marks.identity", "marks.shared", "rank.group.testcase"),
     "training.recording",
 )
 __all__ = [
@@ -59,6 +58,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         for path in _MODULES if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
+            if hasattr(module := __import__(f"{__name__}.{path}", fromlist=[name]), name):
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

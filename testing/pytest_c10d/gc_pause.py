@@ -53,12 +53,6 @@ def repeat_unnoticed(action: Callable[[], None]) -> NoReturn:
         turn.release()
 
 
-def freeze_and_resume(has_paused: bool) -> None:
-    """Ends a pause for start-up, and keeps later collections from looking at its objects."""
-    gc.freeze()
-    resume(has_paused)
-
-
 def hide_pauses() -> None:
     """From now on, `gc.isenabled()` tells a test what it has set, even during a pause."""
     vars(gc).update(enable=_enable, disable=_disable, isenabled=_isenabled)

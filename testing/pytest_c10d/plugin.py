@@ -16,7 +16,7 @@ from .marks.identity import is_rank, key_of
 from .report.summary import SUMMARY, Summary
 
 if TYPE_CHECKING:
-    from .rank.world import World
+    from .rank.group.world import World
     from .run_ranks.fixture import RunRanks
 
 _TORCHRUN = "c10d-torchrun"
@@ -52,11 +52,6 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         # Rank 0 has the same arguments, and says what is wrong with them.
         if not follower():
             raise
-    finally:
-        if config.pluginmanager.has_plugin("c10d-controller"):
-            from .controller import garbage
-
-            garbage.leave_to_the_exit()
     return follower().exit_status() if follower() else status
 
 
@@ -116,7 +111,7 @@ def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> N
 def world(request: pytest.FixtureRequest) -> "World":
     """This rank's `rank`, `size`, `device`, `backend`, `store` and `shared_dir`."""
     from .marks import shared
-    from .rank import world as worlds
+    from .rank.group import world as worlds
 
     current = worlds.current()
     if current is None:

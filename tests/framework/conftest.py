@@ -114,8 +114,8 @@ class Project:
         self.plugins = {}
         return self
 
-    def with_cold_templates(self):
-        """Each is a new interpreter, as a user's are. See scenarios/warm_template.py."""
+    def with_cold_servers(self):
+        """Each is a new interpreter, as a user's are. See scenarios/warm_server.py."""
         self.is_warm = False
         return self
 
@@ -221,10 +221,10 @@ def fork():
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     with ExitStack() as stack:
         private, addresses = stack.enter_context(tempfile.TemporaryDirectory()), {}
-        for seed in (str(load_seed(0, 0, seat)) for seat in (0, 1)):
+        for seed in (str(load_seed(0, 0, seat)) for seat in range(4)):
             addresses[seed], own = f"{private}/{seed}", one_thread | {"PYTHONHASHSEED": seed}
-            templates = serving("warm_template.py", addresses[seed], env=env | own)
-            stack.enter_context(templates).stdout.readline()
+            warm = serving("warm_server.py", addresses[seed], env=env | own)
+            stack.enter_context(warm).stdout.readline()
         server = stack.enter_context(serving("fork_server.py", env=env))
         last = stack.enter_context(ExitStack())
 

@@ -3,31 +3,29 @@
 import argparse
 import copy
 import dataclasses
+import importlib
 import inspect
 import logging
 import os
 import sys
-import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import _pytest
 import pytest
-from _pytest import skipping, threadexception, unraisableexception
+from _pytest import threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
-from _pytest.assertion.rewrite import AssertionRewritingHook
+from _pytest.config import default_plugins
 from _pytest.fixtures import getfixturemarker
-from _pytest.logging import caplog_records_key
-from _pytest.python import get_direct_param_fixture_func
+from _pytest.runner import call_and_report, runtestprotocol
 from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
 from _pytest.warnings import catch_warnings_for_item
 
-PYTESTS_FOLDER = os.path.join(os.path.dirname(_pytest.__file__), "")
+from .python_api import NOT_THE_USERS
 
 
 def base_temp(config: pytest.Config) -> Path:
@@ -55,20 +53,33 @@ def tear_down_for(session: pytest.Session, next_item: pytest.Item | None) -> Non
     session._setupstate.teardown_exact(next_item)
 
 
-@contextmanager
-def set_up_bare(item: pytest.Function, values: Mapping[str, object]) -> Iterator[None]:
-    """What is left of pytest's setup and teardown when the values of all fixtures are known."""
-    __tracebackhide__ = True
-    skipping.pytest_runtest_setup(item)
-    vars(item)["setup"] = lambda: item.funcargs.update(values)
-    item.stash[caplog_records_key] = {}
-    try:
-        item.session._setupstate.setup(item)
-        yield
-    finally:
-        del vars(item)["setup"], item.stash[caplog_records_key]
-        os.environ.pop("PYTEST_CURRENT_TEST", None)
-        item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+def around_fixtures(session: pytest.Session, wrap: Callable[[Any], Any]) -> None:
+    """Wraps the two methods in which every fixture is set up or torn down."""
+    state = session._setupstate
+    vars(state).update(setup=wrap(state.setup), teardown_exact=wrap(state.teardown_exact))
+
+
+def has_wider_fixtures(item: pytest.Item) -> bool:
+    """Tells whether some of the project's own set-up for the item outlives it."""
+    names = getattr(item, "fixturenames", ())
+    return any(
+        # pytest turns `setup_module`, `setUpClass` and their like into fixtures.
+        name.startswith(("_xunit", "_unittest"))
+        or not inspect.getfile(inspect.unwrap(definition.func)).startswith(NOT_THE_USERS)
+        for name in names
+        for definition in fixture_definitions(item, name)
+        if definition.scope != "function"
+    )
+
+
+def import_builtin_plugins() -> None:
+    for name in default_plugins:
+        importlib.import_module(f"_pytest.{name}")
+
+
+def accept_imported_plugins(manager: pytest.PytestPluginManager) -> None:
+    """Keeps pytest from warning that it cannot rewrite a plugin's package, if that is preloaded."""
+    vars(manager.rewrite_hook)["_warn_already_imported"] = lambda name: None
 
 
 def renew_request(item: pytest.Item) -> None:
@@ -80,11 +91,6 @@ def fixture_definitions(item: Any, name: str) -> Sequence[Any]:
     """Those of a name that the item is known to need. The last overrides the rest."""
     info = getattr(item, "_fixtureinfo", None)
     return info.name2fixturedefs.get(name, ()) if info else ()
-
-
-def is_a_parameter(definition: Any) -> bool:
-    """Whether it is the fixture through which pytest hands a test a plain parameter."""
-    return definition.func is get_direct_param_fixture_func
 
 
 def requested_names(item: Any) -> Sequence[str]:
@@ -101,13 +107,6 @@ def replace_fixture(item: Any, definition: Any, function: Callable[[], object]) 
     """Also ends the value that it has, and what depends on that."""
     definition.finish(item._request)
     definition.func, definition.argnames = function, ()
-
-
-def has_hook_outside(folders: tuple[str, ...], item: pytest.Item, *names: str) -> bool:
-    """Whether one of these hooks, as they apply to the item, is written anywhere else."""
-    relay = item.ihook
-    each = (one for name in names for one in getattr(relay, f"pytest_{name}").get_hookimpls())
-    return not all(one.function.__code__.co_filename.startswith(folders) for one in each)
 
 
 def evaluated_xfail(item: pytest.Item) -> Any:
@@ -159,16 +158,20 @@ def drop_coverage_report(config: pytest.Config) -> None:
         coverage._disabled = True
 
 
-def input_for_a_worker(config: pytest.Config) -> dict[str, Any]:
-    """What xdist would give its first worker, with what `pytest_configure_node` hooks add."""
+def stand_in_for_a_worker(config: pytest.Config) -> SimpleNamespace:
+    """Gives what xdist's hooks get as the `node` of its first worker."""
     given = {"workerid": "gw0", "workercount": 1, "testrunuid": uuid.uuid4().hex}
     given["mainargv"] = sys.argv
-    gateway = SimpleNamespace(id=given["workerid"])
-    node = SimpleNamespace(config=config, gateway=gateway, workerinput=given)
+    return SimpleNamespace(config=config, gateway=SimpleNamespace(id="gw0"), workerinput=given)
+
+
+def input_for_a_worker(config: pytest.Config) -> dict[str, Any]:
+    """What xdist would give its first worker, with what `pytest_configure_node` hooks add."""
+    node = stand_in_for_a_worker(config)
     if hasattr(config.hook, "pytest_configure_node"):
         coverage = [config.pluginmanager.get_plugin("_cov")]
         config.pluginmanager.subset_hook_caller("pytest_configure_node", coverage)(node=node)
-    return given
+    return dict(node.workerinput)
 
 
 def become_a_worker(config: pytest.Config, given: dict[str, Any]) -> None:
@@ -272,10 +275,6 @@ def join_tracebacks(parts: Sequence[Any], path: str, lineno: int, summary: str) 
     return ExceptionChainRepr(chain)
 
 
-def stop_rewriting_asserts() -> None:
-    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, AssertionRewritingHook)]
-
-
 def make_skip(reason: str, *, at_item: bool) -> BaseException:
     """`at_item` puts the test's own location in the summary, as a skip mark does."""
     return pytest.skip.Exception(reason, _use_item_location=at_item)
@@ -290,12 +289,45 @@ def drop_frames_with_no_line(excinfo: pytest.ExceptionInfo[BaseException]) -> No
 
 def run_phase(item: pytest.Item, when: Any, **arguments: object) -> pytest.TestReport:
     """Gives its report, which nobody has been told of."""
-    hook = getattr(item.ihook, f"pytest_runtest_{when}")
-    call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
-        lambda: hook(item=item, **arguments), when, (KeyboardInterrupt, pytest.exit.Exception)
+    return call_and_report(item, when, log=False, **arguments)
+
+
+def run_amended(item: Any, nextitem: Any, amend: Callable[[pytest.TestReport], None]) -> None:
+    """Runs a test as pytest does, but lets `amend` have each report before it is logged."""
+
+    def run(when: str, **arguments: object) -> bool:
+        amend(report := run_phase(item, when, **arguments))
+        item.ihook.pytest_runtest_logreport(report=report)
+        return report.passed
+
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    if run("setup"):
+        run("call")
+    run(
+        "teardown",
+        nextitem=None if item.session.shouldfail or item.session.shouldstop else nextitem,
     )
-    report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    return report
+    if isinstance(item, pytest.Function):
+        renew_request(item)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+
+def run_by_another_plugin(item: pytest.Item, nextitem: Any, asking: object) -> bool:
+    """Lets a plugin such as pytest-rerunfailures run the test, if one wants to."""
+    for one in reversed(item.ihook.pytest_runtest_protocol.get_hookimpls()):
+        if not (
+            one.wrapper or one.hookwrapper or one.plugin is asking or one.plugin_name == "runner"
+        ):
+            given = {"item": item, "nextitem": nextitem}
+            if not one.tryfirst and one.function(*map(given.get, one.argnames)):
+                return True
+    return False
+
+
+def run_unlogged(item: pytest.Item) -> list[pytest.TestReport]:
+    """Runs all its phases, and leaves the fixtures of wider scopes set up."""
+    renew_request(item)
+    return runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
 
 
 def reopen(item: pytest.Item) -> None:
@@ -305,12 +337,6 @@ def reopen(item: pytest.Item) -> None:
             changes.setitem(vars(item), name, lambda: None)
         renew_request(item)
         run_phase(item, "setup")
-
-
-def is_inside_a_call() -> bool:
-    """Whether a test's own code is still running. A report that is made then is a subtest's."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_name == "pytest_runtest_call" for frame in frames)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import pickle
 import sys
 from collections.abc import Callable
@@ -11,15 +10,6 @@ from typing import Any
 
 _UNUSED_TAG = 2**31 - 1
 _MESH_MODULES = ("torch.distributed.tensor", "torch.distributed.device_mesh")
-_GROUP_TABLES = (
-    *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config"),
-    *("tags_to_pg", "pg_to_tag", "pg_coalesce_state"),
-)
-_OF_OPERATORS = (
-    *("_DispatchModule", "_DispatchOperatorHandle", "DispatchKey", "DispatchKeySet"),
-    *("FunctionSchema", "Argument", "Tag"),
-)
-"""Their objects only describe or register operators, and most programs make some."""
 _CACHED = type(functools.cache(int))
 _unpickle = pickle.loads
 
@@ -73,34 +63,6 @@ def hang_up() -> None:
         # A backend that cannot abort leaves its peers waiting, and the controller stops them.
         with contextlib.suppress(Exception):
             group.abort()
-
-
-def drop_groups() -> None:
-    """Empties torch's tables of groups, as the end of the interpreter does."""
-    if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
-        c10d._world.default_pg = None
-        for table in _GROUP_TABLES:
-            getattr(c10d._world, table).clear()
-
-
-def native_classes() -> set[type]:
-    """Those that pybind11 has made, for torch or an extension of it, and their subclasses."""
-    import torch
-
-    found: set[type] = set()
-    new: list[type] = torch.ScriptObject.__mro__[-2].__subclasses__()
-    while new:
-        found.update(new)
-        new = list(itertools.chain.from_iterable(map(type.__subclasses__, new)))
-    return found - {getattr(torch._C, name) for name in _OF_OPERATORS}
-
-
-def use_a_script_object() -> None:
-    """The first use leaves a reference to their class in C++, which would look like an object."""
-    import torch
-
-    with torch.autograd.profiler.record_function(""):
-        pass
 
 
 def mesh_dimension(description: str | None) -> str:

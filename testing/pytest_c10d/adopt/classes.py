@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection
 import pytest
 
 from .._compat import pytest_api, torch_harness
-from ..controller import reporting
 from ..controller.hooks import HOOKS
-from ..controller.ranked_test import RankedTest
+from ..controller.running.ranked_test import RankedTest
+from ..controller.telling import reporting
 from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.options import SETTINGS
 from ..protocol.orders import TestKey
-from ..run_ranks import program
 from .common import WHY_NOT_ADOPTED
 
 NOT_STARTED = "setUp started no processes, so the test did not run"
@@ -47,7 +46,6 @@ def without_fixtures(
 
     def runtest() -> None:
         __tracebackhide__ = True
-        program.leave_pytests_handlers()
         run(item)
 
     nothing = torch_harness.nothing

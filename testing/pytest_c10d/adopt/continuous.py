@@ -14,12 +14,12 @@ import pytest
 
 from .._compat import pytest_api, torch_harness
 from ..backends.backend import Backend
+from ..controller.hooks import Hooks
 from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
-from ..protocol.orders import BareSession, TestKey
-from ..rank.world import World
-from ..run_ranks.caller import changed_variables
+from ..protocol.orders import BareSession, Environment, Selection, TestKey
+from ..rank.group.world import World
 from . import classes
 
 
@@ -35,14 +35,14 @@ def refusal(cls: type) -> str | None:
 class KeptClass:
     """The controller's side of one class, from its first test to its last."""
 
-    def __init__(self, cls: type, session: BareSession) -> None:
+    def __init__(self, cls: type, session: BareSession, hooks: Hooks) -> None:
         self.cls, self._session = cls, session
         # Its own, so that no other class gets these ranks.
         self.backend = Backend("adopted", backend="gloo")
-        self._started: tuple[int, dict[str, str], tuple[str, ...]] | None = None
+        self._started: tuple[int, Environment] | None = None
 
         def start(size: int) -> None:
-            self._started = int(size), *changed_variables(dict(session.environment))
+            self._started = int(size), hooks.changed_variables()
 
         self.restore = torch_harness.replace_workers(cls, start)
 
@@ -52,11 +52,10 @@ class KeptClass:
             __tracebackhide__ = True
             if self._started is None:
                 raise pytest_api.make_skip(classes.NOT_STARTED, at_item=True)
-            size, env, unset = self._started
-            body = ContinuousTest(key_of(item), item.instance.id(), unset, self._session)
-            classes.run_as_the_call(
-                item, marker.Case(self.backend, size, None, True, "none", env), body
-            )
+            size, variables = self._started
+            only = Selection(key_of(item)[0])
+            body = ContinuousTest(key_of(item), item.instance.id(), variables, self._session, only)
+            classes.run_as_the_call(item, marker.Case(self.backend, size, None, True, "none"), body)
 
         item.obj = run
 
@@ -67,8 +66,9 @@ class ContinuousTest(Body):
 
     test: TestKey
     test_id: str
-    unset: tuple[str, ...] = ()
+    variables: Environment = ()
     session: BareSession | None = None
+    only: Selection | None = None
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         def run(item: pytest.Function) -> None:

@@ -9,8 +9,7 @@ from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..protocol.orders import BareSession
 from ..protocol.text import by_reason
-from ..run_ranks import bare_session
-from . import continuous, torch_testcase
+from . import bare_session, continuous, torch_testcase
 from .common import IS_WATCHED, WHY_NOT_ADOPTED, WHY_UNCHECKED
 from .spawn import Spawns
 from .watching import Watcher
@@ -41,9 +40,7 @@ class Adoption:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
-        taken = [item for item in items if marker.DRIVEN_BY_A_PLUGIN in item.stash]
-        files = list(dict.fromkeys(str(item.path) for item in taken))
-        self._session = bare_session.collecting(files, config)
+        self._session = bare_session.of(config, rewrites_asserts=True)
         if items and not config.getoption("collectonly"):
             self._spawns, self._watcher = Spawns(config), Watcher(config)
 
@@ -52,7 +49,7 @@ class Adoption:
         __tracebackhide__ = True
         cls = getattr(item, "cls", None)
         if cls and self._takes(item) and continuous.fits(cls) and self._kept is None:
-            self._kept = continuous.KeptClass(cls, self._session)
+            self._kept = continuous.KeptClass(cls, self._session, item.config.stash[HOOKS])
         return (yield from self._phase(item, is_call=False))
 
     @pytest.hookimpl(wrapper=True)

@@ -1,12 +1,10 @@
-"""Has every Python below this one run `site/sitecustomize.py`, as far as it can be made to."""
+"""Has every Python below this one watched, as far as it can be made to."""
 
 import contextlib
 import functools
 import inspect
-import json
 import os
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -18,10 +16,10 @@ from typing import Any
 
 import pytest
 
+from ..early.import_hooks import when_imported
 from ..protocol import watched
-from ..protocol.rules import Rule
+from ..watching.reaching import SITE, invite, path_with_the_site
 
-_SITE = Path(__file__).with_name("site")
 _PYTHONS = re.compile(r"(python[\d.]*t?|torchrun|accelerate|deepspeed)(\.exe)?", re.IGNORECASE)
 _FLAGS = re.compile(r"-[bBdiOPqRsuv]*([ISE])[a-zA-Z]*")
 _REACH = pytest.StashKey["Reach"]()
@@ -33,20 +31,20 @@ class Reach:
     def __init__(self, config: pytest.Config) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="c10d-watch-"))
         self.on_unreachable: Callable[[str], None] = lambda why: None
-        self.set_rules(())
-        site = runpy.run_path(str(_SITE / "sitecustomize.py"))
-        self._variable, changes = site["VARIABLE"], pytest.MonkeyPatch()
-        changes.setenv(self._variable, str(self.folder))
-        changes.setenv("PYTHONPATH", _with_the_site(os.environ))
+        invite(self.folder, ())
+        changes = pytest.MonkeyPatch()
+        changes.setenv(watched.VARIABLE, str(self.folder))
+        changes.setenv("PYTHONPATH", path_with_the_site(os.environ))
         changes.setattr(subprocess.Popen, "__init__", self._minding(subprocess.Popen.__init__))
         # For its forks.
-        site["follow_once_torch_loads"](str(self.folder))
+        when_imported("torch.distributed", self._follow)
         config.add_cleanup(changes.undo)
         config.add_cleanup(functools.partial(shutil.rmtree, self.folder, ignore_errors=True))
 
-    def set_rules(self, rules: Collection[Rule]) -> None:
-        settings = watched.Settings(os.getpid(), sorted(rules))
-        (self.folder / watched.SETTINGS).write_text(json.dumps(settings))
+    def _follow(self, _: object) -> None:
+        from ..tracing.watched import follow
+
+        follow(str(self.folder))
 
     def _minding(self, start: Callable[..., None]) -> Callable[..., None]:
         signature = inspect.signature(start)
@@ -61,9 +59,9 @@ class Reach:
                 env = os.environ if given.get("env") is None else given["env"]
                 if not caller.startswith("pytest_c10d.") and self._can_reach(given["args"], env):
                     # Tests often set the path for the script that they start.
-                    is_lost = str(_SITE) not in env.get("PYTHONPATH", "")
+                    is_lost = SITE not in env.get("PYTHONPATH", "")
                     if is_lost and len(args) <= list(signature.parameters).index("env"):
-                        kwargs["env"] = {**env, "PYTHONPATH": _with_the_site(env)}
+                        kwargs["env"] = {**env, "PYTHONPATH": path_with_the_site(env)}
             start(*args, **kwargs)
 
         return minded
@@ -73,9 +71,9 @@ class Reach:
         words = (
             shlex.split(os.fsdecode(command)) if is_one_text else list(map(os.fsdecode, command))
         )
-        if why := obstacle(words, has_variable=self._variable in env):
+        if why := obstacle(words, has_variable=watched.VARIABLE in env):
             self.on_unreachable(why)
-        return self._variable in env and not why
+        return watched.VARIABLE in env and not why
 
 
 def of(config: pytest.Config) -> Reach:
@@ -98,8 +96,3 @@ def obstacle(words: Collection[str], *, has_variable: bool) -> str | None:
             break
     cleared = "it started Python with a cleared environment, which cannot be reached"
     return None if has_variable else cleared
-
-
-def _with_the_site(env: Mapping[str, str]) -> str:
-    others = (one for one in env.get("PYTHONPATH", "").split(os.pathsep) if one != str(_SITE))
-    return os.pathsep.join(filter(None, [str(_SITE), os.pathsep.join(others)]))

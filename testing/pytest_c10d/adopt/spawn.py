@@ -14,18 +14,18 @@ import pytest
 
 from .._compat import multiprocessing_api
 from .._compat.multiprocessing_api import Start
-from ..controller import reporting
-from ..controller.background import BackgroundTest
 from ..controller.hooks import HOOKS
-from ..controller.pools import Pools
+from ..controller.processes.pools import Pools
+from ..controller.running.background import BackgroundTest
+from ..controller.telling import reporting
 from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
 from ..marks.options import SETTINGS
 from ..protocol.orders import BareSession
 from ..protocol.reports import Exited
-from ..run_ranks import bare_session
-from ..run_ranks.caller import Caller, changed_variables
+from ..run_ranks.caller import Caller
 from ..unpatched import unpatched
+from . import bare_session
 from .common import NO_BACKEND, WHY_NOT_ADOPTED
 from .spawned_process import SpawnedProcesses
 
@@ -41,7 +41,7 @@ class Spawns:
         self._open: list[Launch] = []
         self._told: list[Launch] = []
         """The launches whose failure an earlier phase of the test has reported."""
-        self._session = bare_session.empty(config)
+        self._session = bare_session.of(config, rewrites_asserts=False)
         # Made now, so that it sees which fixture a launch is for.
         self._pools = config.stash[HOOKS].controller.pools
         self.item: pytest.Item | None = None
@@ -193,15 +193,14 @@ class Launch:
         item, settings = self._item, self._item.config.stash[SETTINGS]
         timeout = settings.timeout or _DEADLINE
         case = marker.Case(NO_BACKEND, self._start.size, timeout, False, "process")
-        changed, unset = changed_variables(item.config.stash[HOOKS].at_the_start[0])
-        caller, is_forked = (
-            Caller.of(item, case, unset, marks=()),
-            self._start.method == "forkserver",
+        caller = Caller.of(
+            item, case, item.config.stash[HOOKS].changed_variables(), with_marks=False
         )
+        is_forked = self._start.method == "forkserver"
         body = SpawnedProcesses(
             caller, dict(os.environ), tuple(self._pickled), self._session, is_forked
         )
-        case = replace(case, env=changed, rules=settings.rules)
+        case = replace(case, rules=settings.rules)
         self._ranked = ranked = BackgroundTest(item, self._pools, case, body)
         try:
             if error := reporting.exception_for(ranked.set_up(), item.config):

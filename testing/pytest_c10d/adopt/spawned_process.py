@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from .._compat import multiprocessing_api, pytest_api
-from ..protocol.orders import BareSession
-from ..rank import ending, service, world
-from ..run_ranks import program
+from .._compat import multiprocessing_api
+from ..protocol.orders import BareSession, Selection
+from ..rank import ending
+from ..rank.control import service
+from ..rank.group import world
 from ..run_ranks.caller import CallersBody
 from ..unpatched import Real
 
@@ -21,6 +22,7 @@ class SpawnedProcesses(CallersBody):
 
     exits = "left to the test"
     is_a_program = True
+    only = Selection(None)
     environment: dict[str, str]
     pickled: tuple[bytes, ...]
     session: BareSession | None = None
@@ -35,8 +37,6 @@ class SpawnedProcesses(CallersBody):
             os.environ.clear()
             os.environ.update(self.environment)
             tempfile.tempdir = None
-            pytest_api.stop_rewriting_asserts()
-            program.leave_pytest()
             try:
                 code = multiprocessing_api.run_process(self.pickled[current.rank], rank.conclude)
             except Exception:
@@ -44,7 +44,7 @@ class SpawnedProcesses(CallersBody):
                 code = 1
             # A fork server's children end with os._exit. Only later Pythons run their handlers.
             if not self.is_from_a_fork_server or sys.version_info >= (3, 12, 4):
-                ending.wind_up_program()
+                ending.wind_up()
             ending.save_coverage()
             rank.conclude()
             sys.stdout.flush()

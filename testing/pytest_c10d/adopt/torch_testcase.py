@@ -5,7 +5,6 @@ torch's harness. Only starting and joining the processes are replaced.
 """
 
 import functools
-import glob
 import inspect
 import os
 import sys
@@ -16,12 +15,12 @@ from typing import Any, Literal
 import pytest
 
 from .._compat import pytest_api, torch_harness
+from ..controller.hooks import HOOKS
 from ..marks import marker
-from ..marks.body import Body, CollectedTests
+from ..marks.body import Body, CollectedTests, selection_of
 from ..marks.identity import key_of
-from ..protocol.orders import BareSession, TestKey
-from ..rank import world
-from ..run_ranks.caller import changed_variables
+from ..protocol.orders import BareSession, Environment, Selection, TestKey
+from ..rank.group import world
 from . import classes
 from .common import NO_BACKEND
 
@@ -42,26 +41,26 @@ def refusal(cls: type) -> str | None:
 
 def adopt(item: pytest.Function, session: BareSession) -> None:
     test: Any = item.instance
-    started: list[tuple[int, dict[str, str], AdoptedTest]] = []
+    started: list[tuple[int, AdoptedTest]] = []
 
     def start_processes(make_process: object) -> None:
-        changed, unset = changed_variables(dict(session.environment))
+        variables = item.config.stash[HOOKS].changed_variables()
         fake_pg = getattr(test, "fake_pg", False)
-        body = AdoptedTest(key_of(item), test.file_name, fake_pg, unset, session)
-        started.append((int(test.world_size), changed, body))
+        body = AdoptedTest(
+            key_of(item), test.file_name, fake_pg, variables, session, selection_of(item)
+        )
+        started.append((int(test.world_size), body))
 
     def join_processes(function: object) -> None:
         __tracebackhide__ = True
         if not started:
             raise pytest_api.make_skip(classes.NOT_STARTED, at_item=True)
-        size, env, body = started.pop()
+        size, body = started.pop()
         if function in test.skip_return_code_checks:
             body = replace(body, exit="any")
         elif function in test.special_return_code_checks:
             body = replace(body, exit=int(test.special_return_code_checks[function]))
-        classes.run_as_the_call(
-            item, marker.Case(NO_BACKEND, size, None, False, "process", env), body
-        )
+        classes.run_as_the_call(item, marker.Case(NO_BACKEND, size, None, False, "process"), body)
 
     torch_harness.replace_processes(test, start_processes, join_processes)
 
@@ -74,18 +73,15 @@ class AdoptedTest(Body):
     test: TestKey
     file_name: str
     fake_pg: bool
-    unset: tuple[str, ...] = ()
+    variables: Environment = ()
     session: BareSession | None = None
+    only: Selection | None = None
     exit: int | Literal["any"] | None = None
     """How its processes are meant to die, if they are."""
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         run = functools.partial(_run, body=self)
-        with pytest.MonkeyPatch.context() as changes:
-            # If the rank has to collect its file, the class's other tests would be half the work.
-            own = "*." + glob.escape(self.test[1].rpartition("::")[2])
-            changes.setattr(unittest.TestLoader, "testNamePatterns", [own])
-            item = classes.without_fixtures(collected, self.test, run)
+        item = classes.without_fixtures(collected, self.test, run)
         return item, marker.Case(NO_BACKEND, 1, init=False)
 
 

@@ -1,37 +1,34 @@
 """Watches the ranks that adoption leaves alone, and fails the test in which they go wrong."""
 
 import contextlib
-import io
-import json
 import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-
-# By name, since the watching thread uses them while a test may have mocked `os`.
-from os import listdir, unlink
-from pathlib import Path
 from typing import Any
 
 import psutil
 import pytest
 
 from .._compat import pools_api, pytest_api
-from ..controller import reporting, shaking
+from ..controller.shaking import attempt as shaking
+from ..controller.telling import reporting
 from ..diagnosis.findings import Deadlock, Finding
 from ..diagnosis.wording import describe
 from ..errors import RankFailure
 from ..marks.options import SETTINGS
-from ..protocol import watched
-from ..protocol.reports import Report
 from ..protocol.rules import NCCL_RULES
-from ..protocol.text import alike, cut, name_ranks
+from ..protocol.text import cut
 from ..unpatched import Real, unpatched
-from ..verdict.decision import Expected, Verdict, decide
-from ..verdict.results import PhaseResult, RankResult
-from . import reaching, watched_world
+from ..verdict import processes
+from ..verdict.decision import Expected, Verdict
+from ..watching import members
+from ..watching.arrivals import Arrivals
+from ..watching.members import Arrived
+from ..watching.reaching import invite
+from ..watching.world import World
+from . import reaching
 from .common import IS_WATCHED, NO_BACKEND, WHY_UNCHECKED
-from .watched_world import Member, World
 
 _LOOK_EVERY = 0.05
 _PATIENCE = 10.0
@@ -46,16 +43,14 @@ class Watcher:
 
     def __init__(self, config: pytest.Config) -> None:
         self._settings, self._reach = config.stash[SETTINGS], reaching.of(config)
-        self._reach.set_rules(self._settings.rules or ())
+        rules = self._settings.rules or ()
+        invite(self._reach.folder, rules)
+        self._arrivals = Arrivals(self._reach.folder, rules, self._settings.diagnose)
         self._reach.on_unreachable = self._leave_unchecked
         self._lock, self._pause = threading.RLock(), threading.Lock()
         self._main, self._item = Real.thread_id(), list[pytest.Item]()
-        self._gathering: dict[tuple[str, int], list[dict[int, Member]]] = {}
-        """By token and size, the worlds that still lack a rank."""
-        self._worlds: list[World] = []
-        self._processes: dict[int, Member] = {}
-        self._stuck_since: dict[World, float] = {}
-        self._found: list[tuple[World, Finding]] = []
+        self._stuck_since: dict[World[Arrived], float] = {}
+        self._found: list[tuple[World[Arrived], Finding]] = []
         self._lost = ""
         """Why processes that later tests may need were ended."""
         self._interrupt_at: float | None = None
@@ -92,36 +87,27 @@ class Watcher:
 
     def end_test(self) -> None:
         with self._lock, unpatched():
-            for world in list(self._worlds):
+            for world in self._arrivals.worlds:
                 world.begin_test()
-                if all(one.has_left() for one in world.members):
-                    self._drop(world)
-            for key in list(self._gathering):
-                members = [one for some in self._gathering[key] for one in some.values()]
-                if all(one.has_left() for one in members):
-                    del self._gathering[key]
-                    for one in members:
-                        one.discard()
-            self._processes = {pid: one for pid, one in self._processes.items() if one.is_alive()}
+            self._arrivals.drop_those_that_have_left()
 
     def _conclude(
         self, item: pytest.Item, own: BaseException | None, is_last: bool
     ) -> Verdict | None:
         self._stuck_since.clear()
-        self._take_arrivals()
-        for world in list(self._worlds):
+        self._arrivals.take()
+        for world in list(self._arrivals.worlds):
             if found := world.conclude() or (own and world.calls_left_by_peers()):
                 self._note(item, world, found)
         found_now, self._found, self._interrupt_at = self._found, [], None
-        for world in dict.fromkeys([*self._worlds, *(world for world, _ in found_now)]):
+        for world in dict.fromkeys([*self._arrivals.worlds, *(world for world, _ in found_now)]):
             if any(one.has_worked for one in world.members):
                 item.stash[IS_WATCHED] = True
                 item.stash[shaking.WHY_NOT] = "its processes are only watched"
                 gaps = world.gaps() if is_last else []
                 why_no_rules = "" if world.rules & NCCL_RULES else reporting.HAS_OWN_RULES
                 item.stash.setdefault(reporting.REACH, []).append((why_no_rules, gaps))
-        gathering = (some for rivals in self._gathering.values() for some in rivals)
-        if is_last and [one for some in gathering for one in some.values() if one.skip_records()]:
+        if is_last and self._arrivals.has_worked_apart():
             item.stash.setdefault(WHY_UNCHECKED, _PARTLY)
         return _verdict(item, *found_now[0], own) if found_now else None
 
@@ -132,15 +118,15 @@ class Watcher:
                     self._look(item)
 
     def _look(self, item: pytest.Item) -> None:
-        self._take_arrivals()
-        if not (self._worlds or self._lost):
+        self._arrivals.take()
+        if not (self._arrivals.worlds or self._lost):
             return
         now, (module, seconds) = Real.monotonic(), pools_api.wait_of(self._main) or ("", 0.0)
         is_for_good = seconds > _PATIENCE
         open_tasks = (
             pools_api.open_tasks() if module.endswith(("pool", "_base", "process")) else None
         )
-        for world in list(self._worlds):
+        for world in list(self._arrivals.worlds):
             found, since = world.look(open_tasks), self._stuck_since.pop(world, now)
             if isinstance(found, Deadlock) and not (is_for_good or now - since > _PATIENCE):
                 self._stuck_since[world] = since
@@ -156,41 +142,15 @@ class Watcher:
             self._interrupt_at, self._is_interrupting = now + _SECONDS_TO_NOTICE, True
             signal.pthread_kill(self._main, signal.SIGURG)
 
-    def _take_arrivals(self) -> None:
-        """A rank's nth arrival in a store is in that store's nth world."""
-        folder = self._reach.folder
-        if not (names := [name for name in listdir(folder) if name.endswith(watched.ARRIVAL)]):
-            return
-        arrivals = [(watched.Arrival(*json.loads(_take(folder / name))), name) for name in names]
-        for arrival, name in sorted(arrivals):
-            member = Member(str(folder / name.removesuffix(watched.ARRIVAL)), arrival)
-            self._processes[arrival.pid] = member
-            rivals = self._gathering.setdefault((arrival.token, arrival.size), [])
-            some = next((one for one in rivals if arrival.rank not in one), None)
-            if some is None:
-                rivals.append(some := {})
-            some[arrival.rank] = member
-            if len(some) == arrival.size:
-                rivals.remove(some)
-                members = [some[rank] for rank in range(arrival.size)]
-                self._worlds.append(
-                    World(members, self._settings.rules or (), self._settings.diagnose)
-                )
-
-    def _note(self, item: pytest.Item, world: World, found: Finding) -> None:
+    def _note(self, item: pytest.Item, world: World[Arrived], found: Finding) -> None:
         self._found.append((world, found))
         world.note_tracebacks()
         if not world.can_go_on_after(found):
             self._lost = f"the processes of an earlier test, {item.nodeid}, were ended: "
             self._lost += describe(found)[0]
             self._interrupt_at = Real.monotonic() + _SECONDS_TO_NOTICE
-            watched_world.end(world.members)
-            self._drop(world)
-
-    def _drop(self, world: World) -> None:
-        self._worlds.remove(world)
-        for one in world.members:
-            one.discard()
+            members.end(world.members)
+            self._arrivals.drop(world)
 
     def _leave_unchecked(self, why: str) -> None:
         for item in self._item[:]:
@@ -208,8 +168,8 @@ class Watcher:
     def _close(self) -> None:
         with self._lock, unpatched():
             self._pause.release()
-            self._take_arrivals()
-            watched_world.end(list(self._processes.values()))
+            self._arrivals.take()
+            members.end(list(self._arrivals.processes.values()))
         if self._can_interrupt and signal.getsignal(signal.SIGURG) == self._on_signal:
             signal.signal(signal.SIGURG, self._handler)
 
@@ -218,18 +178,16 @@ class _Interrupted(pytest.fail.Exception):  # type: ignore[misc, name-defined]
     """Frees a test that would wait for ever."""
 
 
-def _verdict(item: pytest.Item, world: World, found: Finding, own: BaseException | None) -> Verdict:
-    size = len(world.members)
-    ranks = tuple(RankResult(rank, Report("call")) for rank in range(size))
+def _verdict(
+    item: pytest.Item, world: World[Arrived], found: Finding, own: BaseException | None
+) -> Verdict:
     expected = (
         reporting.expected_of(item, NO_BACKEND) if isinstance(item, pytest.Function) else Expected()
     )
-    verdict = decide(PhaseResult("call", size, ranks, finding=found), expected)
-    raised = alike(sorted(world.tracebacks.items())).items()
-    notes = [f"{name_ranks(who)} had raised:\n{cut(text, 4000)}" for text, who in raised]
+    notes = processes.notes_on(world.tracebacks)
     if own and not isinstance(own, _Interrupted):
         notes.append(f"The test then raised {type(own).__name__}: {cut(str(own).strip(), 2000)}")
-    return verdict._replace(notes=notes)
+    return processes.of_the_watched(len(world.members), found, expected, notes)
 
 
 def _is_for_lack_of_a_pool(error: BaseException) -> bool:
@@ -241,10 +199,3 @@ def _is_running(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _take(path: Path) -> bytes:
-    with io.FileIO(path) as file:
-        data = file.readall()
-    unlink(path)
-    return data

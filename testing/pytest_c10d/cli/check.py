@@ -10,7 +10,7 @@ import platformdirs
 import pytest
 from rich.console import Console
 
-from ..controller.rerun import as_typed
+from ..controller.telling.rerun import as_typed
 from ..launch.torchrun_env import is_follower
 from ..marks.known_failures import CHECKED_FILE
 from ..report import terminal

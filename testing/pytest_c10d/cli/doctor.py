@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..backends import machine, registry
-from ..controller import requirements
+from ..controller.admission import requirements
 from ..errors import Misuse, StartError
 from ..report import environment, terminal, wording
 from ..report.records import Result

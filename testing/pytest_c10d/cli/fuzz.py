@@ -13,7 +13,7 @@ import pytest
 from rich.console import Console
 
 from ..backends import registry
-from ..controller.rerun import as_typed
+from ..controller.telling.rerun import as_typed
 from ..errors import Misuse, RankFailure, RankHang
 from ..marks.options import SETTINGS
 from ..report import terminal

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from ..controller.hooks import HOOKS
-from ..controller.rerun import FRONT_END, FrontEnd
+from ..controller.telling.rerun import FRONT_END, FrontEnd
 from ..launch.torchrun_env import is_follower
 from ..marks.identity import is_rank
 from ..marks.options import SETTINGS
@@ -70,8 +70,9 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
     config = session.config
-    # Every command runs ranked tests. xdist's controller leaves that to its workers.
+    # Every command but `run` runs ranked tests. xdist's controller leaves that to its workers.
     runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
-    if runs_them and not is_rank(config):
-        # The templates then collect while this process does.
+    is_a_script = any(name.endswith("running.py") for name in config.args)
+    if runs_them and not (is_a_script or is_rank(config)):
+        # The servers then import torch while this process does.
         config.stash[HOOKS].controller.warm_up()

@@ -7,8 +7,8 @@ from typing import Any
 import pytest
 
 from .._compat import pytest_api
-from ..controller import rerun
 from ..controller.hooks import HOOKS
+from ..controller.telling import rerun
 from ..marks import marker
 from ..marks.options import SETTINGS
 from ..report import folding, recorder

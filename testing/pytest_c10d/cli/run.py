@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 from rich.console import Console
 
-from ..controller.rerun import FRONT_END
+from ..controller.telling.rerun import FRONT_END
 from ..errors import Misuse
 from ..report import terminal
 from ..report.summary import SUMMARY
@@ -88,7 +88,7 @@ class _Run:
     def _run(self, run_ranks: Any) -> None:
         __tracebackhide__ = True
         size, script, args, nodes, like = self._launch
-        program = (os.path.abspath(script), *args)
+        program = (script, *args)
         if like is None:
             run_ranks.script(size, *program, nodes=nodes)
             return

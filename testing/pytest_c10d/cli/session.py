@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from .. import gc_pause
 from .._compat import pytest_api
 from ..launch.torchrun_env import is_follower
 from ..marks.options import SETTINGS
@@ -62,14 +61,9 @@ class Session:
             LAST_OWN_ARGUMENT,
             *target.pytest_args,
         ]
-        # Collecting the tests is quicker without it. A follower stays in collection to the end.
-        self._has_paused = gc_pause.pause()
-        if is_follower():
-            gc_pause.resume(self._has_paused)
         try:
             return pytest.main(arguments, plugins=[self, *plugins])
         finally:
-            gc_pause.resume(self._has_paused)
             self._end_meter()
 
     def show_why_it_could_not_start(self) -> bool:
@@ -104,10 +98,6 @@ class Session:
             if not self._console.is_interactive:
                 terminal.say(self._console, f"Running {len(ids)} test{'s' * (len(ids) != 1)}")
             self._meter = Meter(self._console, len(ids))
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> None:
-        gc_pause.freeze_and_resume(self._has_paused)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if meter := self._meter:

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-from pytest_c10d.marks.gates import unsupported
+from .. import World
+from ..marks.gates import unsupported
 
 
 def skip_on_cpu(world: World) -> None:

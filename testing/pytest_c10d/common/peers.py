@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 
-from pytest_c10d import World
+from .. import World
 
 PATIENCE = 3.0
 """How many seconds overdue a call or a peer may be."""

@@ -7,8 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_c10d import World
-
+from .. import World
 from .devices import select_device
 
 NOT_IMPORTABLE = "needs a Backend whose hooks a new process can import"

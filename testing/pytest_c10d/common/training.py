@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pytest_c10d import World
-
+from .. import World
 from .compare import assert_values
 
 WIDTH = 7

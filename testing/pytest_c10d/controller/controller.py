@@ -1,6 +1,6 @@
 import contextlib
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import pytest
@@ -8,21 +8,24 @@ import pytest
 from .._compat import pytest_api
 from ..errors import Misuse, StartError
 from ..launch import torchrun_env
-from ..launch.local import LocalLaunchers
+from ..launch.local import LocalLauncher
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import gates, marker, shared
 from ..marks.options import SETTINGS
-from ..protocol.orders import Seat, Startup
-from ..session_state.finish_hooks import FinishHook
-from ..session_state.transfer import Receiver
+from ..protocol.orders import Seat
+from ..session_state.receiver import Receiver
 from ..unpatched import unpatched
+from ..verdict import run
 from ..verdict.decision import refusal
 from ..verdict.machine import CLEAN_UP_SECONDS
-from . import garbage, kept_ranks, reporting, requirements
-from .console import Console
-from .marked_item import MarkedItem
-from .pools import Pools
-from .reruns import Reruns
+from .admission import requirements
+from .processes.jobs import EarlyVariables
+from .processes.pools import Pools
+from .running import kept_ranks
+from .running.marked_item import MarkedItem
+from .shaking.loop import ShakingLoop
+from .telling import reporting
+from .telling.console import Console
 
 _MARKED = pytest.StashKey[MarkedItem]()
 
@@ -30,35 +33,40 @@ _MARKED = pytest.StashKey[MarkedItem]()
 class Controller:
     """The plugin that a run has once it needs ranks. It owns them between tests."""
 
-    def __init__(self, config: pytest.Config, environment: dict[str, str], path: list[str]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        environment: dict[str, str],
+        path: list[str],
+        set_while_collecting: Callable[[], Mapping[str, str]],
+    ) -> None:
         """`environment` and `path` are as they were when the session started."""
         self._config, settings = config, config.stash[SETTINGS]
-        self.finish_hooks: list[FinishHook] = []
-        self._receiver: Receiver | None = None
-        self._next_item: pytest.Item | None = None
-        self._past: set[str] = set()
         self.workspace_maker = WorkspaceMaker(config, environment, path)
-        self.launchers = LocalLaunchers(settings, self._make_workspace)
-        self.pools = Pools(settings, self.launchers, Console(config, self.launchers.notes))
+        self._launcher = LocalLauncher(settings, self._make_workspace)
+        early = EarlyVariables(set_while_collecting, has_packages=bool(settings.preload))
+        self.pools = Pools(self._launcher, Console(config, self._launcher.notes), early)
         config.pluginmanager.register(self.pools.launches)
-        config.pluginmanager.register(Reruns(self.pools.launches))
+        config.pluginmanager.register(ShakingLoop(self.pools.launches))
         config.add_cleanup(self.pools.close)
 
     def warm_up(self) -> None:
-        """Begins to start the templates. If that fails, the first test says why."""
+        """Begins to start the servers of two ranks. If that fails, the first test says why."""
         if not torchrun_env.launch():
             with contextlib.suppress(OSError, StartError):
-                self.launchers.warm_up(Startup(), [Seat(0), Seat(1)])
+                self._launcher.warm_up([Seat(0), Seat(1)])
+
+    def mind_session_hooks(self, session: pytest.Session) -> None:
+        self._config.stash[reporting.RECEIVER] = Receiver(session)
 
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""
-        self._receiver = Receiver(self.finish_hooks, item.session, self._past)
+        if reporting.RECEIVER not in self._config.stash:
+            self.mind_session_hooks(item.session)
         is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
         if is_due and _MARKED not in item.stash:
             item.stash[_MARKED] = MarkedItem(item, self.pools)
-        if marked := item.stash.get(_MARKED, None):
-            marked.next_item = self._next_item
-        return marked  # type: ignore[no-any-return]
+        return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
 
     def admit(self, item: pytest.Item) -> None:
         """Skip the item if this machine cannot run it, or refuse it if it is written wrongly."""
@@ -76,14 +84,17 @@ class Controller:
             raise pytest.fail.Exception(f"{item.nodeid}: {error}", pytrace=False) from None
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        if not session.config.option.collectonly and all(map(marker.is_ranked, session.items)):
-            garbage.ignore_what_exists()
-        return (yield)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        """Settles the session's hooks of a run that is cut short, while they can be refused."""
+        try:
+            return (yield)
+        finally:
+            self._settle_session_hooks()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
-        self._next_item = nextitem
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        if receiver := self._config.stash.get(reporting.RECEIVER, None):
+            receiver.begin_test(is_ranked=marker.is_ranked(item))
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -105,17 +116,10 @@ class Controller:
         if reporting.amend(item, call, report) and wants_debugger:
             # pdb would open in the runner's frames, where there is nothing to see.
             call.excinfo = None
-        if call.when == "teardown":
-            receiver, self._receiver = self._receiver, None
-            if changes := item.stash.get(reporting.STATE_CHANGES, None):
-                # Kept ranks may end in the teardown of a test that is not theirs.
-                receiver = receiver or Receiver(self.finish_hooks, item.session, self._past)
-                self.pools.problems += receiver.merge(changes)
-                changes.clear()
-            self._past.add(item.nodeid)
-            if self.pools.problems:
-                reporting.add_problems(item, report, self.pools.problems)
-                self.pools.problems.clear()
+        if call.when == "teardown" and self.pools.problems:
+            earlier = report.longreprtext if report.failed else ""
+            reporting.apply(run.of_problems(self.pools.problems, earlier), item, report)
+            self.pools.problems.clear()
         if self.pools.notes:
             report.c10d_notes = self.pools.notes.copy()
             self.pools.notes.clear()
@@ -124,27 +128,31 @@ class Controller:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """Ranks are left only if the run was cut short."""
-        self.pools.patience = min(self.pools.patience, CLEAN_UP_SECONDS)
         # A second Ctrl-C ends them at once, and the summary still follows.
         with contextlib.suppress(KeyboardInterrupt):
-            self._tidy(session, is_last=True, seconds=self.pools.patience)
+            self._tidy(session, is_last=True, seconds=CLEAN_UP_SECONDS)
         if self.pools.problems:
             print("", *self.pools.problems, sep="\nc10d: ", file=sys.stderr)
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        reporting.fail_run(session, self.pools.problems)
 
     def _tidy(
         self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
     ) -> None:
         try:
-            if self.pools.patience:
+            if self.pools.is_patient:
                 kept_ranks.retire(node, self.pools, everything=is_last, seconds=seconds)
         except KeyboardInterrupt:
-            self.pools.patience = 0
+            self.pools.is_patient = False
             raise
         finally:
             if is_last:
                 with unpatched():
                     self.pools.close()
+                self._settle_session_hooks()
+
+    def _settle_session_hooks(self) -> None:
+        if receiver := self._config.stash.get(reporting.RECEIVER, None):
+            self.pools.problems += receiver.settle()
 
     def _make_workspace(self) -> Workspace:
         leader, maker = self.pools.leader, self.workspace_maker

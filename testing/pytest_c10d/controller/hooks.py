@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import Misuse
-from ..marks import foresight, gates, marker
+from ..marks import gates, marker
 from ..marks.options import SETTINGS
+from ..protocol.orders import XDIST_VARIABLES, Environment
 
 if TYPE_CHECKING:
     from .controller import Controller
@@ -26,32 +27,31 @@ class Hooks:
         self.current: pytest.Item | None = None
         """The test that is being set up, called or torn down."""
         self.environment = dict(os.environ)
-        """As it was after collection, which a rank repeats."""
+        """As it was after collection."""
 
     @functools.cached_property
     def controller(self) -> "Controller":
         from .controller import Controller
 
-        made = Controller(self._config, *self.at_the_start)
+        made = Controller(self._config, *self.at_the_start, self._set_while_collecting)
         self._config.pluginmanager.register(made, "c10d-controller")
         return made
+
+    def changed_variables(self) -> Environment:
+        """Gives what a rank must set or remove, before and after it collects, to be like us now."""
+        earlier = (self.at_the_start[0], self.environment)
+        names = {name for one in earlier for name, _ in one.items() ^ os.environ.items()}
+        names |= XDIST_VARIABLES.keys() - os.environ.keys()
+        return tuple(
+            (name, os.environ.get(name)) for name in sorted(names - {"PYTEST_CURRENT_TEST"})
+        )
+
+    def _set_while_collecting(self) -> dict[str, str]:
+        return dict(self.environment.items() - self.at_the_start[0].items())
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        """Starts the templates, which then import torch while this process does."""
-        is_due = isinstance(collector, pytest.Module) and "torch" not in sys.modules
-        is_whole = is_due and foresight.runs_whole_files(self._config)
-        if not (is_whole and foresight.surely_needs_ranks(collector.path)):
-            return (yield)
-        from . import garbage
-
-        with garbage.put_off():
-            self.controller.warm_up()
-            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -71,9 +71,15 @@ class Hooks:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.environment = dict(os.environ)
         if any(map(marker.uses_ranks, session.items)):
-            from ..session_state import finish_hooks
+            self.controller.mind_session_hooks(session)
 
-            self.controller.finish_hooks = finish_hooks.of(session)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """In xdist's controller: passes on what the ranks of a worker have handed over."""
+        if outputs := getattr(node, "workeroutput", {}).get("c10d_ranks"):
+            from ..session_state.receiver import tell_listeners
+
+            tell_listeners(self._config, outputs)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -82,7 +88,7 @@ class Hooks:
             t for t in self._collected if marker.is_ranked(t) or hasattr(t.cls, "known_failures")
         ]
         if tests or settings.required or settings.typed_backends or settings.backends != ("gloo",):
-            from .requirements import check_run
+            from .admission.requirements import check_run
 
             check_run(session, tests)
         return (yield)

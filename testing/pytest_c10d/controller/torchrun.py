@@ -17,7 +17,7 @@ from ..marks import marker
 from ..marks.options import SETTINGS, chosen_options, seed_of
 from ..session_state import finish_hooks
 from .hooks import HOOKS
-from .rerun import as_typed
+from .telling.rerun import as_typed
 
 _REFUSED = "c10d_refused"
 _NO_XDIST = (

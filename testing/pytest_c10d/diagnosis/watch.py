@@ -18,6 +18,8 @@ _DWELL = 1.0
 _IDLE_CPU_SHARE = 0.1
 _TIMEOUT_WORTH_AWAITING = 10.0
 _LAST_SECONDS = 3.0
+_SECONDS_TO_NOTICE_AN_EXIT = 3.0
+"""A backend that has not raised by then waits in a store, or does not see a closed connection."""
 
 Hold = Literal["free", "suspected", "hang up", "stop"]
 """Whether failed ranks hold up the rest, and if so, what would end that."""
@@ -80,7 +82,10 @@ class Watch:
         # The backend may notice a dead member at any moment, and raise.
         dead = {rank for rank, how in self.departed.items() if how != "froze"}
         if dead and any(dead.intersection(one.group[0] or dead) for one in stuck):
-            return None
+            has_ended_well = all(self.departed[rank] == "exited" for rank in dead)
+            waited = min(now.clock - first.clock for first, now in living)
+            if not has_ended_well or waited < _SECONDS_TO_NOTICE_AN_EXIT:
+                return None
         # One rank that can never move is not enough: the others might yet come to its aid.
         if not (stuck and all(one.proven for one in stuck)):
             if any(now.clock - first.clock < _DWELL for first, now in living):
@@ -150,7 +155,7 @@ class Watch:
         statuses = [trace.status() for trace in self._traces]
         for rank, how in self.departed.items():
             groups = self.log.group_states.get(rank, {})
-            statuses[rank] = Status("finished", groups=groups, is_frozen=how == "froze")
+            statuses[rank] = Status("finished", how, groups=groups, is_frozen=how == "froze")
         return statuses
 
     def read(self) -> bool:

@@ -1,20 +1,20 @@
-"""What every launcher offers."""
+"""What every rank's process offers, and how to wait for some."""
 
 import contextlib
 import pickle
 import select
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, TypeVar
 
-from ..protocol.orders import Order, Seat
-from ..protocol.reports import Imports, Message
+from ..protocol.orders import Order
+from ..protocol.reports import Message
 from .files import RankFiles
 
-_MOST_SPARES = 4
 _TICK = 0.05
+_STACK_WAIT = 1.5
 _MOST_WAITABLES = 60
 """Windows' limit. Any ranks beyond it are heard at the next tick."""
 
@@ -22,12 +22,12 @@ _T = TypeVar("_T")
 
 
 class RankProcess(Protocol):
-    """A process that can be a rank. It first reports the phase "start"."""
+    """A process that can be a rank. Unless it is a script, it first reports the phase "start"."""
 
     files: RankFiles
     started: bool
 
-    def send(self, command: Order) -> None:
+    def send(self, order: Order) -> None:
         """Never fails. If the process is dead, `receive` says so."""
 
     def receive(self) -> Message | None:
@@ -72,41 +72,16 @@ def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], A
     return value
 
 
-class Launcher:
-    """A way to start ranks. It keeps spares, which it has started before any test needs them."""
-
-    def __init__(self, start_one: Callable[[Seat], Any]) -> None:
-        self._start_one = start_one
-        self._spares: list[tuple[Seat, Any]] = []
-
-    def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
-        """Begin to start a process for each seat, without waiting for them."""
-        if not all(spare.is_alive() for _, spare in self._spares):
-            self.drop_spares()
-        return [self._take(seat) for seat in seats]
-
-    def stand_by(self, seats: Sequence[Seat]) -> Sequence[RankProcess]:
-        """Begin to start spares. The next `start` for these seats gives them, if they are alive."""
-        spares = [(seat, self._take(seat)) for seat in seats[:_MOST_SPARES]]
-        self._spares[:0] = spares
-        self.drop_spares(keep=2 * _MOST_SPARES)
-        return [spare for _, spare in spares]
-
-    def preload(self, imports: Imports) -> None:
-        """Takes the modules that a rank had to import, so that later ranks can start with them."""
-
-    def close(self) -> None:
-        self.drop_spares()
-
-    def _take(self, seat: Seat) -> Any:
-        fitting = (n for n, (its_seat, _) in enumerate(self._spares) if its_seat == seat)
-        found = next(fitting, None)
-        return self._start_one(seat) if found is None else self._spares.pop(found)[1]
-
-    def drop_spares(self, keep: int = 0) -> None:
-        while len(self._spares) > keep:
-            self._spares[-1][1].close()
-            self._spares.pop()[1].files.discard()
+def stacks_of(ranks: Mapping[int, RankProcess]) -> dict[int, str]:
+    """Waits until the stacks are whole that busy ranks dump by themselves at their deadline."""
+    stacks: dict[int, str] = {}
+    give_up = time.monotonic() + _STACK_WAIT
+    while True:
+        before = stacks
+        stacks = {number: rank.files.stack() for number, rank in ranks.items()}
+        if (all(stacks.values()) and stacks == before) or time.monotonic() > give_up:
+            return stacks
+        time.sleep(0.02)
 
 
 class Channel:

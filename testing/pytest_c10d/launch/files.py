@@ -70,13 +70,26 @@ class RankFiles:
         """All that it has written as a rank, whether taken or not."""
         return _decode(self._bytes(stream, self._skipped.get(stream, 0), self._size(stream)))
 
+    def output(self) -> str:
+        """Gives the tail of stdout and stderr, without taking it."""
+        return (self.peek("stdout") + self.peek("stderr")).strip()
+
     def stack(self) -> str:
         return stacks.tidy(self.whole("stack"))
 
     def discard(self) -> None:
         self.trace.close()
         streams = () if self._named_in_a_report else STREAMS
-        for suffix in ("stack", "trace", "trace.all", *streams):
+        for suffix in (
+            "stack",
+            "trace",
+            "trace.all",
+            "job",
+            "loaded",
+            "notes",
+            "failure",
+            *streams,
+        ):
             with contextlib.suppress(OSError):
                 os.unlink(self.path(suffix))
 

@@ -1,6 +1,7 @@
-"""The parent of a template or a spawned rank on POSIX. It outlasts the controller to clean up.
+"""The parent of each new interpreter on POSIX. It outlasts the controller to clean up.
 
-Run as: keeper.py CHANNEL_DESCRIPTOR COMMAND...
+Run as: keeper.py LIFELINE_DESCRIPTOR. The controller sends the command, its variables and the
+descriptors that are for it alone, and then any signals. The keeper sends back the exit status.
 """
 
 import contextlib
@@ -9,12 +10,12 @@ import os
 import select
 import signal
 import sys
-from typing import NoReturn
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LIFELINE = 0
 _FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
@@ -22,17 +23,19 @@ class _Signalled(Exception):
     """The keeper itself was told to end."""
 
 
-def keep(channel: int, command: list[str]) -> NoReturn:
-    """Run the command until it ends or stdin closes. Leave no descendant, and tell its status."""
+def keep(lifeline: "Connection[Any, Any]") -> NoReturn:
+    """Runs the command until it ends or the lifeline closes, and leaves no descendant."""
     controller = os.getppid()
     if sys.platform == "linux":
         # Orphans come to us instead of init, so that not even a daemon gets away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    no_input = (os.POSIX_SPAWN_OPEN, _LIFELINE, os.devnull, os.O_RDONLY, 0)
-    kept = os.posix_spawn(command[0], command, os.environ, file_actions=[no_input], setpgroup=0)
-    os.close(channel)
+    os.set_inheritable(lifeline.fileno(), False)
+    command, env, descriptors = lifeline.recv()
+    kept = os.posix_spawn(command[0], command, env, setpgroup=0)
+    for descriptor in descriptors:
+        os.close(descriptor)
     try:
-        status = _watch(kept, controller)
+        status = _watch(kept, controller, lifeline)
     except _Signalled as signalled:
         status, fatal = None, signalled.args[0]
     finally:
@@ -44,7 +47,7 @@ def keep(channel: int, command: list[str]) -> NoReturn:
         signal.signal(fatal, signal.SIG_DFL)
         signal.raise_signal(fatal)
     with contextlib.suppress(OSError):
-        os.write(_LIFELINE, str(status).encode())
+        lifeline.send(status)
     os._exit(0)
 
 
@@ -57,10 +60,10 @@ def wake_on_child_exit() -> tuple[int, int]:
     return readable, writable
 
 
-def kill_group(leader: int) -> None:
+def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
     # A group's id is not reused while it has members, so this reaches only our own.
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(leader, number)
 
 
 def kill_tree(pid: int) -> None:
@@ -71,11 +74,11 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _watch(kept: int, controller: int) -> int:
+def _watch(kept: int, controller: int, lifeline: "Connection[Any, Any]") -> int:
     wakeup, _ = wake_on_child_exit()
     for number in _FATAL:
         signal.signal(number, _give_up)
-    watched = [wakeup, _LIFELINE]
+    watched = [wakeup, lifeline.fileno()]
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == kept:
@@ -85,9 +88,19 @@ def _watch(kept: int, controller: int) -> int:
         ready = select.select(watched, [], [], 0.5)[0]
         if wakeup in ready:
             os.read(wakeup, 4096)
-        if _LIFELINE in ready or os.getppid() != controller:
+        asked = _next_signal(lifeline) if lifeline.fileno() in ready else None
+        if asked == signal.SIGKILL or os.getppid() != controller:
             watched = [wakeup]
             kill_tree(kept)
+        elif asked:
+            kill_group(kept, asked)
+
+
+def _next_signal(lifeline: "Connection[Any, Any]") -> int:
+    try:
+        return int(lifeline.recv())
+    except (EOFError, OSError):
+        return signal.SIGKILL
 
 
 def _kill_descendants() -> None:
@@ -104,4 +117,4 @@ def _give_up(number: int, frame: object) -> NoReturn:
 
 
 if __name__ == "__main__":
-    keep(int(sys.argv[1]), sys.argv[2:])
+    keep(Connection(int(sys.argv[1])))

@@ -1,21 +1,24 @@
 import contextlib
+import multiprocessing
 import os
 import secrets
-import socket
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ..protocol.reports import Exited
+from .base import Channel
 from .keeper import kill_tree
 
 # Run by path, so that it starts without importing pytest.
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
-_TREE = "PYTEST_C10D_TREE"
+_OURS = "PYTEST_C10D_"
+_TREE = f"{_OURS}TREE"
 _EXIT_SECONDS = 10
 
 
@@ -23,40 +26,45 @@ class ProcessTree:
     """A process tree on POSIX that ends when the controller does, however that happens."""
 
     def __init__(
-        self, command: Sequence[str], handle: int, env: dict[str, str], **options: Any
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        handle: int | None = None,
+        **options: Any,
     ) -> None:
         self._name = secrets.token_hex(8)
         self._exited: Exited | None = None
-        self._lifeline, theirs = socket.socketpair()
+        handles = [] if handle is None else [handle]
+        ours, theirs = multiprocessing.Pipe()
+        self._lifeline = Channel(ours)
         with theirs:
             self._keeper = subprocess.Popen(
-                [sys.executable, _KEEPER, str(handle), *command],
-                # The keeper ends everything below it when this closes.
-                stdin=theirs.fileno(),
-                pass_fds=[handle],
-                env=env | {_TREE: self._name},
+                [sys.executable, _KEEPER, str(theirs.fileno())],
+                pass_fds=[theirs.fileno(), *handles],
+                # Ours would have the keeper taken for a script.
+                env={name: text for name, text in env.items() if not name.startswith(_OURS)},
                 # Ctrl-C then reaches only the controller, which stops the ranks in good order.
                 start_new_session=True,
                 **options,
             )
+        self._lifeline.send((list(command), {**env, _TREE: self._name}, handles))
 
     def exited(self) -> Exited | None:
         if self._exited is None and (status := self._keeper.poll()) is not None:
-            told = b""
-            with self._lifeline, contextlib.suppress(OSError):
-                told = self._lifeline.recv(16, socket.MSG_DONTWAIT)
-            if told:
-                self._exited = Exited(int(told))
+            if (told := self._lifeline.receive()) is not None:
+                self._exited = Exited(told)
             else:
                 self._kill_orphans()
                 how = Exited(status).describe()
                 self._exited = Exited(None, f"its keeper, process {self._keeper.pid}, {how}")
+            self._lifeline.close()
         return self._exited
 
+    def send_signal(self, number: int) -> None:
+        self._lifeline.send(int(number))
+
     def kill(self) -> None:
-        # A fork of this process may hold the socket open, so closing it would not be enough.
-        with contextlib.suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
+        self.send_signal(signal.SIGKILL)
 
     def wait(self) -> Exited:
         try:

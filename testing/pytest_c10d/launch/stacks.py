@@ -6,7 +6,7 @@ import re
 _FRAME = re.compile(r'\s*File "(?P<path>.*)", line (?P<line>\S+) in (?P<function>.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PLUMBING = re.compile(
-    r"[\\/](_pytest|pluggy|pytest_c10d[\\/](rank|run_ranks|tracing|adopt|_compat))[\\/]"
+    r"[\\/](_pytest|pluggy|pytest_c10d[\\/](rank|run_ranks|early|tracing|adopt|_compat))[\\/]"
     r"|[\\/]unittest[\\/]case\.py"
     r"|[\\/]c10d_logger\.py|pytest_c10d[\\/]unpatched\.py|^<frozen (runpy|importlib)|^<string>"
 )

@@ -2,7 +2,7 @@ import ctypes
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import wintypes
 from typing import Any
 
@@ -46,7 +46,13 @@ def _checked(result: Any) -> Any:
 class ProcessTree:
     """A process tree on Windows that ends when the controller does: a Job Object."""
 
-    def __init__(self, command: Sequence[str], handle: int, **options: Any) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        handle: int | None = None,
+        **options: Any,
+    ) -> None:
         job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
         self._job: wintypes.HANDLE | None = job
         # Without the second flag, a crash waits for someone to close its dialog.
@@ -56,11 +62,13 @@ class ProcessTree:
                 job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
             )
         )
-        os.set_handle_inheritable(handle, True)
+        handles = [] if handle is None else [handle]
+        for one in handles:
+            os.set_handle_inheritable(one, True)
         self._process = subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
-            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+            env=env,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
             # Suspended until it is in the job: a virtual environment's python.exe starts the
             # real one at once. In a group of its own, Ctrl-C reaches only the controller.
             creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP,
@@ -83,6 +91,10 @@ class ProcessTree:
 
     def exited(self) -> Exited | None:
         return None if self._process.poll() is None else self.wait()
+
+    def send_signal(self, number: int) -> None:
+        """Ends the tree, since Windows has no signals to pass on."""
+        self.kill()
 
     def kill(self) -> None:
         job, self._job = self._job, None

@@ -1,4 +1,4 @@
-"""The arguments, environment and folders with which this run's templates and ranks start."""
+"""The arguments, environment and folders with which this run's servers and ranks start."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ import pytest
 from .._compat import pytest_api
 from ..errors import StartError
 from ..marks.options import SETTINGS, chosen_options, seed_of
-from ..protocol.orders import Invocation
+from ..protocol.orders import Environment, Invocation, Seat
 from ..tracing.ring import FILE_BYTES
 from . import torchrun_env
 
@@ -30,6 +30,8 @@ _DEFAULT_ENV = {
 }
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+_TEMP_VARIABLES = ("TMPDIR", "TEMP", "TMP")
+_UNBUFFERED = ("PYTHONUNBUFFERED", "1")
 SHORT_TEMP = Path("/tmp")
 """On POSIX, for what must have a short path, or the same one whatever TMPDIR is."""
 # A Unix socket's path holds 103 bytes on macOS, and torch adds 34 to the temp folder.
@@ -45,11 +47,13 @@ def load_seed(*parts: int) -> int:
 
 @dataclass
 class Workspace:
-    """Where and how this run's templates and ranks start."""
+    """Where and how this run's servers and ranks start."""
 
     invocation: Invocation
     cwd: Path
     env: Mapping[str, str]
+    for_tests: Environment
+    """More variables for ranks that run tests, and not for scripts or adopted processes."""
     folder: Path
     start_timeout: float
     position: int = 0
@@ -61,6 +65,18 @@ class Workspace:
 
     def load_seed(self, seat: int) -> int:
         return load_seed(self.invocation.seed, self.position, seat)
+
+    def environment(self, changes: Environment, hash_seed: int) -> dict[str, str]:
+        """Gives the variables of a new interpreter. The user's own hash seed is kept."""
+        changed = {**self.env, **dict(changes)}
+        env = {name: text for name, text in changed.items() if text is not None}
+        return env | {"PYTHONHASHSEED": env.get("PYTHONHASHSEED") or str(hash_seed)}
+
+    def invocation_for(self, seat: Seat, stem: Path) -> Invocation:
+        run = self.invocation._replace(stem=stem, load_seed=self.load_seed(seat.number))
+        if seat.session:
+            return run._replace(plugins=(), xdist_input=None, seat=seat, **seat.session._asdict())
+        return run._replace(seat=seat._replace(env=(*self.for_tests, *seat.env)))
 
     def make_folders(self) -> None:
         with self.naming_the_folder():
@@ -106,7 +122,8 @@ class WorkspaceMaker:
         workspace = Workspace(
             self._invocation(folder),
             config.invocation_params.dir,
-            self._environment(folder, interface),
+            self._environment(interface),
+            (*dict.fromkeys(_TEMP_VARIABLES, self._temp_folder(folder)).items(), _UNBUFFERED),
             folder,
             config.stash[SETTINGS].start_timeout,
         )
@@ -132,7 +149,7 @@ class WorkspaceMaker:
             or pytest_api.input_for_a_worker(config),
         )
 
-    def _environment(self, folder: Path, interface: str | None) -> dict[str, str]:
+    def _environment(self, interface: str | None) -> dict[str, str]:
         env = dict(_DEFAULT_ENV)
         loopback = _LOOPBACK.get(sys.platform)
         if interface not in (None, loopback):
@@ -140,9 +157,7 @@ class WorkspaceMaker:
             env["GLOO_SOCKET_IFNAME"] = str(interface)
         elif loopback:
             env |= dict.fromkeys(_INTERFACE_VARIABLES, loopback)
-        env |= self._env
-        env |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
-        return env | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp_folder(folder))
+        return env | self._env | {"PYTHONIOENCODING": "utf-8:backslashreplace"}
 
     def _temp_folder(self, folder: Path) -> str:
         """A killed rank cannot remove its temporary files, so they go where we can."""

@@ -1,14 +1,14 @@
 """Where a test's body comes from."""
 
-import contextlib
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal
 
 import pytest
 
 from ..errors import Misuse
-from ..protocol.orders import BareSession, Exits, TestKey
+from ..protocol.orders import BareSession, Environment, Exits, Selection, TestKey
 from . import fingerprints, marker, shared
+from .identity import key_of
 
 
 @dataclass
@@ -16,29 +16,19 @@ class CollectedTests:
     """What a rank's process has collected."""
 
     session: pytest.Session
-    items: dict[TestKey, pytest.Item] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """The reports of collectors that failed or skipped, by node id."""
-    is_on_demand: bool = False
-    """A file is collected only once one of its tests is wanted."""
-    _cases: dict[pytest.Item, marker.Case] = field(default_factory=dict)
+    _items: dict[TestKey, pytest.Item] = field(default_factory=dict)
 
-    def case_of(self, item: pytest.Item) -> marker.Case:
-        return self._cases.get(item) or marker.case_of(item)
+    def add(self, item: pytest.Item) -> None:
+        self._items[_within_file(key_of(item))] = item
 
-    def work_out_cases(self) -> None:
-        """In a template, so that each of its forks need not copy the pages that this takes."""
-        for item in self.session.items:
-            # A unittest class may compute its size and backend, which is for its ranks to do.
-            if marker.is_ranked(item) and not marker.is_testcase(item):
-                with contextlib.suppress(Misuse):
-                    self._cases[item] = marker.case_of(item)
+    def get(self, test: TestKey) -> pytest.Item | None:
+        return self._items.get(_within_file(test))
 
     def find(self, test: TestKey) -> pytest.Item:
-        if self.is_on_demand and test not in self.items:
-            self.session.perform_collect([str(self.session.config.rootpath / test[0])])
-        if test in self.items:
-            return self.items[test]
+        if item := self.get(test):
+            return item
         problems = [text for nodeid, text in self.problems.items() if test[1].startswith(nodeid)]
         if problems:
             raise Misuse("\n".join(["could not collect this test:", *problems]))
@@ -48,7 +38,24 @@ class CollectedTests:
         )
 
 
-class Body(Protocol):
+def _within_file(test: TestKey) -> TestKey:
+    """Outside the root folder, how a node id begins depends on the paths that were collected."""
+    return test[0], test[1].partition("::")[2]
+
+
+def selection_of(item: pytest.Function) -> Selection:
+    """Gives the least that a rank must collect to have this test."""
+    names = []
+    for node in item.listchain():
+        if isinstance(node.parent, pytest.Module | pytest.Class):
+            names.append(getattr(node, "originalname", node.name))
+            if not hasattr(node.parent.obj, names[-1]):
+                # A plugin has made it up, from who knows what.
+                return Selection(key_of(item)[0])
+    return Selection(key_of(item)[0], tuple(names) or None)
+
+
+class Body:
     """What the controller pickles for each rank, so that the rank knows what to run."""
 
     exits: ClassVar[Exits] = "crash"
@@ -57,10 +64,13 @@ class Body(Protocol):
     """What it is of its test. A test may ask for several parts, and catch their failures."""
     is_a_program: ClassVar[bool] = False
     """Its process ends as Python ends a program, and nobody destroys its groups for it."""
+    is_a_script: ClassVar[bool] = False
     session: BareSession | None = None
-    """Set for a script or an adopted test, whose ranks know nothing of the run's tests."""
-    unset: tuple[str, ...] = ()
-    """The variables that its ranks must not have."""
+    """Set for an adopted test, whose ranks know nothing of the run's plugins and conftests."""
+    only: Selection | None = None
+    """What its ranks collect, if not everything."""
+    variables: Environment = ()
+    """What its test has changed in the environment by the time it asks for ranks."""
     recording: str | None = None
     """The folder in which its ranks record their training, if they do."""
     is_from_a_fork_server: bool = False
@@ -71,6 +81,7 @@ class Body(Protocol):
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         """In the rank: the item whose phases to run, and the case whose group to make."""
+        raise NotImplementedError
 
 
 RETURNED = pytest.StashKey[bytes]()
@@ -85,13 +96,12 @@ class MarkedTest(Body):
     test: TestKey
     wanted: fingerprints.Wanted | None
     shared_values: dict[str, bytes]
+    only: Selection | None = None
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         family = fingerprints.family_of(self.wanted, collected.session.config)
-        named = collected.items.get(self.test) or (
-            family[0] if family else collected.find(self.test)
-        )
+        named = collected.get(self.test) or (family[0] if family else collected.find(self.test))
         item = fingerprints.match(named, family, self.wanted)
         if self.shared_values:
             shared.receive(item, self.shared_values)
-        return item, collected.case_of(item)
+        return item, marker.case_of(item)

@@ -6,7 +6,7 @@ so one id may stand for other parameters in each.
 
 import contextlib
 import pickle
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import pytest
@@ -14,6 +14,7 @@ import pytest
 from ..errors import Misuse
 from ..protocol import values
 from . import marker
+from .identity import path_of
 
 
 class Fingerprint(NamedTuple):
@@ -110,17 +111,32 @@ def _take(family: list[pytest.Function]) -> None:
     from .digests import Digests
 
     first, digest = family[0], Digests().of
-    function = (first.path.name, first.nodeid.removesuffix(first.name), first.originalname)
+    function = (
+        path_of(first, first.config.rootpath),
+        first.nodeid.removesuffix(first.name).partition("::")[2],
+        first.originalname,
+    )
     first.config.stash.setdefault(_FAMILIES, {})[function] = family
     for item in family:
-        given = item.callspec.params.items()
-        digests = {name: digest(value) for name, value in given if name != marker.CASE_PARAMETER}
-        item.stash[_FINGERPRINT] = Fingerprint(_marks(item), digests, function)
+        item.stash[_FINGERPRINT] = _of_call(item.callspec, digest, function)
 
 
-def _marks(item: pytest.Function) -> str:
-    names = [str(item.callspec.params.get(marker.CASE_PARAMETER))]
-    for mark in item.callspec.marks:
+def fits(call: Any, fingerprint: Fingerprint) -> bool:
+    """Tells whether one of pytest's planned calls has the same parameters and marks."""
+    from .digests import Digests
+
+    return _of_call(call, Digests().of, fingerprint.function) == fingerprint
+
+
+def _of_call(call: Any, digest: Callable[[object], str], function: tuple[str, ...]) -> Fingerprint:
+    given = call.params.items()
+    digests = {name: digest(value) for name, value in given if name != marker.CASE_PARAMETER}
+    return Fingerprint(_marks(call), digests, function)
+
+
+def _marks(call: Any) -> str:
+    names = [str(call.params.get(marker.CASE_PARAMETER))]
+    for mark in call.marks:
         conditions = [one for one in mark.args if isinstance(one, (bool, int, type(None)))]
         conditions += [mark.kwargs["condition"]] if "condition" in mark.kwargs else []
         if mark.name not in ("skipif", "xfail") or not conditions or any(conditions):

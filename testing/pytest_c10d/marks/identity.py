@@ -25,8 +25,8 @@ def path_of(item: pytest.Item, start: os.PathLike[str]) -> str:
 
 
 def is_rank(config: pytest.Config) -> bool:
-    """Whether this pytest is a rank, or the template that ranks are forked from.
+    """Tells whether this pytest is a rank.
 
-    Those repeat the run's conftest hooks. Ask this in a hook that should act only once.
+    Ranks repeat the run's conftest hooks. Ask this in a hook that should act only once.
     """
     return config.pluginmanager.has_plugin(RANK_PLUGIN)

@@ -50,13 +50,14 @@ _REPEATABLE = {
         "hold CPU tests to NCCL's rules, or check that replicas stay equal; "
         "'nccl,-tags' allows one; repeatable (default: off)",
     ),
+    "preload": ("PACKAGE", "import this ahead, so that fresh ranks need not; repeatable"),
     "report": ("FILE", "write a report, as .json, .html or .md; repeatable"),
 }
 _SINGLE = {
     "start": ("auto|fork|spawn", "how a rank's process is made (default: auto)"),
     "isolation": (
         "process|group|none",
-        "what is new for each test (default: process with fork, group with spawn)",
+        "what is new for each test (default: group)",
     ),
     "timeout": ("SECONDS", f"a ranked test's deadline (default: {DEFAULT_TIMEOUT:g})"),
     "diagnose": ("on|off", "look for deadlocks and mismatched collectives (default: on)"),
@@ -84,6 +85,7 @@ class Settings:
     """Required backends, each with the number of devices promised, if one was given."""
     setup: str | None
     """The setup hooks, with commas between them."""
+    preload: tuple[str, ...]
     start: Start
     isolation: Isolation | None
     timeout: float | None
@@ -106,11 +108,11 @@ class Settings:
 
     @property
     def initial_start(self) -> tuple[str, str]:
-        """How ranks start, and why, as far as can be known before collecting."""
+        """How ranks start, and why, unless a preloaded package turns out to rule out fork."""
         if self.start != "auto":
             return self.start, "chosen by --c10d-start"
         if sys.platform == "linux":
-            return "fork", "safe on Linux, unless collecting starts threads or a GPU"
+            return "fork", "safe on Linux"
         can_fork = hasattr(os, "fork")
         return "spawn", "fork is unsafe here" if can_fork else "this platform has no fork"
 
@@ -153,6 +155,7 @@ def read(config: pytest.Config) -> Settings:
         typed_backends=backends if config.getoption(_key("backend")) else (),
         required=dict(several("require", _promise)),
         setup=one("setup", registry.join_setups),
+        preload=_packages(config),
         start=cast(Start, one("start", _start) or "auto"),
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
@@ -199,6 +202,17 @@ def _rules(config: pytest.Config) -> frozenset[Rule] | None:
     for text in (" ".join(_from_the_ini(config, "rules")), *typed):
         chosen = _parse("rules", text, functools.partial(rules.choose, so_far=chosen))
     return chosen
+
+
+def _packages(config: pytest.Config) -> tuple[str, ...]:
+    names = " ".join(given(config, "preload")).replace(",", " ").split()
+    return tuple(_parse("preload", name, _module_name) for name in names)
+
+
+def _module_name(text: str) -> str:
+    if not all(map(str.isidentifier, text.split("."))):
+        raise ValueError("give the name by which it is imported, such as torch._dynamo")
+    return text
 
 
 def is_seconds(value: object) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from .reports import Message
 
-Action = Literal["welcome", "prepare", "start", "invoke", "finish", "dismiss"]
+Action = Literal["welcome", "start", "invoke", "dismiss"]
 """The methods of a follower that the leader may call."""
 
 

@@ -9,7 +9,7 @@ from .variation import Shake
 Environment = tuple[tuple[str, str | None], ...]
 """Changes to the variables. None removes one."""
 Isolation = Literal["process", "group", "none"]
-Exits = Literal["crash", "zero passes", "left to the test"]
+Exits = Literal["crash", "left to the test"]
 """What it means if a rank's process exits during the test's call."""
 XDIST_VARIABLES = {
     "PYTEST_XDIST_WORKER": "workerid",
@@ -25,8 +25,41 @@ TestKey = tuple[str, str]
 """A test's file, relative to the root folder, and its node id."""
 
 
+class Selection(NamedTuple):
+    """The part of the tests that a rank collects."""
+
+    file: str | None
+    """Relative to the root folder. With None the rank collects nothing."""
+    names: tuple[str, ...] | None = None
+    """The classes and functions to collect in that file, if not all."""
+    case: tuple[str, Any] | None = None
+    """The name of the one parametrized test to make, and its `marks.fingerprints.Fingerprint`."""
+
+
+class BareSession(NamedTuple):
+    """A pytest run with no conftest, plugins or filters, to make in place of the controller's."""
+
+    args: tuple[str, ...]
+    sys_path: tuple[str, ...]
+    options: tuple[tuple[str, Any], ...]
+
+
+class Seat(NamedTuple):
+    """How one rank's process is started."""
+
+    number: int = 0
+    """Picks its seeds."""
+    kind: Literal["kept", "fresh", "script"] = "kept"
+    env: Environment = ()
+    """The rank has these before it loads any of the user's code."""
+    early: Environment = ()
+    """A server needs these before it imports torch and the preloaded packages."""
+    session: BareSession | None = None
+    only: Selection | None = None
+
+
 class Invocation(NamedTuple):
-    """How to repeat the controller's pytest run in another process."""
+    """A rank's first message: how to repeat the controller's pytest run."""
 
     args: tuple[str, ...]
     sys_path: tuple[str, ...]
@@ -38,12 +71,11 @@ class Invocation(NamedTuple):
     """Ranks look like a worker of xdist, so that a hook which is guarded for xdist acts once."""
     shared_root: Path
     """Where this host's ranks keep what they share."""
-    environment: Environment | None = None
-    """Set for a `BareSession`."""
+    seat: Seat = Seat()
+    stem: Path = Path()
+    """Of the rank's files."""
     load_seed: int = 0
-    """This interpreter's own, for its hashes and for what modules draw as they load."""
-    only_imports: tuple[str, ...] | None = None
-    """As in a `BareSession`."""
+    """This rank's own, for what modules draw as they load."""
 
     @property
     def xdist_variables(self) -> dict[str, str]:
@@ -51,37 +83,15 @@ class Invocation(NamedTuple):
         return {name: str(worker[key]) for name, key in XDIST_VARIABLES.items()} if worker else {}
 
 
-class BareSession(NamedTuple):
-    """A pytest run with no conftest, plugins or filters, to make in place of the controller's."""
+class Program(NamedTuple):
+    """What a script's interpreter is to run, and what it is given."""
 
-    args: tuple[str, ...]
-    sys_path: tuple[str, ...]
-    options: tuple[tuple[str, Any], ...]
-    environment: Environment
-    only_imports: tuple[str, ...] | None = None
-    """If set, the template imports these and collects nothing. Each rank collects its own file."""
-
-
-class Startup(NamedTuple):
-    """How a process must be started to run a test. Each has a template of its own."""
-
-    env: Environment = ()
-    session: BareSession | None = None
-    preloads_packages: bool = True
-    """False if a package that the template would preload reads one of the test's variables."""
-    spawns: bool = False
-    """Each rank is a new interpreter, and there is no template."""
-
-
-class Seat(NamedTuple):
-    """What sets one rank's process apart from the others of its test."""
-
-    number: int = 0
-    """Picks its seeds."""
-    env: Environment = ()
-    """All of the test's variables. Only a spawned rank has them from its start."""
-    shift: int = 0
-    """Above 0, it gets other seeds than its number would give."""
+    argv: tuple[str, ...]
+    folder: str
+    recording: str | None = None
+    """The folder in which it records its training, if it does."""
+    setup: tuple[tuple[str, ...], bytes] | None = None
+    """A `sys.path`, and the backend's pickled `setup` that is to be found on it."""
 
 
 class Debugging(NamedTuple):
@@ -97,7 +107,7 @@ class Job(NamedTuple):
     """Tells a rank to join a test's world."""
 
     body: Any
-    """A `marks.body.Body`, which gives the rank its test."""
+    """A `marks.body.Body`, which gives the rank its test, or a script's `Program`."""
     size: int
     seed: int
     """Of this launch. A rank adds its number."""
@@ -120,15 +130,7 @@ class Job(NamedTuple):
     devices_wanted: int = 0
     """How many devices the test needs, if only the rank can count them."""
     devices_are_required: bool = False
-    has_group: bool = False
-    """It has kept its group, and reports joining as a part of its setup."""
     shake: Shake | None = None
-
-
-class MeetEarly(NamedTuple):
-    """Tells a spare to make the group of the job that it is likely to get. It reports nothing."""
-
-    job: Job
 
 
 class RunPhase(NamedTuple):
@@ -138,8 +140,6 @@ class RunPhase(NamedTuple):
     seconds: float
     next_test: TestKey | None = None
     """The test that comes next. Teardown keeps the fixtures that it shares."""
-    is_whole: bool = False
-    """Of a call: the rank sets up first. If the test is bare and passes, that is the end of it."""
 
 
 class Leave(NamedTuple):
@@ -158,6 +158,12 @@ class HangUp:
 
 class Stop:
     """Tells a busy rank to report its phase as stopped, and to get ready for teardown."""
+
+
+class Signal(NamedTuple):
+    """Sends a script and its children a signal, as torchrun does to end them."""
+
+    number: int
 
 
 class Extend(NamedTuple):
@@ -180,4 +186,4 @@ class DebuggerInput(NamedTuple):
 
 Urgent = HangUp | Stop | Extend
 """These are heard even while the rank is busy."""
-Order = Job | MeetEarly | RunPhase | Leave | PostMortem | DebuggerInput | Urgent
+Order = Job | RunPhase | Leave | Signal | PostMortem | DebuggerInput | Urgent

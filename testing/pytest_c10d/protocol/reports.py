@@ -68,27 +68,27 @@ class InlineValue(NamedTuple):
     actual: str
 
 
-class Imports(NamedTuple):
-    """What a rank had to import, so that its template can preload it."""
-
-    modules: tuple[str, ...] = ()
-    variables: frozenset[str] = frozenset()
-    """The variables whose values in the rank differed from the template's."""
-    too_late: frozenset[str] = frozenset()
-    """Those that it set before importing a part of torch which had read them in the template."""
-
-
 class StateChange(NamedTuple):
-    """One change that a rank made to state which a `pytest_sessionfinish` hook reads."""
+    """A variable that a `pytest_sessionfinish` hook reads, and that has changed in a rank."""
 
     hook: str
     """The name of the hook's plugin."""
-    where: str
-    pickled: bytes = b""
-    digest: bytes = b""
-    """The same for equal changes."""
-    problem: str = ""
-    """Why it could not be pickled."""
+    place: str
+    test: str
+    """The test whose own code or fixtures have changed it. Empty if only hooks have."""
+
+
+class Gathered(NamedTuple):
+    """What one rank has that bears on the session's hooks."""
+
+    process: str
+    """The same in all reports of one rank."""
+    changes: tuple[StateChange, ...]
+    """Since it collected, so each report replaces the last."""
+    snapshots: dict[str, Any] | None = None
+    """syrupy's account of the last test."""
+    worker_output: bytes | None = None
+    """Its pickled `config.workeroutput`, once its session has ended."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ class Report:
     properties: tuple[tuple[str, object], ...] = ()
     inline_values: tuple[InlineValue, ...] = ()
     warnings: tuple[RecordedWarning, ...] = ()
-    gathered: tuple[StateChange, ...] = ()
-    imported: Imports | None = None
+    gathered: Gathered | None = None
+    slow_imports: tuple[str, ...] = ()
     returned: bytes | None = None
     own_parameters: tuple[tuple[str, str], ...] = ()
     """The names and digests of those which differ from the controller's, and could not be sent."""
@@ -115,8 +115,6 @@ class Report:
     """What the rank knows that may explain a failure."""
     departure: Departure | None = None
     """It is about to leave, and this is its last report."""
-    is_torn_down: bool = False
-    """It has nothing of the test left, so this is its last report of it."""
     group_intact: bool = False
     group_calls: int | None = None
     """How many calls the backend has counted on the default group."""
@@ -130,8 +128,13 @@ class Exited(NamedTuple):
 
     status: int | None
     note: str = ""
+    output: str = ""
+    """What it wrote, if it ended before it had anything else to tell by."""
 
     def describe(self) -> str:
+        return self._how() + (f". Its output:\n{self.output}" if self.output else "")
+
+    def _how(self) -> str:
         status = self.status
         if status is None:
             return f"was lost: {self.note}"

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .rules import Rule
 
+VARIABLE = "PYTEST_C10D_WATCH"
+"""Names the folder that these files are in."""
 SETTINGS = "settings"
 ARRIVAL = ".arrival"
 TRACE = ".trace"

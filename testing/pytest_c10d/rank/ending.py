@@ -1,31 +1,36 @@
-"""What plain pytest and the interpreter do at the end, for a rank that may end without them."""
+"""The two ends of a rank: Python's own, and a quick one that does not free torch."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import sys
 import threading
 import traceback
+import types
 import warnings
+from collections.abc import Collection
 from multiprocessing.connection import Connection
-from types import FunctionType
 from typing import Any, NoReturn
 
 import pytest
 
-from .. import finalizers
 from .._compat import pytest_api, python_api
 from ..unpatched import Real
-from . import destructors, inherited, preloaded
 
 _MOST_COLLECTIONS = 5
+_STILL_IN_USE = (Connection, types.GeneratorType)
+"""Another thread reads the channel, and generators hold pytest's hooks that are under way."""
 
 
-def settle(config: pytest.Config, seconds: float) -> None:
-    """Wait for the tests' threads, and bring to light what finalizers raise."""
+def settle(config: pytest.Config, seconds: float, earlier: Collection[threading.Thread]) -> None:
+    """Waits for the tests' threads, and brings to light what finalizers raise.
+
+    The `earlier` threads are not the tests', and may be for a hook to end.
+    """
     __tracebackhide__ = True
     with pytest_api.recording_warnings(config):
-        _join_threads(seconds)
+        _join_threads(seconds, earlier)
         # A finalizer can make more garbage.
         for _ in range(_MOST_COLLECTIONS):
             if not gc.collect():
@@ -34,7 +39,7 @@ def settle(config: pytest.Config, seconds: float) -> None:
 
 
 def save_coverage() -> None:
-    """Coverage saves in an exit handler, which `os._exit` does not run."""
+    """Saves it now, since pytest-cov leaves that to a report which a rank does not make."""
     coverage = sys.modules.get("coverage")
     if coverage and (current := coverage.Coverage.current()):
         with warnings.catch_warnings():
@@ -43,62 +48,62 @@ def save_coverage() -> None:
             current.save()
 
 
-def wind_up_program() -> None:
-    """What Python does between a program's last line and the freeing of its objects."""
+def wind_up() -> None:
+    """Does what Python does between a program's last line and the freeing of its objects."""
     __tracebackhide__ = True
     python_api.join_threads_for_good()
-    run_exit_handlers()
+    python_api.run_exit_handlers()
 
 
-def run_exit_handlers() -> None:
-    save_coverage()
-    try:
-        python_api.run_exit_handlers()
-    finally:
-        inherited.end_guard()
-
-
-def exit_python(status: int) -> NoReturn:
-    python_api.keep_for_good((inherited.with_finalizers, preloaded.known))
-    inherited.finalize()
-    _close(inherited.files)
-    python_api.before_modules_are_freed(_free_what_counts)
+def end_as_python(status: int) -> NoReturn:
+    # The server has frozen its objects, and those may hold some of this rank's.
+    gc.unfreeze()
     python_api.exit_python(status)
 
 
-def _free_what_counts() -> None:
-    """Freeing the template's modules takes a second, and shows only in what they keep alive."""
-    if destructors.are_due():
-        gc.unfreeze()
+def leave_out_the_servers_destructors() -> None:
+    """Has C's `exit` stop after the handlers that are registered from now on, and a flush.
+
+    The earlier ones are torch's, and take as long as all the rest of a fresh rank.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # They run last to first.
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def end_quickly(status: int, *, is_sound: bool) -> NoReturn:
+    """Saves what Python's exit would, and spares the second that it takes to free torch.
+
+    Unless the rank `is_sound`, a thread, a child or a group may be stuck, and is not waited for.
+    """
+    # torch's only unregister its operators.
+    python_api.leave_out_finalizers_of("torch")
+    if is_sound:
+        wind_up()
     else:
-        inherited.withhold_modules()
+        python_api.abandon_child_processes()
+        python_api.run_exit_handlers()
+    _finalize_what_is_left()
+    if sys.platform != "win32":
+        libc = ctypes.CDLL(None)
+        libc.fflush(None)
+        if is_sound:
+            _empty_the_users_modules()
+            libc.exit(status)
+    Real.exit(status)
 
 
-def finalize_what_is_left() -> None:
-    """Saves what the end of the interpreter would, in a small part of the time."""
-    left = _with_finalizers()
-    for one in left:
-        if isinstance(finalizer := type(one).__del__, FunctionType):
-            with contextlib.suppress(Exception):
-                finalizer(one)
-    inherited.finalize()
-    _close([*(one for one in left if issubclass(type(one), io.IOBase)), *inherited.files])
-
-
-def close_wrapping_files() -> None:
-    """Python may free a file before the one that writes to it, such as gzip's."""
-    _close([one for one in _with_finalizers() if issubclass(type(one), io.IOBase)])
-
-
-def _with_finalizers() -> list[Any]:
-    """The newest first, since that may write to an older one. The template's are not listed."""
-    found = finalizers.among(gc.get_objects())
-    return [one for one in reversed(found) if type(one) is not Connection]
-
-
-def _close(files: list[Any]) -> None:
-    """One may write to another. Those like gzip's write their last bytes only as they close."""
-    files = list(filter(finalizers.is_open_for_writing, files))
+def _finalize_what_is_left() -> None:
+    """Goes from the newest object to the oldest, since a newer one may write to an older."""
+    files = []
+    for one in reversed(gc.get_objects()):
+        if issubclass(type(one), io.IOBase):
+            files.append(one)
+        elif hasattr(type(one), "__del__") and not issubclass(type(one), _STILL_IN_USE):
+            python_api.finalize(one)
+    # Files such as gzip's write their last bytes to another file, and only as they close.
     wrappers = [file for file in files if type(file).__module__ != "_io"]
     for action, some in (("flush", files), ("close", wrappers), ("flush", files)):
         for file in some:
@@ -106,13 +111,26 @@ def _close(files: list[Any]) -> None:
                 getattr(file, action)()
 
 
-def _join_threads(seconds: float) -> None:
+def _empty_the_users_modules() -> None:
+    """Frees their globals as Python would, which runs the destructors of C++ objects."""
+    for module in list(sys.modules.values()):
+        names: dict[str, Any] = getattr(module, "__dict__", {})
+        if (path := names.get("__file__")) and not path.startswith(python_api.NOT_THE_USERS):
+            names.clear()
+    gc.collect()
+
+
+def _join_threads(seconds: float, earlier: Collection[threading.Thread]) -> None:
     __tracebackhide__ = True
     limit = Real.monotonic() + seconds
-    if _lasting():
+
+    def lasting() -> list[threading.Thread]:
+        return [one for one in Real.threads() if not one.daemon and one not in earlier]
+
+    if lasting():
         # It waits for executors that are still at work, hence the thread.
         threading.Thread(target=python_api.dismiss_idle_threads, daemon=True).start()
-    while threads := _lasting():
+    while threads := lasting():
         threads[0].join(max(limit - Real.monotonic(), 0))
         if frame := threads[0].is_alive() and sys._current_frames().get(threads[0].ident or 0):
             pytest.fail(
@@ -121,8 +139,3 @@ def _join_threads(seconds: float) -> None:
                 + "".join(traceback.format_stack(frame)),
                 pytrace=False,
             )
-
-
-def _lasting() -> list[threading.Thread]:
-    main = threading.main_thread()
-    return [thread for thread in Real.threads() if not thread.daemon and thread is not main]

@@ -82,9 +82,9 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _is_of_communication(error: BaseException) -> bool:
     last = error.__traceback__
-    if not isinstance(error, RuntimeError) or last is None:
+    dist = sys.modules.get("torch.distributed")
+    if not (isinstance(error, RuntimeError) and last and dist):
         return False
-    dist = sys.modules["torch.distributed"]
     ours = tuple(filter(None, (getattr(dist, n, None) for n in ("ProcessGroup", "Work", "Store"))))
     for frame, _ in traceback.walk_tb(last):
         is_backend = isinstance(frames.self_of(frame), ours)

@@ -37,10 +37,9 @@ class Summary:
         self._has_described = True
         settings = self._config.stash[SETTINGS]
         start, why = settings.initial_start
-        isolation = settings.isolation or ("process" if start == "fork" else "group")
         facts = [
             f"start={start} ({why})",
-            f"isolation={isolation}",
+            f"isolation={settings.isolation or 'group'}",
             f"backend={'+'.join(settings.backends)}",
             f"deadline={settings.timeout or DEFAULT_TIMEOUT:g}s",
             f"seed={seed_of(self._config)}",
@@ -61,12 +60,12 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Not before: a rank started after an edit would count the file's lines differently.
         if self._inline_values and not hasattr(self._config, "workerinput"):
+            from ..controller.telling import reporting
             from . import expecttest_edits
 
             problems = expecttest_edits.write(self._inline_values)
             self._notes |= dict.fromkeys(problems)
-            if problems and session.exitstatus == pytest.ExitCode.OK:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            reporting.fail_run(session, problems)
 
     def lines(self) -> list[str]:
         """For a command that stands in for pytest's output."""

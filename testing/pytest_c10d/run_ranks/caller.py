@@ -1,8 +1,7 @@
 import os
 import pickle
 import sys
-import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +12,7 @@ from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
 from ..protocol import values
-from ..protocol.orders import XDIST_VARIABLES, TestKey
-
-
-def changed_variables(before: Mapping[str, str | None]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The variables that have been set since, and those that a rank must remove."""
-    changed = {name: text for name, text in os.environ.items() if before.get(name) != text}
-    changed.pop("PYTEST_CURRENT_TEST", None)
-    return changed, tuple(name for name in (*before, *XDIST_VARIABLES) if name not in os.environ)
+from ..protocol.orders import Environment, TestKey
 
 
 class Caller(NamedTuple):
@@ -29,27 +21,23 @@ class Caller(NamedTuple):
     test: TestKey
     folder: str
     sys_path: tuple[str, ...]
-    unset: tuple[str, ...]
+    variables: Environment
     case_and_marks: bytes
     """The marks are those that bear on what a rank raises. Both may hold the user's code."""
 
     @classmethod
     def of(
-        cls, item: pytest.Item, case: marker.Case, unset: tuple[str, ...], marks: Collection[str]
+        cls, item: pytest.Item, case: marker.Case, variables: Environment, *, with_marks: bool
     ) -> "Caller":
-        """`marks` are the names of those to send."""
-        sent: list[tuple[str, Any, Any]]
-        sent = [
-            (m.name, m.args, {}) for m in item.iter_markers("filterwarnings") if m.name in marks
-        ]
-        if "xfail" in marks and (xfail := pytest_api.evaluated_xfail(item)):
+        sent: list[tuple[str, Any, Any]] = []
+        if with_marks:
+            sent += ((mark.name, mark.args, {}) for mark in item.iter_markers("filterwarnings"))
+        if with_marks and (xfail := pytest_api.evaluated_xfail(item)):
             # Whether a pass is unexpected depends on the rest of the test.
             sent.append(("xfail", (), {"reason": xfail.reason, "raises": xfail.raises}))
-        # A script's ranks would otherwise import the tests, with all that those do as they load.
-        copied = () if "filterwarnings" in marks else _test_modules(item)
         what = "the backend or the xfail mark"
-        pickled = values.dumps((case, sent), what, "sent to the ranks", copied=copied)
-        return cls(key_of(item), os.getcwd(), tuple(sys.path), unset, pickled)
+        pickled = values.dumps((case, sent), what, "sent to the ranks")
+        return cls(key_of(item), os.getcwd(), tuple(sys.path), variables, pickled)
 
 
 @dataclass(frozen=True)
@@ -64,8 +52,8 @@ class CallersBody(Body):
         return self.caller.test
 
     @property
-    def unset(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.caller.unset
+    def variables(self) -> Environment:  # type: ignore[override]
+        return self.caller.variables
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         """The item's setup, which gives its call."""
@@ -99,13 +87,3 @@ class _Item(pytest.Function):
 
 def _nothing() -> None:
     __tracebackhide__ = True
-
-
-def _test_modules(item: pytest.Item) -> list[object]:
-    plugins = item.config.pluginmanager.get_plugins()
-    conftests = [
-        one
-        for one in plugins
-        if isinstance(one, types.ModuleType) and one.__name__.endswith("conftest")
-    ]
-    return [*conftests, getattr(item, "module", None)]

@@ -1,27 +1,30 @@
+import inspect
 import os
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..controller import reporting, requirements
+from ..controller.admission import requirements
 from ..controller.hooks import HOOKS
-from ..controller.ranked_test import RankedTest
+from ..controller.running.ranked_test import RankedTest
+from ..controller.running.script import Script, ScriptRun
+from ..controller.telling import reporting
 from ..diagnosis.tables import source_line
+from ..early.script import COVERAGE
 from ..errors import Misuse, StartError
-from ..launch import torchrun_env
 from ..marks import marker
-from ..marks.body import Body
+from ..marks.identity import key_of
 from ..protocol import values
+from ..protocol.orders import Environment, Program, Selection
 from ..verdict.decision import Verdict, refusal
 from ..verdict.results import RankResult
-from . import bare_session
-from .bodies import FunctionCall, Script
-from .caller import Caller, changed_variables
+from .bodies import FunctionCall
+from .caller import Caller
 
 if TYPE_CHECKING:
     from ..training.recording import Recording
@@ -91,19 +94,14 @@ class RunRanks:
     ) -> list[Any]:
         __tracebackhide__ = True
 
-        def body(caller: Caller) -> FunctionCall:
-            if not callable(function):
-                raise Misuse(f"{function!r} is not a function; for a file, use run_ranks.script")
-            try:
-                # Together, so that an object which two of them hold stays one.
-                pickled = values.dumps((function, *args), "the call", _SENT)
-                return FunctionCall(caller, pickled, recording)
-            except Misuse:
-                for number, part in enumerate((function, *args)):
-                    values.dumps(part, f"argument {number}" if number else "the function", _SENT)
-                raise
+        def launch(item: pytest.Function, case: marker.Case) -> tuple[Verdict, None]:
+            caller = Caller.of(item, case, self._hooks.changed_variables(), with_marks=True)
+            # The function may be of the test's module, which the ranks must then have imported.
+            only = Selection(caller.test[0], names=())
+            body = FunctionCall(caller, _pack_call(function, args), only, recording)
+            return RankedTest(item, self._hooks.controller.pools, case, body).run_whole(), None
 
-        result = self._run(size, keywords, body, is_script=False)[1].result
+        result = self._run(size, keywords, launch)[0].result
         return [_unpack(result.of(rank)) for rank in range(result.size)]
 
     def _script(
@@ -116,43 +114,37 @@ class RunRanks:
     ) -> list[Output]:
         __tracebackhide__ = True
 
-        def body(caller: Caller) -> Script:
+        def launch(item: pytest.Function, case: marker.Case) -> tuple[Verdict, Any]:
             if keywords.get("init") or keywords.get("torchrun_env") is False:
                 raise Misuse("a script always gets torchrun's variables, and makes its own group")
             argv = (self._find(path), *map(_as_argument, args))
-            return Script(caller, argv, bare_session.empty(self._config), recording)
+            program = Program(argv, os.getcwd(), recording, _setup_of(item, case))
+            variables = (
+                *self._hooks.changed_variables(),
+                ("PYTEST_VERSION", None),
+                *_for_coverage(),
+            )
+            body = Script(key_of(item), program, variables, recording)
+            return ScriptRun(item, self._hooks.controller.pools, case, body).run()
 
-        ranked, _ = self._run(
-            size, keywords | {"init": False, "torchrun_env": True}, body, is_script=True
-        )
-        return [
-            Output(*(text.replace(os.linesep, "\n") for text in both)) for both in ranked.output
-        ]
+        outputs = self._run(size, keywords | {"init": False, "torchrun_env": True}, launch)[1]
+        return [Output(*(text.replace(os.linesep, "\n") for text in both)) for both in outputs]
 
     def _run(
         self,
         size: int,
         keywords: dict[str, Any],
-        body: Callable[[Caller], Body],
-        *,
-        is_script: bool,
-    ) -> tuple[RankedTest, Verdict]:
+        launch: Callable[[pytest.Function, marker.Case], tuple[Verdict, Any]],
+    ) -> tuple[Verdict, Any]:
+        """Gives what `launch` does, if that is a pass."""
         __tracebackhide__ = True
         item, note = self._hooks.current, ""
         assert isinstance(item, pytest.Function)
         try:
             case = marker.case_of_call(item, size, keywords)
-            # A script's ranks do not collect, so they lack the variables that collecting has set.
-            before = self._hooks.at_the_start[0] if is_script else self._hooks.environment
-            changed, unset = changed_variables(before)
-            for name in torchrun_env.FOR_EACH_RANK if case.torchrun_env else ():
-                changed.pop(name, None)
-            marks = ("xfail",) if is_script else ("xfail", "filterwarnings")
-            made = body(Caller.of(item, case, unset, marks))
-            case = replace(case, env=changed | {**case.env})
             requirements.skip_if_lacking(item, case)
-            ranked = RankedTest(item, self._hooks.controller.pools, case, made)
-            verdict, frame = ranked.run_whole(), sys._getframe(3)
+            verdict, value = launch(item, case)
+            frame = sys._getframe(3)
             is_a_commands = frame.f_globals.get("__package__") == "pytest_c10d.cli"
             if verdict.outcome != "passed" and not is_a_commands:
                 # A test may ask for ranks several times.
@@ -161,7 +153,7 @@ class RunRanks:
             verdict = refusal(f"run_ranks: {error}")
         if failure := reporting.exception_for(verdict, item.config, note):
             raise failure
-        return ranked, verdict
+        return verdict, value
 
     def _find(self, path: object) -> str:
         if not isinstance(path, (str, os.PathLike)):
@@ -171,8 +163,39 @@ class RunRanks:
         places = list(dict.fromkeys(folder / path for folder in folders))
         for place in places:
             if place.is_file():
-                return str(place)
+                # As it was given, where torchrun would find it too.
+                return os.fspath(path) if place is places[0] else str(place)
         raise Misuse(f"there is no script at {' or '.join(map(str, places))}")
+
+
+def _pack_call(function: object, args: tuple[Any, ...]) -> bytes:
+    if not callable(function):
+        raise Misuse(f"{function!r} is not a function; for a file, use run_ranks.script")
+    try:
+        # Together, so that an object which two of them hold stays one.
+        return values.dumps((function, *args), "the call", _SENT)
+    except Misuse:
+        for number, part in enumerate((function, *args)):
+            values.dumps(part, f"argument {number}" if number else "the function", _SENT)
+        raise
+
+
+def _setup_of(item: pytest.Function, case: marker.Case) -> tuple[tuple[str, ...], bytes] | None:
+    if case.backend.setup is None:
+        return None
+    plugins = filter(inspect.ismodule, item.config.pluginmanager.get_plugins())
+    # A script would otherwise import the tests, with all that those do as they load.
+    copied = [item.module, *(one for one in plugins if one.__name__.endswith("conftest"))]
+    return tuple(sys.path), values.dumps(
+        case.backend.setup, "the backend's setup", _SENT, copied=copied
+    )
+
+
+def _for_coverage() -> Environment:
+    """Has a script measure its lines, if this process does."""
+    coverage = sys.modules.get("coverage")
+    config = coverage and getattr(coverage.Coverage.current(), "config", None)
+    return ((COVERAGE, config.serialize()),) if hasattr(config, "serialize") else ()  # type: ignore[union-attr]
 
 
 def _as_argument(value: object) -> str:

@@ -1,162 +1,126 @@
-"""The plugins that have a `pytest_sessionfinish`, and the state that each one's code can reach."""
+"""The plugins that have a `pytest_sessionfinish`, and the variables that each one's code names."""
 
+import collections
+import contextlib
 import functools
 import inspect
-import itertools
 import os
+import queue
 import sys
 import types
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pytest
 
-from .._compat import pytest_api
+from .._compat import pytest_api, syrupy_api
 from .._compat.python_api import LIBRARY_FOLDERS
-from . import containers
-from .containers import CONTAINERS, Attributes, Change, Place
+from .imprints import OURS, Imprint
 
-_OURS = ("_pytest", "pytest", "pytest_c10d", "xdist")
-_DEPTH = 6
-# What pytest and xdist keep on the config and the session.
+# What pytest and xdist keep on the config, the session and the items.
 _NOT_GATHERED = {"args", "items", "keywords", "workerinput", "workeroutput", "exitstatus"}
-_CODE = (types.FunctionType, types.ModuleType, type)
-
-
-@dataclass
-class Snapshot:
-    """The holders that a hook can reach, and what was in each."""
-
-    holders: dict[Place, Any] = field(default_factory=dict)
-    contents: dict[Place, Any] = field(default_factory=dict)
-    objects: dict[Place, object] = field(default_factory=dict)
-    """The objects whose state that is. Each process has its own at the same place."""
-
-    def changes(self) -> Iterator[Change]:
-        for place, holder in self.holders.items():
-            yield from containers.changes(place, self.contents[place], holder)
+_NOT_GATHERED |= {"funcargs", "user_properties", "own_markers", "fixturenames", "testsfailed"}
+_CONTAINERS = (list, set, dict, collections.deque, queue.Queue, queue.SimpleQueue)
 
 
 class FinishHook:
-    """One plugin's hook, and the state that its code or the code that it calls names."""
+    """One plugin's hook. It follows the code that the hook calls in its own package or project."""
 
     def __init__(self, session: pytest.Session, plugin: Any, hook: Any, *, installed: bool) -> None:
         self.plugin = plugin
+        self.is_installed = installed
         self._session = session
-        self._package = _package(plugin) if installed else None
         self._names: set[str] = set()
-        self._functions: set[types.FunctionType] = set()
-        self._modules: dict[str, types.ModuleType] = {}
-        self._cells: dict[str, types.CellType] = {}
-        self._is_own: Callable[[Any], bool] = functools.cache(self._decide_is_own)
+        self._owners: dict[str, object] = {"config": session.config, "session": session}
+        """The modules, classes, objects and cells in which those names are looked up."""
+        self._keys: dict[str, pytest.StashKey[Any]] = {}
+        self._learnt: set[object] = set()
         self.name = self._name_of(plugin if inspect.ismodule(plugin) else type(plugin))
-        self._learn(hook)
+        self._follow(self.name, hook)
 
-    def snapshot(self, leave_out: Container[object] = ()) -> Snapshot:
-        """It does not look inside the entries of a dict whose keys are to be left out."""
-        self._left_out = leave_out
-        while True:
-            known, self._found = len(self._functions), Snapshot()
-            self._seen: set[int] = set()
-            for name, owner in (("config", self._session.config), ("session", self._session)):
-                self._visit_attributes((name,), owner, self._names - _NOT_GATHERED)
-            if not inspect.ismodule(self.plugin):
-                self._visit_attributes(("self",), self.plugin, self._names)
-            for name, module in sorted(self._modules.items()):
-                self._visit_attributes((name,), module, self._names)
-            for name, cell in sorted(self._cells.items()):
-                self._note((name,), _variable(cell), None)
-            if len(self._functions) == known:
-                return self._found
+    def variables(self, item: pytest.Item | None = None) -> dict[str, object]:
+        """Gives their values by their places. Those of `item` count if the hook looks at items."""
+        extent = None
+        while extent != (extent := (len(self._names), len(self._owners), len(self._keys))):
+            owners = self._owners | ({"item": item} if item and "items" in self._names else {})
+            found = {
+                f"{label} > {name}": value
+                for label, owner in owners.items()
+                for name, value in self._named_in(owner)
+            }
+            data = {place: value for place, value in found.items() if self._follow(place, value)}
+        return data
 
-    @functools.cached_property
-    def sees_reports(self) -> bool:
-        """Whether code that could change its state runs as a rank makes a report."""
-        makers = self._session.config.hook.pytest_runtest_makereport.get_hookimpls()
-        return not self._package or any(_package(one.plugin) == self._package for one in makers)
+    def imprints(self, item: pytest.Item | None = None) -> dict[str, Imprint]:
+        return {place: Imprint(value) for place, value in self.variables(item).items()}
 
-    def goes_by_data(self) -> bool:
-        """Whether it reads plain data, and does not just end such things as a server."""
-        found = self.snapshot().holders.values()
-        return any(isinstance(one, CONTAINERS) and containers.is_plain(one) for one in found)
+    def may_be_filled(self) -> bool:
+        """Tells whether it reads what tests could fill, and does not only end such as a server."""
+        return any(
+            isinstance(value, _CONTAINERS) or (isinstance(value, int | float) and not value)
+            for place, value in self.variables().items()
+        )
 
-    def _learn(self, function: Any) -> None:
-        for part in ("fget", "func", "__func__"):
-            function = getattr(function, part, function)
-        function = inspect.unwrap(function)
-        if not inspect.isfunction(function) or function in self._functions:
+    def _named_in(self, owner: Any) -> Iterator[tuple[str, object]]:
+        if isinstance(owner, types.CellType):
+            with contextlib.suppress(ValueError):
+                yield "value", owner.cell_contents
             return
-        if module := sys.modules.get(function.__module__ or ""):
-            # Each conftest.py outside a package takes that name from the one before.
-            plugins = self._session.config.pluginmanager.get_plugins()
-            same = (
-                one for one in plugins if getattr(one, "__dict__", None) is function.__globals__
+        own: Mapping[str, object] = getattr(owner, "__dict__", {})
+        is_pytests = isinstance(owner, pytest.Config | pytest.Session | pytest.Item)
+        for name in sorted(
+            self._names.intersection(own) - (_NOT_GATHERED if is_pytests else set())
+        ):
+            yield name, own[name]
+        for name, key in list(self._keys.items()) if is_pytests else ():
+            if key in owner.stash:
+                yield f"stash > {name}", owner.stash[key]
+
+    def _follow(self, place: str, value: Any) -> bool:
+        """Learns what more the value leads to, and tells whether it is data."""
+        kind = type(value)
+        if issubclass(kind, pytest.StashKey):
+            self._keys[place.rpartition(" > ")[2]] = value
+        elif issubclass(kind, types.MethodType):
+            self._follow(place, value.__func__)
+            return self._follow(place, value.__self__) or issubclass(kind, types.ModuleType)
+        elif issubclass(kind, property | functools.cached_property | classmethod | staticmethod):
+            self._learn(
+                next(getattr(value, n) for n in ("fget", "func", "__func__") if hasattr(value, n))
             )
-            module = next(same, module)
+        elif issubclass(kind, types.FunctionType):
+            self._learn(value)
+        elif issubclass(kind, types.ModuleType | type):
+            for one in filter(self._is_own, getattr(value, "__mro__", [value])):
+                self._owners.setdefault(self._name_of(one), one)
+        else:
+            if self._is_own(kind) and not any(value is one for one in self._owners.values()):
+                self._owners[place] = value
+                self._follow(place, kind)
+            return True
+        return False
+
+    def _learn(self, wrapped: Any) -> None:
+        function = inspect.unwrap(wrapped)
+        if not inspect.isfunction(function) or function in self._learnt:
+            return
+        self._learnt.add(function)
+        # Each conftest.py outside a package takes that name from the one before.
+        plugins = self._session.config.pluginmanager.get_plugins()
+        same = (one for one in plugins if getattr(one, "__dict__", None) is function.__globals__)
+        module: Any = next(same, sys.modules.get(function.__module__ or ""))
         if module and self._is_own(module):
-            self._functions.add(function)
             self._names.update(_names_in(function.__code__))
-            self._modules[self._name_of(module)] = module
+            self._owners[self._name_of(module)] = module
             for name, cell in zip(
                 function.__code__.co_freevars, function.__closure__ or (), strict=True
             ):
-                self._cells[f"{function.__qualname__}.{name}"] = cell
+                self._owners[f"{function.__qualname__}.{name}"] = cell
 
-    def _visit(self, place: Place, value: Any) -> None:
-        kind = type(value)
-        if id(value) in self._seen or len(place) > _DEPTH:
-            return
-        if issubclass(kind, CONTAINERS):
-            self._note(place, value, value)
-        elif issubclass(kind, pytest.StashKey):
-            for name, owner in (("config", self._session.config), ("session", self._session)):
-                self._note((*place, name), _entry(owner.stash, value), None)
-        elif issubclass(kind, (types.FunctionType, types.MethodType)):
-            self._learn(value)
-        elif issubclass(kind, (types.ModuleType, type)):
-            if self._is_own(value):
-                self._visit_attributes((self._name_of(value),), value, self._names)
-        elif self._has_state(kind) and hasattr(value, "__dict__"):
-            # All of them, since a hook may write the whole object out.
-            self._visit_attributes(place, value, None)
-
-    def _visit_attributes(self, place: Place, owner: Any, names: set[str] | None) -> None:
-        if id(owner) in self._seen:
-            return
-        self._note(place, _attributes(owner, names), owner)
-        for name in sorted(self._names.intersection(vars(owner))):
-            if isinstance(value := vars(owner)[name], _CODE):
-                self._visit(place, value)
-            elif isinstance(
-                value, (property, functools.cached_property, classmethod, staticmethod)
-            ):
-                self._learn(value)
-        for base in owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__:
-            self._visit(place, base)
-
-    def _note(self, place: Place, holder: Any, owner: object) -> None:
-        found = self._found
-        found.holders[place] = holder
-        found.contents[place] = contents = containers.contents(holder)
-        if owner is not None:
-            self._seen.add(id(owner))
-            found.objects[place] = owner
-        if not isinstance(contents, dict):
-            return
-        # By their types first, since a dict may have an entry for each of thousands of tests.
-        if any(map(self._has_state, set(map(type, contents.values())))):
-            for key in itertools.filterfalse(self._left_out.__contains__, contents):
-                self._visit((*place, key), contents[key])
-
-    def _has_state(self, kind: type) -> bool:
-        usual = (*CONTAINERS, pytest.StashKey, types.SimpleNamespace)
-        return issubclass(kind, usual) or (self._is_own(kind) and not containers.is_atom(kind))
-
-    def _decide_is_own(self, thing: type | types.ModuleType) -> bool:
-        """Of an installed plugin's package, or else of the project under test."""
-        if self._package or _package(thing) in _OURS:
-            return _package(thing) == self._package
+    def _is_own(self, thing: type | types.ModuleType) -> bool:
+        """Tells whether it is of an installed plugin's package, or else of the user's project."""
+        if self.is_installed or _package(thing) in OURS:
+            return _package(thing) == _package(self.plugin)
         module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
         path = getattr(module, "__file__", None)
         return thing is self.plugin or bool(path and not path.startswith(LIBRARY_FOLDERS))
@@ -170,21 +134,37 @@ class FinishHook:
 
 
 def of(session: pytest.Session) -> list[FinishHook]:
-    installed = _installed(session.config)
+    """Gives the hooks of the plugins that do not hand their state over by themselves."""
+    config = session.config
+    left_alone = {*OURS, *map(_package, listeners(config)), *syrupy_api.packages(config)}
+    installed = _installed(config)
     return [
         FinishHook(session, one.plugin, one.function, installed=_package(one.plugin) in installed)
-        for one in session.config.hook.pytest_sessionfinish.get_hookimpls()
-        if _package(one.plugin) not in _OURS and _package(one.plugin) != "__channelexec__"
+        for one in config.hook.pytest_sessionfinish.get_hookimpls()
+        if _package(one.plugin) not in left_alone
     ]
 
 
-def leave_the_end_to_others(config: pytest.Config, hooks: list[FinishHook]) -> None:
+def listeners(config: pytest.Config) -> list[object]:
+    """Gives the plugins that are to hear of each rank's end, as of the end of an xdist worker."""
+    hook = getattr(config.hook, "pytest_testnodedown", None)
+    # Coverage and snapshots must outlast a rank that is lost, so they come by ways of their own.
+    others = {*OURS, "pytest_cov", *syrupy_api.packages(config)}
+    plugins = (one.plugin for one in hook.get_hookimpls()) if hook else ()
+    return [plugin for plugin in plugins if _package(plugin) not in others]
+
+
+def leave_the_end_to_others(
+    config: pytest.Config, hooks: list[FinishHook], *, hands_over: bool = False
+) -> None:
     """Drops hooks in a process that has seen only a part of the run, and writes no report.
 
-    The project's own hooks still run there, unless they read gathered data.
+    The project's own hooks still run there, unless they read what tests may fill. With
+    `hands_over`, so do those of the `listeners`, which fill `config.workeroutput`.
     """
-    foreign = {*_OURS, *_installed(config)}
-    blind = [one.plugin for one in hooks if one.goes_by_data()]
+    listening = set(map(_package, listeners(config)))
+    foreign = {*OURS, *_installed(config), *listening} - (listening if hands_over else set())
+    blind = [one.plugin for one in hooks if one.is_installed or one.may_be_filled()]
     pytest_api.drop_session_end(
         config, lambda plugin: _package(plugin) in foreign or any(plugin is one for one in blind)
     )
@@ -209,29 +189,3 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
         elif isinstance(constant, str):
             # It may be for getattr.
             yield constant
-
-
-def _attributes(owner: object, names: set[str] | None) -> Attributes:
-    def read() -> dict[str, Any]:
-        found = vars(owner)
-        wanted = found if names is None else sorted(names.intersection(found))
-        return {name: found[name] for name in wanted if not isinstance(found[name], _CODE)}
-
-    return Attributes(read, functools.partial(setattr, owner), functools.partial(delattr, owner))
-
-
-def _variable(cell: types.CellType) -> Attributes:
-    """One that a function has from the function around it."""
-    return Attributes(
-        lambda: {} if cell == types.CellType() else {"value": cell.cell_contents},
-        lambda _, value: setattr(cell, "cell_contents", value),
-        lambda _: delattr(cell, "cell_contents"),
-    )
-
-
-def _entry(stash: pytest.Stash, key: "pytest.StashKey[Any]") -> Attributes:
-    return Attributes(
-        lambda: {"stash": stash[key]} if key in stash else {},
-        lambda _, value: stash.__setitem__(key, value),
-        lambda _: stash.__delitem__(key),
-    )

@@ -1,6 +1,4 @@
-"""Which variations a test gets, how a failing one is narrowed, and the words for it. Pure."""
-
-from collections.abc import Callable, Sequence
+"""Which variations a test gets, and the words for each. Pure."""
 
 from ..protocol.variation import LONGEST_HOLD, Variation
 from .notes import Notes
@@ -20,18 +18,6 @@ def variations(plain: Notes) -> list[Variation]:
         planned += (Variation("thread", threaded[0], (name,), hold) for name in names)
     planned += (Variation("clock", rank) for rank in (0, last) if size > 1)
     return [*planned, *(Variation("seed", number + 1) for number in range(_OTHER_SEEDS))]
-
-
-def narrow(
-    variation: Variation, places: Sequence[str], fails: Callable[[Variation], bool]
-) -> Variation:
-    """To the one place at which a hold makes the test fail, if a search by halves finds one."""
-    while len(places) > 1:
-        middle = len(places) // 2
-        # The later half first, since the last hold before a failure is the likeliest cause.
-        halves = (places[middle:], places[:middle])
-        places = next((it for it in halves if fails(variation._replace(where=tuple(it)))), ())
-    return variation._replace(where=tuple(places))
 
 
 def describe(variation: Variation, notes: Notes) -> str:

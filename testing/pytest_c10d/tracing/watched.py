@@ -1,21 +1,21 @@
-"""The end of `--c10d-adopt` in a process that was not adopted. It attaches at the first group.
+"""The end of watching, in a script or in any process below it or below `--c10d-adopt`.
 
-Each default group gets a trace of its own, since a pool's worker may be in one world after another.
+A process attaches at its first default group. Each such group gets a trace of its own, since a
+pool's worker may be in one world after another.
 """
 
 import contextlib
 import json
 import os
-import secrets
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._compat import patches
 from ..protocol import watched
-from ..protocol.rules import NCCL_RULES
+from ..protocol.rules import NCCL_RULES, Rule
 from ..unpatched import Real, unpatched
 from . import attach
 
@@ -31,19 +31,18 @@ class _Process:
 
     def __init__(self) -> None:
         self.folder: Path | None = None
-        self.is_patched = self.is_a_runners = False
-        self._attachment: Attachment | None = None
+        self.is_patched = self.is_a_runners = self._watches_tasks = False
+        self.attachment: Attachment | None = None
         self._settings = watched.Settings(0, [])
+        self._has_settings_in = 0
         self._stem = ""
 
     @property
     def _own(self) -> "Attachment | None":
-        return (
-            self._attachment if self._attachment and self._attachment.pid == os.getpid() else None
-        )
+        return self.attachment if self.attachment and self.attachment.pid == os.getpid() else None
 
     def attach_once(self) -> None:
-        if self._own or self.is_a_runners or not self.folder:
+        if self._has_settings_in == os.getpid() or self.is_a_runners or not self.folder:
             return
         # Without the file, pytest has ended.
         with unpatched(), contextlib.suppress(FileNotFoundError):
@@ -51,6 +50,7 @@ class _Process:
                 *json.loads((self.folder / watched.SETTINGS).read_text())
             )
             if self._settings.pytest_pid != os.getpid():
+                self._has_settings_in = os.getpid()
                 self._attach(self.folder)
 
     def _attach(self, folder: Path) -> None:
@@ -58,24 +58,25 @@ class _Process:
 
         from .._compat import pools_api
 
-        if self._attachment is None:
+        if not self._watches_tasks:
+            self._watches_tasks = True
             pools_api.watch_tasks(self._begin_task, self._end_task)
-        self._attachment = attach(folder, rules=self._settings.rules)
-        self._attachment.at_exit.callback(self._note_an_uncaught_error)
+        self.attachment = self._own or attach(folder, rules=self._settings.rules)
+        self.attachment.at_exit.callback(self._note_an_uncaught_error)
         pid, exists = self._settings.pytest_pid, psutil.pid_exists
-        self._attachment.sampler.each_second = lambda: exists(pid) or Real.exit(1)
+        self.attachment.sampler.each_second = lambda: exists(pid) or Real.exit(1)
 
     def make_world(
         self, make: Callable[[], Any], size: int, rank: int, store: Any, backend: Any
     ) -> Any:
         __tracebackhide__ = True
-        if not (self._own and self.folder and self.folder.is_dir()):
+        if self.is_a_runners or not (self._own and self.folder and self.folder.is_dir()):
             return make()
         has_nccl_rules = not str(backend).lower().startswith(_BACKENDS_WITH_OWN_RULES)
         rules = set(self._settings.rules) - (set() if has_nccl_rules else NCCL_RULES)
         with unpatched():
             token = _token_of(store, size)
-            self._stem = str(self.folder / f"{os.getpid()}-{secrets.token_hex(4)}")
+            self._stem = str(self.folder / f"{os.getpid()}-{os.urandom(4).hex()}")
             self._own.sampler.begin_trace(self._stem + watched.TRACE)
         with self._own.sampler.joining(rank, size, rules):
             made = make()
@@ -121,6 +122,15 @@ def follow(folder: str) -> None:
         patches.around_default_groups(_process.attach_once, _process.make_world)
 
 
+def attach_now(path: str, rules: Collection[Rule], *, follows_worlds: bool) -> "Attachment":
+    """Traces a rank of a script into this file: for good, or only until its first world."""
+    from .attachment import Attachment
+
+    _process.is_a_runners = not follows_worlds
+    _process.attachment = Attachment(path, rules)
+    return _process.attachment
+
+
 def stand_down() -> None:
     """For a rank of the runner, which is traced already."""
     _process.is_a_runners = True
@@ -128,7 +138,7 @@ def stand_down() -> None:
 
 def _token_of(store: Any, size: int) -> str:
     """The first rank to come chooses it. A store that cannot do this leaves each rank alone."""
-    own = secrets.token_hex(8)
+    own = os.urandom(8).hex()
     with contextlib.suppress(Exception):
         return str(store.compare_set(_TOKEN_KEY, "", own).decode()) if size > 1 else own
     return own

@@ -5,7 +5,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import pytest
 import torch
 
 from .._compat import patches, training_api
@@ -66,6 +65,8 @@ class _Recorder(optimizers.Observer, Listener):
             whole = sum(parameter.numel() * parameter.element_size() for parameter in held)
             self._tensors.make_room(_TENSORS_OF_A_FIRST_STEP * whole)
         except Misuse as error:
+            import pytest  # A script has not imported it.
+
             # No Exception, which a training loop might catch.
             raise pytest.fail.Exception(f"run_ranks.record: {error}", pytrace=False) from None
         self._pieces |= {id(parameter): [self._tensors.put(parameter)] for parameter in held}

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..backends.known_failure import Kind, KnownFailure
 from .causes import Cause, Raised, blame, kinds_of, outcome_of
-from .results import PhaseResult, RankResult
+from .results import PhaseResult, Problem, RankResult
 
 FIXED = "[XPASS(strict)]"
 """How pytest begins the report of a test that passed, and was strictly expected to fail."""
@@ -59,9 +59,21 @@ def decide(result: PhaseResult, expected: Expected) -> Verdict:
     return _weigh_pass(result, expected) if result.phase == "call" else Verdict("passed", result)
 
 
-def refusal(message: str) -> Verdict:
-    """A failure that is no rank's, and that no xfail mark may excuse."""
-    return Verdict("failed", PhaseResult("start", 0), reason=message)
+def refusal(message: str, report: Sequence[str] = ()) -> Verdict:
+    """Gives a failure that is no rank's, and that no xfail mark may excuse.
+
+    `report` has the texts to show, if the message is only their summary.
+    """
+    return Verdict("failed", PhaseResult("start", 0), reason=message, notes=report)
+
+
+def warned(verdict: Verdict, text: str) -> Verdict:
+    """Adds a warning of the diagnosis that the test's filters have turned into an error."""
+    if verdict.outcome == "failed":
+        return verdict._replace(notes=(*verdict.notes, text))
+    return (
+        verdict if verdict.causes else Verdict("failed", verdict.result, [Problem("wrong", text)])
+    )
 
 
 def worst(verdicts: Iterable[Verdict | None]) -> Verdict:

@@ -29,10 +29,6 @@ class Plan(NamedTuple):
     absent: frozenset[int] = frozenset()
     """Ranks that ended with an earlier test."""
     leave_timeout: float | None = None
-    has_group: bool = False
-    """The ranks have kept their group, so joining is only the first part of their setup."""
-    is_only_a_call: bool = False
-    """The test is bare, so its ranks need not wait for each other before or after the call."""
 
 
 class Asked(NamedTuple):

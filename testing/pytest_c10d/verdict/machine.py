@@ -14,7 +14,7 @@ from ..protocol.reports import Report
 from ..protocol.text import name_ranks
 from . import events, results
 from .causes import disagreement
-from .decision import Verdict, decide, worst
+from .decision import Verdict, decide, warned, worst
 from .events import Kill, Send
 from .results import PhaseResult, Problem, RankResult
 from .state import Stage, State, Wait
@@ -53,18 +53,8 @@ def _ask(state: State, asked: events.Asked) -> None:
         kept = (RankResult(rank, Report("start")) for rank in sorted(plan.started - plan.absent))
         state.result = state.result.with_ranks(*kept)
         state.wait = state.wait._replace(ranks=state.present - plan.started)
-        if plan.is_only_a_call and plan.has_group:
-            state.stage = "idle"
-            _record(state, state.result)
-    elif plan.is_only_a_call and asked.phase == "call":
-        if plan.has_group:
-            state.actions += (events.SendJobs(plan.timeout),)
-        _run_first(state, "call")
     elif state.deadline is None or state.unmatched_call:
         _leave(state, exit=True)
-    elif _is_torn_down(state):
-        state.result = state.result._replace(phase="teardown")
-        _go_on(state, _record(state, state.result))
     else:
         _run(state, asked.phase)
 
@@ -88,8 +78,7 @@ def _run(state: State, phase: When) -> None:
         left = limit = CLEAN_UP_SECONDS
     _begin(state, phase, left, limit)
     next_test = state.asked.next_test if _may_keep(state) else None
-    is_whole = phase == "call" and state.plan.is_only_a_call
-    state.actions += (Send(state.present, RunPhase(phase, left, next_test, is_whole)),)
+    state.actions += (Send(state.present, RunPhase(phase, left, next_test)),)
 
 
 def _leave(state: State, *, exit: bool) -> None:
@@ -221,12 +210,10 @@ def _go_on(state: State, verdict: Verdict) -> None:
     result, examined, plan = state.result, state.examined, state.plan
     if result.phase == "start" and verdict.outcome == "passed" and state.asked.phase == "setup":
         state.actions += (events.SendJobs(_group_seconds(state)),)
-        if plan.has_group:
-            _run_first(state, "setup")
-        else:
-            _begin(state, "join", _group_seconds(state))
-    elif result.phase == "join" and verdict.outcome == "passed" and not plan.is_only_a_call:
-        _run_first(state, "setup")
+        _begin(state, "join", _group_seconds(state))
+    elif result.phase == "join" and verdict.outcome == "passed":
+        state.deadline = state.now + plan.timeout
+        _run(state, "setup")
     elif result.phase == "teardown":
         is_spoilt = examined.has_refusal and plan.refusal_spoils != "nothing"
         keep = _may_keep(state) and not (result.departed or is_spoilt)
@@ -243,19 +230,9 @@ def _go_on(state: State, verdict: Verdict) -> None:
         state.keeps_ranks &= not (state.is_out_of_step or result.departed)
 
 
-def _run_first(state: State, phase: When) -> None:
-    state.deadline = state.now + state.plan.timeout
-    _run(state, phase)
-
-
-def _warn(state: State, warned: events.Warned) -> None:
+def _warn(state: State, event: events.Warned) -> None:
     when = reported_in(state.asked.phase)
-    verdict = state.verdicts[when]
-    if verdict.outcome == "failed":
-        verdict = verdict._replace(notes=(*verdict.notes, warned.text))
-    elif not verdict.causes:
-        verdict = Verdict("failed", verdict.result, [Problem("wrong", warned.text)])
-    state.verdicts = {**state.verdicts, when: verdict}
+    state.verdicts = {**state.verdicts, when: warned(state.verdicts[when], event.text)}
 
 
 def _interrupt(state: State, interrupted: events.Interrupted) -> None:
@@ -274,12 +251,6 @@ def _interrupt(state: State, interrupted: events.Interrupted) -> None:
 def _hear_the_abandoned(state: State, new: RankResult) -> None:
     if new.exited:
         state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
-
-
-def _is_torn_down(state: State) -> bool:
-    """Each rank's report of its call has spoken for its teardown too."""
-    ended = sum(report.is_torn_down for report in state.result.reports)
-    return ended == state.plan.size and not state.is_out_of_step
 
 
 def _may_keep(state: State) -> bool:

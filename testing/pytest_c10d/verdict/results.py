@@ -103,9 +103,9 @@ def add(result: PhaseResult, new: RankResult, exits: Exits) -> PhaseResult:
         assert report.phase == result.phase, f"{report.phase} was reported in {result.phase}"
         is_last = result.phase == "leave" and not report.will_exit
         return (result.without(rank) if is_last else result).with_ranks(new)
-    is_zero, exits = exited == Exited(0), exits if result.phase == "call" else "crash"
+    is_zero = exited == Exited(0)
     how: Departure | None = None
-    if exits == "left to the test" or (exits == "zero passes" and is_zero and not known.report):
+    if exits == "left to the test" and result.phase == "call":
         how = "exited" if is_zero else "failed"
         report = replace(known.report or Report(result.phase, departure=how), will_exit=False)
         new = known._replace(report=report)

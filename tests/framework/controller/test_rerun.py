@@ -4,7 +4,6 @@ import shlex
 import types
 
 import pytest
-
 from pytest_c10d.controller.rerun import as_typed, rerun_command
 
 OWN_OPTION = """

@@ -22,7 +22,7 @@ def is_running(process):
 
 @pytest.fixture
 def project(project):
-    return project.with_cold_templates()
+    return project.with_cold_servers()
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ KILLED = """
 
 @pytest.mark.exhaustive
 def test_sockets_fit_and_a_killed_run_leaves_only_what_pytest_prunes(project):
-    project.with_cold_templates()
+    project.with_cold_servers()
     long = project.temp / ("long" * 20)
     long.mkdir()
     project.write("test_it.py", KILLED)

@@ -5,8 +5,8 @@ import importlib
 import sys
 
 import pytest
-
 from pytest_c10d.protocol.template import reads_of
+
 from pytest_c10d.rank import import_hooks, variables
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tried on Linux only")
@@ -199,7 +199,7 @@ LEAVES_A_FILE_OPEN = """
 @linux_only
 @pytest.mark.exhaustive
 def test_the_templates_objects_keep_no_file_of_a_program_from_being_flushed(project):
-    project.with_cold_templates().write("test_it.py", LEAVES_A_FILE_OPEN)
+    project.with_cold_servers().write("test_it.py", LEAVES_A_FILE_OPEN)
     project.run("--c10d-adopt").assert_all_passed(2)
 
 
@@ -223,7 +223,7 @@ def test_an_adopted_process_has_torch_as_python_loads_it(project):
                 assert type(torch.__loader__).__name__ == "SourceFileLoader"
         """,
     )
-    project.with_cold_templates().run("--c10d-adopt").assert_all_passed(1)
+    project.with_cold_servers().run("--c10d-adopt").assert_all_passed(1)
 
 
 def test_a_module_that_pytest_rewrites_is_still_seen_to_load(tmp_path, monkeypatch):

@@ -11,26 +11,24 @@ import runpy
 import signal
 import sys
 import tempfile
+import weakref
 
 import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.run  # noqa: F401
-import warm_template
+import warm_server
 
 import pytest_c10d.controller.controller
-import pytest_c10d.controller.garbage
-import pytest_c10d.run_ranks.fixture
+import pytest_c10d.run_ranks.fixture  # noqa: F401
 from pytest_c10d._compat import python_api
 
 
 def serve():
     """Returns only in a forked process, with that process's request."""
     # torch's only unregister its operators.
-    for finalizer in python_api.finalizers():
+    for finalizer in weakref.finalize._registry:
         finalizer.atexit = False
     gc.freeze()
-    # A run ends below without Python's exit, so preparing for that would only cost time.
-    pytest_c10d.controller.garbage.leave_to_the_exit = lambda: None
     for line in sys.stdin:
         if not (pid := os.fork()):
             return json.loads(line)
@@ -50,7 +48,7 @@ def run(args, folder, env, output, warm):
             os.dup2(source.fileno(), target)
     sys.path[:1] = [folder, *env["PYTHONPATH"].split(os.pathsep)]
     if warm:
-        warm_template.use(warm)
+        warm_server.use(warm)
     sys.argv[:] = args
     runpy.run_module(args[0], run_name="__main__", alter_sys=True)
 

@@ -3,10 +3,6 @@
 import json
 import os
 
-import pytest
-
-from pytest_c10d import gc_pause
-
 
 class Recorder:
     def pytest_runtest_logreport(self, report):
@@ -30,13 +26,3 @@ class Recorder:
 def pytest_configure(config):
     if not (hasattr(config, "workerinput") or config.pluginmanager.has_plugin("c10d-worker")):
         config.pluginmanager.register(Recorder())
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Spares each of these many runs half a second of importing torch and of leaving."""
-    has_paused = gc_pause.pause()
-    try:
-        return (yield)
-    finally:
-        gc_pause.freeze_and_resume(has_paused)

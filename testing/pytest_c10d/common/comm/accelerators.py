@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from ..blocking import BackgroundCall
 from ..devices import init_with_device_id, skip_on_cpu, synchronize
 from .kit.call import RETURNING_WORK

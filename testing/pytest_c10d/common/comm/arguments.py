@@ -3,8 +3,7 @@ from typing import Any
 import pytest
 import torch
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat
 from ..guarded import Guarded
 from .kit.marks import each

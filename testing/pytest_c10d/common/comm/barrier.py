@@ -3,8 +3,7 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers
 from .kit.party import Party, subgroups
 

@@ -4,8 +4,7 @@ import zlib
 import pytest
 import torch
 
-from pytest_c10d import World
-
+from ... import World
 from ..compare import as_bytes
 from .kit.call import COLLECTIVES, OPERATIONS, TRANSFERS
 from .kit.marks import each, selected_by

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat
 from ..compare import assert_values
 from .kit.party import Party, subgroups

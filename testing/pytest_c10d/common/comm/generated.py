@@ -1,7 +1,6 @@
 import pytest
 
-from pytest_c10d import World
-
+from ... import World
 from .kit.call import OPERATIONS
 from .kit.marks import selected_by
 from .kit.party import Party

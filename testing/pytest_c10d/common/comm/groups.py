@@ -2,8 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .kit.marks import needing
 from .kit.party import Party
 

@@ -4,9 +4,8 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import World
-from pytest_c10d.backends.capabilities import FEATURES
-
+from ... import World
+from ...backends.capabilities import FEATURES
 from .. import peers
 from ..compare import assert_values
 from ..refusals import is_refusal

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat
 from .kit.call import COLLECTIVES, OPERATIONS, ROOTED, TRANSFERS, Call
 from .kit.marks import each

@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers
 from .kit.call import OPERATIONS
 from .kit.marks import each, needing

@@ -5,8 +5,7 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .kit.party import Party, subgroups
 
 # From "src" or "dst" and a rank of the group to the argument that names that rank.

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from pytest_c10d import World
-
+from ... import World
 from .kit.call import COALESCED, OPERATIONS, REDUCTIONS, ROOTED, TRANSFERS, UNEVEN, Call
 from .kit.marks import each, needing, reusing_ranks
 from .kit.party import Party, subgroups

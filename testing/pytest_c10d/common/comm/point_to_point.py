@@ -5,8 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers
 from ..guarded import Guarded, poison
 from ..seeded import Wanted, seeded

@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from pytest_c10d import World
-from pytest_c10d._compat.patches import keep_gloo_on_loopback
-
+from ... import World
+from ..._compat.patches import keep_gloo_on_loopback
 from .. import pickling
 from .kit.marks import needing
 from .kit.party import Party

@@ -3,8 +3,7 @@ import random
 
 import pytest
 
-from pytest_c10d import World
-
+from ... import World
 from .kit.call import COLLECTIVES, OPERATIONS, Call
 from .kit.marks import each, selected_by
 from .kit.party import Party

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from ..compare import assert_values
 from ..seeded import reduced, reducible
 from .kit.call import REDUCTIONS, Call

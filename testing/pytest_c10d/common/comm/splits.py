@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-from pytest_c10d.backends import machine
-
+from ... import World
+from ...backends import machine
 from ..devices import init_with_device_id
 from .kit.marks import needing
 from .kit.party import Party

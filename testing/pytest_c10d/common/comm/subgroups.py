@@ -4,8 +4,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat
 from .kit.call import COLLECTIVES, OPERATIONS, REDUCTIONS
 from .kit.exchange import Exchange

@@ -5,9 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
-
+from ... import World
+from ...backends.capabilities import DTYPES, REDUCE_OPS
 from .. import compat
 from .kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import each, needing, reusing_ranks

@@ -4,8 +4,7 @@ from typing import Any
 import pytest
 import torch
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers
 from ..compare import assert_values
 from .kit.call import FROM_ROOT, RETURNING_WORK, TRANSFERS

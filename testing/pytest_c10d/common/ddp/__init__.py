@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_c10d import Backend, KnownFailure
-
+from ... import Backend, KnownFailure
 from .accelerators import AcceleratorTests
 from .checkpointing import CheckpointingTests
 from .gradients import GradientTests

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from ..devices import skip_on_cpu
 from ..training import WIDTH, Batch

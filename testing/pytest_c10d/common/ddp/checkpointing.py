@@ -6,8 +6,7 @@ import pytest
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pytest_c10d import World
-
+from ... import World
 from ..training import WIDTH, Batch
 from .trainer import Trainer
 

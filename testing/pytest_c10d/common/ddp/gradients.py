@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from ..compare import as_bytes
 from ..training import Batch

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from ..training import WIDTH, Batch
 from .trainer import TINY_BUCKETS, Trainer

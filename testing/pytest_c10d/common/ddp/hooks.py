@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from ..devices import skip_on_cpu
 from .gradients import embedding, look_up

@@ -1,8 +1,7 @@
 import pytest
 from torch import nn
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from .trainer import TINY_BUCKETS, Trainer
 

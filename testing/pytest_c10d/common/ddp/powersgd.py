@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as powersgd
 
-from pytest_c10d import World
-
+from ... import World
 from ..training import Batch
 from .trainer import Trainer, Weights
 

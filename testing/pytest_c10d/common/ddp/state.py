@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat, training
 from ..compare import assert_values
 from ..peers import meet

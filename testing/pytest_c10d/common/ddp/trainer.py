@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_c10d import World
-
+from ... import World
 from .. import training
 from ..training import Batch, Loss
 

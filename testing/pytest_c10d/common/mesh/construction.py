@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from pytest_c10d import World
-
+from ... import World
 from .layouts import check_mesh, coordinate, from_groups, grid, own_groups, through
 
 _PLANE = ("replicate", "shard")

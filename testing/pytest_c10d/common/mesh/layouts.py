@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from pytest_c10d import World
-
+from ... import World
 from ..compare import assert_values
 
 

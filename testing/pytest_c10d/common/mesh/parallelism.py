@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers, training
 from ..compare import assert_values
 from ..training import Batch

@@ -7,9 +7,8 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from pytest_c10d import Backend, KnownFailure, World
-from pytest_c10d.marks.gates import unsupported
-
+from ... import Backend, KnownFailure, World
+from ...marks.gates import unsupported
 from . import features
 from .team import Team
 

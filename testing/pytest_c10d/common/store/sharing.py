@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from ..blocking import BackgroundCall
 from .base import LONG, StoreTests, check_value, three_users
 from .team import Team, User, run_threads

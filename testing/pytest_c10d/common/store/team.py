@@ -8,8 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from pytest_c10d import World
-
+from ... import World
 from .. import peers
 from ..blocking import BackgroundCall
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import Backend, World, skip_if_win32
-from pytest_c10d.marks.gates import unsupported
-
+from ... import Backend, World, skip_if_win32
+from ...marks.gates import unsupported
 from .. import loopback
 from ..blocking import BackgroundCall
 from ..peers import meet

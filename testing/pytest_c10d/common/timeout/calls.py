@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import compat
 from ..devices import synchronize
 

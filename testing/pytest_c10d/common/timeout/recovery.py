@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from ..blocking import BackgroundCall
 from ..devices import select_device
 from ..peers import PATIENCE, meet

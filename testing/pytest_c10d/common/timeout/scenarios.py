@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from ... import World
 from .. import loopback
 from ..devices import synchronize
 from ..peers import meet

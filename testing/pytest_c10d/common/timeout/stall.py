@@ -10,8 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_c10d import World
-
+from ... import World
 from ..blocking import BackgroundCall, check_not_early
 from ..devices import select_device
 from ..peers import PATIENCE, meet, share

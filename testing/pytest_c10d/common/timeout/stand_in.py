@@ -13,8 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_c10d import World
-
+from ... import World
 from .. import pickling
 
 Part = Callable[[World, "Connection[Any, Any]"], None]

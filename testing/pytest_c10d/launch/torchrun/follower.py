@@ -13,10 +13,10 @@ import pytest
 from ...errors import StartError
 from ...marks import options
 from ...protocol.hosts import Answer, Event, Hello, Request
-from ...protocol.orders import Seat, Startup
-from ...protocol.reports import Exited, Imports
+from ...protocol.orders import Seat
+from ...protocol.reports import Exited
 from ..base import RankProcess, wait_for
-from ..local import LocalLaunchers
+from ..local import LocalLauncher
 from ..torchrun_env import Launch
 from ..workspace import Workspace, WorkspaceMaker
 from . import handshake
@@ -44,8 +44,8 @@ class Follower:
         self._launch, self._maker, self._folder = launch, maker, maker.new_folder()
         self._link.send(Hello(launch.position, socket.gethostname(), str(self._folder)))
         threading.Thread(target=_beat, args=(self._link,), daemon=True).start()
-        self._launchers = LocalLaunchers(settings, self._make_workspace)
-        self._ranks: dict[int, tuple[RankProcess, Startup]] = {}
+        self._launcher = LocalLauncher(settings, self._make_workspace)
+        self._ranks: dict[int, RankProcess] = {}
         self._watched: set[int] = set()
         self._farewell: Answer | None = None
 
@@ -73,20 +73,20 @@ class Follower:
 
     def _relay(self) -> None:
         while self._link.is_open and not self._farewell:
-            wait_for([self._ranks[number][0] for number in self._watched], *self._link.waitables())
+            wait_for([self._ranks[number] for number in self._watched], *self._link.waitables())
             while (message := self._link.receive()) is not None:
                 self._handle(message)
             for number in list(self._watched):
-                while number in self._watched and (event := self._ranks[number][0].receive()):
+                while number in self._watched and (event := self._ranks[number].receive()):
                     self._link.send(Event(number, event))
                     if isinstance(event, Exited):
                         self._watched.remove(number)
 
     def _close(self) -> None:
-        self._launchers.finish(0)
+        self._launcher.close()
         self._watched.clear()
         while self._ranks:
-            self._ranks.popitem()[1][0].close()
+            self._ranks.popitem()[1].close()
         # What is still there was named in a report, as the whole of a long output.
         named = (*self._folder.glob("rank-*.std*"), *self._folder.glob("rank-*.exception"))
         if not (named and self._farewell):
@@ -102,39 +102,24 @@ class Follower:
     def _on_welcome(self, shared_root: str, seed: int, chosen: object) -> None:
         self._as_the_leader = {"shared_root": Path(shared_root), "seed": seed, "options": chosen}
 
-    def _on_prepare(self, startup: Startup, spares: int, imports: Imports | None) -> None:
-        launcher = self._launchers.warm_up(startup, [Seat()], self._in_use())
-        launcher.stand_by([Seat()] * spares)
-        if imports:
-            launcher.preload(imports)
-
-    def _on_start(self, number: int, startup: Startup, seat: Seat) -> None:
+    def _on_start(self, number: int, seat: Seat) -> None:
         try:
-            [rank] = self._launchers.launcher(startup, [seat], self._in_use()).start([seat])
+            [self._ranks[number]] = self._launcher.start([seat])
         except StartError as error:
             self._link.send(Event(number, Exited(None, str(error))))
             return
-        self._ranks[number] = (rank, startup)
         self._watched.add(number)
 
     def _on_invoke(self, number: int, method: str, args: Any, kwargs: Any) -> object:
         """Calls a method of a rank's process, or of something that it has."""
         if number not in self._ranks:
             return None
-        rank = self._ranks[number][0]
+        rank = self._ranks[number]
         if method == "close":
             self._watched.discard(number)
         elif method == "files.discard":
             del self._ranks[number]
         return operator.attrgetter(method)(rank)(*args, **kwargs)
-
-    def _on_finish(self, seconds: float) -> list[str]:
-        self._launchers.finish(seconds)
-        problems, self._launchers.problems = self._launchers.problems, []
-        return problems
-
-    def _in_use(self) -> list[Startup]:
-        return [startup for _, startup in self._ranks.values()]
 
     def _make_workspace(self) -> Workspace:
         workspace = self._maker.make(self._folder, links.interface_of(self._link.own_address))

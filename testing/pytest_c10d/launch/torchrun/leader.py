@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import StartError
-from ...protocol.hosts import Action, Answer, Event, Hello, Position, Request
-from ...protocol.orders import Order, Seat, Startup
-from ...protocol.reports import Exited, Imports, Message
+from ...protocol.hosts import Action, Answer, Event, Hello, Request
+from ...protocol.orders import Order, Seat
+from ...protocol.reports import Exited, Message
 from ...protocol.trace import Batch, Status
-from ..base import Launcher, RankProcess
+from ..base import RankProcess
 from ..torchrun_env import Cluster, Launch
 from ..workspace import Workspace, WorkspaceMaker
 from . import handshake
@@ -95,7 +95,7 @@ class Leader:
         try:
             for link in handshake.accept(launch, seconds):
                 self._kept_until_exit.append(link)
-                # Starting a rank may take a template's start twice, and holds up the rest.
+                # Starting a rank may take a server's start and its own, and holds up the rest.
                 follower = RemoteHost(link, 2 * seconds + _ANSWER_SECONDS)
                 self._followers[follower.position.rank] = follower
                 self._address = link.own_address
@@ -110,11 +110,6 @@ class Leader:
         for follower in self._followers.values():
             folder = shared.setdefault(follower.position.host, follower.folder)
             follower.tell("welcome", folder, seed, options)
-
-    def prepare(self, startup: Startup, spares: int = 0, imports: Imports | None = None) -> None:
-        """Have each follower get its launcher ready for later ranks."""
-        for follower in self._followers.values():
-            follower.tell("prepare", startup, spares, imports)
 
     def make_workspace(self, maker: WorkspaceMaker) -> Workspace:
         workspace = maker.make(interface=links.interface_of(self._address))
@@ -141,44 +136,15 @@ class Leader:
     def lost(self) -> list[str]:
         return [follower.name for follower in self._followers.values() if follower.is_lost]
 
-    def finish(self, seconds: float) -> list[str]:
-        """Have the followers' templates end their sessions. Gives what went wrong there."""
-        answers = [one.ask("finish", seconds) for one in self._followers.values()]
-        return [problem for answer in answers for problem in answer or ()]
-
     def close(self) -> None:
         for follower in self._followers.values():
             follower.ask("dismiss")
         shutil.rmtree(self._shared_root, ignore_errors=True)
 
-    def start_remote(self, position: Position, startup: Startup, seat: Seat) -> RankProcess:
-        return RemoteRank(self._followers[position.rank], next(self._numbers), startup, seat)
-
-
-class TorchrunLauncher(Launcher):
-    """A launcher whose ranks are each under another launched process."""
-
-    def __init__(self, leader: Leader, local: Launcher, startup: Startup) -> None:
-        self._leader, self._local, self._startup = leader, local, startup
-
-    def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
-        others = zip(self._leader.cluster.positions_for(len(seats))[1:], seats[1:], strict=True)
-        return [
-            *self._local.start(seats[:1]),
-            *(
-                self._leader.start_remote(position, self._startup, seat)
-                for position, seat in others
-            ),
-        ]
-
-    def stand_by(self, seats: Sequence[Seat]) -> Sequence[RankProcess]:
-        self._local.stand_by([Seat()])
-        self._leader.prepare(self._startup, spares=1)
-        return ()
-
-    def preload(self, imports: Imports) -> None:
-        self._local.preload(imports)
-        self._leader.prepare(self._startup, imports=imports)
+    def start_remote(self, size: int, rank: int, seat: Seat) -> RankProcess:
+        """Begins to start one rank of a world, under the launched process that is to have it."""
+        position = self.cluster.positions_for(size)[rank]
+        return RemoteRank(self._followers[position.rank], next(self._numbers), seat)
 
 
 class _Remote:
@@ -198,7 +164,7 @@ class _Remote:
 class RemoteRank:
     """A rank that a follower supervises."""
 
-    def __init__(self, follower: RemoteHost, number: int, startup: Startup, seat: Seat) -> None:
+    def __init__(self, follower: RemoteHost, number: int, seat: Seat) -> None:
         self._follower, self._number = follower, number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
@@ -206,11 +172,11 @@ class RemoteRank:
         files: Any = _Remote(follower, number, "files.")
         files.trace = _Remote(follower, number, "files.trace.", read=Batch(), status=Status())
         self.files = files
-        self.started = False
-        follower.tell("start", number, startup, seat)
+        self.started = seat.kind == "script"
+        follower.tell("start", number, seat)
 
-    def send(self, command: Order) -> None:
-        self._follower.tell("invoke", self._number, "send", (command,), {})
+    def send(self, order: Order) -> None:
+        self._follower.tell("invoke", self._number, "send", (order,), {})
 
     def receive(self) -> Message | None:
         is_lost = self._follower.is_lost

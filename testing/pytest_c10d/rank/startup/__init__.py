@@ -1,1 +1,1 @@
-"""How a process becomes a rank, or the template that ranks are forked from."""
+"""How a process becomes a rank, or a server that ranks are forked from."""

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_c10d import World
-
+from .... import World
 from ... import compat
 from ...guarded import Guarded, Layout, poison
 from ...seeded import PREMUL_FACTOR, Wanted

@@ -9,9 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from pytest_c10d import Backend, World
-from pytest_c10d.marks.gates import unsupported
-
+from .... import Backend, World
+from ....marks.gates import unsupported
 from ... import peers
 from .call import ROOTED, Call, needs_of
 from .exchange import Exchange

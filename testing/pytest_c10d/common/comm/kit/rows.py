@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from pytest_c10d import Backend
-from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
-
+from .... import Backend
+from ....backends.capabilities import DTYPES, REDUCE_OPS
 from .call import (
     COALESCED,
     OPERATIONS,

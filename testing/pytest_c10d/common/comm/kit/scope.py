@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 import pytest
 import torch
 
-from pytest_c10d import Backend, KnownFailure
-from pytest_c10d.marks import known_failures
-
+from .... import Backend, KnownFailure
+from ....marks import known_failures
 from .call import COALESCED, DEFINED_ON, REDUCTIONS, TRANSFERS, Call
 
 _SCOPES = known_failures.scopes_of(["AbstractCommTest"])

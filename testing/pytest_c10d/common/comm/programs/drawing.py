@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_c10d.backends.capabilities import DTYPES, REDUCE_OPS
-
+from ....backends.capabilities import DTYPES, REDUCE_OPS
 from ..kit.call import OPERATIONS, REDUCTIONS, Call
 from ..kit.scope import Scope
 from .step import Program, Step

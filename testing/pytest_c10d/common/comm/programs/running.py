@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from pytest_c10d import World
-
+from .... import World
 from ...devices import select_device
 from ..kit.exchange import Exchange
 from ..kit.party import Party

@@ -1,0 +1,1 @@
+"""Whether a test can run here, decided before any rank starts."""

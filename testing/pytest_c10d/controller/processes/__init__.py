@@ -1,0 +1,1 @@
+"""Which processes a test gets, and what each is told."""

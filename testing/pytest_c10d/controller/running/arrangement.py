@@ -1,0 +1,121 @@
+"""What one launch is given, whether it is of ranks or of a script, and what is told of it after."""
+
+import warnings
+import zlib
+from collections.abc import Sequence
+
+import pytest
+
+from ...diagnosis import wording
+from ...diagnosis.watch import Watch
+from ...marks.body import Body
+from ...marks.marker import Case, is_testcase
+from ...marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
+from ...protocol.orders import Isolation, Job
+from ...protocol.rules import NCCL_RULES
+from ...verdict.events import Plan
+from ..admission import requirements
+from ..gpus.placement import Placement, place
+from ..processes.jobs import Jobs
+from ..processes.pools import Pools
+from ..shaking.attempt import attempt_for
+from ..telling import reporting
+from . import kept_ranks
+
+
+class Arrangement:
+    """A launch's plan, seeds, variables and devices. To make one may mean to wait for devices."""
+
+    def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
+        self._item = item
+        self._pools = pools
+        self._case = case
+        self._warnings_given: set[object] = set()
+        is_folder_gone = not pools.workspace.folder.is_dir()
+        kept_ranks.retire(item, pools, everything=is_folder_gone)
+        if is_folder_gone:
+            pools.start_afresh()
+        launch = pools.launches.next(body.test[1])
+        seed = zlib.crc32(f"{seed_of(item.config)} {launch.name}".encode(errors="replace"))
+        rules = (case.rules or frozenset()) - (NCCL_RULES if _why_no_rules(case) else frozenset())
+        self.plan = plan = _plan(item, case, body)
+        job = Job(
+            body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
+        )
+        self.attempt = None
+        # A fixture that outlives the test is not run again with it.
+        if launch.owner == body.test[1]:
+            self.attempt = attempt_for(item, case, is_under_torchrun=bool(pools.leader))
+        if self.attempt:
+            self.plan, job = self.attempt.vary(plan, job, pools.workspace.new_path("shake"))
+        self._placement = self._place()
+        self.jobs = Jobs(job, case, self._placement, pools.workspace, pools.leader)
+        self.jobs.give_seats(self.plan.isolation, launch.number, pools.early_variables)
+
+    def warn(self, watch: Watch) -> list[str]:
+        """Gives the diagnosis's new warnings, and returns those that filters have made errors."""
+        errors = []
+        for key, (send, receive) in watch.log.oversized.items() if self.plan.is_diagnosed else ():
+            if key not in self._warnings_given:
+                self._warnings_given.add(key)
+                text = wording.oversized(send, receive)
+                try:
+                    warnings.warn_explicit(text, RuntimeWarning, *receive.call.line[:2])
+                except RuntimeWarning:
+                    errors.append(f"RuntimeWarning: {text}")
+        return errors
+
+    def release(self, gaps: Sequence[tuple[str, bool | None]] | None, *, has_left: bool) -> None:
+        """Frees it all. `gaps` are what the checks could not look at, if there were any ranks."""
+        self.jobs.close(has_left=has_left)
+        if gaps is not None:
+            reach = (_why_no_rules(self._case), list(gaps))
+            self._item.stash.setdefault(reporting.REACH, []).append(reach)
+        # Before the lease ends, since its next holder needs the memory that ending ranks have.
+        self._pools.reap()
+        if self._placement.lease:
+            self._placement.lease.release()
+
+    def _place(self) -> Placement:
+        item, case, settings = self._item, self._case, self._item.config.stash[SETTINGS]
+        if leader := self._pools.leader:
+            return Placement(leader.cluster.local_ranks(case.size))
+        gpus, say = requirements.gated_gpus(item), self._pools.console.say
+        placement = place(case, gpus, settings.share_gpu, item.nodeid, say)
+        if placement.uncounted:
+            lack = requirements.SkipReason("", case.backend, placement.uncounted)
+            placement.is_required = bool(requirements.refusal_to_skip(lack, settings))
+        return placement
+
+
+def _why_no_rules(case: Case) -> str:
+    """Why NCCL's rules do not hold the test, or nothing if they do."""
+    if NCCL_RULES.isdisjoint(case.rules or ()):
+        return "it turns the rules off"
+    return "" if case.backend.device == "cpu" else reporting.HAS_OWN_RULES
+
+
+def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
+    settings, backends = item.config.stash[SETTINGS], case.backend.torch_backends
+    expected = reporting.expected_of(item, case.backend)
+    if body.scope == "part of the call":
+        # A known failure is of a whole test: one part of several need not show it.
+        expected = expected._replace(known=())
+    # The marker turns the checks off; only the option also spares the cost of the trace.
+    is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
+    is_traced = settings.diagnose or is_diagnosed or bool(case.rules or body.recording)
+    limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
+    isolation = _isolation(item, case)
+    plan = Plan(case.size, *limits, expected, isolation, body.exits, is_traced, is_diagnosed)
+    # Gloo refuses cleanly.
+    if body.session or backends == ("gloo",):
+        return plan
+    return plan._replace(refusal_spoils="destroying" if "nccl" in backends else "reuse")
+
+
+def _isolation(item: pytest.Function, case: Case) -> Isolation:
+    # Libraries remember for good what a launcher has told them.
+    is_fresh = case.torchrun_env or is_testcase(item)
+    default: Isolation = "process" if is_fresh else "group"
+    isolation = case.isolation or item.config.stash[SETTINGS].isolation or default
+    return "group" if isolation == "none" and not case.init else isolation

@@ -1,0 +1,130 @@
+import traceback
+from collections.abc import Callable
+
+import pytest
+
+from ..._compat import pytest_api
+from ...diagnosis.watch import Watch
+from ...errors import Misuse, StartError
+from ...marks.body import Body
+from ...marks.marker import Case
+from ...protocol.orders import TestKey, When
+from ...unpatched import unpatched
+from ...verdict.decision import Verdict, refusal, worst
+from ...verdict.events import Warned
+from ..processes.pools import Fit, Pool, Pools
+from ..telling import output, reporting
+from .arrangement import Arrangement
+from .supervisor import Supervisor
+
+
+class RankedTest:
+    """One body on its ranks. It runs a phase when asked, and hands the ranks' output to pytest."""
+
+    supervisor: Supervisor
+    _arranged: Arrangement | None = None
+
+    def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
+        self._item, self._pools, self._case, self._body = item, pools, case, body
+        self._has_debugged = self._has_ranks = False
+        item.stash[reporting.HAS_USED_RANKS] = True
+
+    def set_up(self) -> Verdict:
+        return self._run("setup", self._start)
+
+    def call(self) -> Verdict:
+        return self._run("call", lambda: self.supervisor.run("call"))
+
+    def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
+        """None if there was nothing left to do."""
+        try:
+            if self._has_ranks and self.supervisor.state.stage != "over":
+                return self._run("teardown", lambda: self.supervisor.run("teardown", next_test))
+            return None
+        finally:
+            self._release()
+
+    def run_whole(self) -> Verdict:
+        """All three phases, for an item whose own call has asked for them."""
+        try:
+            setup = self.set_up()
+            call = self.call() if setup.outcome == "passed" else None
+        finally:
+            teardown = self.tear_down()
+        # If all have passed, the call's has what the ranks returned.
+        return worst([call, setup, teardown])
+
+    def _start(self) -> Verdict:
+        self._arranged = arranged = Arrangement(self._item, self._pools, self._case, self._body)
+        pool = self._take_ranks(arranged)
+        traces = [rank.files.trace for rank in pool.ranks]
+        watch = Watch(
+            traces, arranged.jobs.common.rules, has_tags=self._case.backend.supports("tags")
+        )
+        self.supervisor = Supervisor(self._pools, pool, arranged.plan, watch, arranged.jobs)
+        self._has_ranks = True
+        return self.supervisor.run("setup")
+
+    def _take_ranks(self, arranged: Arrangement) -> Pool:
+        case, jobs, isolation = self._case, arranged.jobs, arranged.plan.isolation
+        if isolation == "process":
+            return Pool(self._pools.start(jobs.seats))
+        world = (case.backend, case.size)
+        launched = (case.size, case.nodes) if case.torchrun_env else None
+        start = (jobs.variables, jobs.placement.devices, id(case.backend.setup), launched)
+        fit = Fit(start, world if isolation == "none" else None)
+        has_fixtures = pytest_api.has_wider_fixtures(self._item)
+        return self._pools.take_kept(jobs.seats, fit, world if has_fixtures else None)
+
+    @unpatched()
+    def _run(self, when: When, phases: Callable[[], Verdict]) -> Verdict:
+        __tracebackhide__ = True
+        try:
+            verdict = phases()
+            phase = verdict.result.phase
+            is_unexplained = {"crash", "hang"} & set(verdict.kinds) and phase != "leave"
+            if is_unexplained or (verdict.causes and phase in ("start", "join")):
+                self._pools.workspace.check_has_room()
+            self._debug(verdict)
+        except BaseException as error:
+            is_ctrl_c = isinstance(error, KeyboardInterrupt)
+            if self._has_ranks:
+                self.supervisor.abandon(gently=is_ctrl_c)
+            # pytest-timeout raises a failure from its signal handler.
+            if is_ctrl_c or isinstance(error, pytest.fail.Exception):
+                raise
+            told = f"the runner failed:\n{traceback.format_exc()}"
+            return refusal(str(error) if isinstance(error, (Misuse, StartError)) else told)
+        section = when if self._body.scope == "test" else "call"
+        output.add_sections(self._item, section, self.supervisor.pool.ranks)
+        assert self._arranged is not None
+        if attempt := self._arranged.attempt:
+            attempt.take_notes(self._arranged.jobs.common, verdict)
+            if attempt.is_a_rerun:
+                # pytest has had the same warnings and values from the first run.
+                self.supervisor.reports.clear()
+        reporting.pass_on(self._item, self.supervisor.reports, accept=verdict.result.is_clean)
+        for text in self._arranged.warn(self.supervisor.watch):
+            self.supervisor.feed(Warned(text))
+        return self.supervisor.state.verdicts[when]
+
+    def _debug(self, verdict: Verdict) -> None:
+        console, pool = self._pools.console, self.supervisor.pool
+        is_due = console.debugging.after_failure and verdict.outcome == "failed" and verdict.causes
+        if is_due and not (self._has_debugged or console.has_quit):
+            self._has_debugged = True
+            ranks = {number: pool.ranks[number] for number in self.supervisor.state.present}
+            if not console.post_mortem(verdict, ranks):
+                self._pools.notes.append(f"{pool.last_tests.get(0)}: no rank was left for --pdb")
+        if console.has_quit:
+            self._item.session.shouldstop = "the debugger was quit"
+
+    @unpatched()
+    def _release(self) -> None:
+        if self._arranged and self._has_ranks:
+            self._pools.note_slow_imports(self.supervisor.slow_imports)
+            gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
+            self._arranged.release(gaps, has_left=self.supervisor.state.result.phase == "leave")
+        elif self._arranged:
+            self._arranged.release(None, has_left=False)
+        self._arranged = None

@@ -1,0 +1,1 @@
+"""Runs a test that has passed again, under each variation."""

@@ -1,0 +1,138 @@
+"""Runs a test that has passed again under each variation, before pytest has heard of the pass."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..._compat import pytest_api
+from ...marks import marker
+from ...marks.options import SETTINGS
+from ...protocol.variation import Variation
+from ...shake import plan
+from ...verdict import shaken
+from ...verdict.decision import refusal
+from ..processes.launches import Launches
+from ..telling import reporting, rerun
+from .attempt import ATTEMPT, WHY_NOT, Attempt
+
+_LEAST_SECONDS = 15
+_DEBUGGING = "the debugger would open in each run; use --c10d-variation"
+
+
+class ShakingLoop:
+    """The plugin. A test stays one line in pytest's report, since only its first run is logged."""
+
+    def __init__(self, launches: Launches) -> None:
+        self._launches = launches
+
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: Any) -> bool | None:
+        settings = item.config.stash[SETTINGS]
+        if item.config.getoption("setupshow", False) or not (
+            marker.uses_ranks(item) or settings.adopt
+        ):
+            return None
+        is_marked = any(mark.kwargs.get("shake") for mark in item.iter_markers("ranks"))
+        if not (is_marked or settings.shake or settings.variation):
+            # A call of `run_ranks` may still ask, as the test runs.
+            if marker.RUN_RANKS not in getattr(item, "fixturenames", ()):
+                return None
+            if pytest_api.run_by_another_plugin(item, nextitem, self):
+                return True
+        item.stash[ATTEMPT] = first = Attempt(settings.variation or Variation())
+        pytest_api.run_amended(item, nextitem, lambda report: self._go_on(item, report, first))
+        del item.stash[ATTEMPT]
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Tells the summary of a test that should have been shaken, and cannot be."""
+        report = yield
+        is_due = item.config.stash[SETTINGS].shake or marker.uses_ranks(item)
+        if is_due and WHY_NOT in item.stash and _is_a_pass(report):
+            report.c10d_shaken = (0, item.stash[WHY_NOT])
+        return report
+
+    def _go_on(self, item: pytest.Item, report: Any, first: Attempt) -> None:
+        """Takes each report of the first run, before it is logged."""
+        if not first.is_wanted:
+            return
+        if first.variation.kind != "plain":
+            if report.failed:
+                _fail(item, report, first.variation, first, report)
+            elif report.when == "call":
+                report.c10d_shaken = _check_it_applied(first)
+        elif _is_a_pass(report) and WHY_NOT not in item.stash:
+            if any(item.config.getoption(name, False) for name in ("usepdb", "trace")):
+                report.c10d_shaken = (0, _DEBUGGING)
+            else:
+                self._shake(item, report, first)
+
+    def _shake(self, item: pytest.Item, report: Any, first: Attempt) -> None:
+        # Each run has a deadline of its own.
+        getattr(item.config.hook, "pytest_timeout_cancel_timer", lambda item: None)(item=item)
+        ending = pytest_api.run_phase(item, "teardown", nextitem=item.parent)
+        failures: dict[Variation, Attempt] = {}
+
+        def run(variation: Variation) -> Attempt:
+            attempt = self._run_again(item, variation, report.duration)
+            if attempt.report:
+                failures[variation] = attempt
+            return attempt
+
+        if ending.failed:
+            verdict = refusal(_message(ending), [ending.longreprtext])
+            reporting.apply(verdict, item, report)
+        else:
+            found = shaken.search(plan.variations(first.notes), run)
+            report.c10d_shaken = (found.variations, found.why_not)
+            if variation := found.fails_under:
+                failed = failures.get(variation) or failures[variation._replace(where=())]
+                _fail(item, report, variation, failed, failed.report)
+        for name in ("c10d_reach", "c10d_notes"):
+            vars(report).setdefault(name, []).extend(getattr(ending, name, ()))
+        pytest_api.reopen(item)
+
+    def _run_again(self, item: pytest.Item, variation: Variation, seconds: float) -> Attempt:
+        item.stash[ATTEMPT] = attempt = Attempt(variation, is_a_rerun=True)
+        if variation.kind == "clock":
+            # A test that sleeps for a time which it has measured would use up its whole deadline.
+            attempt.seconds = _LEAST_SECONDS + seconds
+        self._launches.begin_test()
+        with pytest_api.leaving_no_trace(item):
+            reports = pytest_api.run_unlogged(item)
+        if failed := next((one for one in reports if one.failed), None):
+            failed.sections = reports[-1].sections
+            attempt.report = failed
+            attempt.failure = _message(failed)
+        return attempt
+
+
+def _is_a_pass(report: pytest.TestReport) -> bool:
+    return report.when == "call" and report.passed and not hasattr(report, "wasxfail")
+
+
+def _fail(item: pytest.Item, report: Any, variation: Variation, run: Attempt, failed: Any) -> None:
+    """Makes `report` that of the failure, under a headline that names the variation."""
+    told = failed.longreprtext.partition(reporting.REPRODUCE)[0].strip()
+    command = reporting.REPRODUCE + rerun.rerun_command(item, variation.name)
+    headline = plan.describe(variation, run.notes)
+    kind = getattr(failed, "c10d_kind", "wrong")
+    reporting.apply(
+        shaken.of_a_variation(headline, _message(failed), [told, command]), item, report
+    )
+    report.sections = failed.sections
+    report.c10d_kind = kind
+
+
+def _check_it_applied(attempt: Attempt) -> tuple[int, str]:
+    variation, notes = attempt.variation, attempt.notes
+    has_rank = variation.kind == "seed" or variation.number < notes.size
+    found = notes.places if variation.kind == "late" else notes.threads.get(variation.number, {})
+    is_met = has_rank and all(place in found for place in variation.where)
+    return (1, "") if is_met else (0, f"it has no place for {variation.name}")
+
+
+def _message(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else report.longreprtext

@@ -1,0 +1,1 @@
+"""Brings verdicts, output and the debugger to pytest and the user."""

@@ -1,0 +1,1 @@
+"""A rank's loop: it takes the controller's orders, answers them, and ends."""

@@ -1,0 +1,1 @@
+"""Runs the phases of a test in a rank, and makes a report of each."""

@@ -1,0 +1,86 @@
+"""Verdicts on processes that send no reports: scripts, and those that are only watched."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..diagnosis.findings import Deadlock, Finding
+from ..protocol.reports import Exited, Failure, Report
+from ..protocol.text import alike, cut, name_ranks
+from .decision import Expected, Verdict, decide
+from .results import Evidence, PhaseResult, RankResult
+
+_SECONDS_FOR_THE_CAUSE = 2.5
+_FOR_AN_EXCEPTION = Exited(1)
+
+
+class End(NamedTuple):
+    """One rank of a script, as it was when the launch ended or was given up."""
+
+    rank: int
+    exited: Exited | None
+    """None if it was still running."""
+    failure: Failure | None = None
+    stack: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failure) or self.exited not in (None, Exited(0))
+
+
+def seconds_left_to_the_rest(ends: Sequence[End]) -> float | None:
+    """Says how long the other ranks may run, once these have exited. None sets no limit.
+
+    torchrun ends them as soon as one has failed. But a lost peer's own exit tells the cause.
+    """
+    failed = [end for end in ends if end.has_failed]
+    if not failed:
+        return None
+    return _SECONDS_FOR_THE_CAUSE if all(map(_has_lost_a_peer, failed)) else 0
+
+
+def of_a_script(
+    ends: Sequence[End],
+    expected: Expected,
+    *,
+    finding: Finding | None = None,
+    left_waiting: Deadlock | None = None,
+    expired: float | None = None,
+    evidence: Evidence | None = None,
+) -> Verdict:
+    """`left_waiting` has the calls that raised because their peers had finished without them."""
+    failed = [end for end in ends if end.has_failed]
+    if not finding and all(map(_has_lost_a_peer, failed)):
+        finding = left_waiting
+    ranks = tuple(_result_of(end, is_late=expired is not None) for end in ends)
+    return decide(
+        PhaseResult("call", len(ends), ranks, expired, finding, evidence=evidence), expected
+    )
+
+
+def of_the_watched(
+    size: int, finding: Finding, expected: Expected, notes: Sequence[str]
+) -> Verdict:
+    """Fails a test for a finding, whatever the test has made of its processes' end."""
+    ranks = tuple(RankResult(rank, Report("call")) for rank in range(size))
+    return decide(PhaseResult("call", size, ranks, finding=finding), expected)._replace(notes=notes)
+
+
+def notes_on(tracebacks: Mapping[int, str]) -> list[str]:
+    raised = alike(sorted(tracebacks.items())).items()
+    return [f"{name_ranks(who)} had raised:\n{cut(text, 4000)}" for text, who in raised]
+
+
+def _has_lost_a_peer(end: End) -> bool:
+    return bool(end.failure and end.failure.source == "lost peer")
+
+
+def _result_of(end: End, *, is_late: bool) -> RankResult:
+    if end.failure:
+        crashed = None if end.exited == _FOR_AN_EXCEPTION else end.exited
+        return RankResult(end.rank, Report("call", "failed", (end.failure,)), crashed, end.stack)
+    if end.exited is None:
+        # A launcher ends it, so nothing that it would have done is missed.
+        return RankResult(end.rank, stack=end.stack, stopped="busy" if is_late else "waiting")
+    if end.has_failed:
+        return RankResult(end.rank, exited=end.exited, stack=end.stack)
+    return RankResult(end.rank, Report("call"))

@@ -1,0 +1,1 @@
+"""Diagnoses processes that are no pytest ranks, from their traces alone."""

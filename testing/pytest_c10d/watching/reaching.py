@@ -1,0 +1,23 @@
+"""The variables and the folder by which a new interpreter is reached, and then watched."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from ..protocol import watched
+from ..protocol.rules import Rule
+
+SITE = str(Path(__file__).with_name("site"))
+
+
+def path_with_the_site(env: Mapping[str, str]) -> str:
+    """Gives the PYTHONPATH with which Python runs `site/sitecustomize.py` as it starts."""
+    others = (one for one in env.get("PYTHONPATH", "").split(os.pathsep) if one != SITE)
+    return os.pathsep.join(filter(None, [SITE, os.pathsep.join(others)]))
+
+
+def invite(folder: Path, rules: Collection[Rule]) -> None:
+    """Has the processes whose `watched.VARIABLE` names the folder leave their traces in it."""
+    folder.mkdir(exist_ok=True)
+    (folder / watched.SETTINGS).write_text(json.dumps(watched.Settings(os.getpid(), sorted(rules))))
