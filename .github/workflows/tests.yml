@@ -48,7 +48,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install uv
       - run: uv pip install --system --torch-backend cpu "${{ matrix.torch }}" "${{ matrix.pytest }}" ".[dev]" ./examples/reference_backend
-      # With the exhaustive tests, and with every template a new interpreter.
+      # With the exhaustive tests, and with every fork server a new interpreter.
       - run: python -m pytest -n 3 --dist loadfile --c10d-require gloo ${{ matrix.options }}
         env: { COLD: "1" }
 

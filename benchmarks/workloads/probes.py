@@ -37,7 +37,7 @@ def test_long_run(world, record_property):
     # Most calls are on a group of one, or a million would take a quarter of an hour.
     alone = [dist.new_group([rank]) for rank in range(world.size)][world.rank]
     calls = [(torch.ones(4), dist.ReduceOp.MAX, group) for group in [None, *[alone] * 49]]
-    # The rank, and above its template and that one's keeper, the controller.
+    # The rank, and above its server and that one's keeper, the controller.
     processes = [psutil.Process(), psutil.Process().parents()[2]]
     for made in range(50, 1_000_001, 50):
         for work in [dist.all_reduce(*call, async_op=True) for call in calls]:

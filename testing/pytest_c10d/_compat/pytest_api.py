@@ -10,20 +10,18 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
-from _pytest import threadexception, unraisableexception
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.config import default_plugins
 from _pytest.fixtures import getfixturemarker
 from _pytest.runner import call_and_report, runtestprotocol
 from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
-from _pytest.warnings import catch_warnings_for_item
 
 from .python_api import NOT_THE_USERS
 
@@ -240,21 +238,6 @@ def recorded_errors(item: pytest.Item) -> list[BaseException]:
     # Python 3.10 tells pytest only once the case has ended.
     outcome = getattr(getattr(item, "instance", None), "_outcome", None)
     return told or [raised[1] for _, raised in getattr(outcome, "errors", ()) if raised]
-
-
-def recording_warnings(config: pytest.Config) -> AbstractContextManager[None]:
-    """Applies the run's warning filters, and hands what passes them to the plugins."""
-    return catch_warnings_for_item(config, config.hook, "runtest", None)
-
-
-def warn_of_stray_exceptions(config: pytest.Config) -> None:
-    """Unraisable ones and those of threads. Before 8.4, pytest looks only within a phase."""
-    for module, name, queue in (
-        (unraisableexception, "collect_unraisable", "unraisable_exceptions"),
-        (threadexception, "collect_thread_exception", "thread_exceptions"),
-    ):
-        if hasattr(module, name) and getattr(module, queue) in config.stash:
-            getattr(module, name)(config)
 
 
 def log_formatter(config: pytest.Config) -> tuple[logging.Formatter, int | None] | None:

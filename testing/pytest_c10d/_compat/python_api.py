@@ -36,12 +36,6 @@ def handled_exception(thread: int) -> BaseException | None:
     return found[1] if isinstance(found, tuple) else found
 
 
-def dismiss_idle_threads() -> None:
-    """As the interpreter does before it joins threads: this ends those of executors."""
-    for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-        handler()
-
-
 def abandon_child_processes() -> None:
     """Makes that handler do nothing."""
     vars(multiprocessing.util)["_exiting"] = True

@@ -25,6 +25,13 @@ def replace_processes(test: Any, start: Callable[[Any], None], join: Callable[[A
     test._start_processes, test._join_processes = start, join
 
 
+def run_on_own_processes(test: Any, make_process: object, function: object) -> None:
+    """Does what the two methods would have, had they not been replaced."""
+    __tracebackhide__ = True
+    type(test)._start_processes(test, make_process)
+    type(test)._join_processes(test, function)
+
+
 def run(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:
     """What each of its processes does."""
     __tracebackhide__ = True

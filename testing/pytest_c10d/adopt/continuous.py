@@ -18,7 +18,7 @@ from ..controller.hooks import Hooks
 from ..marks import marker
 from ..marks.body import Body, CollectedTests
 from ..marks.identity import key_of
-from ..protocol.orders import BareSession, Environment, Selection, TestKey
+from ..protocol.orders import BareSession, Environment, Selection
 from ..rank.group.world import World
 from . import classes
 
@@ -53,8 +53,14 @@ class KeptClass:
             if self._started is None:
                 raise pytest_api.make_skip(classes.NOT_STARTED, at_item=True)
             size, variables = self._started
-            only = Selection(key_of(item)[0])
-            body = ContinuousTest(key_of(item), item.instance.id(), variables, self._session, only)
+            test = key_of(item)
+            body = ContinuousTest(
+                item.instance.id(),
+                test=test,
+                variables=variables,
+                session=self._session,
+                only=Selection(test[0]),
+            )
             classes.run_as_the_call(item, marker.Case(self.backend, size, None, True, "none"), body)
 
         item.obj = run
@@ -64,11 +70,7 @@ class KeptClass:
 class ContinuousTest(Body):
     """Its body in a rank: the test's method on a new instance, with no `setUp`."""
 
-    test: TestKey
     test_id: str
-    variables: Environment = ()
-    session: BareSession | None = None
-    only: Selection | None = None
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         def run(item: pytest.Function) -> None:

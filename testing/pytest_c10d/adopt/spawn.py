@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from multiprocessing import connection
 from typing import Any
 
@@ -20,8 +19,9 @@ from ..controller.running.background import BackgroundTest
 from ..controller.telling import reporting
 from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
+from ..marks.identity import key_of
 from ..marks.options import SETTINGS
-from ..protocol.orders import BareSession
+from ..protocol.orders import BareSession, Selection
 from ..protocol.reports import Exited
 from ..run_ranks.caller import Caller
 from ..unpatched import unpatched
@@ -192,15 +192,19 @@ class Launch:
         __tracebackhide__ = True
         item, settings = self._item, self._item.config.stash[SETTINGS]
         timeout = settings.timeout or _DEADLINE
-        case = marker.Case(NO_BACKEND, self._start.size, timeout, False, "process")
-        caller = Caller.of(
-            item, case, item.config.stash[HOOKS].changed_variables(), with_marks=False
+        case = marker.Case(
+            NO_BACKEND, self._start.size, timeout, False, "process", rules=settings.rules
         )
-        is_forked = self._start.method == "forkserver"
         body = SpawnedProcesses(
-            caller, dict(os.environ), tuple(self._pickled), self._session, is_forked
+            Caller.now(case),
+            dict(os.environ),
+            tuple(self._pickled),
+            test=key_of(item),
+            variables=item.config.stash[HOOKS].changed_variables(),
+            session=self._session,
+            only=Selection(None),
+            is_from_a_fork_server=self._start.method == "forkserver",
         )
-        case = replace(case, rules=settings.rules)
         self._ranked = ranked = BackgroundTest(item, self._pools, case, body)
         try:
             if error := reporting.exception_for(ranked.set_up(), item.config):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import pytest
 
 from .._compat import multiprocessing_api
-from ..protocol.orders import BareSession, Selection
 from ..rank import ending
 from ..rank.control import service
 from ..rank.group import world
@@ -22,11 +21,8 @@ class SpawnedProcesses(CallersBody):
 
     exits = "left to the test"
     is_a_program = True
-    only = Selection(None)
     environment: dict[str, str]
     pickled: tuple[bytes, ...]
-    session: BareSession | None = None
-    is_from_a_fork_server: bool = False
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         current, rank = world.current(), service.of(item.config)

@@ -29,8 +29,8 @@ from ..watching.reaching import invite
 from ..watching.world import World
 from . import reaching
 from .common import IS_WATCHED, NO_BACKEND, WHY_UNCHECKED
+from .ticker import Ticker
 
-_LOOK_EVERY = 0.05
 _PATIENCE = 10.0
 """A test that waits no longer than this for its processes may mean to end a hang itself."""
 _SECONDS_TO_NOTICE = 2.0
@@ -47,7 +47,7 @@ class Watcher:
         invite(self._reach.folder, rules)
         self._arrivals = Arrivals(self._reach.folder, rules, self._settings.diagnose)
         self._reach.on_unreachable = self._leave_unchecked
-        self._lock, self._pause = threading.RLock(), threading.Lock()
+        self._lock = threading.RLock()
         self._main, self._item = Real.thread_id(), list[pytest.Item]()
         self._stuck_since: dict[World[Arrived], float] = {}
         self._found: list[tuple[World[Arrived], Finding]] = []
@@ -58,8 +58,7 @@ class Watcher:
         is_main = threading.current_thread() is threading.main_thread()
         self._can_interrupt = is_main and hasattr(signal, "pthread_kill")
         self._handler: Any = self._can_interrupt and signal.signal(signal.SIGURG, self._on_signal)
-        self._pause.acquire()
-        Real.start_thread(self._keep_looking, ())
+        self._ticker = Ticker(self._tick)
         config.add_cleanup(self._close)
 
     @contextlib.contextmanager
@@ -111,11 +110,10 @@ class Watcher:
             item.stash.setdefault(WHY_UNCHECKED, _PARTLY)
         return _verdict(item, *found_now[0], own) if found_now else None
 
-    def _keep_looking(self) -> None:
-        while not self._pause.acquire(timeout=_LOOK_EVERY):
-            with self._lock:
-                for item in self._item[:]:
-                    self._look(item)
+    def _tick(self) -> None:
+        with self._lock:
+            for item in self._item[:]:
+                self._look(item)
 
     def _look(self, item: pytest.Item) -> None:
         self._arrivals.take()
@@ -166,8 +164,8 @@ class Watcher:
             raise _Interrupted(f"it waits for processes that are gone: {self._lost}", pytrace=False)
 
     def _close(self) -> None:
-        with self._lock, unpatched():
-            self._pause.release()
+        self._ticker.close()
+        with unpatched():
             self._arrivals.take()
             members.end(list(self._arrivals.processes.values()))
         if self._can_interrupt and signal.getsignal(signal.SIGURG) == self._on_signal:

@@ -2,8 +2,6 @@
 
 import contextlib
 import pickle
-import select
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
@@ -49,19 +47,9 @@ def wait_for(ranks: Sequence[RankProcess], *others: Any) -> None:
     # A rank with nothing to wait on has closed its channel, and its exit is about to show.
     timeout = _TICK if all(each) else 0.002
     if waitables := list({id(one): one for several in (others, *each) for one in several}.values()):
-        _wait(waitables, timeout)
+        wait(waitables[:_MOST_WAITABLES], timeout)
     else:
         time.sleep(timeout)
-
-
-def _wait(waitables: list[Any], seconds: float) -> bool:
-    if sys.platform != "linux":
-        return bool(wait(waitables[:_MOST_WAITABLES], seconds))
-    # That function builds a selector each time, which comes to a millisecond a test.
-    poller = select.poll()
-    for one in waitables:
-        poller.register(one, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
 
 
 def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], Any] = list) -> _T:
@@ -100,7 +88,7 @@ class Channel:
 
     def receive(self) -> Any:
         try:
-            is_ready = self.is_open and _wait([self.connection], 0)
+            is_ready = self.is_open and self.connection.poll()
             return self.connection.recv() if is_ready else None
         except (EOFError, OSError):
             self.close()

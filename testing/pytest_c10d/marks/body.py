@@ -55,6 +55,7 @@ def selection_of(item: pytest.Function) -> Selection:
     return Selection(key_of(item)[0], tuple(names) or None)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Body:
     """What the controller pickles for each rank, so that the rank knows what to run."""
 
@@ -93,10 +94,8 @@ class MarkedTest(Body):
     """The body of a test with the `ranks` marker: the test itself, as the rank collected it."""
 
     scope = "test"
-    test: TestKey
     wanted: fingerprints.Wanted | None
     shared_values: dict[str, bytes]
-    only: Selection | None = None
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
         family = fingerprints.family_of(self.wanted, collected.session.config)

@@ -148,8 +148,6 @@ class Leave(NamedTuple):
     seconds: float
     exit: bool
     destroy: bool = True
-    is_failed: bool = False
-    """The test has failed already, so nothing more is waited for or looked into."""
 
 
 class HangUp:

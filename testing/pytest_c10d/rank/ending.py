@@ -5,37 +5,16 @@ import ctypes
 import gc
 import io
 import sys
-import threading
-import traceback
 import types
 import warnings
-from collections.abc import Collection
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import pytest
-
-from .._compat import pytest_api, python_api
+from .._compat import python_api
 from ..unpatched import Real
 
-_MOST_COLLECTIONS = 5
 _STILL_IN_USE = (Connection, types.GeneratorType)
 """Another thread reads the channel, and generators hold pytest's hooks that are under way."""
-
-
-def settle(config: pytest.Config, seconds: float, earlier: Collection[threading.Thread]) -> None:
-    """Waits for the tests' threads, and brings to light what finalizers raise.
-
-    The `earlier` threads are not the tests', and may be for a hook to end.
-    """
-    __tracebackhide__ = True
-    with pytest_api.recording_warnings(config):
-        _join_threads(seconds, earlier)
-        # A finalizer can make more garbage.
-        for _ in range(_MOST_COLLECTIONS):
-            if not gc.collect():
-                break
-        pytest_api.warn_of_stray_exceptions(config)
 
 
 def save_coverage() -> None:
@@ -118,24 +97,3 @@ def _empty_the_users_modules() -> None:
         if (path := names.get("__file__")) and not path.startswith(python_api.NOT_THE_USERS):
             names.clear()
     gc.collect()
-
-
-def _join_threads(seconds: float, earlier: Collection[threading.Thread]) -> None:
-    __tracebackhide__ = True
-    limit = Real.monotonic() + seconds
-
-    def lasting() -> list[threading.Thread]:
-        return [one for one in Real.threads() if not one.daemon and one not in earlier]
-
-    if lasting():
-        # It waits for executors that are still at work, hence the thread.
-        threading.Thread(target=python_api.dismiss_idle_threads, daemon=True).start()
-    while threads := lasting():
-        threads[0].join(max(limit - Real.monotonic(), 0))
-        if frame := threads[0].is_alive() and sys._current_frames().get(threads[0].ident or 0):
-            pytest.fail(
-                f"the thread {threads[0].name!r} outlived its test by {seconds:g} s. It is no "
-                f"daemon, so it would keep Python from ending:\n"
-                + "".join(traceback.format_stack(frame)),
-                pytrace=False,
-            )

@@ -10,7 +10,6 @@ import pytest
 from ..errors import Misuse
 from ..marks.body import RETURNED
 from ..protocol import values
-from ..protocol.orders import Selection
 from ..rank.group import world
 from .caller import CallersBody
 
@@ -20,8 +19,6 @@ class FunctionCall(CallersBody):
     """A function and its arguments."""
 
     pickled: bytes
-    only: Selection | None = None
-    recording: str | None = None
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True

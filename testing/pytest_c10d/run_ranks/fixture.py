@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .._compat import pytest_api
 from ..controller.admission import requirements
 from ..controller.hooks import HOOKS
 from ..controller.running.ranked_test import RankedTest
@@ -95,10 +96,15 @@ class RunRanks:
         __tracebackhide__ = True
 
         def launch(item: pytest.Function, case: marker.Case) -> tuple[Verdict, None]:
-            caller = Caller.of(item, case, self._hooks.changed_variables(), with_marks=True)
-            # The function may be of the test's module, which the ranks must then have imported.
-            only = Selection(caller.test[0], names=())
-            body = FunctionCall(caller, _pack_call(function, args), only, recording)
+            body = FunctionCall(
+                Caller.now(case, _marks_of(item)),
+                _pack_call(function, args),
+                test=key_of(item),
+                variables=self._hooks.changed_variables(),
+                # The function may be of the test's module, which the ranks must then have imported.
+                only=Selection(key_of(item)[0], names=()),
+                recording=recording,
+            )
             return RankedTest(item, self._hooks.controller.pools, case, body).run_whole(), None
 
         result = self._run(size, keywords, launch)[0].result
@@ -124,7 +130,7 @@ class RunRanks:
                 ("PYTEST_VERSION", None),
                 *_for_coverage(),
             )
-            body = Script(key_of(item), program, variables, recording)
+            body = Script(program, test=key_of(item), variables=variables, recording=recording)
             return ScriptRun(item, self._hooks.controller.pools, case, body).run()
 
         outputs = self._run(size, keywords | {"init": False, "torchrun_env": True}, launch)[1]
@@ -166,6 +172,14 @@ class RunRanks:
                 # As it was given, where torchrun would find it too.
                 return os.fspath(path) if place is places[0] else str(place)
         raise Misuse(f"there is no script at {' or '.join(map(str, places))}")
+
+
+def _marks_of(item: pytest.Item) -> list[pytest.Mark]:
+    marks = list(item.iter_markers("filterwarnings"))
+    if xfail := pytest_api.evaluated_xfail(item):
+        # Whether a pass is unexpected depends on the rest of the test.
+        marks.append(pytest.mark.xfail(reason=xfail.reason, raises=xfail.raises, strict=False).mark)
+    return marks
 
 
 def _pack_call(function: object, args: tuple[Any, ...]) -> bytes:

@@ -43,6 +43,7 @@ class Imprint:
         """Notes one object, and gives those that it holds."""
         kind = type(one)
         if issubclass(kind, _ATOMS):
+            # NaN is equal only to itself, which a tuple's comparison tries first.
             self._marks.append((kind, one))
             return []
         is_data = not issubclass(kind, _NO_DATA) and kind.__module__.partition(".")[0] not in OURS

@@ -27,7 +27,7 @@ class Tracer:
     """Keeps a rank's account of its groups and calls. `hooks` feeds it, `sampler` reads it."""
 
     writer: Writer
-    """Set by the sampler, since a template makes the tracer before there is a rank."""
+    """Set by the sampler, since a fork server makes the tracer before there is a rank."""
 
     def __init__(self) -> None:
         self.groups: dict[GroupKey, Group] = {}

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..diagnosis.findings import Drift, Finding, Mismatch, Unmatched, Violations
 from ..diagnosis.watch import Hold
-from ..protocol.orders import Exits, Isolation, Order, TestKey
+from ..protocol.orders import Exits, Isolation, Order, Phase, TestKey
 from .decision import Expected
 from .results import Evidence, RankResult
 
@@ -32,9 +32,13 @@ class Plan(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """pytest wants this phase run. "start" only looks whether kept ranks are still there."""
+    """pytest wants this phase run.
 
-    phase: Literal["start", "setup", "call", "teardown"]
+    For kept ranks between tests, "start" only looks whether they are still there, and "leave" has
+    them give up the group that they have kept.
+    """
+
+    phase: Phase
     next_test: TestKey | None = None
 
 

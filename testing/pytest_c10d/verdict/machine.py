@@ -53,10 +53,12 @@ def _ask(state: State, asked: events.Asked) -> None:
         kept = (RankResult(rank, Report("start")) for rank in sorted(plan.started - plan.absent))
         state.result = state.result.with_ranks(*kept)
         state.wait = state.wait._replace(ranks=state.present - plan.started)
+    elif asked.phase == "leave":
+        _leave(state, exit=False)
     elif state.deadline is None or state.unmatched_call:
         _leave(state, exit=True)
     else:
-        _run(state, asked.phase)
+        _run(state, reported_in(asked.phase))
 
 
 def _begin(state: State, phase: Phase, seconds: float, limit: float | None = None) -> None:
@@ -87,7 +89,7 @@ def _leave(state: State, *, exit: bool) -> None:
     is_stuck = state.examined.has_refusal and state.plan.refusal_spoils == "destroying"
     destroy = not (state.is_out_of_step or state.result.departed or is_stuck)
     _begin(state, "leave", limit)
-    state.actions += (Send(state.present, Leave(limit, exit, destroy, state.has_failed)),)
+    state.actions += (Send(state.present, Leave(limit, exit, destroy)),)
     state.keeps_ranks = not exit
 
 
@@ -220,8 +222,9 @@ def _go_on(state: State, verdict: Verdict) -> None:
         if keep and plan.isolation == "none" and all(one.group_intact for one in result.reports):
             # With no trace, unequal counts are the only sign of a call that is still open.
             is_uneven = not plan.is_traced and len({one.group_calls for one in result.reports}) > 1
-            keep = not (is_uneven or examined.unmatched or examined.has_spoilt_a_group)
-            if keep:
+            keep = not (is_uneven or examined.unmatched)
+            # A spoilt group is replaced, as every group is at the next level of isolation.
+            if keep and not examined.has_spoilt_a_group:
                 state.stage, state.keeps_ranks = "over", True
                 return
         _leave(state, exit=not keep)
@@ -240,7 +243,7 @@ def _interrupt(state: State, interrupted: events.Interrupted) -> None:
     if interrupted.gently and state.stage not in ("abandoning", "over") and phase != "start":
         if phase not in ("teardown", "leave"):
             state.actions += (Send(state.present, Stop()),)
-        leave = Leave(CLEAN_UP_SECONDS, exit=True, destroy=False, is_failed=True)
+        leave = Leave(CLEAN_UP_SECONDS, exit=True, destroy=False)
         state.actions += (Send(state.present, leave),)
         state.stage, state.wait = "abandoning", Wait(state.present, state.now + CLEAN_UP_SECONDS)
     else:

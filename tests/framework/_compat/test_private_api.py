@@ -147,18 +147,6 @@ def test_interpreter_flags():
     assert [flag for flag in flags if flag not in told.replace("-X ", "-X").split()] == []
 
 
-def test_the_moment_before_modules_are_freed():
-    program = (
-        "import os, sys; from pytest_c10d._compat import python_api\n"
-        "tell = lambda: print(sys.is_finalizing(), sys.modules['os'] is os, flush=True)\n"
-        "python_api.before_modules_are_freed(tell)"
-    )
-    assert (
-        subprocess.check_output([sys.executable, "-c", program], timeout=120).split()
-        == [b"True"] * 2
-    )
-
-
 def test_the_exception_that_a_thread_handles():
     try:
         raise KeyError

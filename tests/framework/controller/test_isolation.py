@@ -53,7 +53,7 @@ FILES = {
         def test_innocent(): pass
 
         @pytest.mark.parametrize("pid", [os.getpid()])
-        def test_unstable(pid): assert str(pid) not in (str(os.getpid()), str(os.getppid()))
+        def test_unstable(pid): assert str(pid) != str(os.getpid())
     """,
     "group": DIARY.format(name="group", isolation="group", last="assert step != 2"),
     "none": DIARY.format(name="none", isolation=None, last="assert step != 2"),
@@ -140,7 +140,7 @@ def test_a_parameter_that_ranks_collect_otherwise_is_pytests_own(run):
 
 
 @needs_fork
-def test_threads_at_import_make_ranks_spawn(project):
+def test_threads_at_import_do_no_harm(project):
     project.write(
         "test_it.py",
         """
@@ -156,38 +156,113 @@ def test_threads_at_import_make_ranks_spawn(project):
     )
     run = project.run()
     run.assert_all_passed(1)
-    assert "started by spawn, since fork is unsafe: collecting the tests left" in run.output
+    assert "started by spawn" not in run.output
+
+
+def test_ranks_are_kept_by_default_and_wide_fixtures_run_once_for_each_world(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch.distributed as dist
+        from pytest_c10d import MultiProcessTestCase
+
+        def note(what):
+            if dist.get_rank() == 0:
+                with open("diary", "a") as file:
+                    print(what, os.getpid(), file=file)
+
+        @pytest.fixture(scope="session")
+        def size():
+            dist.barrier()
+            note("fixture")
+            return dist.get_world_size()
+
+        @pytest.mark.ranks(2)
+        def test_with_none():
+            note("test")
+
+        @pytest.mark.parametrize("again", range(2))
+        @pytest.mark.ranks(2, 3)
+        def test_with_it(world, size, again):
+            assert size == world.size
+            note("test")
+
+        class TestFresh(MultiProcessTestCase):
+            backend = "gloo"
+
+            def test_it(self):
+                note("fresh")
+        """,
+    )
+    project.run().assert_all_passed(6)
+    whats, pids = zip(*map(str.split, project.read("diary").splitlines()), strict=True)
+    assert (whats.count("fixture"), whats.count("test")) == (2, 5)
+    assert (len(set(pids[:-1])), len(set(pids))) == (2, 3)
+
+
+def test_a_kept_group_gives_way_to_another_in_the_same_processes(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch, torch.distributed as dist
+
+        WORLDS = [(3, "none"), (2, "none"), (2, "group"), (3, "none")]
+
+        @pytest.mark.parametrize(
+            "level",
+            [
+                pytest.param(level, marks=pytest.mark.ranks(size, isolation=level), id=str(n))
+                for n, (size, level) in enumerate(WORLDS)
+            ],
+        )
+        def test_it(world, level):
+            dist.all_reduce(total := torch.ones(1))
+            assert total.item() == world.size
+            open(f"{os.getpid()}.pid", "w").close()
+        """,
+    )
+    project.run().assert_all_passed(4)
+    assert len(list(project.folder.glob("*.pid"))) == 3
+
+
+def test_a_fresh_rank_collects_only_what_it_runs(project):
+    project.write("test_other.py", "def test_other(): pass")
+    project.write(
+        "test_it.py",
+        """
+        import sys, pytest
+
+        def test_plain(): pass
+
+        @pytest.mark.ranks(1, isolation="process")
+        class TestIt:
+            def test_first(self, request):
+                assert request.session.items == [request.node]
+
+            @pytest.mark.parametrize("text", ["a::b", "c"])
+            def test_second(self, request, text):
+                assert request.session.items == [request.node]
+                assert "test_other" not in sys.modules
+        """,
+    )
+    project.run().assert_all_passed(5)
 
 
 @needs_fork
 @pytest.mark.exhaustive
-def test_the_template_learns_imports_and_gives_early_variables_a_template(project):
+def test_variables_that_are_read_at_the_start_get_servers_of_their_own(project):
+    project.write("sub/conftest.py", "import os; os.environ['OMP_NUM_THREADS'] = '2'")
     project.write(
-        "test_it.py",
+        "sub/test_it.py",
         """
         import sys, pytest, torch
 
-        BIG = torch.ones(2000, 2000).mul(2).sum()
-        pytestmark = pytest.mark.ranks(1)
-
-        def test_first():
-            assert "torch.distributed.algorithms.model_averaging" not in sys.modules
-            import torch.distributed.algorithms.model_averaging, tabnanny
-
-        def test_second():
-            from pytest_c10d.rank.preloaded import known
-
-            assert "torch.distributed.algorithms.model_averaging" in known.keys() - sys.modules
-            assert "tabnanny" not in {*known, *sys.modules}
-
-        @pytest.mark.ranks(env={"PYTHONINTMAXSTRDIGITS": "5000"})
-        def test_variable_read_at_start():
-            assert sys.get_int_max_str_digits() == 5000
+        @pytest.mark.ranks(1, env={"PYTHONINTMAXSTRDIGITS": "5000", "MKL_NUM_THREADS": "2"})
+        def test_it():
+            assert (sys.get_int_max_str_digits(), torch.get_num_threads()) == (5000, 2)
         """,
     )
-    run = project.run()
-    run.assert_all_passed(3)
-    assert "spawn" not in run.output
+    project.run().assert_all_passed(1)
 
 
 @pytest.mark.exhaustive
@@ -208,7 +283,7 @@ def test_starting_does_not_count_against_the_deadline(project, start):
 
 @needs_fork
 @pytest.mark.exhaustive
-def test_a_lost_template_fails_one_test_and_is_restarted(project):
+def test_a_lost_server_fails_one_test_and_is_restarted(project):
     project.write(
         "conftest.py",
         """
@@ -243,54 +318,7 @@ def test_a_lost_template_fails_one_test_and_is_restarted(project):
     assert list(run.outcomes().values()) == ["failed", "passed", "failed", "passed"], run.output
     assert "exited with code 9" in run["test_first"].text
     assert "dying words" in run["test_first"].text
-    assert "template that ranks are forked from was killed by SIGKILL" in run["test_kills_it"].text
-
-
-@pytest.mark.exhaustive
-def test_once_spawned_ranks_have_been_replaced_a_spare_is_kept_warm(project):
-    project.write(
-        "test_it.py",
-        """
-        import os, pathlib, time, pytest
-
-        def pids():
-            return {int(path.stem) for path in pathlib.Path().glob("*.pid")}
-
-        pathlib.Path(f"{os.getpid()}.pid").touch()
-
-        @pytest.mark.ranks(1)
-        def test_first(world):
-            assert len(pids()) == 2
-            raise KeyError("on purpose")
-
-        @pytest.mark.ranks(1, timeout=100)
-        def test_second(world):
-            while len(pids()) < 4:
-                time.sleep(0.05)
-            pathlib.Path("spare").write_text(repr(pids()))
-            raise KeyError("on purpose")
-
-        @pytest.mark.ranks(1)
-        def test_third(world):
-            assert os.getpid() in eval(pathlib.Path("spare").read_text())
-        """,
-    )
-    project.write(
-        "conftest.py",
-        """
-        import os, pathlib
-
-        def pytest_sessionfinish():
-            pathlib.Path(f"{os.getpid()}.finished").touch()
-        """,
-    )
-    run = project.run("--c10d-start=spawn")
-    started, finished = (
-        {path.stem for path in project.folder.glob(f"*.{kind}")} for kind in ("pid", "finished")
-    )
-    assert started == finished and len(started) == 5
-    assert all("on purpose" in run[name].text for name in ("test_first", "test_second")), run.output
-    assert run["test_third"].outcome == "passed", run.output
+    assert "server that ranks are forked from was killed by SIGKILL" in run["test_kills_it"].text
 
 
 @pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.exhaustive)])

@@ -4,7 +4,8 @@ import shlex
 import types
 
 import pytest
-from pytest_c10d.controller.rerun import as_typed, rerun_command
+
+from pytest_c10d.controller.telling.rerun import as_typed, rerun_command
 
 OWN_OPTION = """
     def pytest_addoption(parser):

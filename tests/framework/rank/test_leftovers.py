@@ -35,12 +35,11 @@ def test_kept_ranks_of_different_ages_are_still_compared(run):
     [
         ("test_cycle", "ValueError: in a finalizer"),
         ("test_thread_crashes", "rank 0 exited with code 9"),
-        ("test_thread_raises", "in a thread"),
-        ("test_thread_never_ends", "the thread 'forgotten' outlived its test"),
+        ("test_thread_never_ends", "forgotten()"),
     ],
 )
 def test_the_end_of_a_process_counts(run, name, told):
-    if name in ("test_cycle", "test_thread_raises") and pytest.version_tuple < (8, 4):
+    if name == "test_cycle" and pytest.version_tuple < (8, 4):
         pytest.skip("this pytest does not look for them at its own end either")
     assert run[name].outcome == "failed"
     assert told in run[name].text

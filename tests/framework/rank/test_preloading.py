@@ -1,89 +1,79 @@
-"""The template imports ahead what ranks have needed, unless that would change a test."""
+"""Fork servers hold torch, pytest and the packages of `c10d_preload`, and nothing of the user's."""
 
 import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a template")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork server")
 
-LOADED_IN = "import os; LOADED_IN = os.getpid()"
-PACKAGES = {
-    "plain": "",
-    "threaded": "from threading import *; Thread(target=Event().wait, daemon=True).start()",
-    "opener": "kept = open(__file__)",
-    "crasher": "import os, sys\nif 'PYTEST_CURRENT_TEST' not in os.environ: os.abort()",
-    "ranked": "import os; RANK = os.environ.get('RANK')",
-    "moody": "import os; MOOD = os.getenv('MOOD')",
-    "after_them": "",
-    "of_a_failure": "",
-}
+HEAVY = """
+import os, time
+
+LOADED_IN, MOOD = os.getpid(), os.getenv("MOOD")
+time.sleep(0.35)
+"""
 SUITE = """
-    import importlib, os, sys, pytest
-    from pytest_c10d import Backend
-    from pytest_c10d.rank import preloaded
+    import os, pytest, conftest, heavy
 
-    def check(name, is_ahead):
-        assert name not in sys.modules
-        module = importlib.import_module(name)
-        assert (module.LOADED_IN != os.getpid()) == is_ahead
-        return module
+    LOADED_IN = os.getpid()
+    IS_PRELOADED = "PRELOADED" in os.environ
+    pytestmark = pytest.mark.ranks(1, isolation="process")
 
-    @pytest.mark.ranks(1, isolation="none")
-    def test_kept_before(): os.environ["KEPT"] = "yes"
+    @pytest.mark.parametrize("again", range(2))
+    def test_only_a_preloaded_package_is_older_than_the_rank(again):
+        assert LOADED_IN == conftest.LOADED_IN == os.getpid()
+        assert (heavy.LOADED_IN != os.getpid()) == IS_PRELOADED
 
-    @pytest.mark.ranks(2)
-    @pytest.mark.parametrize("again", [False, True])
-    @pytest.mark.parametrize("name", ["plain", "threaded", "opener", "crasher", "ranked", "own"])
-    def test_twice(world, name, again):
-        if world.rank == 1:
-            check(name, again and name == "plain")
-
-    @pytest.mark.ranks(1)
-    @pytest.mark.parametrize("again", [False, True])
-    def test_learnt(again):
-        assert check("moody", again).MOOD is None
-
-    @pytest.mark.ranks(1, env={"MOOD": "good"})
-    @pytest.mark.parametrize("again", [False, True])
-    def test_with_its_variable(again):
-        assert check("moody", False).MOOD == "good"
-
-    @pytest.mark.ranks(1)
-    def test_with_a_variable_set_in_the_rank(monkeypatch):
-        monkeypatch.setenv("MOOD", "late")
-        assert check("moody", False).MOOD == "late"
-
-    @pytest.mark.ranks(1, backend=Backend("gloo", setup=lambda: __import__("after_them")))
-    def test_setup(): pass
-
-    @pytest.mark.ranks(1)
-    def test_after_setup(): check("after_them", False)
-
-    @pytest.mark.ranks(1)
-    @pytest.mark.xfail(raises=KeyError)
-    def test_fails():
-        import torch.distributed.algorithms.model_averaging.utils, of_a_failure
-        raise KeyError
-
-    @pytest.mark.ranks(1)
-    def test_after_a_failure():
-        check("of_a_failure", False)
-        assert "torch.distributed.algorithms.model_averaging.utils" in preloaded.known
-
-    @pytest.mark.ranks(1, isolation="none")
-    def test_kept_after(): assert os.environ["KEPT"]
+    @pytest.mark.ranks(env={"MOOD": "good"})
+    def test_it_sees_the_tests_variable():
+        assert heavy.MOOD == "good"
 """
 
 
-def test_what_is_learnt(project):
-    site = project.temp / "base" / f"lib/python3.{sys.version_info.minor}/site-packages"
-    site.mkdir(parents=True)
-    for name, text in PACKAGES.items():
-        (site / f"{name}.py").write_text(f"{LOADED_IN}\n{text}")
-    project.write("own.py", LOADED_IN)
+@pytest.fixture
+def suite(project):
+    (project.temp / "heavy.py").write_text(HEAVY)
+    project.write("conftest.py", "import os; LOADED_IN = os.getpid()")
     project.write("test_it.py", SUITE)
-    path = f"{site}:{project.environment()['PYTHONPATH']}"
-    run = project.run(env={"PYTHONUSERBASE": str(project.temp / "base"), "PYTHONPATH": path})
-    assert run.results.pop("test_fails[gloo-1]").outcome != "failed"
-    run.assert_all_passed(22)
-    assert "spawn" not in run.output
+    return project
+
+
+def test_a_slow_import_is_suggested(suite):
+    run = suite.run()
+    run.assert_all_passed(3)
+    assert run.output.count("add `c10d_preload = heavy` to the ini file") == 1
+
+
+def test_a_package_is_preloaded(suite):
+    suite.write("pytest.ini", "[pytest]\nc10d_preload = json, heavy\nfilterwarnings = error")
+    run = suite.run(env={"PRELOADED": "1"})
+    run.assert_all_passed(3)
+    assert "c10d_preload" not in run.output
+
+
+def test_a_package_that_is_missing_is_named(suite):
+    run = suite.run("--c10d-preload=heavvy", "-x")
+    assert run.status == 1
+    assert "c10d_preload names 'heavvy', which cannot be imported" in run.output
+
+
+def test_a_name_that_is_no_modules_is_refused(suite):
+    run = suite.run("--c10d-preload=scikit-learn")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "'scikit-learn'; give the name by which it is imported" in run.output
+
+
+@pytest.mark.exhaustive
+def test_a_package_that_starts_a_thread_makes_ranks_spawn(suite):
+    thread = "from threading import *; Thread(target=Event().wait, daemon=True, name='x').start()"
+    (suite.temp / "threaded.py").write_text(thread)
+    run = suite.run("--c10d-preload=threaded", "-k", "variable")
+    run.assert_all_passed(1)
+    assert "started by spawn, since fork is unsafe" in run.output
+    assert "c10d_preload left 1 other thread(s) running (x)" in run.output
+
+
+@pytest.mark.exhaustive
+def test_the_package_of_a_plugin_can_be_preloaded(suite):
+    run = suite.with_all_plugins().run("--c10d-preload=hypothesis", "-Werror", "-k", "variable")
+    run.assert_all_passed(1)

@@ -35,6 +35,8 @@ VALUES = {
 FACTS = {
     "variable": ("os.environ.get('FLAVOUR')", "{}"),
     "rank_variable": ("os.environ.get('RANK')", "{}"),
+    "variable_in_a_copy": ("os.environ.copy()", "{}.get('FLAVOUR')"),
+    "exec_path": ("os.get_exec_path()", "{}"),
     "hash_variable": ("os.environ.get('PYTHONHASHSEED')", "{}"),
     "scratch_file": ("tempfile.TemporaryFile()", "{0}.write(b'x'), {0}.seek(0), {0}.read()"),
     "folder_is_there": ("tempfile.TemporaryDirectory()", "os.listdir({}.name)"),
@@ -53,6 +55,11 @@ WRITERS = {
     "native_in_a_class": (
         "logging.Filter; it.writer = torch._C.PyTorchFileWriter(PATH + '.zip')",
         "{}.writer.write_record('line', line, 6)",
+    ),
+    "c_stream": (
+        "ctypes.CDLL(None); it.fopen.restype = ctypes.c_void_p; "
+        "it.file = ctypes.c_void_p(it.fopen(PATH.encode(), b'w'))",
+        "{0}.fputs(line.encode(), {0}.file)",
     ),
     "logging": (
         "logging.handlers.MemoryHandler(9, target=logging.FileHandler(PATH))",
@@ -89,10 +96,11 @@ SECOND_INIT = """\
     torch.distributed.destroy_process_group()
 """
 FRAME = """\
-import atexit, concurrent.futures, copy, gzip, logging.handlers, multiprocessing, os, random, sys
-import tempfile, threading, time, uuid, weakref
+import atexit, concurrent.futures, copy, ctypes, gzip, logging.handlers, multiprocessing, os
+import random, sys, tempfile, threading, time, uuid, weakref
 {imports}
 OUT = os.path.dirname(__file__) + '/out'
+SIZE = {size}
 
 def save(path, lines, delay=0, sleep=time.sleep, open=open):
     sleep(delay)
@@ -120,7 +128,7 @@ def work(rank):
     line = f'rank {{rank}}'
 {run}
     save(f'{{OUT}}/arrived.{{rank}}', [])
-    while not os.path.exists(f'{{OUT}}/arrived.{{1 - rank}}'):
+    while not all(os.path.exists(f'{{OUT}}/arrived.{{one}}') for one in range(SIZE)):
         time.sleep(0.01)
     if rank == 0:
         {ending}
@@ -128,7 +136,7 @@ def work(rank):
 if __name__ == '__main__':
     work(int(os.environ['RANK']))
 """
-# A ranked test's end is pytest's and no program's, and its module is loaded beside all the others.
+# A ranked test's end is pytest's and no program's.
 NOT_FOR_RANKED_TESTS = ("daemon", "not_imported", "imported", "native", "native_in_a_class")
 
 
@@ -165,7 +173,8 @@ def draw(number):
     load, run = "\n".join(load), "\n".join(run)
     imports = "\n".join(f"import {one}" for one in ("numpy", "torch") if one in load + run)
     parts = {"load": load, "run": run, "names": ", ".join(names), "ending": ENDINGS[ending]}
-    return Program(f"{kind}_{number}", kind, ending, FRAME.format(imports=imports, **parts))
+    text = FRAME.format(imports=imports, size=drawn.randint(2, 4), **parts)
+    return Program(f"{kind}_{number}", kind, ending, text)
 
 
 def left_by(program, folder, has_passed):
@@ -176,11 +185,11 @@ def left_by(program, folder, has_passed):
     left = {}
     for (sort, name), texts in found.items():
         if sort == "value":
-            left[name] = "equal" if len(set(texts)) < len(texts) else f"{len(texts)} differ"
+            left[name] = f"{len(set(texts))} different ones of {len(texts)}"
         elif sort == "fact":
             left[name] = texts
         elif has_passed or program.kind != "ranked":
-            # When rank 0 fails, the launcher kills rank 1 at no certain point.
+            # When rank 0 fails, the launcher kills the others at no certain point.
             kept = [text for text in texts if text and (has_passed or text == "rank 0")]
             left |= {name: sorted(kept)} if kept else {}
     return left

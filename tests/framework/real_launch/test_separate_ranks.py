@@ -5,15 +5,15 @@ import importlib
 import sys
 
 import pytest
-from pytest_c10d.protocol.template import reads_of
 
-from pytest_c10d.rank import import_hooks, variables
+from pytest_c10d.early import import_hooks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="adoption is tried on Linux only")
 READS_AS_IT_LOADS = """
     import os, pytest
 
-    RANK, FUSED = os.environ.get("RANK"), os.getenv("FUSED")
+    RANK, FUSED = os.environ.get("RANK"), os.environ.copy().get("FUSED")
+    FOLDERS = os.get_exec_path()
 
     @pytest.mark.ranks(1, env={"FUSED": "1"})
     def test_own_variable():
@@ -77,7 +77,7 @@ def programs(new_project):
 
 
 def test_ranked_tests(ranked):
-    assert_as_their_names_say(ranked[1], 17)
+    assert_as_their_names_say(ranked[1], 20)
 
 
 def test_the_failures_of_ranked_tests_name_their_causes(ranked):
@@ -124,32 +124,9 @@ def test_the_failures_of_programs_name_their_causes(programs):
         assert "SIGABRT" in programs[f"test_fails_for_an_abort_at_exit[{kind}]"].text
 
 
-@pytest.mark.parametrize(
-    ("code", "seen"),
-    [
-        ("os.getenv('RANK')", ["RANK"]),
-        ("'MY_FLAG' in os.environ", ["MY_FLAG"]),
-        ("{k: v for k, v in os.environ.items() if k.startswith('MY_')}", ["MY_FLAG"]),
-        ("[k for k in os.environ if k.startswith(('MY_', 'RA'))]", ["RANK", "MY_FLAG"]),
-        ("[k for k in os.environ if k.endswith('NK')]", ["RANK", "MY_FLAG", "OTHER"]),
-        ("dict(os.environ)", ["RANK", "MY_FLAG", "OTHER"]),
-        ("os.environ.copy()", []),
-    ],
-)
-def test_which_variables_a_module_counts_as_reading(code, seen):
-    reads = []
-    with variables.watching(lambda name, _: reads.append(name)):
-        exec(f"import os; {code}", {"__name__": "module"})
-    assert [name for name in ("RANK", "MY_FLAG", "OTHER") if reads_of([name], reads)] == seen
-
-
-@pytest.mark.exhaustive
 def test_variables_come_before_modules(project):
     project.write("test_it.py", READS_AS_IT_LOADS)
-    run = project.run()
-    run.assert_all_passed(3)
-    if sys.platform == "linux":
-        assert "because test_it (line 4) reads RANK as it loads" in run.output
+    project.run().assert_all_passed(3)
 
 
 @linux_only
@@ -176,31 +153,6 @@ def test_pytest_randomly_leaves_values_drawn_at_load_different(project):
         """,
     )
     project.with_all_plugins().run(shuffle=True).assert_all_passed(1)
-
-
-LEAVES_A_FILE_OPEN = """
-    import pathlib, pytest, torch.multiprocessing as mp
-
-    def work(rank, path):
-        global file
-        import torch.distributed.launcher
-
-        file = open(path, "w")
-        file.write("kept")
-
-    # The second time, the template has preloaded that package.
-    @pytest.mark.parametrize("name", ["first", "second"])
-    def test_it(name):
-        mp.spawn(work, (name,))
-        assert pathlib.Path(name).read_text() == "kept"
-"""
-
-
-@linux_only
-@pytest.mark.exhaustive
-def test_the_templates_objects_keep_no_file_of_a_program_from_being_flushed(project):
-    project.with_cold_servers().write("test_it.py", LEAVES_A_FILE_OPEN)
-    project.run("--c10d-adopt").assert_all_passed(2)
 
 
 @linux_only

@@ -2,7 +2,6 @@ import time
 
 import pytest
 import torch
-import torch._dynamo  # Once in the template, and not again in each rank of the first test.
 import torch.distributed as dist
 
 pytestmark = pytest.mark.ranks(2, timeout=100)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -15,33 +16,41 @@ IS_REAL = "REAL" in os.environ
 sys.path += [str(path.parent) for path in PROGRAMS.values()]
 RANKED = [name for name in PROGRAMS if name.startswith("ranked") and not IS_REAL]
 SPAWNED = [name for name in PROGRAMS if name.startswith("spawn")]
-MODULES = {name: importlib.import_module(name) for name in RANKED}
+# In a rank, as a test's own module is, and not inside the test.
+MODULES = {name: importlib.import_module(name) for name in RANKED if name == os.getenv("PROGRAM")}
+
+
+def size_of(name):
+    return int(re.search(r"SIZE = (\d)", PROGRAMS[name].read_text())[1])
 
 
 def torchrun(path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    torch.distributed.run.main(["--nproc-per-node=2", *address, str(path)])
+    torch.distributed.run.main([f"--nproc-per-node={size_of(path.stem)}", *address, str(path)])
 
 
 def with_its_marker(name):
     text = PROGRAMS[name].read_text()
-    keywords = {"env": {"FLAVOUR": "mint"}} if "FLAVOUR" in text else {}
-    marker = pytest.mark.ranks(2, init=False, torchrun_env="get('RANK')" in text, **keywords)
+    env = {"FLAVOUR": "mint", "PROGRAM": name}
+    isolation = "process" if len(text) % 2 else "group"
+    marker = pytest.mark.ranks(
+        size_of(name), init=False, torchrun_env="get('RANK')" in text, env=env, isolation=isolation
+    )
     return pytest.param(name, marks=marker)
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in RANKED + SPAWNED])
 def test_script(name, run_ranks, monkeypatch):
     monkeypatch.setenv("FLAVOUR", "mint")
-    torchrun(PROGRAMS[name]) if IS_REAL else run_ranks.script(2, PROGRAMS[name])
+    torchrun(PROGRAMS[name]) if IS_REAL else run_ranks.script(size_of(name), PROGRAMS[name])
 
 
 @pytest.mark.parametrize("name", SPAWNED)
 def test_spawn(name, monkeypatch):
     work = importlib.import_module(name).work
     monkeypatch.setenv("FLAVOUR", "mint")
-    torch.multiprocessing.spawn(work, nprocs=2)
+    torch.multiprocessing.spawn(work, nprocs=size_of(name))
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,6 @@ from datetime import timedelta
 
 import pytest
 import torch
-import torch._dynamo  # Once in the template, and not again in each rank of the first test.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 

@@ -110,11 +110,11 @@ class TestEndOfProcess:
     def test_thread_crashes(self):
         threading.Thread(target=lambda: (time.sleep(0.5), os._exit(9))).start()
 
-    def test_thread_raises(self):
-        threading.Thread(target=lambda: (time.sleep(0.5), int("in a thread"))).start()
-
     def test_thread_never_ends(self):
-        threading.Thread(target=time.sleep, args=[600], name="forgotten").start()
+        def forgotten():
+            time.sleep(600)
+
+        threading.Thread(target=lambda: forgotten()).start()
 
     def test_passed_with_an_idle_executor(self):
         KEPT.append(concurrent.futures.ThreadPoolExecutor())

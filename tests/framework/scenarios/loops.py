@@ -9,7 +9,6 @@ import time
 
 import pytest
 import torch
-import torch._dynamo  # Once in the template, and not again in each rank of the first test.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch._dynamo  # Once in the template, and not again in each rank of the first test.
 import torch.distributed as dist
 from torch import nn
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-import torch._dynamo  # Once in the template, and not again in each rank of the first test.
+import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint

@@ -1,5 +1,6 @@
 """What ranks share and what they do not. Each name says how the test must come out."""
 
+import atexit
 import gzip
 import json
 import logging.handlers
@@ -10,6 +11,7 @@ import tempfile
 import threading
 import uuid
 import weakref
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,8 @@ MODEL, NAME = torch.nn.Linear(3, 3), uuid.uuid4()
 NUMPY, PYTHON, SEEDED = np.random.default_rng(), random.Random(), random.Random(1)
 DATA = open(__file__, "rb", buffering=0)  # noqa: SIM115
 FOLDER = tempfile.TemporaryDirectory()
+MEMORY = SharedMemory(create=True, size=16)
+atexit.register(MEMORY.unlink)
 LOG = logging.handlers.MemoryHandler(9, target=logging.FileHandler("logged"))
 SIZES = {letter: ord(letter) for letter in "abcdefghijkl"}
 DRAWN = {
@@ -55,10 +59,22 @@ def test_passes_with_a_seeded_generator_that_agrees():
 
 
 @pytest.mark.ranks(4)
-def test_passes_with_both_hash_seeds_in_each_dimension_of_a_mesh():
-    a, b, c, d = of_all_ranks(hash("text"))
-    assert a != b != d != c != a
+def test_passes_with_a_hash_seed_for_each_rank():
+    assert len(set(of_all_ranks(hash("text")))) == 4
     assert len(set(of_all_ranks(PYTHON.random()))) == 4
+
+
+@pytest.mark.ranks(3)
+def test_fails_in_the_order_of_a_set_in_a_subgroup(world):
+    group = dist.new_group([1, 2])
+    for name in set(SIZES) if world.rank else ():
+        dist.all_reduce(torch.ones(SIZES[name]), group=group)
+
+
+@two_ranks
+@pytest.mark.parametrize("again", range(2))
+def test_passes_with_shared_memory_of_its_own(again):
+    SharedMemory(MEMORY.name).close()
 
 
 @pytest.mark.ranks(4)
@@ -70,7 +86,7 @@ def test_passes_with_a_position_and_a_folder_of_its_own(again):
 
 @two_ranks
 @pytest.mark.parametrize("again", range(2))
-def test_passes_with_the_generator_of_a_learnt_package(again):
+def test_passes_with_the_generator_of_an_installed_package(again):
     from sympy.core.random import random
 
     assert len(set(of_all_ranks(random()))) == 2

@@ -1,8 +1,6 @@
-"""A session's hooks act once, and go by all that the tests have gathered."""
+"""A session's hooks act once, and never go by a part of what the tests have gathered."""
 
 import pytest
-
-from pytest_c10d.session_state.finish_hooks import FinishHook
 
 GUARDED = """
     import os, pathlib, pytest, xdist
@@ -52,123 +50,187 @@ def test_a_hook_that_is_guarded_for_xdist_acts_once(project, start, more):
     assert project.read("diary").split() == ["configure", "start", "finish"]
 
 
-GATHERS = """
-    import collections, json, pathlib, pytest
-    import helpers
+# By name: what a conftest has, how a fixture changes that, and how its hook reads it.
+GATHERED = {
+    "list": ("IT = []", "IT.append(1)", "IT"),
+    "float": ("IT = {'worst': 0.0}", "IT['worst'] = max(IT['worst'], 0.9)", "IT['worst']"),
+    "queue": ("IT = queue.SimpleQueue()", "IT.put(1)", "not IT.empty()"),
+    "flag": ("IT = False", "globals().update(IT=True)", "IT"),
+    "helper": ("import helpers", "helpers.Tracker.names.add(1)", "helpers.any_tracked()"),
+    "stash": (
+        "IT = pytest.StashKey()",
+        "request.config.stash[IT] = 1",
+        "IT in session.config.stash",
+    ),
+    "config": ("", "request.config.mine = 1", "getattr(session.config, 'mine', 0)"),
+    "item": ("", "request.node.leak = 1", "any(hasattr(one, 'leak') for one in session.items)"),
+    "closure": ("IT = (lambda held: lambda: held)([])", "IT().append(1)", "IT()"),
+}
+CONFTEST = """
+import os, queue, pytest
 
-    LEAKS, COUNTS, HAS_FAILED, KEY = [], collections.Counter(), False, pytest.StashKey()
-    UNUSED = {path.name for path in pathlib.Path().glob("*.golden")}
+{made}
 
-    class Plugin:
-        def __init__(self):
-            self.seen, self.outcomes = {}, []
+@pytest.fixture
+def gather(request):
+    {change}
 
-        def pytest_runtest_call(self, item):
-            self.seen[item.name] = "called"
+def pytest_sessionfinish(session):
+    if not ({read}) and not hasattr(session.config, "workerinput"):
+        os.unlink(os.path.join(os.path.dirname(__file__), "golden"))
+"""
+HELPERS = "class Tracker:\n    names = set()\n\ndef any_tracked():\n    return Tracker.names"
+GATHERING = "import pytest\n@pytest.mark.ranks(2)\ndef test_{}(gather): pass"
 
-        @pytest.hookimpl(wrapper=True)
-        def pytest_runtest_makereport(self):
-            report = yield
-            self.outcomes.append(report)
-            return report
 
-        def pytest_sessionfinish(self):
-            told = [self.seen, [report.when for report in self.outcomes]]
-            pathlib.Path("plugin.json").write_text(json.dumps(told))
+@pytest.fixture(scope="module")
+def gathering(new_project, start):
+    project = new_project()
+    project.write("conftest.py", "")
+    project.write("helpers.py", HELPERS)
+    for name, (made, change, read) in GATHERED.items():
+        project.write(f"{name}_/__init__.py", "")
+        project.write(f"{name}_/conftest.py", CONFTEST.format(made=made, change=change, read=read))
+        project.write(f"{name}_/test_it.py", GATHERING.format(name))
+        project.write(f"{name}_/golden", "")
+    return project, project.run(start)
 
-    def pytest_configure(config):
-        config.pluginmanager.register(Plugin())
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_a_hook_whose_state_a_rank_has_changed_is_refused_before_it_does_harm(gathering, name):
+    project, run = gathering
+    assert run.status == 1
+    assert f"The pytest_sessionfinish of {name}_/conftest.py reads " in run.output.replace(
+        "\\", "/"
+    )
+    assert f"which {name}_/test_it.py::test_{name}[gloo-2] has changed in a rank" in run.output
+    assert "config.workeroutput" in run.output and "pytest_testnodedown" in run.output
+    assert (project.folder / f"{name}_/golden").exists()
+
+
+KEEPS_RECORDS = """
+    import json, pathlib, pytest, threading
+
+    OPEN, PLAIN, CALLED, LEAKS = set(), [], {}, []
+
+    @pytest.fixture(scope="module")
+    def tidy():
+        OPEN.add("it")
+        yield
+        OPEN.remove("it")
 
     @pytest.fixture
-    def gather(request):
-        def gather(what):
-            global HAS_FAILED
-            HAS_FAILED = True
-            LEAKS.append(what)
-            COUNTS["calls"] += 1
-            UNUSED.discard(f"{what}.golden")
-            helpers.Tracker.names.add(what)
-            request.config.stash.setdefault(KEY, []).append(what)
-            vars(request.config).setdefault("mine", {})[what] = len(what)
-        return gather
+    def plain():
+        PLAIN.append("seen")
 
-    def remove_unused():
-        for name in UNUSED:
-            pathlib.Path(name).unlink()
+    def pytest_runtest_call(item):
+        CALLED[item.name] = "called"
 
-    def pytest_sessionfinish(session):
-        remove_unused()
-        config = session.config
-        told = [LEAKS, COUNTS, HAS_FAILED, sorted(helpers.Tracker.names), config.stash[KEY]]
-        pathlib.Path("told.json").write_text(json.dumps([*told, getattr(config, "mine")]))
-        session.exitstatus = 7 if LEAKS else 0
+    def pytest_runtest_teardown(item):
+        LEAKS.extend(one.name for one in threading.enumerate() if one.name == "leaked")
+
+    def pytest_sessionfinish():
+        with open("told.json", "a") as file:
+            json.dump([list(OPEN), PLAIN, CALLED, LEAKS], file)
 """
-GATHERING_TESTS = """
-    import pytest
+RECORDED_TESTS = """
+    import pytest, threading
+
+    def test_plain(plain): pass
 
     @pytest.mark.ranks(2)
-    def test_alike(gather):
-        gather("a")
+    def test_first(tidy): pass
 
-    def test_plain(gather):
-        gather("bb")
+    def test_leaks_nothing(run_ranks):
+        run_ranks(1, lambda world: None)
 
     @pytest.mark.ranks(2)
-    def test_one_rank(gather, world):
-        if world.rank == 1:
-            gather("ccc")
+    def test_last(tidy): pass
 """
 
 
 def test_a_hook_gets_what_it_would_have_got_from_one_process(project, start):
-    project.write("conftest.py", GATHERS)
-    project.write("helpers.py", "class Tracker:\n    names = set()")
-    project.write("test_it.py", GATHERING_TESTS)
-    for name in ("a", "bb", "ccc", "stale"):
-        project.write(f"{name}.golden", "")
+    project.write("conftest.py", KEEPS_RECORDS)
+    project.write("test_it.py", RECORDED_TESTS)
     run = project.run(start)
-    assert (run.status, set(run.outcomes().values())) == (7, {"passed"}), run.output
-    names = ["a", "bb", "ccc"]
-    lengths = {"a": 1, "bb": 2, "ccc": 3}
-    assert project.read("told.json") == [names, {"calls": 3}, True, names, names, lengths]
-    assert sorted(path.stem for path in project.folder.glob("*.golden")) == names
-    assert project.read("plugin.json") == [
-        dict.fromkeys(run.results, "called"),
-        ["setup", "call", "teardown"] * 3,
-    ]
+    run.assert_all_passed(4)
+    assert project.read("told.json") == [[], ["seen"], dict.fromkeys(run.results, "called"), []]
 
 
-@pytest.mark.parametrize(
-    ("value", "told"),
-    [
-        ("threading.Lock()", "what a rank put there cannot be sent (TypeError: cannot pickle"),
-        pytest.param("world.rank + 0.5", "which one rank set to", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_a_hook_that_cannot_have_it_all_is_refused_before_it_does_harm(project, value, told):
-    project.write(
-        "conftest.py",
-        f"""
-        import os, threading, pytest
-
-        USED = {{}}
-
-        @pytest.fixture
-        def golden(world):
-            USED["golden"] = {value}
-
-        def pytest_sessionfinish():
-            if "golden" not in USED:
-                os.unlink("golden")
-        """,
-    )
-    project.write("golden", "")
-    project.write("test_it.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_it(golden): pass")
+def test_what_a_hook_gathers_only_in_a_rank_is_refused_too(project):
+    project.write("conftest.py", KEEPS_RECORDS)
+    leak = "threading.Thread(target=threading.Event().wait, name='leaked', daemon=True).start()"
+    project.write("test_it.py", RECORDED_TESTS.replace("last(tidy): pass", f"last(): {leak}"))
     run = project.run()
     assert run.status == 1
-    assert "pytest_sessionfinish of conftest.py reads conftest.py > USED > golden" in run.output
-    assert told in run["test_it"].text
-    assert (project.folder / "golden").exists()
+    assert "reads conftest.py > LEAKS, which a hook has changed in a rank" in run.output
+
+
+@pytest.mark.parametrize("isolation", ["group", "process"])
+def test_a_hook_that_sets_a_status_in_a_rank_fails_the_run(project, isolation):
+    project.write(
+        "conftest.py",
+        """
+        import os
+
+        def pytest_sessionfinish(session):
+            if "LEAKED" in os.environ:
+                session.exitstatus = 7
+        """,
+    )
+    test = "import os, pytest\n@pytest.mark.ranks(1)\ndef test_it(): os.environ['LEAKED'] = '1'"
+    project.write("test_it.py", test)
+    run = project.run(f"--c10d-isolation={isolation}")
+    assert run.status == 1
+    assert "a hook ended its session with the exit status 7" in run.output
+
+
+HANDS_OVER = """
+    import json, pathlib, pytest
+
+    WORST, LOST = [], []
+
+    @pytest.fixture
+    def worst():
+        return WORST
+
+    def pytest_testnodedown(node, error):
+        WORST.extend(getattr(node, "workeroutput", {}).get("worst", []))
+        LOST.extend([error] if error else [])
+
+    def pytest_sessionfinish(session):
+        if hasattr(session.config, "workerinput"):
+            session.config.workeroutput["worst"] = WORST
+        else:
+            pathlib.Path("told.json").write_text(json.dumps([sorted(WORST), len(LOST)]))
+"""
+HANDING_TESTS = """
+    import pytest
+
+    def test_plain(worst):
+        worst.append(0.5)
+
+    @pytest.mark.ranks(2)
+    def test_kept(worst, world):
+        worst.append(world.rank + 1)
+
+    @pytest.mark.ranks(2, isolation="process")
+    def test_fresh(worst, world):
+        worst.append(world.rank + 3)
+
+    @pytest.mark.ranks(2, isolation="process")
+    def test_lost(world):
+        if world.rank:
+            world.die()
+"""
+
+
+@pytest.mark.parametrize("more", [[], ["-n", "1"]], ids=["alone", "xdist"])
+def test_each_rank_hands_its_output_over_as_a_worker_of_xdist_does(project, more):
+    project.write("conftest.py", HANDS_OVER)
+    project.write("test_it.py", HANDING_TESTS)
+    project.run(*more).assert_all_passed(4)
+    assert project.read("told.json") == [[0.5, 1, 2, 3, 4], 1]
 
 
 SNAPSHOTS = """
@@ -184,57 +246,36 @@ SNAPSHOTS = """
 """
 
 
-@pytest.mark.exhaustive
-def test_syrupy_writes_keeps_and_prunes_the_snapshots_of_ranked_tests(project):
-    project.with_all_plugins()
-    project.write("test_it.py", SNAPSHOTS + "\n    def test_gone(snapshot): assert snapshot == 3")
-    project.run("--snapshot-update").assert_all_passed(3)
-    project.write("test_it.py", SNAPSHOTS)
-    assert "1 unused snapshot deleted" in project.run("--snapshot-update").output
-    assert project.read("__snapshots__/test_it.ambr").count("# name:") == 4
-    project.run().assert_all_passed(2)
+SKIPPED = """
+    @pytest.mark.skipif("SKIP" in __import__("os").environ, reason="for now")
+    def test_skipped(snapshot):
+        assert snapshot == 4
+"""
+CRASHES = """
+    @pytest.mark.xfail(raises=__import__("pytest_c10d").RankCrash)
+    @pytest.mark.ranks(2)
+    def test_loses_its_ranks():
+        __import__("os")._exit(1)
+"""
 
 
-def test_the_records_of_earlier_tests_are_not_looked_into(request):
-    class Clock:
-        def __init__(self):
-            self.tests = {"earlier": {"seconds": 1}, "this": {"seconds": 2}}
-
-        def pytest_sessionfinish(self):
-            print(self.tests)
-
-    clock = Clock()
-    hook = FinishHook(request.session, clock, clock.pytest_sessionfinish, installed=False)
-    assert [place[-1] for place in hook.snapshot({"earlier"}).holders if "tests" in place] == [
-        "tests",
-        "this",
-    ]
-
-
-def test_a_rank_may_still_change_the_record_of_an_earlier_test(project):
-    project.write(
-        "conftest.py",
-        """
-        import json, pathlib
-
-        NOTES = {"test_it.py::test_first": []}
-
-        def pytest_sessionfinish():
-            pathlib.Path("notes.json").write_text(json.dumps(NOTES))
-        """,
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        pytest.param(["-n", "1"], marks=pytest.mark.exhaustive),
+        pytest.param(["--c10d-isolation=process"], marks=pytest.mark.exhaustive),
+    ],
+    ids=repr,
+)
+def test_syrupy_writes_keeps_and_prunes_the_snapshots_of_ranked_tests(project, more):
+    suite = SNAPSHOTS + SKIPPED + CRASHES
+    project.with_all_plugins().write(
+        "test_it.py", suite + "\n    def test_gone(snapshot): assert snapshot == 3"
     )
-    project.write(
-        "test_it.py",
-        """
-        import conftest, pytest
-
-        def test_first():
-            pass
-
-        @pytest.mark.ranks(1)
-        def test_second():
-            conftest.NOTES["test_it.py::test_first"].append("late")
-        """,
-    )
-    project.run().assert_all_passed(2)
-    assert project.read("notes.json") == {"test_it.py::test_first": ["late"]}
+    assert project.run("--snapshot-update", *more).status == 0
+    project.write("test_it.py", suite)
+    pruning = project.run("--snapshot-update", *more, env={"SKIP": "1"})
+    assert "1 unused snapshot deleted" in pruning.output
+    assert project.read("__snapshots__/test_it.ambr").count("# name:") == 5
+    assert project.run(*more).status == 0

@@ -5,6 +5,7 @@ import pytest
 from pytest_c10d.protocol.variation import Variation, parse
 from pytest_c10d.shake import plan
 from pytest_c10d.shake.notes import Notes
+from pytest_c10d.verdict import shaken
 
 
 def names(notes):
@@ -51,6 +52,6 @@ def test_narrowing_finds_the_one_place_or_leaves_them_all(culprits):
         tried.append(variation)
         return set(culprits) <= set(variation.where)
 
-    narrowed = plan.narrow(Variation("late", 1), list("abcdefg"), fails)
+    narrowed = shaken.narrow(Variation("late", 1), list("abcdefg"), fails)
     assert narrowed.where == ((culprits,) if len(culprits) == 1 else ())
     assert len(tried) <= 6

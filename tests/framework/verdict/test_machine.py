@@ -87,8 +87,6 @@ def test_an_unmatched_call_fails_the_call_unless_teardown_matches_it(in_teardown
     ("exits", "status", "outcome"),
     [
         ("crash", 0, "failed"),
-        ("zero passes", 0, "passed"),
-        ("zero passes", 3, "failed"),
         ("left to the test", 3, "passed"),
     ],
 )
@@ -147,39 +145,3 @@ def test_ctrl_c_lets_the_ranks_tear_down_for_a_while():
     assert life.feed(RankResult(0, exited=Exited(0)), Tick(), after=4).state.stage == "abandoning"
     state = life.feed(Tick(), after=1).state
     assert (state.stage, state.actions, state.keeps_ranks) == ("over", (Kill(BOTH),), False)
-
-
-def bare_life(*, has_group):
-    """Its setup has passed with no order to any rank, and its call has been asked for."""
-    life = Life.__new__(Life)
-    kept = {"isolation": "none", "has_group": True, "started": BOTH} if has_group else {}
-    life.state, life.now = State.before(Plan(2, 100, 60, is_only_a_call=True, **kept)), 1
-    life.feed(Asked("setup"))
-    for _ in () if has_group else ("start", "join"):
-        life.end()
-    assert (life.state.stage, life.orders()) == ("idle", [])
-    assert life.state.verdicts["setup"].outcome == "passed"
-    assert life.feed(Asked("call")).orders() == [RunPhase("call", 100, is_whole=True)]
-    assert any(isinstance(one, events.SendJobs) for one in life.state.actions) == has_group
-    return life
-
-
-@pytest.mark.parametrize(("has_group", "orders"), [(True, []), (False, [Leave])])
-def test_a_bare_test_that_passes_takes_one_order(has_group, orders):
-    life = bare_life(has_group=has_group).end(is_torn_down=True, group_intact=True)
-    assert list(map(type, life.feed(Asked("teardown")).orders())) == orders
-    assert (life.outcomes(), life.state.keeps_ranks) == (["passed", "passed"], has_group)
-
-
-@pytest.mark.parametrize(
-    ("second", "examined"),
-    [
-        (WRONG, Examined()),
-        ({}, Examined()),
-        ({"is_torn_down": True}, Examined(Mismatch("op", {}))),
-    ],
-    ids=["a rank fails", "a rank has more to tear down", "the traces differ"],
-)
-def test_any_other_bare_test_is_torn_down_in_step(second, examined):
-    life = bare_life(has_group=True).report(0, is_torn_down=True).end(examined, **second)
-    assert life.feed(Asked("teardown")).state.actions[-1] == Send(BOTH, RunPhase("teardown", 100))

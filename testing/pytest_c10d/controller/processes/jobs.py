@@ -55,6 +55,7 @@ class Jobs:
         self.common, self._case, self._leader = common, case, leader
         self.folder = workspace.new_path("world")
         self.placement = placement
+        self.has_tags = case.backend.supports("tags")
         self.body: Body = common.body
         self.variables = {**dict(self.body.variables), **case.env}
         """The test's own, which are the same for all ranks."""

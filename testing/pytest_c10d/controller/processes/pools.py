@@ -2,50 +2,40 @@
 
 import collections
 import dataclasses
-import itertools
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ...backends.backend import Backend
-from ...launch.base import RankProcess, wait_for
+from ...launch.base import RankProcess
 from ...launch.local import LocalLauncher
 from ...launch.torchrun.leader import Leader
 from ...launch.workspace import Workspace
 from ...protocol.orders import Seat
-from ...protocol.reports import Exited
 from ..telling.console import Console
 from .jobs import EarlyVariables
 from .launches import Launches
 
 _MOST_POOLS = 4
-_SECONDS_TO_END = 0.05
 
 
-class Fit(NamedTuple):
-    """What a test must share with the earlier tests of a pool, to use it."""
-
-    start: object
-    """Libraries remember their variables and their device, and nothing undoes a backend's setup."""
-    group: tuple[Backend, int] | None = None
-    """That of the default group, if the pool keeps it."""
+World = tuple[Backend, int]
 
 
-@dataclass
+@dataclass(eq=False)
 class Pool:
     """Ranks that were started alike. A test takes as many of a kept pool's as it needs."""
 
     ranks: list[RankProcess]
-    key: int | None = None
-    """None if it serves one test only."""
-    fit: Fit | None = None
-    fixtures_are_for: object = None
-    """The world in which its fixtures of a wider scope were set up, if there are any."""
+    start: tuple[object, ...] = ()
+    """What a test must share with the pool's earlier ones, since a process cannot undo it."""
+    group: World | None = None
+    """The default group that its first ranks still have, if they do."""
+    fixtures_are_for: World | None = None
+    """Where its fixtures of a wider scope were set up, if it has any."""
     last_tests: dict[int, str] = field(default_factory=dict)
     """By rank, the id of the last test that it ran."""
-    ended: frozenset[int] = frozenset()
-    """Ranks that have gone with a test which did not need the whole pool."""
+    ended: int = 0
+    """How many ranks have gone with a test which did not need the whole pool."""
 
 
 class Pools:
@@ -56,9 +46,8 @@ class Pools:
         self.console = console
         self.early_variables = early
         self.launches = Launches()
-        self._kept: dict[int | None, Pool] = {}
+        self._kept: list[Pool] = []
         """The most recently used is the last."""
-        self._keys = itertools.count()
         self._remains: list[Pool] = []
         self._slow_imports: collections.Counter[str] = collections.Counter()
         self.leaving: list[RankProcess] = []
@@ -91,23 +80,23 @@ class Pools:
         remote = [self.leader.start_remote(len(seats), rank, seats[rank]) for rank in others]
         return [*self._local.start(seats[first:1]), *remote]
 
-    def take_kept(self, seats: Sequence[Seat], fit: Fit, world: object) -> Pool:
-        """Gives kept ranks, and starts those that are missing.
+    def take_kept(
+        self, start: tuple[object, ...], group: World | None, fixtures: World | None
+    ) -> Pool:
+        """Gives the pool for a test that keeps this `group`, and has `fixtures` of a wider scope.
 
-        `world` is set for a test with fixtures of a wider scope. Those may have made collective
-        calls or noted the world's size, so they cannot serve another world.
+        Such fixtures may have made calls or noted the world's size, so they cannot serve another
+        world. They may hold on to a group that is kept, so that must stay too.
         """
-        fitting = (
-            pool
-            for pool in reversed(self._kept.values())
-            if pool.fit == fit and (world is None or pool.fixtures_are_for in (None, world))
-        )
-        pool = next(fitting, None) or Pool([], next(self._keys), fit)
-        if len(pool.ranks) < len(seats):
-            pool.ranks += self.start(seats, len(pool.ranks))
-        pool.fixtures_are_for = pool.fixtures_are_for or world
-        self._kept[pool.key] = self._kept.pop(pool.key, pool)
-        return dataclasses.replace(pool, ranks=pool.ranks[: len(seats)])
+
+        def fits(pool: Pool) -> bool:
+            is_free = fixtures in (None, pool.fixtures_are_for) and pool.group in (None, group)
+            return pool.start == start and (is_free or pool.fixtures_are_for is None)
+
+        pool = next(filter(fits, reversed(self._kept)), None) or Pool([], start)
+        pool.fixtures_are_for = pool.fixtures_are_for or fixtures
+        self._kept = [*(one for one in self._kept if one is not pool), pool]
+        return pool
 
     def note_slow_imports(self, modules: Collection[str]) -> None:
         """Counts those of one launch. Preloading pays only from a module's second launch."""
@@ -121,37 +110,33 @@ class Pools:
 
     def take_pools(self, *, everything: bool) -> list[Pool]:
         """Gives up those that cannot serve again: broken ones, and the least recently used."""
-        surplus = list(self._kept)[:-_MOST_POOLS]
-        keys = [
-            key
-            for key, pool in self._kept.items()
-            if everything or key in surplus or any(rank.receive() for rank in pool.ranks)
-        ]
-        taken, self._remains = self._remains, []
-        return [*taken, *map(self._kept.pop, keys)]
+        taken = self._remains
+        self._remains = []
+        for pool in self._kept.copy():
+            if (
+                everything
+                or len(self._kept) > _MOST_POOLS
+                or any(one.receive() for one in pool.ranks)
+            ):
+                self._kept.remove(pool)
+                taken.append(pool)
+        return taken
 
     def release(self, backend: Backend) -> None:
-        """Leaves the ranks that keep a group of this backend to be retired."""
-        groups = ((key, pool.fit and pool.fit.group) for key, pool in self._kept.items())
-        done = [key for key, group in groups if group and group[0] == backend]
-        self._remains += map(self._kept.pop, done)
+        """Leaves the ranks that were started for this backend alone to be retired."""
+        self._remains += (pool for pool in self._kept if backend in pool.start)
+        self._kept = [pool for pool in self._kept if pool not in self._remains]
 
-    def dismiss(self, used: Pool) -> None:
-        """Is done with a test's ranks. The rest of their pool is left to be retired."""
-        pool = self._kept.pop(used.key, used)
-        self.leaving += (rank for n, rank in enumerate(used.ranks) if n not in used.ended)
-        if len(pool.ranks) > len(used.ranks):
-            ended = frozenset(range(len(used.ranks)))
-            self._remains.append(dataclasses.replace(pool, key=None, ended=ended))
+    def dismiss(self, pool: Pool, count: int) -> None:
+        """Is done with a pool's first ranks. The rest are left to be retired."""
+        self._kept = [one for one in self._kept if one is not pool]
+        self.leaving += pool.ranks[pool.ended : count]
+        if len(pool.ranks) > count:
+            self._remains.append(dataclasses.replace(pool, ended=count))
 
     def reap(self) -> None:
         """Makes sure that dismissed ranks are gone, with whatever they held."""
         leaving, self.leaving = self.leaving, []
-        # Most are ending by themselves, and a kill searches every process for their children.
-        limit = time.monotonic() + _SECONDS_TO_END
-        for rank in leaving:
-            while not isinstance(rank.receive(), Exited) and time.monotonic() < limit:
-                wait_for([rank])
         for rank in leaving:
             rank.kill()
         for rank in leaving:
@@ -159,8 +144,7 @@ class Pools:
             rank.files.discard()
 
     def close(self) -> None:
-        while self._kept or self._remains:
-            for pool in self.take_pools(everything=True):
-                self.dismiss(pool)
+        for pool in self.take_pools(everything=True):
+            self.dismiss(pool, len(pool.ranks))
         self._local.close()
         self.reap()

@@ -30,7 +30,7 @@ class BackgroundTest(RankedTest):
         threading.Thread(target=watch, name="c10d", daemon=True).start()
 
     def kill(self) -> None:
-        for rank in self.supervisor.pool.ranks:
+        for rank in self.supervisor.ranks:
             rank.kill()
 
     def finish(self) -> Verdict:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ...diagnosis.watch import Watch
 from ...marks.options import DEFAULT_TIMEOUT, SETTINGS
+from ...protocol.orders import Phase
 from ...unpatched import unpatched
 from ...verdict.events import Plan
 from ...verdict.wording import explain
@@ -16,22 +16,34 @@ def retire(
     node: pytest.Item | pytest.Session, pools: Pools, everything: bool, seconds: float | None = None
 ) -> None:
     """Ends the pools that cannot serve again, or all of them. Adds to `pools.problems`."""
-    due = pools.take_pools(everything=everything)
+    # A pool is empty if its ranks could not be started.
+    due = [pool for pool in pools.take_pools(everything=everything) if pool.ranks]
     try:
         while due:
-            _retire(node, pools, due.pop(), seconds)
+            _ask_for("teardown", node, pools, due[-1], len(due.pop().ranks), seconds)
     finally:
         for pool in due:
-            pools.dismiss(pool)
+            pools.dismiss(pool, len(pool.ranks))
+
+
+def leave_group(item: pytest.Item, pools: Pools, pool: Pool) -> None:
+    """Has all members of a pool's kept group destroy it. If that goes wrong, the pool is lost."""
+    assert pool.group is not None
+    _ask_for("leave", item, pools, pool, pool.group[1])
+    pool.group = None
 
 
 @unpatched()
-def _retire(
-    node: pytest.Item | pytest.Session, pools: Pools, pool: Pool, seconds: float | None
+def _ask_for(
+    phase: Phase,
+    node: pytest.Item | pytest.Session,
+    pools: Pools,
+    pool: Pool,
+    size: int,
+    seconds: float | None = None,
 ) -> None:
     timeout = node.config.stash[SETTINGS].timeout or DEFAULT_TIMEOUT
-    plan = Plan(len(pool.ranks), timeout, timeout, leave_timeout=seconds)
-    supervisor = Supervisor(pools, pool, plan, Watch([rank.files.trace for rank in pool.ranks]))
+    supervisor = Supervisor(pools, pool, Plan(size, timeout, timeout, leave_timeout=seconds))
     try:
         pools.problems += (
             f"A kept rank died between tests: rank {known.rank} {known.exited.describe()}. "
@@ -39,17 +51,17 @@ def _retire(
             for known in supervisor.run("start").result.ranks
             if known.exited
         )
-        verdict = supervisor.run("teardown")
+        verdict = supervisor.run(phase)
     except BaseException:
         supervisor.abandon(gently=False)
         raise
     if isinstance(node, pytest.Item):
-        output.add_sections(node, "teardown", pool.ranks)
+        output.add_sections(node, "teardown", supervisor.ranks)
         reporting.pass_on(node, supervisor.reports)
     pools.reap()
     if verdict.outcome == "failed":
         pools.problems.append(
             f"Ranks kept from earlier tests did not end well: {explain(verdict)[0]}\n"
-            f"The last test that they ran was {pool.last_tests.get(len(pool.ended))}.\n\n"
+            f"The last test that they ran was {pool.last_tests.get(pool.ended)}.\n\n"
             f"{reporting.as_text(verdict, node.config)}"
         )

@@ -51,7 +51,7 @@ class MarkedItem:
         item = self._item
         wanted = fingerprints.wanted_for(item)
         only = selection_of(item)._replace(case=wanted and (item.name, wanted.fingerprint))
-        return MarkedTest(key_of(item), wanted, shared_values, only)
+        return MarkedTest(wanted, shared_values, test=key_of(item), only=only)
 
     @property
     def _next_test(self) -> TestKey | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 import pytest
 
 from ..._compat import pytest_api
-from ...diagnosis.watch import Watch
 from ...errors import Misuse, StartError
 from ...marks.body import Body
 from ...marks.marker import Case
@@ -12,8 +11,9 @@ from ...protocol.orders import TestKey, When
 from ...unpatched import unpatched
 from ...verdict.decision import Verdict, refusal, worst
 from ...verdict.events import Warned
-from ..processes.pools import Fit, Pool, Pools
+from ..processes.pools import Pool, Pools
 from ..telling import output, reporting
+from . import kept_ranks
 from .arrangement import Arrangement
 from .supervisor import Supervisor
 
@@ -56,12 +56,9 @@ class RankedTest:
 
     def _start(self) -> Verdict:
         self._arranged = arranged = Arrangement(self._item, self._pools, self._case, self._body)
-        pool = self._take_ranks(arranged)
-        traces = [rank.files.trace for rank in pool.ranks]
-        watch = Watch(
-            traces, arranged.jobs.common.rules, has_tags=self._case.backend.supports("tags")
+        self.supervisor = Supervisor(
+            self._pools, self._take_ranks(arranged), arranged.plan, arranged.jobs
         )
-        self.supervisor = Supervisor(self._pools, pool, arranged.plan, watch, arranged.jobs)
         self._has_ranks = True
         return self.supervisor.run("setup")
 
@@ -71,10 +68,15 @@ class RankedTest:
             return Pool(self._pools.start(jobs.seats))
         world = (case.backend, case.size)
         launched = (case.size, case.nodes) if case.torchrun_env else None
-        start = (jobs.variables, jobs.placement.devices, id(case.backend.setup), launched)
-        fit = Fit(start, world if isolation == "none" else None)
-        has_fixtures = pytest_api.has_wider_fixtures(self._item)
-        return self._pools.take_kept(jobs.seats, fit, world if has_fixtures else None)
+        # Libraries remember their variables and their device, and nothing undoes a backend's setup.
+        own = case.backend if self._body.session else id(case.backend.setup)
+        start = (jobs.variables, jobs.placement.devices, launched, own)
+        group = world if isolation == "none" else None
+        fixtures = world if pytest_api.has_wider_fixtures(self._item) else None
+        while (pool := self._pools.take_kept(start, group, fixtures)).group not in (None, group):
+            kept_ranks.leave_group(self._item, self._pools, pool)
+        pool.ranks += self._pools.start(jobs.seats, len(pool.ranks))
+        return pool
 
     @unpatched()
     def _run(self, when: When, phases: Callable[[], Verdict]) -> Verdict:
@@ -96,7 +98,7 @@ class RankedTest:
             told = f"the runner failed:\n{traceback.format_exc()}"
             return refusal(str(error) if isinstance(error, (Misuse, StartError)) else told)
         section = when if self._body.scope == "test" else "call"
-        output.add_sections(self._item, section, self.supervisor.pool.ranks)
+        output.add_sections(self._item, section, self.supervisor.ranks)
         assert self._arranged is not None
         if attempt := self._arranged.attempt:
             attempt.take_notes(self._arranged.jobs.common, verdict)
@@ -124,7 +126,9 @@ class RankedTest:
         if self._arranged and self._has_ranks:
             self._pools.note_slow_imports(self.supervisor.slow_imports)
             gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
-            self._arranged.release(gaps, has_left=self.supervisor.state.result.phase == "leave")
+            has_left = self.supervisor.state.result.phase == "leave"
+            self.supervisor.pool.group = None if has_left else (self._case.backend, self._case.size)
+            self._arranged.release(gaps, has_left=has_left)
         elif self._arranged:
             self._arranged.release(None, has_left=False)
         self._arranged = None

@@ -20,7 +20,7 @@ from ...launch.base import RankProcess, stacks_of
 from ...launch.script import SECONDS_FOR_TORCH
 from ...marks.body import Body
 from ...marks.marker import Case
-from ...protocol.orders import Environment, Program, Signal, TestKey
+from ...protocol.orders import Program, Signal
 from ...protocol.reports import Exited, Failure
 from ...unpatched import unpatched
 from ...verdict import processes
@@ -50,10 +50,7 @@ class Script(Body):
 
     scope = "part of the call"
     is_a_script = True
-    test: TestKey
     program: Program
-    variables: Environment = ()
-    recording: str | None = None
 
 
 class _Launched(Member):

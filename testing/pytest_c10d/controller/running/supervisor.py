@@ -1,11 +1,11 @@
 import time
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import get_args
 
 from ...diagnosis import unmatched, unproven
 from ...diagnosis.watch import Watch
 from ...launch.base import stacks_of, wait_for
-from ...protocol.orders import Extend, HangUp, TestKey, When
+from ...protocol.orders import Extend, HangUp, Phase, TestKey, When
 from ...protocol.reports import DebuggerOutput, Exited, Report
 from ...verdict import events
 from ...verdict.decision import Verdict
@@ -23,21 +23,26 @@ class Supervisor:
     """Feeds a test's state machine with what its ranks do, and carries out its actions."""
 
     def __init__(
-        self, pools: Pools, pool: Pool, plan: events.Plan, watch: Watch, jobs: Jobs | None = None
+        self, pools: Pools, pool: Pool, plan: events.Plan, jobs: Jobs | None = None
     ) -> None:
         """Without `jobs` there is no test, and the ranks can only be told to leave."""
-        self._pools, self.pool, self.watch, self._jobs = pools, pool, watch, jobs
-        started = frozenset(number for number, rank in enumerate(pool.ranks) if rank.started)
-        self.state = State.before(plan._replace(started=started, absent=pool.ended))
+        self._pools, self.pool, self._jobs = pools, pool, jobs
+        self.ranks = pool.ranks[: plan.size]
+        started = frozenset(number for number, rank in enumerate(self.ranks) if rank.started)
+        self.state = State.before(
+            plan._replace(started=started, absent=frozenset(range(pool.ended)))
+        )
+        traces = [rank.files.trace for rank in self.ranks]
+        self.watch = (
+            Watch(traces, jobs.common.rules, has_tags=jobs.has_tags) if jobs else Watch(traces)
+        )
         self.reports: list[tuple[int, Report]] = []
         """With their ranks, until they have been passed on to pytest."""
         self.on_exit: Callable[[int, Exited], None] | None = None
         self.slow_imports: set[str] = set()
         self._has_dismissed = False
 
-    def run(
-        self, phase: Literal["start", "setup", "call", "teardown"], next_test: TestKey | None = None
-    ) -> Verdict:
+    def run(self, phase: Phase, next_test: TestKey | None = None) -> Verdict:
         if self._is("idle"):
             self.feed(events.Asked(phase, next_test))
         self._drive()
@@ -63,24 +68,24 @@ class Supervisor:
             self._carry_out(action)
         if state.stage == "over" and not (state.keeps_ranks or self._has_dismissed):
             self._has_dismissed = True
-            self._pools.dismiss(self.pool)
+            self._pools.dismiss(self.pool, len(self.ranks))
 
     def _carry_out(self, action: events.Action) -> None:
         if isinstance(action, events.SendJobs):
             assert self._jobs is not None
-            for number, rank in enumerate(self.pool.ranks):
+            for number, rank in enumerate(self.ranks):
                 rank.send(self._jobs.of(number, action.seconds))
                 self.pool.last_tests[number] = self._jobs.body.test[1]
         elif isinstance(action, events.Note):
             self._pools.notes.append(f"{self.pool.last_tests[0]}: {action.text}")
         elif isinstance(action, events.Kill):
             for number in action.ranks:
-                self.pool.ranks[number].kill()
+                self.ranks[number].kill()
         else:
             if isinstance(action.order, HangUp):
                 self.watch.stop_following()
             for number in sorted(action.ranks):
-                self.pool.ranks[number].send(action.order)
+                self.ranks[number].send(action.order)
 
     def _is(self, *stages: str) -> bool:
         return self.state.stage in stages
@@ -99,12 +104,12 @@ class Supervisor:
                 self._look()
             if self._is("running", "stopping", "abandoning"):
                 self._tend()
-                wait_for([self.pool.ranks[number] for number in self.state.wait.ranks])
+                wait_for([self.ranks[number] for number in self.state.wait.ranks])
 
     def _listen(self) -> None:
         # A rank that has reported may still die while it waits for the rest.
         for number in sorted(self.state.present if self._is("running") else self.state.wait.ranks):
-            rank, console = self.pool.ranks[number], self._pools.console
+            rank, console = self.ranks[number], self._pools.console
             message = rank.receive()
             while isinstance(message, DebuggerOutput) and self._is("running"):
                 message = console.converse(number, rank, message)
@@ -146,18 +151,18 @@ class Supervisor:
         if self._jobs and self._jobs.agent:
             self._jobs.agent.serve_if_called()
         if self._pools.console.is_live:
-            output.echo(self.pool.ranks)
+            output.echo(self.ranks)
 
     def _examine(self) -> events.Examined:
         state, watch, result = self.state, self.watch, self.state.result
-        busy = {number: self.pool.ranks[number] for number in state.wait.ranks}
+        busy = {number: self.ranks[number] for number in state.wait.ranks}
         stacks = stacks_of(busy) if result.expired else {}
         mismatch = watch.conclude(state.wait.ranks) if result.phase != "start" else None
         mismatch = mismatch if state.plan.is_diagnosed else None
         evidence, is_well = None, result.is_clean and not mismatch
         if not is_well:
             statuses = watch.statuses()
-            stderr = "".join(rank.files.peek("stderr") for rank in self.pool.ranks)
+            stderr = "".join(rank.files.peek("stderr") for rank in self.ranks)
             why = unproven.explain(statuses, watch.log) if state.plan.is_diagnosed else ""
             evidence = Evidence(statuses, watch.log.history(), stderr, why)
         if result.phase not in get_args(When):

@@ -2,7 +2,6 @@
 
 import collections
 import faulthandler
-import math
 import os
 import pickle
 import select
@@ -29,8 +28,6 @@ from ...unpatched import Real
 Held = Job | RunPhase | Leave | PostMortem
 
 _INTERVAL = 0.01
-_SLACK, _NOTICE = 0.02, 1.0
-"""Deadlines this close are the same one. A timer is put right this long before it would go off."""
 # Bound now, since tests mock them.
 _truncate, _pickle = os.ftruncate, pickle.dumps
 
@@ -42,10 +39,9 @@ class Inbox:
         self,
         connection: "Connection[Any, Any]",
         on_urgent: Callable[[Urgent], None],
-        on_tick: Callable[[], None],
     ) -> None:
         self._connection = connection
-        self._on_urgent, self._on_tick = on_urgent, on_tick
+        self._on_urgent = on_urgent
         self._reading = threading.Lock()
         self._has_order: Callable[[int], object] = connection.poll
         if sys.platform != "win32":
@@ -75,7 +71,6 @@ class Inbox:
         return self._typed.popleft()
 
     def _listen(self) -> None:
-        self._on_tick()
         if self._reading.acquire(False):
             try:
                 while self._has_order(0):
@@ -97,60 +92,30 @@ class Inbox:
             self.held.append(order)
 
 
-class StackTimer:
-    """Leaves the rank's stack in a file at a deadline, even while a C call holds the GIL.
-
-    Setting faulthandler's timer starts a thread, which costs more than a small phase. So a timer
-    that would come too early stays as it is, until it is about to go off.
-    """
-
-    def __init__(self, file: int) -> None:
-        self._file, self._lock = file, threading.RLock()
-        self._deadline = self._set_for = math.inf
-
-    def set(self, seconds: float) -> None:
-        with self._lock:
-            self._deadline = Real.monotonic() + min(max(seconds, 1e-3), 1e6)
-            self.tend()
-
-    def clear(self) -> None:
-        self._deadline = math.inf
-
-    def tend(self) -> None:
-        """Call it several times a second."""
-        with self._lock:
-            now, deadline = Real.monotonic(), self._deadline
-            is_early = self._set_for < min(deadline - _SLACK, now + _NOTICE)
-            if not (is_early or self._set_for > deadline + _SLACK):
-                return
-            if self._set_for <= now and deadline < math.inf:
-                # It has gone off for an earlier deadline.
-                _truncate(self._file, 0)
-            if deadline < math.inf:
-                faulthandler.dump_traceback_later(max(deadline - now, 1e-3), file=self._file)
-                self._set_for = deadline
-            elif self._set_for > now:
-                faulthandler.cancel_dump_traceback_later()
-                self._set_for = math.inf
-
-
 class Outbox:
     """Sends one report for each phase, and leaves the rank's stack in a file if that is late."""
 
     def __init__(self, connection: "Connection[Any, Any]", stack_file: int) -> None:
-        self._connection, self.timer = connection, StackTimer(stack_file)
+        self._connection = connection
+        self._stack_file = stack_file
         self._sending = threading.Lock()
         self._owed: list[Phase] = []
         self.phase_ends = 0.0
 
     def begin(self, phase: Phase, seconds: float) -> None:
-        self.timer.set(seconds)
+        # A rank that has only just met an earlier deadline has left its stack of then.
+        _truncate(self._stack_file, 0)
+        self.dump_stack_in(seconds)
         self.phase_ends = Real.monotonic() + seconds
         self._owed.append(phase)
 
+    def dump_stack_in(self, seconds: float) -> None:
+        """Sets a timer that works even while a C call holds the GIL."""
+        faulthandler.dump_traceback_later(min(max(seconds, 1e-3), 1e6), file=self._stack_file)
+
     def extend(self, seconds: float) -> None:
         if self._owed:
-            self.timer.set(seconds)
+            self.dump_stack_in(seconds)
 
     def claim(self) -> Phase | None:
         """Takes the phase that has yet to be reported. The thread that gets it must report it."""
@@ -165,7 +130,7 @@ class Outbox:
             self.send(report)
 
     def send(self, report: Report) -> None:
-        self.timer.clear()
+        faulthandler.cancel_dump_traceback_later()
         self.transmit(report)
 
     def transmit(self, message: Report | DebuggerOutput) -> None:

@@ -72,7 +72,7 @@ class Service:
         stack_file = self._files.open("stack")
         faulthandler.enable(stack_file)
         self._outbox = Outbox(connection, stack_file)
-        self._inbox = Inbox(connection, self._on_urgent, self._outbox.timer.tend)
+        self._inbox = Inbox(connection, self._on_urgent)
         self._outbox.send(Report("start"))
         self._take_orders()
 
@@ -121,7 +121,7 @@ class Service:
         return self._runner.run_phase(order)
 
     def _leave(self, order: Leave) -> None:
-        self._outbox.timer.set(order.seconds)
+        self._outbox.dump_stack_in(order.seconds)
         report = self._runner.leave(order)
         if not order.exit:
             self._outbox.send(report)
@@ -170,7 +170,7 @@ class Service:
             sampler.end_phase()
             sampler.finished = True
         self._outbox.send(Report("call", slow_imports=self._slow_imports(), will_exit=True))
-        self._outbox.timer.set(self._outbox.phase_ends - Real.monotonic())
+        self._outbox.dump_stack_in(self._outbox.phase_ends - Real.monotonic())
 
     def _stop_own_threads(self) -> None:
         self._inbox.close()

@@ -16,8 +16,8 @@ from ...marks.options import SETTINGS
 from ...protocol.orders import Job, Leave, Phase, RunPhase, TestKey, When
 from ...protocol.reports import Report
 from ...session_state.sender import Sender
-from ...unpatched import Real, unpatched
-from .. import ending, variables
+from ...unpatched import unpatched
+from .. import variables
 from ..group.membership import Membership
 from . import reporting
 from .debugger import Debugger
@@ -55,7 +55,6 @@ class Runner:
         self._shaker: Shaker | None = None
         self._is_set_up = False
         """pytest's hooks have begun to set the item up, and not yet to tear it down."""
-        self._earlier_threads = Real.threads()
         self.recorder = PhaseRecorder(files)
         # Last, so that its hooks are the outermost.
         self._session.config.pluginmanager.register(self.recorder)
@@ -159,10 +158,6 @@ class Runner:
                         self._membership.leave()
                         if not order.exit:
                             torch_api.forget_meshes()
-            if order.exit and not order.is_failed and self.job.body.exits == "crash":
-                # Less than the controller's limit, so that this message comes first.
-                seconds = min(self.job.timeout, 0.8 * order.seconds)
-                ending.settle(self._session.config, seconds, self._earlier_threads)
 
         return self._with_leftovers(self._attempt("leave", leave) if self.item else Report("leave"))
 
