@@ -59,7 +59,7 @@ class KeptClass:
                 test=test,
                 variables=variables,
                 session=self._session,
-                only=Selection(test[0]),
+                only=Selection(test[:1]),
             )
             classes.run_as_the_call(item, marker.Case(self.backend, size, None, True, "none"), body)
 

@@ -21,7 +21,7 @@ from ..launch.torchrun_env import CLUSTER
 from ..marks import marker
 from ..marks.identity import key_of
 from ..marks.options import SETTINGS
-from ..protocol.orders import BareSession, Selection
+from ..protocol.orders import BareSession
 from ..protocol.reports import Exited
 from ..run_ranks.caller import Caller
 from ..unpatched import unpatched
@@ -202,7 +202,6 @@ class Launch:
             test=key_of(item),
             variables=item.config.stash[HOOKS].changed_variables(),
             session=self._session,
-            only=Selection(None),
             is_from_a_fork_server=self._start.method == "forkserver",
         )
         self._ranked = ranked = BackgroundTest(item, self._pools, case, body)

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..errors import Misuse
 from ..marks import gates, marker
+from ..marks.body import names_of
+from ..marks.identity import MADE_OF
 from ..marks.options import SETTINGS
-from ..protocol.orders import XDIST_VARIABLES, Environment
+from ..protocol.orders import XDIST_VARIABLES, Environment, Selection
 
 if TYPE_CHECKING:
     from .controller import Controller
@@ -24,6 +26,7 @@ class Hooks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._collected: list[pytest.Function] = []
+        self._not_deselected: set[pytest.Item] = set()
         self.current: pytest.Item | None = None
         """The test that is being set up, called or torn down."""
         self.environment = dict(os.environ)
@@ -53,25 +56,34 @@ class Hooks:
     def pytest_sessionstart(self) -> None:
         self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str) -> Generator[None, Any, Any]:
         """Sees every parameter of a test, even when the command line picks one by its id."""
         made = yield
         several = made if isinstance(made, list) else [made]
+        for node in filter(None, several):
+            node.stash[MADE_OF] = name
         self._collected += [item for item in several if isinstance(item, pytest.Function)]
         return made
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._not_deselected.add(item)
         if isinstance(item, pytest.Function) and marker.is_testcase(item):
             # unittest's ids cannot hold parameters, but -k can still match them.
             with contextlib.suppress(Misuse):
                 item.extra_keyword_matches.add(marker.case_of(item).label)
             self._collected.append(item)
 
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._not_deselected.difference_update(items)
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.environment = dict(os.environ)
         if any(map(marker.uses_ranks, session.items)):
             self.controller.mind_session_hooks(session)
+            # A plugin may take a test out of the list, and still run it.
+            ranked = filter(marker.is_ranked, self._not_deselected.union(session.items))
+            self.controller.pools.selection = Selection(None, names_of(ranked))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

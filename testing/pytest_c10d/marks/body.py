@@ -1,6 +1,9 @@
 """Where a test's body comes from."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, Literal
 
 import pytest
@@ -8,7 +11,7 @@ import pytest
 from ..errors import Misuse
 from ..protocol.orders import BareSession, Environment, Exits, Selection, TestKey
 from . import fingerprints, marker, shared
-from .identity import key_of
+from .identity import MADE_OF, key_of, place_of
 
 
 @dataclass
@@ -43,16 +46,32 @@ def _within_file(test: TestKey) -> TestKey:
     return test[0], test[1].partition("::")[2]
 
 
+def shared_collector(item: pytest.Item, other: TestKey) -> object:
+    """Gives the innermost class, module or folder that holds both tests, or else the session."""
+    path = Path(os.path.normpath(item.config.rootpath / other[0]))
+    for node in reversed(item.listchain()[1:-1]):
+        classes = node.nodeid.split("::")[1:]
+        if path.is_relative_to(node.path) and other[1].split("::")[1:][: len(classes)] == classes:
+            return node
+    return item.session
+
+
+def names_of(items: Iterable[pytest.Item]) -> dict[tuple[str, str], set[str]] | None:
+    """Gives the `Selection.names` that a rank must collect to have these tests."""
+    names: dict[tuple[str, str], set[str]] = {}
+    for node in {node for item in items for node in item.listchain()}:
+        if isinstance(node.parent, pytest.Module | pytest.Class):
+            name = node.stash.get(MADE_OF, node.name)
+            if not hasattr(node.parent.obj, name):
+                # A plugin has made it up, from who knows what.
+                return None
+            names.setdefault(place_of(node.parent), set()).add(name)
+    return names
+
+
 def selection_of(item: pytest.Function) -> Selection:
     """Gives the least that a rank must collect to have this test."""
-    names = []
-    for node in item.listchain():
-        if isinstance(node.parent, pytest.Module | pytest.Class):
-            names.append(getattr(node, "originalname", node.name))
-            if not hasattr(node.parent.obj, names[-1]):
-                # A plugin has made it up, from who knows what.
-                return Selection(key_of(item)[0])
-    return Selection(key_of(item)[0], tuple(names) or None)
+    return Selection(key_of(item)[:1], names_of([item]) or None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +87,8 @@ class Body:
     is_a_script: ClassVar[bool] = False
     session: BareSession | None = None
     """Set for an adopted test, whose ranks know nothing of the run's plugins and conftests."""
-    only: Selection | None = None
-    """What its ranks collect, if not everything."""
+    only: Selection = Selection(())  # noqa: RUF009
+    """What ranks collect that are started for it alone."""
     variables: Environment = ()
     """What its test has changed in the environment by the time it asks for ranks."""
     recording: str | None = None

@@ -7,6 +7,8 @@ import pytest
 from ..protocol.orders import TestKey
 
 RANK_PLUGIN = "c10d-worker"
+MADE_OF = pytest.StashKey[str]()
+"""On a class or test: the attribute that it was made of, whose name a plugin need not keep."""
 _KEY = pytest.StashKey[TestKey]()
 
 
@@ -22,6 +24,11 @@ def path_of(item: pytest.Item, start: os.PathLike[str]) -> str:
         return os.path.relpath(item.path, start)
     except ValueError:  # On another Windows drive.
         return str(item.path)
+
+
+def place_of(collector: pytest.Collector) -> tuple[str, str]:
+    """Names a test module or class, whichever paths were collected. Namesakes may share that."""
+    return collector.path.name, collector.name
 
 
 def is_rank(config: pytest.Config) -> bool:

@@ -28,10 +28,10 @@ TestKey = tuple[str, str]
 class Selection(NamedTuple):
     """The part of the tests that a rank collects."""
 
-    file: str | None
-    """Relative to the root folder. With None the rank collects nothing."""
-    names: tuple[str, ...] | None = None
-    """The classes and functions to collect in that file, if not all."""
+    files: tuple[str, ...] | None
+    """Relative to the root folder. With None they are those of the controller's run."""
+    names: dict[tuple[str, str], set[str]] | None = None
+    """By module or class, the attributes to make tests of, if not all."""
     case: tuple[str, Any] | None = None
     """The name of the one parametrized test to make, and its `marks.fingerprints.Fingerprint`."""
 
@@ -55,7 +55,7 @@ class Seat(NamedTuple):
     early: Environment = ()
     """A server needs these before it imports torch and the preloaded packages."""
     session: BareSession | None = None
-    only: Selection | None = None
+    only: Selection = Selection(None)
 
 
 class Invocation(NamedTuple):

@@ -102,7 +102,7 @@ class RunRanks:
                 test=key_of(item),
                 variables=self._hooks.changed_variables(),
                 # The function may be of the test's module, which the ranks must then have imported.
-                only=Selection(key_of(item)[0], names=()),
+                only=Selection(key_of(item)[:1], names={}),
                 recording=recording,
             )
             return RankedTest(item, self._hooks.controller.pools, case, body).run_whole(), None

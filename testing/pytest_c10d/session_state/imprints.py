@@ -51,12 +51,12 @@ class Imprint:
             self._marks.append(id(one))
             return []
         self._seen[id(one)] = one
+        # Python makes an object's dict only when it is asked for, and then lists that instead.
+        getattr(one, "__dict__", None)
         if kind.__name__ in _WITH_HIDDEN_DATA:
             self._marks.append(Digests().of(one))
         with contextlib.suppress(TypeError, ValueError):
             self._marks.append(zlib.crc32(memoryview(one).tobytes()))
-        # Python makes an object's dict only when it is asked for, and then lists that instead.
-        getattr(one, "__dict__", None)
         parts = [*gc.get_referents(one), *(dict.keys(one) if issubclass(kind, dict) else ())]
         self._marks.append((kind, len(parts)))
         return parts

@@ -200,6 +200,86 @@ def test_ranks_are_kept_by_default_and_wide_fixtures_run_once_for_each_world(pro
     assert (len(set(pids[:-1])), len(set(pids))) == (2, 3)
 
 
+def test_plain_tests_between_ranked_ones_end_only_the_fixtures_that_they_would(project):
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+
+        def noting(scope):
+            def fixture():
+                print(f"+{scope}", file=open("diary", "a"), flush=True)
+                yield
+                print(f"-{scope}", file=open("diary", "a"), flush=True)
+            return pytest.fixture(fixture, scope=scope, name=f"of_{scope}")
+
+        a, b, c = map(noting, ("session", "module", "class"))
+        """,
+    )
+    ranked = "@pytest.mark.ranks(1)\n    def test_{}(self, of_session, of_module, of_class): pass"
+    plain = "def test_plain(self): pass"
+    first, second = ranked.format("first"), ranked.format("second")
+    classes = {"TestA": (first, plain, second), "TestAB": (plain, first)}
+    text = "".join(
+        f"class {name}:\n    " + "\n    ".join(it) + "\n" for name, it in classes.items()
+    )
+    project.write("test_a.py", f"import pytest\n{text}")
+    project.write("test_b.py", f"import pytest\nclass TestA:\n    {plain}\n    {first}")
+    project.run().assert_all_passed()
+    assert project.read("diary").split() == [
+        *("+session", "+module", "+class", "-class", "+class", "-class", "-module"),
+        *("+module", "+class", "-class", "-module", "-session"),
+    ]
+
+
+def test_a_kept_rank_imports_every_file_and_makes_only_the_selected_ranked_tests(project):
+    project.write("test_other.py", "def test_other(): pass")
+    project.write(
+        "test_it.py",
+        """
+        import sys, pytest
+
+        @pytest.mark.ranks(1)
+        def test_left_out(): pass
+
+        @pytest.mark.ranks(1)
+        def test_it(request):
+            assert "test_other" in sys.modules
+            assert request.session.items == [request.node]
+            assert request.config.made == ["test_it"]
+        """,
+    )
+    project.write(
+        "conftest.py",
+        """
+        def pytest_generate_tests(metafunc):
+            vars(metafunc.config).setdefault("made", []).append(metafunc.function.__name__)
+        """,
+    )
+    project.run("-k", "not left_out").assert_all_passed(2)
+
+
+def test_a_known_failure_does_not_cost_the_kept_ranks(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        from pytest_c10d import KnownFailure
+
+        RAN = []
+
+        @pytest.mark.ranks(1)
+        class TestIt:
+            known_failures = [KnownFailure("test_known", "on purpose", kind="wrong")]
+
+            def test_before(self): RAN.append("before")
+            def test_known(self): assert RAN
+            def test_after(self): assert RAN == ["before"]
+        """,
+    )
+    assert list(project.run().outcomes().values()) == ["passed", "xfailed", "passed"]
+
+
 def test_a_kept_group_gives_way_to_another_in_the_same_processes(project):
     project.write(
         "test_it.py",

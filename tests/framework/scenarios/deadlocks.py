@@ -2,6 +2,7 @@ import time
 
 import pytest
 import torch
+import torch._dynamo  # It takes seconds, which are no part of any test.
 import torch.distributed as dist
 
 pytestmark = pytest.mark.ranks(2, timeout=100)

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+import torch._dynamo  # It takes seconds, which are no part of any test.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 

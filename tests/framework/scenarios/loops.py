@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+import torch._dynamo  # It takes seconds, which are no part of any test.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo  # It takes seconds, which are no part of any test.
 import torch.distributed as dist
 from torch import nn
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-import torch._dynamo
+import torch._dynamo  # It takes seconds, which are no part of any test.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint

@@ -63,7 +63,7 @@ class Life:
         ({"isolation": "none"}, {}, {"group_intact": True}, "keep the group"),
         ({"isolation": "none"}, {}, {}, "destroy"),
         ({"isolation": "none"}, {"unmatched": LEFT.unmatched}, {"group_intact": True}, "exit"),
-        ({"isolation": "none"}, {"has_spoilt_a_group": True}, {"group_intact": True}, "exit"),
+        ({"isolation": "none"}, {"has_spoilt_a_group": True}, {"group_intact": True}, "destroy"),
     ],
 )
 def test_what_becomes_of_the_ranks(plan, examined, report, then):
@@ -145,3 +145,12 @@ def test_ctrl_c_lets_the_ranks_tear_down_for_a_while():
     assert life.feed(RankResult(0, exited=Exited(0)), Tick(), after=4).state.stage == "abandoning"
     state = life.feed(Tick(), after=1).state
     assert (state.stage, state.actions, state.keeps_ranks) == ("over", (Kill(BOTH),), False)
+
+
+@pytest.mark.parametrize(("report", "is_kept"), [({}, True), (WRONG, False)])
+def test_kept_ranks_give_up_their_group_between_tests(report, is_kept):
+    life = Life.__new__(Life)
+    life.state, life.now = State.before(Plan(2, 100, 60, started=BOTH)), 1
+    [order] = life.feed(Asked("start"), Tick(), Examined(), Asked("leave")).orders()
+    assert (order.exit, order.destroy) == (False, True)
+    assert (life.end(**report).state.stage, life.state.keeps_ranks) == ("over", is_kept)

@@ -9,14 +9,18 @@ from ...launch.torchrun.leader import Leader
 from ...launch.workspace import Workspace
 from ...marks.body import Body
 from ...marks.marker import Case
-from ...protocol.orders import Environment, Isolation, Job, Seat
+from ...protocol.orders import Environment, Isolation, Job, Seat, Selection
 from ..gpus.placement import Placement
 
 _READ_BY_LIBRARIES = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_")
 _READ_AT_START = (*_READ_BY_LIBRARIES, "LD_", "DYLD_", "PYTHON")
-# Importing torch._dynamo sets the last one.
-_READ_LATER = ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DIST_INIT_", "TORCHINDUCTOR_CACHE_DIR")
-_READ_AGAIN_AT_JOIN = "TORCH_DISTRIBUTED_DEBUG"
+_READ_LATER = (
+    *("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DIST_INIT_"),
+    # A rank has torch read it again.
+    "TORCH_DISTRIBUTED_DEBUG",
+    # Importing torch._dynamo sets it.
+    "TORCHINDUCTOR_CACHE_DIR",
+)
 
 
 class EarlyVariables(NamedTuple):
@@ -29,14 +33,11 @@ class EarlyVariables(NamedTuple):
         """A conftest may set some for torch. A preloaded package may read any `declared` one."""
         collected = self.set_while_collecting()
         names = {name for name in collected if name.startswith(_READ_BY_LIBRARIES)}
-        names |= {name for name in variables if name.startswith(_READ_AT_START)} - {
-            _READ_AGAIN_AT_JOIN
-        }
-        names = {name for name in names if not name.startswith(_READ_LATER)}
+        names |= {name for name in variables if name.startswith(_READ_AT_START)}
+        names.update(declared if self.has_packages else ())
         values = {**collected, **variables}
         return tuple(
-            (name, values[name])
-            for name in sorted(names.union(declared if self.has_packages else ()))
+            (name, values[name]) for name in sorted(names) if not name.startswith(_READ_LATER)
         )
 
 
@@ -64,14 +65,16 @@ class Jobs:
         )
         self.seats: list[Seat] = []
 
-    def give_seats(self, isolation: Isolation, launch: int, early: EarlyVariables) -> None:
+    def give_seats(
+        self, isolation: Isolation, launch: int, early: EarlyVariables, for_the_kept: Selection
+    ) -> None:
         """Says how each rank is to be started. `launch` counts the test's earlier ones."""
         body, is_fresh = self.body, isolation == "process"
         common = Seat(
             kind="script" if body.is_a_script else "fresh" if is_fresh else "kept",
             early=early.of(self.variables, self._case.env),
             session=body.session,
-            only=body.only if is_fresh or body.session else None,
+            only=body.only if is_fresh or body.session else for_the_kept,
         )
         self.seats = [
             common._replace(number=self._number(rank, launch * is_fresh), env=self._env(rank))

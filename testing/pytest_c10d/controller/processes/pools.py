@@ -10,7 +10,7 @@ from ...launch.base import RankProcess
 from ...launch.local import LocalLauncher
 from ...launch.torchrun.leader import Leader
 from ...launch.workspace import Workspace
-from ...protocol.orders import Seat
+from ...protocol.orders import Seat, Selection
 from ..telling.console import Console
 from .jobs import EarlyVariables
 from .launches import Launches
@@ -45,6 +45,8 @@ class Pools:
         self._local = local
         self.console = console
         self.early_variables = early
+        self.selection = Selection(None)
+        """What kept ranks collect."""
         self.launches = Launches()
         self._kept: list[Pool] = []
         """The most recently used is the last."""

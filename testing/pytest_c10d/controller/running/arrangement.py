@@ -50,7 +50,9 @@ class Arrangement:
             self.plan, job = self.attempt.vary(plan, job, pools.workspace.new_path("shake"))
         self._placement = self._place()
         self.jobs = Jobs(job, case, self._placement, pools.workspace, pools.leader)
-        self.jobs.give_seats(self.plan.isolation, launch.number, pools.early_variables)
+        self.jobs.give_seats(
+            self.plan.isolation, launch.number, pools.early_variables, pools.selection
+        )
 
     def warn(self, watch: Watch) -> list[str]:
         """Gives the diagnosis's new warnings, and returns those that filters have made errors."""
@@ -105,7 +107,8 @@ def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
     is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
     is_traced = settings.diagnose or is_diagnosed or bool(case.rules or body.recording)
     limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
-    isolation = _isolation(item, case)
+    # Its failure would cost the kept ranks, and what they have imported and set up.
+    isolation = "process" if expected.known else _isolation(item, case)
     plan = Plan(case.size, *limits, expected, isolation, body.exits, is_traced, is_diagnosed)
     # Gloo refuses cleanly.
     if body.session or backends == ("gloo",):

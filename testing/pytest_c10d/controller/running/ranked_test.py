@@ -12,7 +12,7 @@ from ...unpatched import unpatched
 from ...verdict.decision import Verdict, refusal, worst
 from ...verdict.events import Warned
 from ..processes.pools import Pool, Pools
-from ..telling import output, reporting
+from ..telling import output, reporting, rerun
 from . import kept_ranks
 from .arrangement import Arrangement
 from .supervisor import Supervisor
@@ -124,7 +124,9 @@ class RankedTest:
     @unpatched()
     def _release(self) -> None:
         if self._arranged and self._has_ranks:
-            self._pools.note_slow_imports(self.supervisor.slow_imports)
+            # A command's tests are ours, and it reads no ini file of the user's.
+            if rerun.FRONT_END not in self._item.config.stash:
+                self._pools.note_slow_imports(self.supervisor.slow_imports)
             gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]
             has_left = self.supervisor.state.result.phase == "leave"
             self.supervisor.pool.group = None if has_left else (self._case.backend, self._case.size)

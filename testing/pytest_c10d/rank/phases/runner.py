@@ -10,7 +10,7 @@ import pytest
 from ..._compat import pytest_api, torch_api
 from ...launch.files import RankFiles
 from ...marks import fingerprints
-from ...marks.body import CollectedTests
+from ...marks.body import CollectedTests, shared_collector
 from ...marks.marker import Case
 from ...marks.options import SETTINGS
 from ...protocol.orders import Job, Leave, Phase, RunPhase, TestKey, When
@@ -95,9 +95,9 @@ class Runner:
 
     def _tear_down(self, item: pytest.Function, next_test: TestKey | None) -> Report:
         following: Any = self._collected.get(next_test) if next_test else None
-        if next_test == self.job.body.test:
-            # It is to run again, so only its own fixtures end.
-            following = item.parent
+        if next_test and (following is None or next_test == self.job.body.test):
+            # It is no test for ranks, or this one again. The fixtures that the two share stay.
+            following = shared_collector(item, next_test)
         if self._is_set_up:
             return self._run_hooks(item, "teardown", nextitem=following)
         # The fixtures of earlier tests may be due.

@@ -2,17 +2,19 @@
 
 import glob
 import unittest
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from typing import Any
 
 import pytest
 
 from ..._compat import pytest_api
 from ...marks import fingerprints
+from ...marks.identity import place_of
 from ...protocol.orders import Selection
 
 
 class Selector:
-    """The plugin of a rank that has a `Selection`."""
+    """The plugin that applies a rank's `Selection`."""
 
     def __init__(self, only: Selection) -> None:
         self._only = only
@@ -20,22 +22,33 @@ class Selector:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
-        config.args[:] = [str(config.rootpath / self._only.file)] if self._only.file else []
-        config.option.pyargs = False
+        if self._only.files is not None:
+            config.args[:] = [str(config.rootpath / file) for file in self._only.files]
+            config.option.pyargs = False
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self, collector: object) -> Generator[None, object, object]:
-        """Narrows a class of unittest's, whose tests are not offered to the next hook."""
-        with pytest.MonkeyPatch.context() as changes:
-            if isinstance(collector, pytest.Class) and self._only.names:
-                own = f"*.{glob.escape(self._only.names[-1])}"
-                changes.setattr(unittest.TestLoader, "testNamePatterns", [own])
+    def pytest_make_collect_report(self, collector: object) -> Generator[None, Any, Any]:
+        """Has other tests look like helpers, which is something that every plugin allows for."""
+        if self._only.names is None or not isinstance(collector, pytest.Module | pytest.Class):
             return (yield)
+        wanted = self._only.names.get(place_of(collector), ())
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, name: str) -> list[pytest.Item] | None:
-        return None if self._only.names is None or name in self._only.names else []
+        def narrowed(is_a_test: Callable[[object, str], bool]) -> object:
+            return lambda value, name: name in wanted and is_a_test(value, name)
+
+        with pytest.MonkeyPatch.context() as changes:
+            for method in ("istestfunction", "istestclass"):
+                changes.setattr(collector, method, narrowed(getattr(collector, method)))
+            patterns = [f"*.{glob.escape(name)}" for name in wanted]
+            changes.setattr(unittest.TestLoader, "testNamePatterns", patterns)
+            report = yield
+        report.result = [
+            node
+            for node in report.result
+            if not isinstance(node, pytest.Class) or place_of(node) in self._only.names
+        ]
+        return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:

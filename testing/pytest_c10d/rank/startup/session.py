@@ -97,8 +97,7 @@ class RankPlugin:
         if getattr(config.option, "hypothesis_seed", "") is None:
             # Not by its option, for which its plugin would import Hypothesis in every rank.
             import_hooks.when_imported("hypothesis.core", self._seed_hypothesis)
-        if self._run.seat.only:
-            config.pluginmanager.register(Selector(self._run.seat.only))
+        config.pluginmanager.register(Selector(self._run.seat.only))
         return (yield)
 
     def _seed_hypothesis(self, core: Any) -> None:
