@@ -5,6 +5,7 @@ import pytest
 
 from pytest_c10d import GLOO
 from pytest_c10d.marks import known_failures
+from pytest_c10d.marks.marker import CASE_PARAMETER
 
 pytest_plugins = ["pytester"]
 # Spawned ranks take seconds to start, so CI runs the other scenarios with forked ones only.
@@ -13,6 +14,8 @@ BOTH_STARTS = "test_a_hook_gets_what_it_would_have_got_from_one_process"
 ORDERED = ("point_to_point", "objects")
 # The files that run the bases on gloo. CI takes each test's first case, and an eighth of the rest.
 SAMPLED = tuple(f"tests/gloo/test_{name}.py" for name in ("comm", "ddp", "device_mesh"))
+# Each further rank costs each of xdist's workers a fork server.
+MOST_RANKS = 4
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,6 +30,9 @@ def pytest_collection_modifyitems(items):
 
 
 def _is_exhaustive(item, is_first_case):
+    case = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    if case and case.size > MOST_RANKS:
+        return True
     if item.path.name == "test_reference_backend.py":
         # What stays shows that the tests which gloo fails can be passed.
         return not known_failures.covering(item, GLOO)

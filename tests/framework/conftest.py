@@ -221,7 +221,7 @@ def fork():
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     with ExitStack() as stack:
         private, addresses = stack.enter_context(tempfile.TemporaryDirectory()), {}
-        for seed in (str(load_seed(0, 0, seat)) for seat in range(4)):
+        for seed in (str(load_seed(0, 0, seat)) for seat in range(8)):
             addresses[seed], own = f"{private}/{seed}", one_thread | {"PYTHONHASHSEED": seed}
             warm = serving("warm_server.py", addresses[seed], env=env | own)
             stack.enter_context(warm).stdout.readline()

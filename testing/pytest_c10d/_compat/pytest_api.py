@@ -17,6 +17,7 @@ from typing import Any
 
 import pytest
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
+from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.config import default_plugins
 from _pytest.fixtures import getfixturemarker
 from _pytest.runner import call_and_report, runtestprotocol
@@ -75,9 +76,9 @@ def import_builtin_plugins() -> None:
         importlib.import_module(f"_pytest.{name}")
 
 
-def accept_imported_plugins(manager: pytest.PytestPluginManager) -> None:
+def accept_imported_plugins() -> None:
     """Keeps pytest from warning that it cannot rewrite a plugin's package, if that is preloaded."""
-    vars(manager.rewrite_hook)["_warn_already_imported"] = lambda name: None
+    AssertionRewritingHook._warn_already_imported = lambda *_: None  # type: ignore[method-assign]
 
 
 def renew_request(item: pytest.Item) -> None:

@@ -1,6 +1,6 @@
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 import pytest
@@ -11,8 +11,9 @@ from ..launch import torchrun_env
 from ..launch.local import LocalLauncher
 from ..launch.workspace import Workspace, WorkspaceMaker
 from ..marks import gates, marker, shared
+from ..marks.body import names_of
 from ..marks.options import SETTINGS
-from ..protocol.orders import Seat
+from ..protocol.orders import Seat, Selection
 from ..session_state.receiver import Receiver
 from ..unpatched import unpatched
 from ..verdict import run
@@ -58,6 +59,9 @@ class Controller:
 
     def mind_session_hooks(self, session: pytest.Session) -> None:
         self._config.stash[reporting.RECEIVER] = Receiver(session)
+
+    def keep_ranks_for(self, items: Iterable[pytest.Item]) -> None:
+        self.pools.selection = Selection(None, names_of(filter(marker.is_ranked, items)))
 
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""

@@ -11,10 +11,9 @@ import pytest
 
 from ..errors import Misuse
 from ..marks import gates, marker
-from ..marks.body import names_of
 from ..marks.identity import MADE_OF
 from ..marks.options import SETTINGS
-from ..protocol.orders import XDIST_VARIABLES, Environment, Selection
+from ..protocol.orders import XDIST_VARIABLES, Environment
 
 if TYPE_CHECKING:
     from .controller import Controller
@@ -82,8 +81,7 @@ class Hooks:
         if any(map(marker.uses_ranks, session.items)):
             self.controller.mind_session_hooks(session)
             # A plugin may take a test out of the list, and still run it.
-            ranked = filter(marker.is_ranked, self._not_deselected.union(session.items))
-            self.controller.pools.selection = Selection(None, names_of(ranked))
+            self.controller.keep_ranks_for(self._not_deselected.union(session.items))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

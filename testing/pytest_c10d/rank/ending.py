@@ -66,7 +66,8 @@ def end_quickly(status: int, *, is_sound: bool) -> NoReturn:
         python_api.run_exit_handlers()
     _finalize_what_is_left()
     if sys.platform != "win32":
-        libc = ctypes.CDLL(None)
+        # With the GIL, since C++ destructors find Python alive and free their Python objects.
+        libc = ctypes.PyDLL(None)
         libc.fflush(None)
         if is_sound:
             _empty_the_users_modules()

@@ -180,7 +180,8 @@ def test_every_patch_of_torch_is_installed_in_one_place():
 
     modules = [one for name, one in sys.modules.items() if name.partition(".")[0] == "torch"]
     members = (value for module in modules for value in vars(module).values())
-    owners = [*modules, *(one for one in members if issubclass(type(one), type))]
+    classes = (one for one in members if issubclass(type(one), type))
+    owners = [*modules, *(one for one in classes if one.__module__ != "random")]
     found = {(id(it), name) for it in owners for name, value in vars(it).items() if is_ours(value)}
     assert len(found) > 30
     assert found - {(id(owner), name) for owner, name in patches.installed} == set()

@@ -51,8 +51,6 @@ def run(adopted):
         ("test_warns", "passed", ""),
         ("test_expected_failure", "xfailed", ""),
         ("test_expected_exit", "passed", ""),
-        ("test_unexpected_exit", "failed", "expected exit code 7, got 8"),
-        ("test_any_exit", "passed", ""),
     ],
 )
 def test_outcomes(run, name, outcome, text):

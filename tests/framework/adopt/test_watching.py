@@ -99,7 +99,7 @@ def test_the_summary_says_what_could_not_be_reached(run):
 
 
 @needs_fork
-def test_the_users_own_sitecustomize_runs_and_nothing_of_ours_is_loaded(run):
+def test_the_users_own_sitecustomize_runs_and_only_our_import_hooks_are_loaded(run):
     assert run["test_a_process_starts_as_it_would_have"].outcome == "passed", run.output
 
 
@@ -110,7 +110,8 @@ def test_without_the_flag_nothing_changes(project):
         import os, subprocess, sys
 
         def test_it():
-            assert "PYTEST_C10D_WATCH" not in os.environ and "adopt" not in os.environ["PYTHONPATH"]
+            assert "PYTEST_C10D_WATCH" not in os.environ
+            assert "watching" not in os.environ["PYTHONPATH"]
             assert not hasattr(subprocess.Popen.__init__, "__wrapped__")
             assert "pytest_c10d.tracing.watched" not in sys.modules
         """,

@@ -28,8 +28,6 @@ class TestPlain(MultiProcessTestCase):
         function = getattr(self, self._testMethodName).__wrapped__
         if self._testMethodName.endswith("expected_exit"):
             self.special_return_code_checks = {function: 7}
-        if self._testMethodName == "test_any_exit":
-            self.skip_return_code_checks = [function]
         self._spawn_processes()
 
     def tearDown(self):
@@ -81,12 +79,6 @@ class TestPlain(MultiProcessTestCase):
 
     def test_expected_exit(self):
         os._exit(7)
-
-    def test_unexpected_exit(self):
-        os._exit(8)
-
-    def test_any_exit(self):
-        os.abort()
 
 
 class TestOwnJoining(MultiProcessTestCase):

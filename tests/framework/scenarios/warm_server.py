@@ -13,6 +13,10 @@ import sys
 
 AHEAD = (
     "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
     "pytest_c10d.rank.startup.boot",
     "pytest_c10d.run_ranks.bodies",
     "pytest_c10d.tracing.sampler",
@@ -34,10 +38,11 @@ def accept(address):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         print(flush=True)
-        for name in AHEAD:
-            __import__(name)
-        __import__("gc").freeze()
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+            # Not before, since few runs need the later seats.
+            for name in AHEAD:
+                __import__(name)
+            __import__("gc").freeze()
             client = listener.accept()[0]
             if not os.fork():
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)

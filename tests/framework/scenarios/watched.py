@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -178,7 +179,8 @@ def test_unreachable(how):
 def test_a_process_starts_as_it_would_have():
     code = "import sys; print(sys.greeting, [x for x in (*sys.path, *sys.modules) if 'c10d' in x])"
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert output.startswith("hello") and "adopt" not in output and "'pytest_c10d" not in output
+    assert output.startswith("hello") and "watching" not in output
+    assert set(re.findall(r"'pytest_c10d\.(\w+)", output)) == {"early"}
 
 
 def test_processes_that_are_left_running(url):

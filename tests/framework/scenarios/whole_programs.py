@@ -127,7 +127,8 @@ def compute_in_a_daemon(_):
 @pytest.fixture(params=["script", "spawn"])
 def start(request, launch, tmp_path):
     def as_a_script(function, *args):
-        launch(f"import {__name__} as module; module.{function.__name__}(0, *{args})")
+        found = f"sys.path.append({os.path.dirname(__file__)!r}); import {__name__} as module"
+        launch(f"{found}; module.{function.__name__}(0, *{args})")
 
     return as_a_script if request.param == "script" else lambda work, *args: mp.spawn(work, args)
 

@@ -12,6 +12,7 @@ from ..telling import output, reporting
 from .supervisor import Supervisor
 
 
+@unpatched()
 def retire(
     node: pytest.Item | pytest.Session, pools: Pools, everything: bool, seconds: float | None = None
 ) -> None:
@@ -33,7 +34,6 @@ def leave_group(item: pytest.Item, pools: Pools, pool: Pool) -> None:
     pool.group = None
 
 
-@unpatched()
 def _ask_for(
     phase: Phase,
     node: pytest.Item | pytest.Session,

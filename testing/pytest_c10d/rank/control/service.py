@@ -47,6 +47,7 @@ class Service:
         slow_imports: Callable[[], tuple[str, ...]],
     ) -> None:
         self._files = RankFiles(run.stem)
+        self._sender = sender
         self._slow_imports = slow_imports
         self._interrupter = Interrupter()
         self._debugger = Debugger(
@@ -73,7 +74,8 @@ class Service:
         faulthandler.enable(stack_file)
         self._outbox = Outbox(connection, stack_file)
         self._inbox = Inbox(connection, self._on_urgent)
-        self._outbox.send(Report("start"))
+        # So that the session's hooks hear of it even if it is lost in its first test.
+        self._outbox.send(Report("start", gathered=self._sender.take()))
         self._take_orders()
 
     def _take_orders(self) -> None:

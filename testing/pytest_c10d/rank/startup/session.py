@@ -60,6 +60,7 @@ class RankPlugin:
         changes = _FOR_A_BARE_START if run.seat.session else ()
         self._once_started = tuple((name, os.environ.get(name)) for name, _ in changes)
         variables.apply(changes)
+        pytest_api.accept_imported_plugins()
 
     def end(self, status: int) -> None:
         """Ends the process, once pytest has returned. It returns if that never got to serve."""
@@ -68,9 +69,6 @@ class RankPlugin:
                 self.problems.append(f"a hook ended its session with the exit status {int(status)}")
             self._service.end("\n".join(self.problems), self._sender.take_last())
         print(*self.problems, sep="\n", file=sys.stderr)
-
-    def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
-        pytest_api.accept_imported_plugins(pluginmanager)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:

@@ -13,10 +13,11 @@ def _reach() -> None:
     except ImportError:
         # Another environment's Python. The summary will call its test unchecked.
         return
-    if folder := os.environ.get("PYTEST_C10D_WATCH"):
-        import_hooks.when_imported("torch.distributed", lambda _: _follow(folder))
     if stem := os.environ.get(script.STEM):
         script.prepare(stem)
+    # Second, since it begins a new trace around the wrappers that a script has got.
+    if folder := os.environ.get("PYTEST_C10D_WATCH"):
+        import_hooks.when_imported("torch", lambda _: _follow(folder))
 
 
 def _follow(folder: str) -> None:
