@@ -12,6 +12,10 @@ from pathlib import Path
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 PLUGINS = ("pytest_c10d", "xdist", "hypothesispytest")
 """What a project has that has installed this package and Hypothesis."""
+NEUTRAL = (
+    *(f"--confcutdir={WORKLOADS}", "-c", WORKLOADS / "pytest.ini"),
+    *("-p", "no:cacheprovider", "-p", "no:randomly"),
+)
 LIMIT_SECONDS = 3600
 
 
@@ -71,8 +75,7 @@ def timed(*args, **variables):
 def _pytest(workload, *args, only=(), **variables):
     path = (WORKLOADS / workload).resolve()
     chosen = [f"{path}::{name}" for name in only] or [path]
-    neutral = ("-c", WORKLOADS / "pytest.ini", "-p", "no:cacheprovider", "-p", "no:randomly")
-    return timed("-m", "pytest", f"--confcutdir={WORKLOADS}", *neutral, *chosen, *args, **variables)
+    return timed("-m", "pytest", *NEUTRAL, *chosen, *args, **variables)
 
 
 def ours(workload, *args, **variables):

@@ -13,7 +13,7 @@ import tempfile
 import time
 from importlib import metadata
 
-from harness import WORKLOADS, ours, python, timed, torchs
+from harness import NEUTRAL, WORKLOADS, ours, python, timed, torchs
 
 MIB = 2**20
 ROOT = WORKLOADS.parent.parent
@@ -42,7 +42,7 @@ def against_shared(title, count, *args):
             torchs("torchs_shared.py", TESTS=count).seconds,
             ours("ours.py", *args, TESTS=count).seconds,
         )
-        for _ in range(5)
+        for _ in range(3)
     ]
     peer, own = map(statistics.median, zip(*pairs, strict=True))
     yield title, f"{peer:.1f} s", f"{own:.1f} s", f"{own / peer:.2f} of its time"
@@ -122,16 +122,25 @@ def conformance():
 
 def adopt():
     suite = {"BACKEND": "gloo", "WORLD_SIZE": 3}
-    own = ours(TORCHS_SUITE, "--c10d-adopt", **suite)
-    passed, skipped = own.with_outcome("passed"), own.with_outcome("skipped")
-    # torch's harness would take ten minutes for all of them.
-    sample = passed[::6]
-    names = [name.rpartition("::")[2] for name in sample]
-    peer = torchs(TORCHS_SUITE, only=[f"TestTorchsSuite::{name}" for name in names], **suite)
-    theirs = statistics.mean(test["seconds"] for test in peer.tests.values())
-    mine = statistics.mean(own.tests[name]["seconds"] for name in passed)
-    title = f"Each passing test of torch's suite ({len(passed)} pass, {len(skipped)} skip), adopted"
-    yield title, f"{theirs:.2f} s", f"{mine:.2f} s", f"{theirs / mine:.1f}x faster"
+    preload = "--c10d-preload=torch.testing._internal.distributed.distributed_test"
+    listed = python("-m", "pytest", "--co", "-q", *NEUTRAL, TORCHS_SUITE, folder=WORKLOADS, **suite)
+    # torch's harness would take half an hour for all of them.
+    sample = [line.partition("::")[2] for line in listed.splitlines() if "::" in line][::6]
+    preloaded = ours(TORCHS_SUITE, "--c10d-adopt", preload, only=sample, **suite)
+    passed = preloaded.with_outcome("passed")
+    names = [name.partition("::")[2] for name in passed]
+    runs = (
+        torchs(TORCHS_SUITE, only=names, **suite),
+        preloaded,
+        ours(TORCHS_SUITE, "--c10d-adopt", only=names, **suite),
+    )
+    peer, *own = (statistics.mean(run.tests[name]["seconds"] for name in passed) for run in runs)
+    titles = (
+        f"Each of {len(passed)} passing tests of torch's suite, adopted and preloaded",
+        "The same with nothing preloaded",
+    )
+    for title, mine in zip(titles, own, strict=True):
+        yield title, f"{peer:.2f} s", f"{mine:.2f} s", f"{peer / mine:.1f}x faster"
 
 
 def spawn():

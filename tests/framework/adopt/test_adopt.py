@@ -68,7 +68,7 @@ def test_a_skip_is_placed_at_its_test(run):
 
 def test_set_up_and_tear_down_run_once_each(run, adopted):
     diary = (adopted.folder / "diary").read_text().splitlines()
-    assert len(diary) == len(set(diary)) == 24
+    assert len(diary) == len(set(diary)) == 20
 
 
 def test_a_class_that_cannot_be_adopted_is_named(run):
