@@ -34,7 +34,8 @@ def adopted(new_project):
 
 @pytest.fixture(scope="module")
 def run(adopted):
-    return adopted.run("--c10d-adopt", "--own", "-rs")
+    preload = "--c10d-preload=torch.testing._internal.common_distributed"
+    return adopted.run("--c10d-adopt", preload, "--own", "-rs")
 
 
 @pytest.mark.parametrize(

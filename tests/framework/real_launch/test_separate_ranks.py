@@ -106,7 +106,7 @@ def test_values_repeat_from_the_seed_whichever_tests_run(ranked, project, seed):
 def test_the_users_hash_seed_is_kept(project):
     project.add("separate")
     run = project.run("-k", "order_of_a_set", env={"PYTHONHASHSEED": "5"})
-    run.assert_all_passed(1)
+    run.assert_all_passed(2)
 
 
 @linux_only

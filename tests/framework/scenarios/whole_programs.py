@@ -16,6 +16,7 @@ from pytest_c10d import RankCrash
 
 torch.set_default_dtype(torch.float64)
 FLAVOUR = os.environ.get("FLAVOUR")
+IMPORT_THIS = f"sys.path.append({os.path.dirname(__file__)!r}); import {__name__} as module"
 HEAD = """\
 import atexit, gzip, logging.handlers, multiprocessing, os, sys, threading, time, weakref
 path = sys.argv[1]
@@ -51,7 +52,7 @@ def test_passes_without_what_the_tests_did_to_torch(launch):
 
 def test_passes_with_the_projects_modules_loaded_afresh(launch, monkeypatch):
     monkeypatch.setenv("FLAVOUR", "mint")
-    assert launch(f"import {__name__} as module; print(module.FLAVOUR)", 2) == ["mint"] * 2
+    assert launch(f"{IMPORT_THIS}; print(module.FLAVOUR)", 2) == ["mint"] * 2
 
 
 def test_passes_without_what_an_earlier_script_has_imported(launch):
@@ -127,8 +128,7 @@ def compute_in_a_daemon(_):
 @pytest.fixture(params=["script", "spawn"])
 def start(request, launch, tmp_path):
     def as_a_script(function, *args):
-        found = f"sys.path.append({os.path.dirname(__file__)!r}); import {__name__} as module"
-        launch(f"{found}; module.{function.__name__}(0, *{args})")
+        launch(f"{IMPORT_THIS}; module.{function.__name__}(0, *{args})")
 
     return as_a_script if request.param == "script" else lambda work, *args: mp.spawn(work, args)
 
