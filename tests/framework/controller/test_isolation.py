@@ -1,4 +1,4 @@
-"""What is new for each test, and how ranks are started."""
+"""What is new for each test, and what is kept."""
 
 import json
 import sys
@@ -139,26 +139,6 @@ def test_a_parameter_that_ranks_collect_otherwise_is_pytests_own(run):
     assert run["test_unstable"].outcome == "passed"
 
 
-@needs_fork
-def test_threads_at_import_do_no_harm(project):
-    project.write(
-        "test_it.py",
-        """
-        import pytest, torch
-
-        torch.set_num_threads(2)
-        BIG = torch.ones(2000, 2000).mul(2).sum()
-
-        @pytest.mark.ranks(2)
-        def test_it():
-            assert torch.ones(2000, 2000).mul(2).sum() == BIG
-        """,
-    )
-    run = project.run()
-    run.assert_all_passed(1)
-    assert "started by spawn" not in run.output
-
-
 def test_ranks_are_kept_by_default_and_wide_fixtures_run_once_for_each_world(project):
     project.write(
         "test_it.py",
@@ -198,65 +178,6 @@ def test_ranks_are_kept_by_default_and_wide_fixtures_run_once_for_each_world(pro
     whats, pids = zip(*map(str.split, project.read("diary").splitlines()), strict=True)
     assert (whats.count("fixture"), whats.count("test")) == (2, 5)
     assert (len(set(pids[:-1])), len(set(pids))) == (2, 3)
-
-
-def test_plain_tests_between_ranked_ones_end_only_the_fixtures_that_they_would(project):
-    project.write(
-        "conftest.py",
-        """
-        import pytest
-
-        def noting(scope):
-            def fixture():
-                print(f"+{scope}", file=open("diary", "a"), flush=True)
-                yield
-                print(f"-{scope}", file=open("diary", "a"), flush=True)
-            return pytest.fixture(fixture, scope=scope, name=f"of_{scope}")
-
-        a, b, c = map(noting, ("session", "module", "class"))
-        """,
-    )
-    ranked = "@pytest.mark.ranks(1)\n    def test_{}(self, of_session, of_module, of_class): pass"
-    plain = "def test_plain(self): pass"
-    first, second = ranked.format("first"), ranked.format("second")
-    classes = {"TestA": (first, plain, second), "TestAB": (plain, first)}
-    text = "".join(
-        f"class {name}:\n    " + "\n    ".join(it) + "\n" for name, it in classes.items()
-    )
-    project.write("test_a.py", f"import pytest\n{text}")
-    project.write("test_b.py", f"import pytest\nclass TestA:\n    {plain}\n    {first}")
-    project.run().assert_all_passed()
-    assert project.read("diary").split() == [
-        *("+session", "+module", "+class", "-class", "+class", "-class", "-module"),
-        *("+module", "+class", "-class", "-module", "-session"),
-    ]
-
-
-def test_a_kept_rank_imports_every_file_and_makes_only_the_selected_ranked_tests(project):
-    project.write("test_other.py", "def test_other(): pass")
-    project.write(
-        "test_it.py",
-        """
-        import sys, pytest
-
-        @pytest.mark.ranks(1)
-        def test_left_out(): pass
-
-        @pytest.mark.ranks(1)
-        def test_it(request):
-            assert "test_other" in sys.modules
-            assert request.session.items == [request.node]
-            assert request.config.made == ["test_it"]
-        """,
-    )
-    project.write(
-        "conftest.py",
-        """
-        def pytest_generate_tests(metafunc):
-            vars(metafunc.config).setdefault("made", []).append(metafunc.function.__name__)
-        """,
-    )
-    project.run("-k", "not left_out").assert_all_passed(2)
 
 
 def test_a_known_failure_does_not_cost_the_kept_ranks(project):
@@ -303,102 +224,6 @@ def test_a_kept_group_gives_way_to_another_in_the_same_processes(project):
     )
     project.run().assert_all_passed(4)
     assert len(list(project.folder.glob("*.pid"))) == 3
-
-
-def test_a_fresh_rank_collects_only_what_it_runs(project):
-    project.write("test_other.py", "def test_other(): pass")
-    project.write(
-        "test_it.py",
-        """
-        import sys, pytest
-
-        def test_plain(): pass
-
-        @pytest.mark.ranks(1, isolation="process")
-        class TestIt:
-            def test_first(self, request):
-                assert request.session.items == [request.node]
-
-            @pytest.mark.parametrize("text", ["a::b", "c"])
-            def test_second(self, request, text):
-                assert request.session.items == [request.node]
-                assert "test_other" not in sys.modules
-        """,
-    )
-    project.run().assert_all_passed(5)
-
-
-@needs_fork
-@pytest.mark.exhaustive
-def test_variables_that_are_read_at_the_start_get_servers_of_their_own(project):
-    project.write("sub/conftest.py", "import os; os.environ['OMP_NUM_THREADS'] = '2'")
-    project.write(
-        "sub/test_it.py",
-        """
-        import sys, pytest, torch
-
-        @pytest.mark.ranks(1, env={"PYTHONINTMAXSTRDIGITS": "5000", "MKL_NUM_THREADS": "2"})
-        def test_it():
-            assert (sys.get_int_max_str_digits(), torch.get_num_threads()) == (5000, 2)
-        """,
-    )
-    project.run().assert_all_passed(1)
-
-
-@pytest.mark.exhaustive
-def test_starting_does_not_count_against_the_deadline(project, start):
-    project.write(
-        "test_it.py",
-        """
-        import time, pytest
-
-        time.sleep(3)
-
-        @pytest.mark.ranks(2, timeout=2)
-        def test_it(): pass
-        """,
-    )
-    project.run(start).assert_all_passed(1)
-
-
-@needs_fork
-@pytest.mark.exhaustive
-def test_a_lost_server_fails_one_test_and_is_restarted(project):
-    project.write(
-        "conftest.py",
-        """
-        import os
-
-        def pytest_configure(config):
-            if config.pluginmanager.has_plugin("c10d-worker") and not os.path.exists("died"):
-                open("died", "w").close()
-                print("dying words")
-                os._exit(9)
-        """,
-    )
-    project.write(
-        "test_it.py",
-        """
-        import os, signal, time, pytest
-
-        pytestmark = pytest.mark.ranks(2)
-
-        def test_first(): pass
-        def test_second(): pass
-
-        def test_kills_it(world):
-            if world.rank == 0:
-                os.kill(os.getppid(), signal.SIGKILL)
-            time.sleep(600)
-
-        def test_last(): pass
-        """,
-    )
-    run = project.run()
-    assert list(run.outcomes().values()) == ["failed", "passed", "failed", "passed"], run.output
-    assert "exited with code 9" in run["test_first"].text
-    assert "dying words" in run["test_first"].text
-    assert "server that ranks are forked from was killed by SIGKILL" in run["test_kills_it"].text
 
 
 @pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.exhaustive)])
