@@ -101,6 +101,7 @@ import random, sys, tempfile, threading, time, uuid, weakref
 {imports}
 OUT = os.path.dirname(__file__) + '/out'
 SIZE = {size}
+IS_KEPT = {is_kept}
 
 def save(path, lines, delay=0, sleep=time.sleep, open=open):
     sleep(delay)
@@ -138,6 +139,9 @@ if __name__ == '__main__':
 """
 # A ranked test's end is pytest's and no program's.
 NOT_FOR_RANKED_TESTS = ("daemon", "not_imported", "imported", "native", "native_in_a_class")
+# Plain pytest keeps or loses the end of an open gzip file by the order of its last garbage
+# collection, which changes with the installed plugins and with --assert=plain.
+NOT_FOR_KEPT_RANKS = ("gzip",)
 
 
 class Program(NamedTuple):
@@ -151,6 +155,8 @@ def draw(number):
     drawn, kind = random.Random(number), KINDS[number % len(KINDS)]
     ending = drawn.choice(["return"] * 3 + list(ENDINGS)[: 2 if kind == "ranked" else None])
     left_out = NOT_FOR_RANKED_TESTS if kind == "ranked" else ()
+    is_kept = kind == "ranked" and number // len(KINDS) % 2 == 0
+    left_out += NOT_FOR_KEPT_RANKS if is_kept else ()
     # A real launcher lets an orphan live on, and this runner is meant not to.
     left_out += ("child",) if ending in ("quick exit", "abort at exit") else ()
     # These would race with it.
@@ -173,7 +179,7 @@ def draw(number):
     load, run = "\n".join(load), "\n".join(run)
     imports = "\n".join(f"import {one}" for one in ("numpy", "torch") if one in load + run)
     parts = {"load": load, "run": run, "names": ", ".join(names), "ending": ENDINGS[ending]}
-    text = FRAME.format(imports=imports, size=drawn.randint(2, 4), **parts)
+    text = FRAME.format(imports=imports, size=drawn.randint(2, 4), is_kept=is_kept, **parts)
     return Program(f"{kind}_{number}", kind, ending, text)
 
 
