@@ -34,6 +34,8 @@ _MARKED = pytest.StashKey[MarkedItem]()
 class Controller:
     """The plugin that a run has once it needs ranks. It owns them between tests."""
 
+    _largest_world = 0
+
     def __init__(
         self,
         config: pytest.Config,
@@ -61,7 +63,11 @@ class Controller:
         self._config.stash[reporting.RECEIVER] = Receiver(session)
 
     def keep_ranks_for(self, items: Iterable[pytest.Item]) -> None:
-        self.pools.selection = Selection(None, names_of(filter(marker.is_ranked, items)))
+        ranked = list(filter(marker.is_ranked, items))
+        self.pools.selection = Selection(None, names_of(ranked))
+        # A worker of xdist may never get the largest world, and its cores are busy.
+        if not (hasattr(self._config, "workerinput") or torchrun_env.launch()):
+            self._largest_world = max(map(marker.size_of, ranked), default=0)
 
     def take_over(self, item: Any) -> MarkedItem | None:
         """Before the setup of any item that uses ranks."""
@@ -70,6 +76,8 @@ class Controller:
         is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
         if is_due and _MARKED not in item.stash:
             item.stash[_MARKED] = MarkedItem(item, self.pools)
+            with contextlib.suppress(OSError, StartError):
+                self._launcher.warm_up_towards(self._largest_world)
         return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
 
     def admit(self, item: pytest.Item) -> None:

@@ -35,6 +35,15 @@ class LocalLauncher:
         """Begins to start the servers of these seats, unless ranks are spawned."""
         return [self._server_for(seat) for seat in seats if self._forks]
 
+    def warm_up_towards(self, size: int) -> None:
+        """Begins to start the next server that a later world will need, unless one is loading.
+
+        One at a time leaves the other cores to the tests that run meanwhile.
+        """
+        servers = self._servers.get((), {})
+        if 0 < len(servers) < size and not any(map(Server.is_loading, servers.values())):
+            self.warm_up([Seat(len(servers))])
+
     def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
         """Begins to start a process for each seat. It waits only for their servers."""
         if all(seat.kind == "script" for seat in seats):

@@ -41,9 +41,12 @@ class Server:
     def is_lost(self) -> bool:
         return bool(self._listen() if self._ready else self._lost)
 
+    def is_loading(self) -> bool:
+        return not (self._listen() or self._ready)
+
     def wait_until_ready(self) -> Ready:
         seconds = self._workspace.start_timeout
-        if not wait_until(lambda: self._listen() or self._ready, seconds, self.waitables):
+        if not wait_until(lambda: not self.is_loading(), seconds, self.waitables):
             self._lose(f"was not ready after {seconds:g} s (--c10d-start-timeout)")
         if self._ready is None:
             raise StartError(self._lost and self._lost.note)

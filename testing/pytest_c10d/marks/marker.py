@@ -110,7 +110,11 @@ def follow_parameter_marks(metafunc: pytest.Metafunc) -> None:
             cases = []
         planned += [pytest_api.with_parameter(call, CASE_PARAMETER, one) for one in cases] or [call]
     # Each of the function's own cases has led to the same ones.
-    calls[:] = {call.id: call for call in planned}.values()
+    by_world: dict[str, dict[str, Any]] = {}
+    for call in planned:
+        by_world.setdefault(str(call.params.get(CASE_PARAMETER)), {})[call.id] = call
+    # World by world, as without such marks, so that ranks can keep their group.
+    calls[:] = [call for some in by_world.values() for call in some.values()]
 
 
 def case_of(item: pytest.Item) -> Case:
@@ -119,7 +123,7 @@ def case_of(item: pytest.Item) -> Case:
         raise Misuse("the ranks marker works on test functions only")
     defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)
     cases = _cases(_closest_first(item, defaults), defaults, item.config.stash[SETTINGS])
-    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    chosen = _parameter(item, CASE_PARAMETER)
     if isinstance(chosen, Case):
         cases = [one for one in cases if (one.backend, one.size) == (chosen.backend, chosen.size)]
         if not cases:
@@ -137,7 +141,7 @@ def case_of(item: pytest.Item) -> Case:
 
 def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -> Case:
     """The case that an unmarked test asks for as it runs, in the marker's own terms."""
-    chosen = item.callspec.params.get(_BACKEND_PARAMETER) if hasattr(item, "callspec") else None
+    chosen = _parameter(item, _BACKEND_PARAMETER)
     settings = item.config.stash[SETTINGS]
     mark = pytest.mark.ranks.with_args(size, **keywords).mark
     case, *others = _cases([mark], {"backend": chosen or settings.backends[0]}, settings)
@@ -148,15 +152,25 @@ def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -
     return dataclasses.replace(case, isolation="process")
 
 
+def size_of(item: pytest.Item) -> int:
+    """Gives the size that a test was parametrized with, or 0."""
+    chosen = _parameter(item, CASE_PARAMETER)
+    return chosen.size if chosen else 0
+
+
 def backend_of(item: pytest.Function) -> Backend | None:
     """The backend of a well-formed ranked test."""
-    chosen = item.callspec.params.get(CASE_PARAMETER) if hasattr(item, "callspec") else None
+    chosen = _parameter(item, CASE_PARAMETER)
     try:
         if isinstance(chosen, Case):
             return chosen.backend
         return case_of(item).backend if is_ranked(item) else None
     except Misuse:
         return None
+
+
+def _parameter(item: pytest.Item, name: str) -> Any:
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
 
 def _closest_first(item: pytest.Function, defaults: dict[str, Any]) -> list[pytest.Mark]:
