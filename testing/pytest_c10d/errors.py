@@ -19,3 +19,14 @@ class Misuse(Exception):
 
 class StartError(Exception):
     """No rank process could be started."""
+
+
+class NotChecked(AssertionError):
+    """A check could not be made. That is no pass, though the program may well be right."""
+
+    def __init__(self, reason: str, details: str) -> None:
+        self.reason = reason
+        self.details = details
+
+    def __str__(self) -> str:
+        return f"{self.details}\n\nNOT CHECKED: {self.reason}."

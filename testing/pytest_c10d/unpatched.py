@@ -17,6 +17,7 @@ class Real:
     monotonic = staticmethod(time.monotonic)
     process_time = staticmethod(time.process_time)
     sleep = staticmethod(time.sleep)
+    time = staticmethod(time.time)
     exit = staticmethod(os._exit)
     thread_id = staticmethod(threading.get_ident)
     threads = staticmethod(threading.enumerate)

@@ -1,9 +1,9 @@
 """Every patch of torch is installed by `replace` here, which fails if torch has dropped the name.
 
 The tracer wraps methods of groups, handles, futures and stores, the making of groups and of DDP
-models, and for NCCL's rules a few readers of tensors. To follow training it
-wraps `Join` and the start of a backward pass. A rank also gets the runner's rendezvous and
-debugger, and a program a name for the profiler's thread. `--c10d-adopt` replaces how
+models, and for NCCL's rules a few readers of tensors. To follow training it wraps `Join`, backward
+passes, loaders, and the making and calling of modules. A rank also gets the runner's rendezvous
+and debugger, and a program a name for the profiler's thread. `--c10d-adopt` replaces how
 `torch.multiprocessing` and torch's harness start processes.
 """
 
@@ -11,8 +11,10 @@ import functools
 import inspect
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from . import frames
@@ -52,7 +54,7 @@ class _OnlyForTheClassItself:
         return self._descriptor.__get__(instance, owner)
 
 
-def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None]) -> None:
+def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], object]) -> None:
     """`begin` gets name, ranks, size, rank, timeout, store, backend and description.
 
     `end` gets its result, and the group.
@@ -74,6 +76,14 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], None
             end(begun, made[0])
 
     replace(_c10d(), _GROUP_MAKER, functools.partial(functools.update_wrapper, watched))
+
+
+def watch_default_groups(made: Callable[[int], object]) -> None:
+    """`made` gets the size of each default group."""
+    watch_group_making(
+        lambda name, ranks, size, *rest: None if ranks else size,
+        lambda size, group: size and group is not None and made(size),
+    )
 
 
 def around_default_groups(prepare: Callable[[], None], around: Method) -> None:
@@ -138,19 +148,97 @@ def watch_joins(passed: Callable[[], None]) -> None:
         replace(sys.modules["torch.distributed.algorithms.join"].Join, name, then_tell)
 
 
-def watch_backward(begin: Callable[[Any], None]) -> None:
-    """`begin` gets the tensors that each backward pass starts from."""
+def around_backward(around: Callable[[Any], AbstractContextManager[Any]]) -> None:
+    """`around` gets the tensors that each backward pass starts from."""
 
     def wrap(run: Method) -> Method:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            begin(outputs)
-            return run(outputs, *args, **kwargs)
+            with around(outputs):
+                return run(outputs, *args, **kwargs)
 
-        hide_from_dynamo(begin)
+        hide_from_dynamo(around)
         return backward
 
     replace(sys.modules["torch.autograd"], "_engine_run_backward", wrap)
+
+
+def watch_module_making(made: Callable[[Any], object]) -> None:
+    """`made` gets each new module, and each copy of one."""
+
+    def wrap(method: Method) -> Method:
+        @functools.wraps(method)
+        def making(module: Any, *args: Any, **kwargs: Any) -> None:
+            method(module, *args, **kwargs)
+            if not torch.compiler.is_compiling():
+                made(module)
+
+        return making
+
+    torch = sys.modules["torch"]
+    for name in ("__init__", "__setstate__"):
+        replace(torch.nn.Module, name, wrap)
+
+
+def around_model_calls(around: Callable[[Any, object], AbstractContextManager[Any]]) -> None:
+    """`around` gets each module that is called from outside any other, and its arguments."""
+    torch, inside = sys.modules["torch"], threading.local()
+
+    def enter(stack: ExitStack, module: Any, arguments: object) -> None:
+        stack.enter_context(around(module, arguments))
+        inside.is_so = True
+        stack.callback(delattr, inside, "is_so")
+
+    def wrap(call: Method) -> Method:
+        def _call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if torch.compiler.is_compiling() or hasattr(inside, "is_so"):
+                return call(module, *args, **kwargs)
+            with ExitStack() as stack:
+                enter(stack, module, (args, kwargs))
+                return call(module, *args, **kwargs)
+
+        return _call_impl
+
+    hide_from_dynamo(enter)
+    replace(torch.nn.Module, "_call_impl", wrap)
+
+
+def watch_loading(begin: Callable[[], None]) -> None:
+    """`begin` is called as each pass over a DataLoader begins."""
+
+    def wrap(iterate: Method) -> Method:
+        def __iter__(loader: Any) -> Any:
+            begin()
+            return iterate(loader)
+
+        return __iter__
+
+    replace(sys.modules["torch.utils.data"].DataLoader, "__iter__", wrap)
+
+
+def watch_fetching(wrap: Callable[[Any], Any]) -> None:
+    """`wrap` gets the dataset of each loader that goes by index, and gives what is to be read."""
+
+    def wrapped(init: Method) -> Method:
+        return lambda fetcher, dataset, *rest: init(fetcher, wrap(dataset), *rest)
+
+    replace(sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher, "__init__", wrapped)
+
+
+def limit_loss_scales(limit: float, limited: Callable[[], None]) -> None:
+    """Has each GradScaler start at `limit`, if it would start higher."""
+
+    def wrap(begin: Method) -> Method:
+        def begin_lower(scaler: Any, device: Any) -> None:
+            if scaler._init_scale > limit:
+                scaler._init_scale = limit
+                limited()
+            begin(scaler, device)
+
+        return begin_lower
+
+    replace(sys.modules["torch.amp"].GradScaler, "_lazy_init_scale_growth_tracker", wrap)
 
 
 def watch_get_backend(answer: Callable[[Any, str], str]) -> None:

@@ -9,7 +9,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._python_dispatch as modes
@@ -20,7 +20,21 @@ _KINDS = {
     "ddp": ("torch.nn.parallel", "DistributedDataParallel"),
     "stage": ("torch.distributed.pipelining.stage", "_PipelineStageBase"),
     "fsdp": ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam"),
+    "fsdp1": ("torch.distributed.fsdp._flat_param", "FlatParamHandle"),
 }
+
+
+class FlatPart(NamedTuple):
+    """The stretch of one parameter that a rank has under FSDP1."""
+
+    owners: tuple[tuple[Any, str], ...]
+    """Each module that has the parameter, and its name there."""
+    shape: tuple[int, ...]
+    start: int
+    """In the flattened parameter."""
+    offset: int
+    """In the tensor that the optimizer has."""
+    length: int
 
 
 def live_objects() -> dict[str, list[Any]]:
@@ -50,6 +64,28 @@ def own_parameters(module: Any) -> dict[str, Any]:
     return {name: one for name, one in named if one is not None}
 
 
+def saved_buffers(module: Any) -> dict[str, Any]:
+    left_out = vars(module).get("_non_persistent_buffers_set", ())
+    named = vars(module).get("_buffers", {}).items()
+    return {name: one for name, one in named if one is not None and name not in left_out}
+
+
+def is_held(tensor: Any) -> bool:
+    """A rank outside a DTensor's mesh has none of it, nor has a stage of another's parameters."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return False
+    if is_dtensor(tensor):
+        return tensor.device_mesh.get_coordinate() is not None
+    # FSDP frees the memory under a tensor, and keeps its shape.
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_own_memory(tensor)
+    return not (is_plain and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Tells it from a tensor inside `vmap`, a nested one, and their like."""
+    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_meta)
+
+
 def unwrapped(module: Any) -> Any:
     """What is inside DDP, `torch.compile`, a checkpoint wrapper, Fabric and their like."""
     inner = children(module)
@@ -62,6 +98,34 @@ def sharded_by_unsharded(fsdp_parameters: Iterable[Any]) -> dict[int, Any]:
     """A module that FSDP has left unsharded does not hold what its optimizer does."""
     gathered = (one for one in fsdp_parameters if hasattr(one, "_unsharded_param"))
     return {id(one._unsharded_param): one.sharded_param for one in gathered}
+
+
+def data_dims_of(fsdp_parameters: Iterable[Any]) -> dict[int, int]:
+    """Gives the number of FSDP2's own mesh dimensions, by the id of each sharded parameter."""
+    return {id(one.sharded_param): one.mesh_info.mesh.ndim for one in fsdp_parameters}
+
+
+def flat_parts(handles: Iterable[Any]) -> dict[int, list[FlatPart]]:
+    """Gives what each of FSDP1's tensors holds, by its id."""
+    parts: dict[int, list[FlatPart]] = {}
+    for flat in (handle.flat_param for handle in handles):
+        for at, (info, shard) in enumerate(
+            zip(flat._param_infos, flat._shard_param_infos, strict=True)
+        ):
+            ties = [
+                (tie.module, tie.param_name)
+                for tie in flat._shared_param_infos
+                if (tie.prim_module, tie.prim_param_name) == (info.module, info.param_name)
+            ]
+            part = FlatPart(
+                ((info.module, info.param_name), *ties),
+                tuple(flat._shapes[at]),
+                start=shard.intra_param_start_idx or 0,
+                offset=0 if flat._params else shard.offset_in_shard or 0,
+                length=shard.numel_in_shard or 0,
+            )
+            parts.setdefault(id(flat._params[at] if flat._params else flat), []).append(part)
+    return parts
 
 
 def kept_equal_by(ddp: Any) -> tuple[list[Any], tuple[int, ...]]:
@@ -84,6 +148,12 @@ def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def leave_a_compiled_graph() -> None:
+    """Has dynamo run the caller as it is. It would find that out itself, but with a warning."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()
+
+
 def is_only_making_state(frame: FrameType | None) -> bool:
     """`get_state_dict` and `set_state_dict` take a step with a rate of 0, to create the state."""
     while frame and frame.f_code.co_name != "_init_optim_state":
@@ -103,12 +173,14 @@ def dtypes_in_graph(outputs: Iterable[Any]) -> set[torch.dtype]:
     return dtypes
 
 
-def uses_tf32(parameter: torch.Tensor) -> bool:
-    """Convolutions do by default, and only they have weights of over two dimensions."""
+def uses_tf32(parameter: torch.Tensor, name: str) -> bool:
+    """cuDNN's convolutions and recurrent layers do by default."""
     if not (parameter.is_cuda and parameter.dtype == torch.float32):
         return False
     cudnn: Any = torch.backends.cudnn
     operator = cudnn.conv if parameter.dim() > 2 else torch.backends.cuda.matmul
+    if "weight_hh_l" in name:
+        operator = cudnn.rnn
     return bool(operator.fp32_precision == "tf32")
 
 

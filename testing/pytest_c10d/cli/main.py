@@ -19,25 +19,30 @@ from ..errors import Misuse, StartError
 from ..launch.torchrun_env import is_follower
 from ..marks import options
 from ..report import environment, wording
-from . import check, discover, doctor, fuzz, report, run
+from . import check, discover, doctor, fuzz, report, run, run_arguments
 from .plugin import Target
 
 _BACKEND = "a name, or module:ATTRIBUTE holding a Backend"
 _LOG_WIDTH = 180
+_ENDING_SIGNALS = ("SIGTERM", "SIGHUP")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    given, rest = _parser().parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     # As with `python -m`, so that a description or setup hook may lie in the current folder.
     sys.path.insert(0, os.getcwd())
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A backend's message may hold what the console's code page lacks.
             stream.reconfigure(errors="backslashreplace")
-    # A cancelled CI job then leaves its reports too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A cancelled CI job then leaves its reports too, and a closed terminal no recording.
+    for number in (getattr(signal, name) for name in _ENDING_SIGNALS if hasattr(signal, name)):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
-        return int(_dispatch(given, rest))
+        if words[:1] == ["run"]:
+            return int(run.run(_console(stderr=True), run_arguments.parse(words[1:])))
+        return int(_dispatch(*_parser().parse_known_args(words)))
     except (Misuse, StartError) as error:
         print(f"ERROR: {wording.visible(error)}", file=sys.stderr)
         return int(pytest.ExitCode.USAGE_ERROR)
@@ -47,13 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
-    if given.command == "run":
-        if rest:
-            raise Misuse(f"run has no option {rest[0]}")
-        # argparse would take a "--" out of the script's arguments, were the script apart from them.
-        script, *args = given.script
-        launch = run.Launch(given.size, script, args, given.nodes, given.like)
-        return run.run(_console(stderr=True), launch, given.passed_on)
     if given.command == "report":
         if unknown := [word for word in rest if word.startswith("-")]:
             raise Misuse(f"report has no option {unknown[0]}")
@@ -61,7 +59,7 @@ def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
     if not (given.command == "doctor" or given.backend.strip()):
         raise Misuse("a backend's name cannot be empty")
     setup = registry.join_setups(" ".join(given.setup)) or None
-    target = Target(given.backend or "", setup, getattr(given, "device", None), rest)
+    target = Target(given.backend or "", setup, getattr(given, "device", None), _in_full(rest))
     if given.command == "check":
         told = check.Options(given.only, given.report, given.baseline, given.quick, given.shard)
         return check.run(_console(), target, told)
@@ -73,16 +71,20 @@ def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
     return doctor.run(_console(), target)
 
 
+def _in_full(words: Sequence[str]) -> list[str]:
+    """Lets each of the plugin's options be spelt without its "c10d-"."""
+    flags = {flag for flag, _, _ in options.listed()}
+    longer = (f"--c10d-{word[2:]}" if word.startswith("--") else word for word in words)
+    return [
+        long if long.partition("=")[0] in flags else word
+        for word, long in zip(words, longer, strict=True)
+    ]
+
+
 def seconds(text: str) -> float:
     if not options.is_seconds(value := float(text)):
         raise argparse.ArgumentTypeError(options.SECONDS_WANTED)
     return value
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -152,37 +154,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--seed", metavar="N", type=int, help="repeat a search (default: a new one)")
     why = "say what can run on this machine, and why the rest cannot"
     add("doctor", why, nargs="?", help="try only this backend")
-    text = "run a script on several ranks, as torchrun would, and say what goes wrong"
-    _add_run(commands.add_parser("run", help=text, description=text, allow_abbrev=False))
+    commands.add_parser("run", help=run_arguments.DESCRIPTION)
     return parser
-
-
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    class PassOn(argparse.Action):
-        """Keeps the option for pytest."""
-
-        def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
-            namespace.passed_on = [
-                *namespace.passed_on,
-                f"{flag}={values}" if self.metavar else flag,
-            ]
-
-    option = parser.add_argument
-    option("size", metavar="SIZE", type=count, help="how many ranks")
-    option("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the file, and its arguments")
-    option("--like", metavar="N", type=count, help="compare its training with that on N ranks")
-    option("--nodes", metavar="N", type=count, help="give the ranks the variables of N machines")
-    for flag, metavar, text in options.listed():
-        nargs = None if metavar else 0
-        option(
-            flag,
-            action=PassOn,
-            nargs=nargs,
-            metavar=metavar,
-            help=text,
-            dest="passed_on",
-            default=[],
-        )
 
 
 def _several(metavar: str, text: str) -> dict[str, Any]:

@@ -1,105 +1,136 @@
 """`c10d-test run`: a script on several ranks with diagnosis, for someone who has no tests."""
 
-import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import pytest
 from rich.console import Console
 
+from ..controller.running.script import FORMED_A_WORLD
 from ..controller.telling.rerun import FRONT_END
-from ..errors import Misuse
-from ..report import terminal
+from ..errors import Misuse, NotChecked
+from ..protocol.text import count_ranks
+from ..report import terminal, wording
+from ..report.records import Result
 from ..report.summary import SUMMARY
+from ..run_ranks import launching
+from ..verdict import processes
 from .plugin import Target
+from .run_arguments import Launch
 from .session import Session
 
 _NO_DEADLINE = 10**8
 _ONE_TEST = r"1 of 1 tests(, 1 of them)?|1 test\(s\),"
+_NOT_CHECKED = 5
 
 
-class Launch(NamedTuple):
-    """What to run."""
-
-    size: int
-    script: str
-    args: Sequence[str]
-    nodes: int | None
-    like: int | None
-
-    @property
-    def command(self) -> list[str]:
-        chosen = (("--like", self.like), ("--nodes", self.nodes))
-        return ["c10d-test", "run", *(f"{name}={value}" for name, value in chosen if value)]
-
-    @property
-    def operands(self) -> list[str]:
-        return [str(self.size), self.script, *self.args]
-
-
-def run(console: Console, launch: Launch, options: Sequence[str]) -> int:
-    if not os.path.isfile(launch.script):
-        raise Misuse(f"there is no script at {launch.script}")
-    if launch.size % (launch.nodes or 1):
-        raise Misuse(f"--nodes {launch.nodes} does not divide {launch.size} ranks evenly")
-    command = [*launch.command, *options, *launch.operands]
-    session, plugin = Session(console, command, verbose=False, counts=False), _Run(console, launch)
+def run(console: Console, launch: Launch) -> int:
+    plugin = _Run(console, launch)
+    if late := next((word for word in launch.args if word.startswith("--c10d-")), None):
+        plugin.warn(f"{late} follows the script, so it is the script's. Put it before the script")
+    command = [*launch.command, *launch.for_pytest, *launch.operands]
+    session = Session(console, command, verbose=False, counts=False)
     with tempfile.TemporaryDirectory(prefix="c10d-", ignore_cleanup_errors=True) as folder:
         own = ["-p", "no:cacheprovider", "-s", f"--basetemp={folder}/run"]
         own += ["-o", f"c10d_timeout={_NO_DEADLINE}"]
-        status = session.main(["running.py"], Target("", None, None, options), [plugin], own)
+        target = Target("", None, None, launch.for_pytest)
+        status = session.main(["running.py"], target, [plugin], own)
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-    tests = session.run.tests if session.run else ()
-    for test in tests:
-        for line in plugin.summary():
-            told = line.replace(f"{test.id}: ", "")
-            terminal.say(console, f"c10d: {re.sub(_ONE_TEST, 'it', told)}", "yellow")
-        if test.outcome == "passed":
-            like = f", and trains as on {_ranks(launch.like)}" if launch.like else ""
-            terminal.say(console, f"PASSED: it ran on {_ranks(launch.size)}{like}.", "green")
-        elif test.outcome == "failed":
-            terminal.say(console, f"\n{test.detail}\n")
-            terminal.say(console, "FAILED", "bold red")
-        else:
-            raise Misuse(f"the script was not run: {test.reason}")
-    return status
+    if not (session.run and session.run.tests):
+        return status
+    return plugin.conclude(session.run.tests[-1], status)
 
 
 class _Run:
-    """The plugin that gives the suite's one test its body."""
+    """The plugin that gives the suite's one test its body, and then tells the verdict."""
 
-    summary: Callable[[], list[str]]
+    _summary: Callable[[], list[str]]
 
     def __init__(self, console: Console, launch: Launch) -> None:
-        self._console, self._launch = console, launch
+        self._console = console
+        self._launch = launch
+        self._not_checked: NotChecked | None = None
+        self._misuse: Misuse | None = None
+        self._warnings = 0
+
+    def warn(self, text: str) -> None:
+        self._warnings += 1
+        terminal.say(self._console, f"c10d: warning: {text}", "yellow")
+
+    def conclude(self, test: Result, status: int) -> int:
+        if self._misuse:
+            raise self._misuse
+        for line in self._summary():
+            told = re.sub(_ONE_TEST, "it", line.replace(f"{test.id}: ", ""))
+            if not told.startswith("not compared: "):
+                terminal.say(self._console, f"c10d: {told}", "yellow")
+            elif test.outcome == "passed":
+                self.warn(told)
+        if self._not_checked:
+            terminal.say(self._console, f"\n{self._not_checked.details}\n")
+            self._say_last(f"NOT CHECKED: {self._not_checked.reason}", "bold yellow")
+            return _NOT_CHECKED
+        if test.outcome == "failed" or status:
+            terminal.say(self._console, f"\n{test.detail}\n" if test.detail else "")
+            cause = wording.one_line((test.message or "see above").partition("\n")[0], 300)
+            self._say_last(f"FAILED: {cause.removeprefix('Failed: ').rstrip('.:')}", "bold red")
+            return pytest.ExitCode.TESTS_FAILED
+        if test.outcome != "passed":
+            raise Misuse(f"the script was not run: {test.reason}")
+        like = self._launch.like
+        also = f", and trains as on {count_ranks(like)}" if like else ""
+        self._say_last(f"PASSED: it ran on {count_ranks(self._launch.size)}{also}", "green")
+        return status
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         stash, launch = session.config.stash, self._launch
         stash[FRONT_END] = stash[FRONT_END]._replace(command=launch.command, last=launch.operands)
-        self.summary = stash[SUMMARY].lines
+        self._summary = stash[SUMMARY].lines
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if why_not := getattr(report, "c10d_shaken", (0, ""))[1]:
+            self._not_checked = processes.not_shaken(why_not)
 
     @pytest.fixture
-    def launch(self) -> Callable[[Any], None]:
-        return self._run
+    def launch(self, request: pytest.FixtureRequest) -> Callable[[], None]:
+        return lambda: self._run(request.node)
 
-    def _run(self, run_ranks: Any) -> None:
+    def _run(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        size, script, args, nodes, like = self._launch
-        program = (script, *args)
-        if like is None:
-            run_ranks.script(size, *program, nodes=nodes)
-            return
-        terminal.say(self._console, f"The reference, on {_ranks(like)}:", "bold")
-        reference = run_ranks.record(like, *program)
-        terminal.say(self._console, f"On {_ranks(size)}:", "bold")
         try:
-            run_ranks.record(size, *program, nodes=nodes).assert_trains_like(reference)
+            self._start(item.config)
+            if not (item.stash[FORMED_A_WORLD] or self._launch.like):
+                raise processes.no_world(self._launch.size)
+        except ValueError as error:
+            self._misuse = Misuse(str(error))
+            raise
         except AssertionError as error:
+            if isinstance(error, NotChecked):
+                self._not_checked = error
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
+    def _start(self, config: pytest.Config) -> None:
+        __tracebackhide__ = True
+        launch = self._launch
+        program = launching.Module(launch.script) if launch.is_a_module else launch.script
+        call = launching.Call(launch.size, program, tuple(launch.args), {"nodes": launch.nodes})
+        if not (launch.like or launch.steps):
+            launching.script(config, call)
+            return
+        from ..run_ranks import recorded  # It imports torch.
 
-def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count != 1)}"
+        if not launch.like:
+            recorded.record(config, call, launch.steps)
+            return
+        like = recorded.Like(
+            launch.like, tuple(launch.like_args), launch.steps, launch.rtol, launch.ignore
+        )
+        recorded.compare(config, call, like, lambda text: terminal.say(self._console, text, "bold"))
+
+    def _say_last(self, text: str, style: str) -> None:
+        count = self._warnings
+        warnings = f" {count} warning{'s' * (count > 1)}." if count else ""
+        terminal.say(self._console, f"{text}.{warnings}", style)

@@ -22,7 +22,7 @@ class ReplicaLog:
     def add(self, rank: int, record: trace.Record) -> None:
         if isinstance(record, trace.Replicas):
             self._has_compared = True
-            key = (record.ranks, record.joins, record.turn)
+            key = (record.ranks, record.joins, record.turn, record.began is None)
             self._open.setdefault(key, {})[rank] = record
             if len(self._open[key]) == len(record.ranks):
                 self._note(_compare(self._open.pop(key), is_whole=True))
@@ -56,14 +56,24 @@ def _compare(records: dict[int, trace.Replicas], *, is_whole: bool) -> Drift | N
         name: alike((rank, one.digests[name]) for rank, one in ordered if name in one.digests)
         for name in names
     }
+    if first.began is not None:
+        values = _promised_by_hand(values, [one.began or {} for _, one in ordered])
     if differing := {name: list(some.values()) for name, some in values.items() if len(some) > 1}:
         return Drift(first.step, first.line, differing)
     idle = [rank for rank in first.ranks if rank not in records]
-    if idle and is_whole and not first.joins % 2:
+    if idle and is_whole and first.began is None and not first.joins % 2:
         return Drift(
             first.step, first.line, {name: [sorted(records), idle] for name in names}, idle
         )
     return None
+
+
+def _promised_by_hand(
+    values: dict[str, dict[str, list[int]]], began: list[dict[str, str]]
+) -> dict[str, dict[str, list[int]]]:
+    """Keeps the parameters that began equal. If none has stayed so, they are not meant to."""
+    kept = {name: some for name, some in values.items() if len({b.get(name) for b in began}) == 1}
+    return kept if any(len(some) == 1 for some in kept.values()) else {}
 
 
 def describe(found: Drift) -> tuple[str, str]:
@@ -75,8 +85,8 @@ def describe(found: Drift) -> tuple[str, str]:
     rows = [(name, " | ".join(map(name_ranks, some))) for name, some in found.alike.items()]
     causes = (
         "Usual causes: a forward pass through the module inside the wrapper, a step under no_sync, "
-        "a rate or a clipping norm that differs by rank, or weights or optimizer state that only "
-        "one rank has loaded."
+        "a gradient that is left out of a reduction by hand, a rate or a clipping norm that "
+        "differs by rank, or weights or optimizer state that only one rank has loaded."
     )
     detail = [
         tables.aligned([("parameter", "ranks that agree"), *rows], _MOST_SHOWN),

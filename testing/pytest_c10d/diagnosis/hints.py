@@ -51,6 +51,14 @@ _HINTS = {
         "CUDA was touched while the tests were imported, before the rank was forked",
         "move that call into a test or fixture, or use --c10d-start=spawn",
     ),
+    r"ProcessGroupGloo::allgather: invalid tensor size": (
+        "the tensors differ in shape. If that is meant, gloo is the limit: NCCL gathers them",
+        "pad them to one shape, or run this test behind requires_nccl",
+    ),
+    r"SyncBatchNorm (layers only work with|expected input tensor to be on) GPU": (
+        "the CPU is the limit, since torch has SyncBatchNorm only for GPUs",
+        "keep a plain BatchNorm on a CPU, or run this test behind requires_nccl",
+    ),
     r"unsupported gloo device": (
         "this build's gloo has no transport, as in torch 2.10's Windows wheel",
         "install torch 2.13 or newer",

@@ -5,7 +5,7 @@ import faulthandler
 import os
 import sys
 
-from . import generators
+from . import generators, writes
 from .import_hooks import when_imported
 
 STEM = "PYTEST_C10D_SCRIPT"
@@ -30,6 +30,7 @@ def prepare(stem: str) -> None:
         _note_an_uncaught_error(stem)
         if COVERAGE in os.environ:
             __import__("coverage").process_startup()
+    writes.watch()
     when_imported("torch", lambda _: _call("attachment", "attach", stem, stack_file))
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import pytest
 
@@ -91,8 +91,10 @@ class Body:
     """What ranks collect that are started for it alone."""
     variables: Environment = ()
     """What its test has changed in the environment by the time it asks for ranks."""
-    recording: str | None = None
-    """The folder in which its ranks record their training, if they do."""
+    recording: Any = None
+    """A `training.records.Request`, if its ranks are to record their training."""
+    is_compared: bool = False
+    """It gets the same seeds as its test's other launches that are."""
     is_from_a_fork_server: bool = False
     """Its real processes would be forks of one, and so share a hash seed."""
 

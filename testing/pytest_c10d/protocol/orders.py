@@ -88,8 +88,8 @@ class Program(NamedTuple):
 
     argv: tuple[str, ...]
     folder: str
-    recording: str | None = None
-    """The folder in which it records its training, if it does."""
+    recording: Any = None
+    """A `training.records.Request`, if it is to record its training."""
     setup: tuple[tuple[str, ...], bytes] | None = None
     """A `sys.path`, and the backend's pickled `setup` that is to be found on it."""
 

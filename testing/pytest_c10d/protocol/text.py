@@ -25,6 +25,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {list_ranks(ordered)}"
 
 
+def count_ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count != 1)}"
+
+
 def list_ranks(ranks: Iterable[int]) -> str:
     ordered = sorted(set(ranks))
     is_short = len(ordered) <= _MOST_NAMED_SINGLY

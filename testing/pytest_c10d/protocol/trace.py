@@ -138,6 +138,8 @@ class Replicas(NamedTuple):
     step: int
     line: Line
     digests: dict[str, str]
+    began: dict[str, str] | None = None
+    """Set if gradients seem to be reduced by hand: the digests before the first step."""
 
 
 class Site(NamedTuple):

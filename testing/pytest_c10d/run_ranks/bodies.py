@@ -3,10 +3,12 @@
 import inspect
 import pickle
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import pytest
 
+from ..early import writes
 from ..errors import Misuse
 from ..marks.body import RETURNED
 from ..protocol import values
@@ -22,15 +24,19 @@ class FunctionCall(CallersBody):
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
         __tracebackhide__ = True
-        function, *args = pickle.loads(self.pickled)
+        writes.watch()
+        recording: AbstractContextManager[object] = nullcontext()
         if self.recording and (current := world.current()):
-            from ..training import recorder
+            from ..training.recorder import Recorder
 
-            recorder.start(self.recording, current.rank)
+            # First, so that it knows the models among the arguments.
+            recording = Recorder(self.recording, current.rank, current.size).until_the_end()
+        function, *args = pickle.loads(self.pickled)
 
         def call() -> None:
             __tracebackhide__ = True
-            item.stash[RETURNED] = _pack(function(world.current(), *args))
+            with recording:
+                item.stash[RETURNED] = _pack(function(world.current(), *args))
 
         return call
 

@@ -3,6 +3,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,9 @@ from ..unpatched import Real
 from . import accesses, hooks, lines, threads
 from .accounts import Group, Wait
 from .ring import Writer
+
+if TYPE_CHECKING:
+    from .training.replicas import ReplicaDigests
 from .rules.checker import RuleChecker
 
 _SAMPLES_BEFORE_ASKING_THE_BACKEND = 4
@@ -37,7 +41,7 @@ class Sampler:
         self.finished = False
         """The rank is waiting for the controller, or for its pool's next task."""
         self._backend_threads: set[threading.Thread] = set()
-        self._follows_replicas = False
+        self._digests: ReplicaDigests | None = None
         self._progress: object = None
         self._still_since = 0.0
         self._samples = self._still_samples = 0
@@ -71,12 +75,18 @@ class Sampler:
         self.tracer.unchecked.clear()
         if of_nccl:
             hooks.install_for_the_rules()
-        if self._follows_replicas or "replicas" in rules:
-            from .training import optimizers, replicas
+        if self._digests or "replicas" in rules:
+            self._follow_replicas("replicas" in rules)
 
-            self._follows_replicas = "replicas" in rules
-            digests = replicas.ReplicaDigests(self.tracer) if self._follows_replicas else None
-            optimizers.install().observe("replicas", digests)
+    def _follow_replicas(self, is_on: bool) -> None:
+        from .training import optimizers, replicas
+
+        if self._digests:
+            self.tracer.listeners.remove(self._digests)
+        self._digests = replicas.ReplicaDigests(self.tracer) if is_on else None
+        if self._digests:
+            self.tracer.listeners.append(self._digests)
+        optimizers.install().observe("replicas", self._digests)
 
     def watching_accesses(self) -> contextlib.AbstractContextManager[None]:
         """Around each of the test's phases."""

@@ -1,152 +1,193 @@
-"""Finds the first step at which a run differs from its reference, and the kind of difference."""
+"""Finds the first step at which a run differs from its reference, and the kind of difference.
+
+Each step is checked in the order in which it happened, so the first difference is also the cause
+of the rest: the weights, the gradients, the settings, the optimizer's state, and the update.
+`noise` judges the gradients, and `outside` what changes between two steps. If gradients differ,
+the premise is checked before the program is blamed: both runs must have seen the same samples.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from . import pairing
-from .differences import Difference, Differs, Kind, Row
-from .measuring import SIDES, Gap, Gaps, measure
+from ..protocol.text import in_ranges, name_ranks
+from . import noise, pairing, samples
+from .differences import SIDES, Difference, Differs, Kind, Outcome, Row
+from .gaps import Gap, ratio
+from .measuring import Gaps, epsilon_of, measure, states_in
+from .outside import Outside
 from .pairing import Pair
 from .steps import Step
 
-_TOLERANCES = {
-    **dict.fromkeys(("float64", "complex128"), 1e-9),
-    **dict.fromkeys(("float32", "complex64"), 1e-4),
-    **dict.fromkeys(("float16", "tf32"), 1e-2),
-    "bfloat16": 5e-2,
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), 0.3),
-}
-_LOOSEST = 0.3
 _OF_AN_UPDATE = 0.05
 """Some optimizers, such as Muon, compute in bfloat16 whatever the gradients are."""
-_NOISE_FLOOR = 0.1
-"""A gradient that should be 0 is all rounding, so each counts as this share of a typical one."""
+_OF_FIRST_WEIGHTS = 1e-4
+_GRADIENTS = ("own factors", "some gradients", "all gradients")
+_ALONE = Difference("no world", "each rank has trained alone, and made no distributed call")
 
 
-def first_difference(
+def compare(
     run: Sequence[Step], reference: Sequence[Step], rtol: float | None, ignore: Sequence[str]
-) -> Difference | None:
+) -> Outcome:
     for side, steps in zip(SIDES, (run, reference), strict=True):
-        if not steps:
-            return Difference("no steps", side)
-    comparison = _Comparison(rtol)
-    for number, (ours, theirs) in enumerate(zip(run, reference, strict=False), 1):
-        try:
-            comparison.step(ours, theirs, pairing.pair(ours.parameters, theirs.parameters, ignore))
-        except Differs as differs:
-            found = differs.difference._replace(drift=comparison.drift)
-            return found._replace(step=number, line=found.line or ours.parameters[0].line)
-    if len(run) != len(reference):
-        return Difference("step counts")
-    return None if comparison.largest_gradient else Difference("no gradients")
+        if found := of_one_run(side, steps):
+            return Outcome(found)
+    comparison = _Comparison(rtol, ignore)
+    found = comparison.first_difference(run, reference)
+    not_compared = comparison.not_compared()
+    if run[0].is_alone:
+        not_compared.append("how the ranks work together, since they made no distributed call")
+    is_unexplained = found is None or found.kind == "samples"
+    if is_unexplained and (twins := twins_in(run)) and run[0].size != reference[0].size:
+        # A test may well give each rank the same made-up batch.
+        if found or "loader" in run[0].changes:
+            return Outcome(twins)
+        not_compared.append(f"how the ranks' gradients are combined, since {twins.what}")
+    if found and found.kind == "samples" and (repeats := samples.repeats(run, reference)):
+        return Outcome(Difference("repeats", "{} of the first {}".format(*repeats)))
+    return Outcome(found, not_compared)
+
+
+def of_one_run(side: str, steps: Sequence[Step]) -> Difference | None:
+    """Gives what keeps a run from being compared with any other."""
+    if not steps:
+        return Difference("no steps", side)
+    if alone := next((step for step in steps if step.size > 1 and not step.has_world), None):
+        return Difference("no world", f"the ranks of {side} never formed a world of {alone.size}")
+    return None
+
+
+def twins_in(run: Sequence[Step]) -> Difference | None:
+    """Finds ranks that have trained on the same samples in every step."""
+    if not all(map(samples.twins, run)):
+        return None
+    if run[0].is_alone:
+        return _ALONE
+    what = f"{name_ranks(samples.twins(run[0]))} train on the same samples"
+    return Difference("twins", what, step=1, line=run[0].parameters[0].line)
 
 
 class _Comparison:
-    """What it remembers is how far rounding has taken the runs apart."""
+    """Goes through two runs' steps."""
 
     _pairs: dict[str, Pair]
 
-    def __init__(self, rtol: float | None) -> None:
+    def __init__(self, rtol: float | None, ignore: Sequence[str]) -> None:
         self._rtol = rtol
+        self._ignore = ignore
+        self._noise = noise.Noise(rtol)
+        self._outside = Outside(rtol, ignore)
         self._precisions: set[str] = set()
-        self._distances: dict[str, float] = {}
-        """Between the weights, after the last step of each."""
-        self._widest = 0.0
-        self._is_first = True
-        self.largest_gradient = self.drift = 0.0
+        self._unsure: dict[str, list[int]] = {}
+        """By tensor, the steps in which it could not be told from noise."""
+        self._notes: list[str] = []
+        self._number = 0
+        self._has_agreed = False
 
-    def step(self, ours: Step, theirs: Step, pairs: Sequence[Pair]) -> None:
+    def first_difference(self, run: Sequence[Step], reference: Sequence[Step]) -> Difference | None:
+        for self._number, (ours, theirs) in enumerate(zip(run, reference, strict=False), 1):
+            try:
+                self._check_step(ours, theirs)
+                if self._number == len(run) == len(reference):
+                    self._outside.check_ending(ours, theirs, self._noise)
+            except Differs as differs:
+                found = self._in_the_light_of_the_samples(differs.difference, run, reference)
+                line = found and (found.line or ours.parameters[0].line)
+                return found and found._replace(
+                    step=self._number, line=line, drift=self._noise.drift
+                )
+        if len(run) != len(reference):
+            return Difference("step counts")
+        if not self._noise.largest_gradient:
+            return Difference("no gradients")
+        return None if self._has_agreed else Difference("all noise")
+
+    def not_compared(self) -> list[str]:
+        by_steps: dict[str, list[str]] = {}
+        for name, steps in self._unsure.items():
+            which = f"in step{'s' * (len(steps) > 1)} {in_ranges(steps)}"
+            by_steps.setdefault(which, []).append(name)
+        unsure = "; ".join(f"{', '.join(names)} {which}" for which, names in by_steps.items())
+        gradients = [f"gradients that cannot be told from rounding: {unsure}"] if unsure else []
+        return [*gradients, *self._outside.not_compared(), *self._notes]
+
+    def _in_the_light_of_the_samples(
+        self, found: Difference, run: Sequence[Step], reference: Sequence[Step]
+    ) -> Difference | None:
+        """Gives None where the comparison has to end, and has found nothing so far."""
+        if found.kind not in ("factor", *_GRADIENTS):
+            return found
+        ours, theirs = run[self._number - 1], reference[self._number - 1]
+        match = samples.match(run, reference, self._number - 1)
+        if match == "padded" and self._has_agreed and ours.size != theirs.size:
+            self._notes.append(
+                f"anything from step {self._number} on, where a sampler repeats or drops samples "
+                "to give each rank as many. A dataset that the global batch divides avoids that"
+            )
+            return None
+        if found.kind == "factor":
+            return found
+        if match in ("other", "padded"):
+            own, other = samples.of(ours).samples, samples.of(theirs).samples
+            shared = len(own) - len(samples.unmatched(own, other)[0])
+            counts = f"this run saw {len(own)}, the reference {len(other)}, and they share {shared}"
+            return Difference("samples", counts)
+        obstacles = list(ours.obstacles | theirs.obstacles)
+        if obstacles and ours.size != theirs.size:
+            return Difference("incomparable", obstacles[0], line=found.line)
+        return found
+
+    def _check_step(self, ours: Step, theirs: Step) -> None:
         for side, step in zip(SIDES, (ours, theirs), strict=True):
             if step.idle:
                 raise Differs("idle ranks", f"in {side}, rank {step.idle[0]} never took it")
+        pairs = pairing.pair(ours.parameters, theirs.parameters, self._ignore)
         self._pairs = {pair.name: pair for pair in pairs}
         self._precisions |= ours.precisions | theirs.precisions
         self._precisions.update(dtype for pair in pairs for dtype in _dtypes(pair))
         gaps = {pair.name: measure(pair) for pair in pairs}
-        self._check_weights({name: one.before for name, one in gaps.items()})
-        try:
-            self._check_gradients(gaps)
-        except Differs as differs:
-            found, obstacles = differs.difference, list(ours.obstacles | theirs.obstacles)
-            if obstacles and ours.size != theirs.size and found.kind not in ("replicas", "factor"):
-                raise Differs("incomparable", obstacles[0], line=found.line) from None
-            raise
+        self._check_weights(gaps, is_first=ours.is_first or theirs.is_first)
+        self._outside.check_weights(pairs)
+        self._check_gradients(gaps)
+        if self._number == 1 and not (ours.is_first or theirs.is_first):
+            # The optimizers' state holds the noise of steps that were sliced off.
+            self._noise.widest = self._noise.rough
+        self._outside.check_others(ours, theirs, self._noise)
         self._check_settings()
         self._check_state(gaps)
         self._check_updates(gaps)
-        self._distances |= {name: one.after.distance for name, one in gaps.items()}
-        self._is_first = False
+        self._outside.note_step(pairs, {name: one.after for name, one in gaps.items()})
 
-    def _tolerance(self, dtypes: Iterable[str]) -> float:
-        if self._rtol is not None:
-            return self._rtol
-        return max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
-
-    def _of_weights(self, name: str) -> float:
-        return self._tolerance(_dtypes(self._pairs[name]))
-
-    def _check_weights(self, gaps: Mapping[str, Gap]) -> None:
-        scales = _scales(gaps)
-        try:
-            self._check_replicas("weights before the step", gaps, scales, self._of_weights)
-        except Differs as differs:
-            if not self._is_first:
-                raise
-            found = differs.difference
-            raise Differs("first weights", found.what, rows=found.rows, line=found.line) from None
-        self._fail_on(
-            "first weights" if self._is_first else "weights",
-            [
-                _row(name, gap, scales[name])
-                for name, gap in gaps.items()
-                if gap.distance
-                > self._of_weights(name) * scales[name] + 2 * self._distances.get(name, 0)
-            ],
-        )
+    def _check_weights(self, every: Mapping[str, Gaps], *, is_first: bool) -> None:
+        """Looks at their replicas, and at the weights themselves if they are new to it."""
+        gaps = {name: one.before for name, one in every.items()}
+        scales = noise.scales_of(gaps)
+        kind: Kind = "first replicas" if self._number == 1 else "replicas"
+        self._check_replicas("weights before the step", gaps, scales, kind=kind)
+        rows = []
+        for name, gap in gaps.items():
+            # Two slices start where rounding has taken their runs.
+            if self._outside.knows(name) or (self._number == 1 and not is_first):
+                continue
+            dtypes = _dtypes(self._pairs[name])
+            of_a_cast = epsilon_of(*dtypes) * (len(dtypes) > 1)
+            if gap.distance > (self._rtol or _OF_FIRST_WEIGHTS + of_a_cast) * scales[name]:
+                rows.append(_row(name, gap, scales[name]))
+        self._fail_on("first weights" if self._number == 1 else "weights", rows)
 
     def _check_gradients(self, every: Mapping[str, Gaps]) -> None:
         gaps = {name: one.gradient for name, one in every.items()}
-        self.largest_gradient = max(self.largest_gradient, _typical(gaps))
-        # Near a minimum gradients vanish, and their rounding does not.
-        scales = _scales(gaps, least=self.largest_gradient / 100)
-        base = self._tolerance(self._precisions)
-        strict, tolerance = self._widened(base, [one.before for one in every.values()])
-        self._widest = max(self._widest, tolerance)
-        self._check_replicas("gradients", gaps, scales, lambda _: base)
-
-        def beyond(limit: float) -> list[Row]:
-            rows = (_row(name, gap, scales[name]) for name, gap in gaps.items())
-            return [row for row in rows if row.error > limit]
-
-        def common_factor(names: Iterable[str]) -> float | None:
-            return _common_factor([(gaps[name], scales[name]) for name in names], tolerance)
-
-        if (factor := common_factor(gaps)) is not None and abs(factor - 1) > strict:
-            self._fail_on("factor", beyond(strict), factor=factor, tolerance=strict)
-        if not (rows := beyond(tolerance)):
-            return
-        names = [row.name for row in rows]
-        # One that is 0 on both sides says nothing about what agrees.
-        agreeing = (name for name, gap in gaps.items() if gap.norm > scales[name] / 2)
-        kind: Kind = "some gradients" if set(agreeing) - set(names) else "all gradients"
-        if kind == "all gradients" and all(common_factor([name]) is not None for name in names):
-            kind = "own factors"
-        self._fail_on(kind, rows, factor=common_factor(names), tolerance=tolerance)
-
-    def _widened(self, base: float, weights: Sequence[Gap]) -> tuple[float, float]:
-        """For an error that is one clean factor, and for any other."""
-        norm = math.hypot(*(gap.norm for gap in weights))
-        if self._rtol is not None or not norm:
-            return base, base
-        self.drift = drift = math.hypot(*(gap.distance for gap in weights)) / norm
-        strict = base + 10 * drift
-        # A slight change puts some inputs of a ReLU on its other side, each at a full error.
-        flips = max(2 * base, 4 * math.sqrt(drift), min(20 * math.sqrt(drift), 0.01))
-        return min(strict, _LOOSEST), min(strict + flips, _LOOSEST)
+        weights = {name: one.before for name, one in every.items()}
+        wrong = self._noise.judge(weights, gaps, epsilon_of(*self._precisions))
+        scales = self._noise.scales
+        self._check_replicas("gradients", gaps, scales, self._noise.rounding)
+        if wrong:
+            rows = [_row(name, gaps[name], gaps[name].norm or scales[name]) for name in wrong.names]
+            self._fail_on(wrong.kind, rows, factor=wrong.factor, tolerance=wrong.tolerance)
+        for name in self._noise.unsure:
+            self._unsure.setdefault(name, []).append(self._number)
+        self._has_agreed |= any(gaps[name].norm for name in gaps.keys() - self._noise.unsure)
 
     def _check_settings(self) -> None:
         for name, pair in self._pairs.items():
@@ -160,17 +201,18 @@ class _Comparison:
                         raise Differs("settings", told, line=one.line)
 
     def _check_state(self, every: Mapping[str, Gaps]) -> None:
-        tolerance = 3 * self._widest if self._rtol else min(3 * self._widest, _LOOSEST)
         for name, pair in self._pairs.items():
-            states = [one.state for one in (*pair.run, *pair.reference) if one.state is not None]
+            states = [*states_in(pair.run), *states_in(pair.reference)]
             keys = {key for one in states for key in one}
             if lone := {key for key in keys if not all(key in one for one in states)}:
                 what = f"only some of the optimizers have {min(lone)} for {name}"
                 raise Differs("state", what, line=pair.run[0].line)
+        # It is made of the gradients so far, or of their squares.
+        tolerance = 3 * self._noise.smooth + 5 * self._noise.widest
         for key in dict.fromkeys(key for one in every.values() for key in one.state):
             gaps = {name: one.state[key] for name, one in every.items() if key in one.state}
-            scales, limit = _scales(gaps), 0.0 if key == "step" else tolerance
-            self._check_replicas(f"optimizers' {key}", gaps, scales, lambda _: limit)  # noqa: B023
+            scales, limit = noise.scales_of(gaps), 0.0 if key == "step" else tolerance
+            self._check_replicas(f"optimizers' {key}", gaps, scales, limit)
             rows = (_row(name, gap, scales[name]) for name, gap in gaps.items())
             rows = (row for row in rows if row.error > max(limit, 1e-12))
             what = f"its {key} differs"
@@ -181,36 +223,45 @@ class _Comparison:
 
     def _check_updates(self, every: Mapping[str, Gaps]) -> None:
         after = {name: one.after for name, one in every.items()}
-        self._check_replicas("weights after the step", after, _scales(after), self._of_weights)
-        scales = _scales({name: one.update for name, one in every.items()})
-        tolerance, rows = max(_OF_AN_UPDATE, 2 * self._widest), []
+        self._check_replicas("weights after the step", after, noise.scales_of(after))
+        scales = noise.scales_of({name: one.update for name, one in every.items()})
+        # An optimizer that takes a matrix function of its gradient magnifies the noise in it.
+        tolerance = _OF_AN_UPDATE + 2 * self._noise.rough + 5 * self._noise.widest
+        rows = []
         for name, gaps in every.items():
-            eps = max(torch.finfo(getattr(torch, one)).eps for one in _dtypes(self._pairs[name]))
             # The weights are rounded as they are stored, and decay acts on what they differ by.
-            excused = eps * gaps.after.norm + gaps.before.distance / 10
-            if gaps.update.distance > tolerance * scales[name] + excused:
+            epsilon = epsilon_of(*_dtypes(self._pairs[name]))
+            excused = epsilon * gaps.after.norm + gaps.before.distance / 10
+            is_a_multiple = gaps.update.is_a_multiple and name not in self._unsure
+            share = _OF_AN_UPDATE + self._noise.smooth if is_a_multiple else tolerance
+            if gaps.update.distance > share * scales[name] + excused:
                 rows.append(_row(name, gaps.update, scales[name]))
-        self._fail_on("update", rows, tolerance=tolerance)
+        self._fail_on("update", rows)
 
     def _check_replicas(
         self,
         what: str,
         gaps: Mapping[str, Gap],
         scales: Mapping[str, float],
-        tolerance_of: Callable[[str], float],
+        tolerance: float | None = None,
+        kind: Kind = "replicas",
     ) -> None:
+        """By default they may differ by the rounding of the parameter's own dtype."""
         for at, side in enumerate(SIDES):
             rows = [
-                Row(name, _ratio(gap.spreads[at].distance, scales[name]), math.nan)
+                Row(name, ratio(gap.spreads[at].distance, scales[name]), math.nan)
                 for name, gap in gaps.items()
-                if gap.spreads[at].distance > tolerance_of(name) * scales[name]
+                if gap.spreads[at].distance > self._or_rounding(tolerance, name) * scales[name]
             ]
             if rows:
                 one, other = gaps[max(rows, key=lambda row: row.error).name].spreads[at].holders
                 where = " of the reference" * (side == SIDES[1])
-                self._fail_on(
-                    "replicas", rows, f"the {what} differ between {one} and {other}{where}"
-                )
+                self._fail_on(kind, rows, f"the {what} differ between {one} and {other}{where}")
+
+    def _or_rounding(self, tolerance: float | None, name: str) -> float:
+        if tolerance is not None:
+            return tolerance
+        return self._rtol or noise.rounding_of(epsilon_of(*_dtypes(self._pairs[name])))
 
     def _fail_on(self, kind: Kind, rows: Sequence[Row], what: str = "", **details: object) -> None:
         if rows := sorted(rows, key=lambda row: -float(f"{row.error:.2g}")):
@@ -223,34 +274,8 @@ def _dtypes(pair: Pair) -> set[str]:
     return {one.before.dtype for one in (*pair.run, *pair.reference)}
 
 
-def _typical(gaps: Mapping[str, Gap]) -> float:
-    """The root mean square of all the reference's elements."""
-    elements = sum(gap.elements for gap in gaps.values())
-    return math.hypot(*(gap.norm for gap in gaps.values())) / math.sqrt(elements or 1)
-
-
-def _scales(gaps: Mapping[str, Gap], least: float = 0.0) -> dict[str, float]:
-    """What each distance is measured against."""
-    floor = _NOISE_FLOOR * max(_typical(gaps), least)
-    return {name: max(gap.norm, floor * math.sqrt(gap.elements)) for name, gap in gaps.items()}
-
-
-def _common_factor(some: Sequence[tuple[Gap, float]], tolerance: float) -> float | None:
-    """The one factor that explains nearly all of these gaps, each given with its scale."""
-    if not (weight := sum(gap.norm**2 for gap, _ in some)):
-        return None
-    factor = sum(gap.factor * gap.norm**2 for gap, _ in some) / weight
-    limit = min(tolerance * abs(factor), abs(factor - 1) / 4)
-    rests = ((math.hypot(gap.residual, (gap.factor - factor) * gap.norm), at) for gap, at in some)
-    return factor if all(rest <= limit * scale for rest, scale in rests) else None
-
-
 def _row(name: str, gap: Gap, scale: float) -> Row:
-    return Row(name, _ratio(gap.distance, scale), _ratio(gap.own_norm, gap.norm))
-
-
-def _ratio(one: float, other: float) -> float:
-    return one / other if other else math.inf if one else 0.0
+    return Row(name, ratio(gap.distance, scale), ratio(gap.own_norm, gap.norm))
 
 
 def _is_close(one: Any, other: Any, rtol: float) -> bool:

@@ -1,31 +1,48 @@
 """The ways in which two recordings can differ, as records. `wording` has the words for each."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ..protocol.trace import Line
 
-Kind = Literal[
+SIDES = ("this run", "the reference")
+
+Obstacle = Literal[
     "no steps",
+    "no world",
+    "no reference",
+    "no gradients",
+    "all noise",
+    "sharded by hand",
+    "diverged",
+    "first weights",
+    "samples",
+    "incomparable",
+    "by the batch",
+]
+"""The runs could not be compared, so the program may well be right."""
+Fault = Literal[
+    "twins",
+    "repeats",
     "step counts",
     "idle ranks",
     "one side",
-    "sharded by hand",
     "shapes",
     "not finite",
-    "no gradients",
+    "first replicas",
     "replicas",
-    "first weights",
     "weights",
+    "last weights",
+    "others",
     "factor",
     "own factors",
     "some gradients",
     "all gradients",
-    "incomparable",
     "settings",
     "state",
     "update",
 ]
+Kind = Obstacle | Fault
 
 
 class Row(NamedTuple):
@@ -52,6 +69,19 @@ class Difference(NamedTuple):
     """How far apart the weights were before the step, as a share of their norm."""
     step: int = 0
     line: Line | None = None
+    note: str = ""
+
+    @property
+    def is_a_fault(self) -> bool:
+        return self.kind in get_args(Fault)
+
+
+class Outcome(NamedTuple):
+    """What a comparison has come to."""
+
+    difference: Difference | None
+    not_compared: Sequence[str] = ()
+    """Each names something that a pass does not vouch for, and says why."""
 
 
 class Differs(Exception):

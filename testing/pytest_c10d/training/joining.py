@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from . import storage
+from . import gaps, storage
 from .differences import Differs
+from .gaps import Spread
 from .records import Piece
 
 _COMBINE: dict[str, Any] = {
@@ -16,13 +17,6 @@ _COMBINE: dict[str, Any] = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-
-
-class Spread(NamedTuple):
-    """The largest distance between two replicas, and who has them."""
-
-    distance: float = 0.0
-    holders: tuple[str, str] = ("", "")
 
 
 def join(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
@@ -44,13 +38,16 @@ def join(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, 
 
 
 def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
-    placements = pieces[0][1].placements
+    first = pieces[0][1]
     replicas: dict[tuple[int, ...], dict[str, tuple[str, Piece]]] = {}
     for holder, piece in pieces:
-        places = zip(placements, piece.coordinate, strict=True)
-        place = tuple(0 if placement.kind == "replicate" else at for placement, at in places)
-        replicas.setdefault(place, {}).setdefault(piece.file, (holder, piece))
-    if len(replicas) < math.prod(one.ranks for one in placements if one.kind != "replicate"):
+        replicas.setdefault(_place_of(piece), {}).setdefault(piece.file, (holder, piece))
+    if first.start is None:
+        wanted = math.prod(one.ranks for one in first.placements if one.kind != "replicate")
+        is_whole = len(replicas) >= wanted
+    else:
+        is_whole = sum(length for _, length in replicas) == math.prod(first.whole_shape)
+    if not is_whole:
         raise Differs("one side", f"only some of the ranks that share {name} have updated it")
     parts, spread = {}, Spread()
     for place, distinct in replicas.items():
@@ -59,7 +56,17 @@ def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.T
         for other_holder, other in others:
             distance = _distance(parts[place], storage.load(other))
             spread = max(spread, Spread(distance, (holder, other_holder)))
-    return _assemble(parts, pieces[0][1], ()), spread
+    if first.start is not None:
+        return torch.cat([parts[place] for place in sorted(parts)]).view(first.whole_shape), spread
+    return _assemble(parts, first, ()), spread
+
+
+def _place_of(piece: Piece) -> tuple[int, ...]:
+    """Gives what a piece has in common with its replicas, and with no other."""
+    if piece.start is not None:
+        return piece.start, *piece.shape
+    places = zip(piece.placements, piece.coordinate, strict=True)
+    return tuple(0 if placement.kind == "replicate" else at for placement, at in places)
 
 
 def _assemble(
@@ -72,6 +79,7 @@ def _assemble(
     count = 1 if placement.kind == "replicate" else placement.ranks
     first, *rest = some = [_assemble(parts, like, (*above, at)) for at in range(count)]
     if placement.kind == "partial":
+        first = first.to(torch.promote_types(first.dtype, torch.float32))
         for one in rest:
             first = _COMBINE.get(placement.reduce_op, torch.mul)(first, one)
         return first / count if placement.reduce_op == "avg" else first
@@ -94,5 +102,5 @@ def _chunks(indices: range, count: int) -> list[range]:
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
     """Infinite for a NaN, which would otherwise be smaller than nothing."""
-    distance = float(torch.linalg.vector_norm(one - other))
+    distance = gaps.between(one, other).distance
     return math.inf if math.isnan(distance) else distance

@@ -1,4 +1,4 @@
-"""Reduces one parameter's tensors on both sides to a few numbers, so that only it is in memory."""
+"""Reduces one parameter's tensors on both sides to a few numbers, with few of them in memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,28 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from .differences import Differs
-from .joining import Spread, join
+from . import gaps, storage
+from .differences import SIDES, Differs
+from .gaps import Gap, Spread
+from .joining import join
 from .pairing import Pair, Side
 from .records import ParameterUpdate, Piece
 
-SIDES = ("this run", "the reference")
-_AGREEING = 0.01
-
-
-class Gap(NamedTuple):
-    """How one tensor of a run compares with the reference's. All lengths are Euclidean."""
-
-    distance: float
-    norm: float
-    """The reference's."""
-    own_norm: float
-    factor: float
-    """The multiple of the reference's tensor that is nearest."""
-    residual: float
-    """The distance from that multiple."""
-    elements: int
-    spreads: tuple[Spread, Spread] = (Spread(), Spread())
+Held = Sequence[tuple[int, Piece]]
+"""One tensor's pieces, each with its rank."""
+_Reader = Callable[[str, Side], tuple[torch.Tensor, Spread]]
 
 
 class Gaps(NamedTuple):
@@ -41,84 +29,156 @@ class Gaps(NamedTuple):
     """Of the step's change, in the elements whose gradient and state agree."""
 
 
+class Changes(NamedTuple):
+    """How one tensor has changed in each run, outside an optimizer's step."""
+
+    change: Gap
+    value: Gap
+    """Afterwards."""
+    epsilon: float
+
+
 def measure(pair: Pair) -> Gaps:
-    before, before_gap = _both(pair, "the weight", lambda one: one.before)
-    gradient, gradient_gap = _both(pair, "the gradient", lambda one: one.gradient, like=before[1])
+    # First, since its shape says best why the runs do not fit.
+    before = _both(pair, "the weight", _weight_in)[1]
+    gradients, gradient = _both(pair, "the gradient", _gradient_in)
     # Adam makes a full step of a gradient that is only rounding noise, so those are left out.
-    agrees, state = _agree(*gradient), {}
-    del gradient
+    agrees = gaps.agreeing(*gradients)
+    del gradients
+    state = {}
     for key in _kept_by_all(pair):
         values, state[key] = _both(pair, f"the optimizer's {key}", _in_state(key))
         if values[1].shape == agrees.shape:
-            agrees &= _agree(*values)
-    after, after_gap = _both(pair, "the new weight", lambda one: one.after)
-    changes = ((new - old) * agrees for new, old in zip(after, before, strict=True))
-    return Gaps(before_gap, gradient_gap, state, after_gap, _gap(*changes))
+            agrees &= gaps.agreeing(*values)
+        del values
+    updates, after = _both(pair, "the new weight", _new_weight_in)
+    for at, side in enumerate((pair.run, pair.reference)):
+        updates[at] = _difference(updates[at], _weight_in(pair.name, side)[0])
+        updates[at].mul_(agrees)
+    return Gaps(before, gradient, state, after, gaps.between(*updates))
+
+
+def changes(name: str, run: tuple[Held, Held], reference: tuple[Held, Held]) -> Changes | None:
+    """Takes a tensor at two times on each side. Gives None if it has changed on neither."""
+    both = (run, reference)
+    if all(_files(earlier) == _files(later) for earlier, later in both):
+        return None
+    values = [_first_copy(name, later) for _, later in both]
+    if values[0].shape != values[1].shape:
+        raise Differs("shapes", f"{name} has another shape than in the reference")
+    value = gaps.between(*values)
+    for at, (earlier, _) in enumerate(both):
+        old = _first_copy(name, earlier)
+        values[at] = _difference(values[at], old) if old.shape == values[at].shape else values[at]
+    change = gaps.between(*values)
+    dtypes = {piece.dtype for times in both for held in times for _, piece in held}
+    return Changes(change, value, epsilon_of(*dtypes)) if change.norm or change.own_norm else None
+
+
+def epsilon_of(*dtypes: str) -> float:
+    """Gives the distance from 1 to the next number, in the coarsest of them."""
+    # TF32 has float16's digits.
+    known = (getattr(torch, "float16" if name == "tf32" else name, None) for name in dtypes)
+    floating = (one for one in known if one and (one.is_floating_point or one.is_complex))
+    return max((torch.finfo(one).eps for one in floating), default=0.0)
+
+
+def states_in(side: Side) -> list[dict[str, Piece]]:
+    """Leaves out the ranks that keep none, if others do. Under Muon one rank owns each state."""
+    states = [one.state for one in side if one.state is not None]
+    return [state for state in states if state] or states
+
+
+def _files(held: Held) -> list[str]:
+    return [piece.file for _, piece in _of_one_copy(held)]
+
+
+def _first_copy(name: str, held: Held) -> torch.Tensor:
+    return join(name, [(f"rank {rank}", piece) for rank, piece in _of_one_copy(held)])[0]
+
+
+def _of_one_copy(held: Held) -> Held:
+    """Only rank 0 may keep an average, or load the best weights at the end."""
+    return held if held[0][1].placements or held[0][1].start is not None else held[:1]
+
+
+def _difference(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Reuses the memory of `new` where it can. Between near values a difference is exact."""
+    if not (new.dtype == old.dtype and (new.is_floating_point() or new.is_complex())):
+        new, old = new.double(), old.double()
+    return new.sub_(old)
 
 
 def _kept_by_all(pair: Pair) -> list[str]:
-    ours, theirs = ([one.state for one in side if one.state is not None] for side in pair[1:])
+    ours, theirs = states_in(pair.run), states_in(pair.reference)
     keys = theirs[0] if ours and theirs else ()
     return [key for key in keys if all(key in state for state in (*ours, *theirs))]
 
 
-def _in_state(key: str) -> Callable[[ParameterUpdate], Piece | None]:
-    return lambda one: (one.state or {}).get(key)
-
-
-def _both(
-    pair: Pair,
-    what: str,
-    piece_of: Callable[[ParameterUpdate], Piece | None],
-    like: torch.Tensor | None = None,
-) -> tuple[Sequence[torch.Tensor], Gap]:
-    """With `like`, a rank that has no such tensor counts as having zeros."""
-    joined = [_whole(pair.name, side, piece_of, like) for side in (pair.run, pair.reference)]
-    (ours, our_spread), (theirs, their_spread) = joined
+def _both(pair: Pair, what: str, whole_of: _Reader) -> tuple[list[torch.Tensor], Gap]:
+    ours, our_spread = whole_of(pair.name, pair.run)
+    theirs, their_spread = whole_of(pair.name, pair.reference)
     if ours.shape != theirs.shape:
         told = f"{what} of {pair.name} is {list(ours.shape)}"
         told += f", and {list(theirs.shape)} in the reference"
         is_plain = not any(one.before.placements for one in (*pair.run, *pair.reference))
         is_a_piece = is_plain and len(pair.run) != len(pair.reference)
         raise Differs("sharded by hand" if is_a_piece else "shapes", told)
-    gap = _gap(ours, theirs)._replace(spreads=(our_spread, their_spread))
-    for side, norm, spread in zip(SIDES, (gap.own_norm, gap.norm), gap.spreads, strict=True):
-        if not math.isfinite(norm + spread.distance):
-            raise Differs("not finite", f"{what} of {pair.name} has NaN or infinity in {side}")
-    return (ours, theirs), gap
+    gap = gaps.between(ours, theirs)._replace(spreads=(our_spread, their_spread))
+    # The reference first, since a run is not to blame if that has diverged too.
+    if not math.isfinite(gap.norm + their_spread.distance):
+        raise Differs("diverged", f"{what} of {pair.name} has NaN or infinity in {SIDES[1]}")
+    if not math.isfinite(gap.own_norm + our_spread.distance):
+        raise Differs("not finite", f"{what} of {pair.name} has NaN or infinity in {SIDES[0]}")
+    return [ours, theirs], gap
 
 
-def _whole(
-    name: str,
-    side: Side,
-    piece_of: Callable[[ParameterUpdate], Piece | None],
-    like: torch.Tensor | None,
-) -> tuple[torch.Tensor, Spread]:
-    is_tied = len({one.names[0] for one in side}) > 1
-    held = [(f"{one.names[0]} on " * is_tied + f"rank {one.rank}", piece_of(one)) for one in side]
-    pieces = [(holder, piece) for holder, piece in held if piece]
-    if like is not None and not pieces:
-        return torch.zeros_like(like), Spread()
-    whole, spread = join(name, pieces)
-    if like is not None and len(pieces) < len(held):
-        lacking = next(holder for holder, piece in held if not piece)
-        spread = max(spread, Spread(_norm(whole), (pieces[0][0], lacking)))
+def _weight_in(name: str, side: Side) -> tuple[torch.Tensor, Spread]:
+    return _whole(name, side, lambda one: one.before)
+
+
+def _new_weight_in(name: str, side: Side) -> tuple[torch.Tensor, Spread]:
+    return _whole(name, side, lambda one: one.after)
+
+
+def _in_state(key: str) -> _Reader:
+    return lambda name, side: _whole(name, side, lambda one: (one.state or {}).get(key))
+
+
+def _gradient_in(name: str, side: Side) -> tuple[torch.Tensor, Spread]:
+    """A rank that has none counts as having zeros."""
+    having = [one for one in side if one.gradient and math.prod(one.gradient.shape)]
+    if not having:
+        return torch.zeros(side[0].before.whole_shape, device="cpu"), Spread()
+    whole, spread = _whole(name, side, lambda one: one.gradient)
+    if lacking := next((one for one in side if not one.gradient), None):
+        holders = (_holder(having[0], side), _holder(lacking, side))
+        return whole, max(spread, Spread(gaps.between(whole, whole).norm, holders))
+    if spread.distance and _is_reduced_in_the_step(side):
+        whole = whole.to(torch.promote_types(whole.dtype, torch.float32)).zero_()
+        for one in side:
+            assert one.gradient is not None
+            whole.add_(storage.load(one.gradient), alpha=1 / len(side))
+        return whole, Spread()
     return whole, spread
 
 
-def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    return (ours - theirs).abs() <= theirs.abs().mul_(_AGREEING)
+def _is_reduced_in_the_step(side: Side) -> bool:
+    """Tells whether the optimizer has made one update of each rank's own gradient."""
+    is_plain = all(one.before.shape == one.before.whole_shape for one in side)
+    is_reduced_before = any(one.replicated_on or one.before.placements for one in side)
+    updates = {(one.before.file, one.after.file) for one in side}
+    is_one_update = len(updates) == 1 and len(set(*updates)) == 2
+    has_a_tie = len({one.rank for one in side}) < len(side)
+    return is_plain and is_one_update and not (is_reduced_before or has_a_tie)
 
 
-def _gap(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
-    norm, own_norm = _norm(theirs), _norm(ours)
-    factor = (
-        float(torch.vdot(theirs.reshape(-1), ours.reshape(-1)).real) / norm / norm if norm else 0.0
-    )
-    residual = _norm(torch.sub(ours, theirs, alpha=factor))
-    distance = math.hypot(residual, (factor - 1) * norm)
-    return Gap(distance, norm, own_norm, factor, residual, ours.numel())
+def _whole(
+    name: str, side: Side, piece_of: Callable[[ParameterUpdate], Piece | None]
+) -> tuple[torch.Tensor, Spread]:
+    return join(name, [(_holder(one, side), piece) for one in side if (piece := piece_of(one))])
 
 
-def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+def _holder(one: ParameterUpdate, side: Side) -> str:
+    is_tied = any(other.names[0] != one.names[0] for other in side)
+    return f"{one.names[0]} on rank {one.rank}" if is_tied else f"rank {one.rank}"

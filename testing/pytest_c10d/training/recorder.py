@@ -1,83 +1,129 @@
 """The rank's end of `run_ranks.record`. It makes no collective call."""
 
+import contextlib
+import functools
+import os
 import pickle
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .._compat import patches, training_api
+from .._compat.training_api import FlatPart
 from ..errors import Misuse
 from ..tracing import hooks
 from ..tracing.accounts import Listener, Wait
 from ..tracing.training import models, optimizers
+from ..tracing.training.inputs import Inputs
+from ..tracing.training.models import Identity
 from ..tracing.training.optimizers import OptimizerStep
-from .records import ParameterUpdate, Piece, Update
+from ..tracing.training.others import Others
+from ..unpatched import Real
+from .fairness import Fairness
+from .records import Ending, ParameterUpdate, Piece, Request, Update
 from .storage import Writer
 
 _BACKWARD_PASSES_SEARCHED = 64
 # They choose how an optimizer computes, and not what.
 _NO_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
 _TENSORS_OF_A_FIRST_STEP = 3
+_MOST_BYTES_OF_OTHERS = 2**28
+_SECONDS_FOR_PEERS_TO_STOP = 30.0
+
+_Key = tuple[int, int | None, int]
 
 
-def start(folder: str, rank: int) -> None:
-    """Records until the process ends."""
-    recorder = _Recorder(Path(folder), rank)
-    optimizers.install().observe("recording", recorder)
-    hooks.install().listeners.append(recorder)
-    patches.watch_backward(recorder.note_precisions)
+class Stopped(SystemExit):
+    """Ends a program that has taken the steps which were asked for."""
 
 
-class _Recorder(optimizers.Observer, Listener):
-    """Writes each tensor as it sees it, and each update as it ends."""
+class Recorder(optimizers.Observer, Listener):
+    """Writes each tensor as it sees it, and each update as it ends, until the process ends."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._rank, self._tensors = rank, Writer(folder, rank)
-        self._log, self._lock = folder / f"{rank}.log", threading.Lock()
+    def __init__(self, request: Request, rank: int, size: int) -> None:
+        self._request = request
+        self._rank = rank
+        self._size = size
+        self._folder = folder = Path(request.folder)
+        self._tensors = Writer(folder, rank)
+        self._log = folder / f"{rank}.log"
         self._log.touch()
+        self._lock = threading.Lock()
         self._precisions: set[str] = set()
-        self._passes = 0
-        self._pieces: dict[int, list[Any]] = {}
-        """By a parameter's id, during its step: its value before, and then its gradient."""
+        self._passes = self._steps = 0
+        self._inputs = Inputs()
+        self._others = Others()
+        self._other_pieces: dict[str, Piece | None] = {}
+        self._stepped: dict[_Key, tuple[Any, FlatPart | None, torch.Size]] = {}
+        """The parameters of the step that is going on, or of the last, with their shapes then."""
+        self._pieces: dict[_Key, list[Any]] = {}
+        """During an update: each parameter's value before, and then its gradient."""
+        self._fairness = None
+        if request.terms:
+            orders_to = None if rank else folder
+            self._fairness = Fairness(request.terms, request.seed, orders_to, self._write)
+        optimizers.install().observe("recording", self)
+        hooks.install().listeners.append(self)
+        patches.watch_loading(functools.cache(lambda: self._write("loader")))
+        patches.around_model_calls(self._around_a_call)
+        patches.around_backward(self._around_a_backward_pass)
+
+    @contextlib.contextmanager
+    def until_the_end(self) -> Iterator[None]:
+        """Surrounds a function, whose end is not that of its process."""
+        __tracebackhide__ = True
+        with contextlib.suppress(Stopped):
+            yield
+        self.finish()
+
+    def finish(self) -> None:
+        """Records what the program has made of its weights after the last step."""
+        with training_api.unobserved():
+            if self._stepped:
+                weights = {
+                    key: self._tensors.put(parameter, part)
+                    for key, (parameter, part, shape) in self._stepped.items()
+                    if parameter.shape == shape and training_api.is_held(parameter)
+                }
+                self._write(Ending(weights, self._put_others()))
+        self._let_go()
 
     def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
         if wait.issuing and not raised:
             self._write(wait.call)
 
-    def _write(self, record: object) -> None:
-        # Opened each time, since a program may end, or fork, at any moment.
-        with self._lock, self._log.open("ab") as file:
-            pickle.dump(record, file)
-
-    def note_precisions(self, outputs: Any) -> None:
-        """The graph shows autocast, FSDP's mixed precision and a program's own casts alike."""
-        self._passes += 1
-        if self._passes <= _BACKWARD_PASSES_SEARCHED:
-            dtypes = training_api.dtypes_in_graph(outputs)
-            self._precisions.update(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
     def before(self, step: OptimizerStep) -> None:
         __tracebackhide__ = True
-        held = [parameter for parameter, _ in step.parameters if _is_held(parameter)]
-        try:
-            whole = sum(parameter.numel() * parameter.element_size() for parameter in held)
-            self._tensors.make_room(_TENSORS_OF_A_FIRST_STEP * whole)
-        except Misuse as error:
-            import pytest  # A script has not imported it.
-
-            # No Exception, which a training loop might catch.
-            raise pytest.fail.Exception(f"run_ranks.record: {error}", pytrace=False) from None
-        self._pieces |= {id(parameter): [self._tensors.put(parameter)] for parameter in held}
-        if any(map(training_api.uses_tf32, held)):
-            self._precisions.add("tf32")
+        held = list(_held_in(step))
+        is_new = not self._stepped or any(_key(one) in self._stepped for _, one, _ in held)
+        if is_new and held:
+            self._begin_step(step)
+        self._make_room([parameter for parameter, _ in step.parameters])
+        self._others.find([identity for _, identity in step.parameters])
+        self._other_pieces = self._put_others() if is_new else {}
+        for parameter, identity, part in held:
+            self._stepped[_key(identity)] = parameter, part, parameter.shape
+            self._pieces[_key(identity)] = [self._tensors.put(parameter, part)]
+            if training_api.uses_tf32(parameter, identity.names[0]):
+                self._precisions.add("tf32")
+        if self._fairness:
+            self._fairness.begin_step(step.optimizers[0])
 
     def with_gradients(self, step: OptimizerStep) -> None:
-        for parameter, _ in step.parameters:
-            if pieces := self._pieces.get(id(parameter)):
-                gradient = parameter.grad
-                pieces.append(None if gradient is None else self._tensors.put(gradient))
+        # GradScaler leaves it to a fused optimizer to unscale them.
+        scale = getattr(step.optimizers[0], "grad_scale", None)
+        for parameter, identity, part in _held_in(step):
+            gradient = parameter.grad
+            if gradient is not None and isinstance(scale, torch.Tensor):
+                gradient = gradient / scale.item()
+            elif gradient is None and part and not part.length:
+                gradient = parameter
+            piece = None if gradient is None else self._tensors.put(gradient, part)
+            self._pieces[_key(identity)].append(piece)
 
     def after(self, step: OptimizerStep) -> None:
         # An inner optimizer does the work, and under ZeRO it has only this rank's share.
@@ -87,51 +133,146 @@ class _Recorder(optimizers.Observer, Listener):
             for group in optimizer.param_groups:
                 owners |= dict.fromkeys(map(id, group["params"]), optimizer)
                 settings |= dict.fromkeys(map(id, group["params"]), _settings_of(group, optimizer))
-        updates = [
-            ParameterUpdate(
+        updates = []
+        for parameter, identity, part in _held_in(step):
+            before, gradient = self._pieces.pop(_key(identity))
+            update = ParameterUpdate(
                 self._rank,
                 *(identity.model, identity.names, identity.stage, identity.position),
                 replicated_on=hooks.install().in_this_world(identity.replicated_on),
-                line=step.line,
-                before=pieces[0],
-                gradient=pieces[1],
-                after=self._tensors.put(parameter),
-                state=self._state_of(parameter, owners.get(id(parameter))),
+                data_dims=identity.data_dims,
+                line=(os.path.realpath(step.line[0]), *step.line[1:]),
+                before=before,
+                gradient=gradient,
+                after=self._tensors.put(parameter, part),
+                state=self._state_of(parameter, part, owners.get(id(parameter))),
                 settings=settings.get(id(parameter)),
             )
-            for parameter, identity in step.parameters
-            if (pieces := self._pieces.pop(id(parameter), None))
-        ]
-        roots = {one.model: one.root() for _, one in step.parameters if one.root}.values()
-        obstacles = (
-            text for root in roots if root is not None for text in models.obstacles_in(root)
-        )
+            updates.append(update)
+        base_rate = _plain(step.optimizers[-1].defaults.get("lr"))
         self._write(
-            Update(tuple(updates), step.joins, frozenset(self._precisions), tuple(obstacles))
-        )
-
-    def _state_of(self, parameter: torch.Tensor, optimizer: Any) -> dict[str, Piece] | None:
-        if optimizer is None:
-            return None
-        # Not by index, which would make an entry.
-        state = optimizer.state.get(parameter)
-        return {
-            str(name): self._tensors.put(
-                value
-                if isinstance(value, torch.Tensor)
-                else torch.tensor(value, dtype=torch.float64)
+            Update(
+                tuple(updates),
+                step.joins,
+                frozenset(self._precisions),
+                tuple(self._obstacles(step)),
+                self._inputs.take(),
+                self._other_pieces,
+                world_size=dist.get_world_size() if dist.is_initialized() else 0,
+                base_rate=base_rate if isinstance(base_rate, float) else None,
             )
-            for name, value in (state.items() if isinstance(state, dict) else ())
-            if isinstance(value, (torch.Tensor, int, float))
-        }
+        )
+        if self._fairness:
+            self._fairness.end_step()
+
+    def _write(self, record: object) -> None:
+        # Opened each time, since a program may end, or fork, at any moment.
+        with self._lock, self._log.open("ab") as file:
+            pickle.dump(record, file)
+
+    def _around_a_call(self, module: Any, arguments: object) -> Any:
+        self._inputs.note_call(module, arguments)
+        return self._steadily()
+
+    def _around_a_backward_pass(self, outputs: Any) -> Any:
+        self._inputs.note_backward(outputs)
+        self._passes += 1
+        if self._passes <= _BACKWARD_PASSES_SEARCHED:
+            # The graph shows autocast, FSDP's mixed precision and a program's own casts alike.
+            dtypes = training_api.dtypes_in_graph(outputs)
+            self._precisions.update(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        # A checkpointed part of the model is computed again in it.
+        return self._steadily()
+
+    def _steadily(self) -> Any:
+        return self._fairness.steady if self._fairness else contextlib.nullcontext()
+
+    def _begin_step(self, step: OptimizerStep) -> None:
+        """Stops only here, so that the program has done all that belongs to its last step."""
+        __tracebackhide__ = True
+        self._stepped.clear()
+        # Inside a Join, ranks that have run out of data would never get here.
+        if self._steps >= (self._request.steps or self._steps + 1) and not step.joins % 2:
+            self._let_go()
+            self._wait_for_peers()
+            raise Stopped(0)
+        self._steps += 1
+
+    def _let_go(self) -> None:
+        self._stepped.clear()
+        self._others.let_go()
+        (self._folder / f"{self._rank}.done").touch()
+
+    def _wait_for_peers(self) -> None:
+        """A rank that left at once would break a call that a peer is still in."""
+        limit = Real.monotonic() + _SECONDS_FOR_PEERS_TO_STOP
+        for rank in range(self._size):
+            while not (self._folder / f"{rank}.done").exists() and Real.monotonic() < limit:
+                Real.sleep(0.01)
+
+    def _make_room(self, parameters: list[torch.Tensor]) -> None:
+        __tracebackhide__ = True
+        try:
+            self._tensors.make_room(_TENSORS_OF_A_FIRST_STEP * sum(map(_bytes_in, parameters)))
+        except Misuse as error:
+            import pytest  # A script has not imported it.
+
+            # No Exception, which a training loop might catch.
+            raise pytest.fail.Exception(f"run_ranks.record: {error}", pytrace=False) from None
+
+    def _put_others(self) -> dict[str, Piece | None]:
+        """Leaves out the largest, if there is much. They are mostly frozen weights."""
+        pieces: dict[str, Piece | None] = {}
+        total = 0
+        for name, tensor in sorted(self._others.tensors().items(), key=lambda it: _bytes_in(it[1])):
+            total += _bytes_in(tensor)
+            pieces[name] = self._tensors.put(tensor) if total <= _MOST_BYTES_OF_OTHERS else None
+        return pieces
+
+    def _obstacles(self, step: OptimizerStep) -> Iterator[str]:
+        has_drawn = self._inputs.has_drawn
+        is_steady = self._fairness is not None and has_drawn is not None
+        for root in {one.model: one.root() for _, one in step.parameters if one.root}.values():
+            if root is not None and not is_steady:
+                yield from models.batch_norms_in(root)
+                yield from () if has_drawn is False else models.dropouts_in(root)
+        if has_drawn:
+            yield "the program draws random numbers on its way to the loss"
+
+    def _state_of(
+        self, parameter: torch.Tensor, part: FlatPart | None, optimizer: Any
+    ) -> dict[str, Piece] | None:
+        # Not by index, which would make an entry.
+        state = optimizer.state.get(parameter) if optimizer else None
+        if optimizer is None or (part and not part.length):
+            return None
+        pieces = {}
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, int | float):
+                value = torch.tensor(value, dtype=torch.float64)
+            if isinstance(value, torch.Tensor):
+                is_by_element = value.shape == parameter.shape
+                pieces[str(name)] = self._tensors.put(value, part if is_by_element else None)
+        return pieces
 
 
-def _is_held(parameter: Any) -> bool:
-    """A rank outside a DTensor's mesh has none of it, nor has a stage of another's parameters."""
-    is_outside = (
-        training_api.is_dtensor(parameter) and parameter.device_mesh.get_coordinate() is None
-    )
-    return not (is_outside or parameter.is_meta)
+def _held_in(step: OptimizerStep) -> Iterator[tuple[Any, Identity, FlatPart | None]]:
+    """Yields each of the model's parameters, with the optimizer's tensor that has it."""
+    for parameter, identity in step.parameters:
+        if not training_api.is_held(parameter):
+            continue
+        if not identity.parts:
+            yield parameter, identity, None
+        for own_identity, part in identity.parts:
+            yield parameter, own_identity, part
+
+
+def _key(identity: Identity) -> _Key:
+    return identity.model, identity.stage, identity.position
+
+
+def _bytes_in(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def _settings_of(group: dict[str, Any], optimizer: Any) -> dict[str, object]:

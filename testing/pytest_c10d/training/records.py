@@ -1,8 +1,31 @@
-"""What a rank writes of its training. Each rank's log is a stream of pickled updates and calls."""
+"""What a rank is told to record, and what it writes. Its log is a stream of pickled records."""
 
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from ..protocol.trace import Line
+from ..tracing.training.seen import Seen
+
+
+class Terms(NamedTuple):
+    """What is changed in a launch, so that it can be compared with one of another size."""
+
+    shares_seeds: bool = False
+    """All its ranks start from the same seeds."""
+    batch_factor: Fraction = Fraction(1)
+    rate_factor: float = 1
+    orders_from: str | None = None
+    """The folder of the recording whose shuffles its samplers repeat."""
+
+
+class Request(NamedTuple):
+    """Tells a launch's ranks to record."""
+
+    folder: str
+    seed: int
+    """For ranks that are to share one."""
+    steps: int | None = None
+    terms: Terms | None = None
 
 
 class Placement(NamedTuple):
@@ -27,6 +50,8 @@ class Piece(NamedTuple):
     whole_shape: tuple[int, ...]
     placements: tuple[Placement, ...] = ()
     coordinate: tuple[int, ...] = ()
+    start: int | None = None
+    """Under FSDP1, where it begins in the flattened whole."""
 
 
 class ParameterUpdate(NamedTuple):
@@ -38,6 +63,8 @@ class ParameterUpdate(NamedTuple):
     stage: int | None
     position: int
     replicated_on: tuple[int, ...]
+    data_dims: int
+    """How many of its mesh's first dimensions are FSDP's, along which ranks get other data."""
     line: Line
     before: Piece
     gradient: Piece | None
@@ -56,6 +83,25 @@ class Update(NamedTuple):
     """The dtypes that the rank has computed in so far."""
     obstacles: tuple[str, ...]
     """What would keep a run of another size from having the same gradients."""
+    seen: Seen
+    others: dict[str, Piece | None]
+    """The state that no optimizer has, as the step began. None stands for what is too large."""
+    world_size: int
+    """That of the default group, or 0 if there is none."""
+    base_rate: float | None
+    """The rate that the optimizer was made with."""
+
+
+class Ending(NamedTuple):
+    """What one rank has as its program ends."""
+
+    weights: dict[tuple[int, int | None, int], Piece]
+    """By the model, stage and position of each parameter of the last step."""
+    others: dict[str, Piece | None]
+
+
+Change = Literal["dropout", "draws", "batch norm", "loss scale", "order", "loader", "no seed"]
+"""What a rank has changed in its program. The last two say only what could be changed."""
 
 
 class RecordedCall(NamedTuple):

@@ -1,14 +1,15 @@
 """From each rank's log to the run's steps and calls. Pure."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..protocol.trace import TracedCall
+from ..tracing.training.seen import Seen
 from . import traffic
-from .records import ParameterUpdate, RecordedCall, Update
+from .records import Change, Ending, ParameterUpdate, Piece, RecordedCall, Update
 
-Log = Sequence[Update | TracedCall]
+Log = Sequence[Update | TracedCall | Ending | Change]
 
 
 @dataclass
@@ -16,16 +17,45 @@ class Step:
     """What all optimizers of all ranks did, up to where one steps a parameter again."""
 
     size: int
+    folder: str
+    """That of its launch's recording."""
     parameters: list[ParameterUpdate] = field(default_factory=list)
     precisions: set[str] = field(default_factory=set)
     obstacles: dict[str, None] = field(default_factory=dict)
     idle: Sequence[int] = ()
     """Ranks that should have taken it, and did not."""
+    has_world: bool = False
+    """A rank was in a group of the run's size."""
     is_alone: bool = False
     """The run has several ranks, and they made no call at all."""
+    seen: dict[int, Seen] = field(default_factory=dict)
+    others: dict[str, list[tuple[int, Piece | None]]] = field(default_factory=dict)
+    """The state that no optimizer has, by its name, with each rank that has it."""
+    base_rates: dict[int, float] = field(default_factory=dict)
+    """By rank, the rate that its first optimizer was made with."""
+    changes: frozenset[Change] = frozenset()
+    """Of its whole launch."""
+    is_first: bool = False
+    """Of its launch."""
+    ending: "Step | None" = None
+    """For a launch's last step: its parameters, with their `before` as the program ended."""
+
+    def add(self, rank: int, update: Update) -> None:
+        self.parameters += update.parameters
+        self.precisions |= update.precisions
+        self.obstacles |= dict.fromkeys(update.obstacles)
+        self.has_world |= update.world_size == self.size
+        self.seen[rank] = self.seen.get(rank, Seen()) + update.seen
+        if update.base_rate:
+            self.base_rates.setdefault(rank, update.base_rate)
+        self.add_others(rank, update.others)
+
+    def add_others(self, rank: int, others: Mapping[str, Piece | None]) -> None:
+        for name, piece in others.items():
+            self.others.setdefault(name, []).append((rank, piece))
 
 
-def assemble(logs: Sequence[Log]) -> tuple[list[Step], list[RecordedCall]]:
+def assemble(logs: Sequence[Log], folder: str) -> tuple[list[Step], list[RecordedCall]]:
     steps: dict[tuple[int, int], Step] = {}
     calls: list[tuple[tuple[int, int] | None, int, TracedCall]] = []
     for rank, log in enumerate(logs):
@@ -34,28 +64,47 @@ def assemble(logs: Sequence[Log]) -> tuple[list[Step], list[RecordedCall]]:
         for record in log:
             if isinstance(record, TracedCall):
                 since.append(record)
+            if not isinstance(record, Update):
                 continue
             key, update = next(keyed)
-            step = steps.setdefault(key, Step(len(logs)))
-            step.parameters += update.parameters
+            step = steps.setdefault(key, Step(len(logs), folder))
+            step.add(rank, update)
             # Gradients may be reduced in fewer bits than they were computed in.
             reduced = (call for call in since if call.reduce_op and call.size not in (1, (1,)))
-            step.precisions |= {*update.precisions, *(call.dtype or "" for call in reduced)}
-            step.obstacles |= dict.fromkeys(update.obstacles)
+            step.precisions |= {call.dtype or "" for call in reduced}
             calls += ((key, rank, call) for call in since)
             since.clear()
         calls += ((None, rank, call) for call in since)
     updates = [one for step in steps.values() for one in step.parameters]
     due = {rank for one in updates for rank in (one.rank, *one.replicated_on)}
+    changes = frozenset(record for log in logs for record in log if isinstance(record, str))
     for (joins, _), step in steps.items():
+        step.changes = changes
         step.is_alone = len(logs) > 1 and not calls
         step.idle = () if joins % 2 else sorted(due - {one.rank for one in step.parameters})
     order = sorted(key for key, step in steps.items() if step.parameters)
+    if order:
+        steps[order[0]].is_first = True
+        steps[order[-1]].ending = _ending_after(steps[order[-1]], logs)
     numbers = {key: number for number, key in enumerate(order, 1)}
     recorded = [
         traffic.record_of(call, rank, key and numbers.get(key)) for key, rank, call in calls
     ]
     return [steps[key] for key in order], recorded
+
+
+def _ending_after(last: Step, logs: Sequence[Log]) -> Step | None:
+    """Gives None if a rank was stopped, or has ended without Python's exit."""
+    endings = {rank: one for rank, log in enumerate(logs) for one in log if isinstance(one, Ending)}
+    ending = Step(last.size, last.folder)
+    for one in last.parameters:
+        weights = endings[one.rank].weights if one.rank in endings else {}
+        if (piece := weights.get((one.model, one.stage, one.position))) is None:
+            return None
+        ending.parameters.append(one._replace(before=piece))
+    for rank, one_ranks in endings.items():
+        ending.add_others(rank, one_ranks.others)
+    return ending
 
 
 def shifted(calls: Sequence[RecordedCall], steps: int) -> list[RecordedCall]:

@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from .._compat import training_api
+from .._compat.training_api import FlatPart
 from ..errors import Misuse
 from ..tracing.training import contents
 from .records import Piece, Placement
@@ -49,7 +50,10 @@ class Writer:
                 "model show the same bugs."
             )
 
-    def put(self, tensor: Any) -> Piece:
+    def put(self, tensor: Any, part: FlatPart | None = None) -> Piece:
+        if part:
+            stretch = self.put(tensor.reshape(-1)[part.offset : part.offset + part.length])
+            return stretch._replace(whole_shape=part.shape, start=part.start)
         data = contents.bytes_of(tensor)
         path = os.path.join(self._folder, contents.digest(data))
         with contextlib.suppress(FileExistsError), open(path, "xb") as file:
@@ -72,8 +76,7 @@ def _placement(placement: Any, ranks: int) -> Placement:
 
 
 def load(piece: Piece) -> torch.Tensor:
-    """In double precision, so that comparing adds no rounding of its own."""
     dtype = getattr(torch, piece.dtype)
     data = torch.from_numpy(numpy.fromfile(piece.file, numpy.uint8))
     values = data.view(dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
-    return values.view(piece.shape).to(torch.complex128 if dtype.is_complex else torch.float64)
+    return values.view(piece.shape)

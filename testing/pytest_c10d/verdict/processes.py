@@ -4,11 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..diagnosis.findings import Deadlock, Finding
+from ..errors import NotChecked
 from ..protocol.reports import Exited, Failure, Report
 from ..protocol.text import alike, cut, name_ranks
 from .decision import Expected, Verdict, decide
 from .results import Evidence, PhaseResult, RankResult
 
+HOW_TO_FORM_A_WORLD = (
+    "Many scripts go distributed only if they find a GPU. Have this one call init_process_group on "
+    "a CPU too. For accelerate, set ACCELERATE_USE_CPU=1, and give Trainer use_cpu=True."
+)
 _SECONDS_FOR_THE_CAUSE = 2.5
 _FOR_AN_EXCEPTION = Exited(1)
 
@@ -63,6 +68,18 @@ def of_the_watched(
     """Fails a test for a finding, whatever the test has made of its processes' end."""
     ranks = tuple(RankResult(rank, Report("call")) for rank in range(size))
     return decide(PhaseResult("call", size, ranks, finding=finding), expected)._replace(notes=notes)
+
+
+def no_world(size: int) -> NotChecked:
+    """Withholds the pass of a script whose ranks have all ended well, each on its own."""
+    reason = f"the ranks never formed a world of {size}, so nothing distributed ran"
+    return NotChecked(reason, HOW_TO_FORM_A_WORLD)
+
+
+def not_shaken(why: str) -> NotChecked:
+    """Withholds the pass of a script that was to be shaken."""
+    advice = "It has passed one plain run. To be shaken, it must be able to start afresh each time."
+    return NotChecked(f"it was not shaken, since {why}", advice)
 
 
 def notes_on(tracebacks: Mapping[int, str]) -> list[str]:

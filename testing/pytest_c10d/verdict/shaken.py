@@ -14,6 +14,8 @@ class Trial(Protocol):
     failure: str | None
     """The message of its first failing phase."""
     has_diverged: bool
+    obstacle: str
+    """Why it says nothing of the test."""
 
     @property
     def places(self) -> Sequence[str]:
@@ -33,6 +35,8 @@ def search(variations: Iterable[Variation], run: Callable[[Variation], Trial]) -
     count = 0
     for count, variation in enumerate(variations, 1):
         trial = run(variation)
+        if trial.obstacle:
+            return Shaken(0, f"it cannot be rerun: {trial.obstacle}")
         # Many a correct test fails by a clock that jumps, but its ranks still agree on their calls.
         if trial.failure is None or (variation.kind == "clock" and not trial.has_diverged):
             continue

@@ -50,6 +50,7 @@ def train(world, *twists):
             model.zero_grad()
             with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in twists):
                 loss = (net if "bypass" in twists else model)(mine).float().square().mean()
+            loss = loss * (0.5 + world.rank) if "weighted" in twists else loss
             factor = world.size if "sum" in twists else 1.01 if "percent" in twists else 1
             (loss * (math.nan if "nan" in twists else factor if step > 1 else 1)).backward()
 
@@ -138,7 +139,8 @@ def test_the_report_of_a_wrong_scale(run_ranks, one):
         ("sum+autocast", "step 2: every gradient is 2x"),
         ("sum+closure", "step 2: every gradient is 2x"),
         ("scaled bias", "step 1: only these parameters' gradients differ: 0.bias."),
-        ("duplicated", "step 1: all gradients differ, from equal weights"),
+        ("duplicated", "step 1: rank 0, rank 1 train on the same samples"),
+        ("weighted", "step 1: all gradients differ, from equal weights"),
         (
             "bypass",
             "step 1: replicas disagree with each other: the gradients differ",
@@ -220,13 +222,13 @@ def two_models(world, wrong_step=None):
         for model, optimizer in zip(models, optimizers, strict=True):
             optimizer.zero_grad()
             is_wrong = step == wrong_step and model is models[1]
-            model(torch.full((2,), 1.0 + is_wrong)).sum().backward()
+            (model(torch.ones(2)).sum() * (1 + is_wrong)).backward()
             optimizer.step()
 
 
 def test_two_models_with_the_same_names_share_a_step(run_ranks):
     told = failure_of(run_ranks.record(2, two_models, 2), run_ranks.record(1, two_models))
-    assert told.startswith("step 2: only these parameters' gradients differ: model2.weight.")
+    assert told.startswith("step 2: only these parameters' gradients differ: model2.weight,")
 
 
 def test_traffic_is_a_stable_table(two):

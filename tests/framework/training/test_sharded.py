@@ -19,7 +19,7 @@ BUGS = {
     "unseeded": "step 1: the weights differ before the first step",
     "scale": "step 2: every gradient is 2x the reference's",
     "one gradient": "step 2: only these parameters' gradients differ: 0.bias.",
-    "data": "step 2: all gradients differ, from equal weights",
+    "data": "step 2: the runs saw other samples",
     "replicas": "step 2: replicas disagree with each other",
     "rate": "step 2: the gradients agree, and the optimizer's rate",
     "state": "step 2: the gradients agree, and the optimizer's state does not",
@@ -223,4 +223,7 @@ def test_a_resume_at_the_same_size_is_compared_with_dropout_on(run_ranks, tmp_pa
     straight, before = record("a", 1, 3), record("b", 1, 1)
     (before + record("b", 2, 3)).assert_trains_like(straight)
     told = failure_of(before + record("b", 2, 3, bug="generator"), straight)
-    assert told.startswith(BUGS["data"]) and "restore their state on a resume" in told
+    assert (
+        told.startswith("step 2: all gradients differ")
+        and "restore their state on a resume" in told
+    )

@@ -4,5 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 
-def test_script(run_ranks: Any, launch: Callable[[Any], None]) -> None:
-    launch(run_ranks)
+def test_script(run_ranks: Any, launch: Callable[[], None]) -> None:
+    """It asks for `run_ranks` to be known as a test that starts ranks."""
+    launch()

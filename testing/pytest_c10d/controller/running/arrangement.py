@@ -8,6 +8,7 @@ import pytest
 
 from ...diagnosis import wording
 from ...diagnosis.watch import Watch
+from ...early.writes import SANDBOX
 from ...marks.body import Body
 from ...marks.marker import Case, is_testcase
 from ...marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
@@ -36,6 +37,8 @@ class Arrangement:
         if is_folder_gone:
             pools.start_afresh()
         launch = pools.launches.next(body.test[1])
+        if body.is_compared:
+            launch = launch._replace(number=0)
         seed = zlib.crc32(f"{seed_of(item.config)} {launch.name}".encode(errors="replace"))
         rules = (case.rules or frozenset()) - (NCCL_RULES if _why_no_rules(case) else frozenset())
         self.plan = plan = _plan(item, case, body)
@@ -50,6 +53,8 @@ class Arrangement:
             self.plan, job = self.attempt.vary(plan, job, pools.workspace.new_path("shake"))
         self._placement = self._place()
         self.jobs = Jobs(job, case, self._placement, pools.workspace, pools.leader)
+        if self.attempt and body.scope == "part of the call":
+            self.jobs.variables.setdefault(SANDBOX, self.attempt.sandbox_in(pools.workspace))
         self.jobs.give_seats(
             self.plan.isolation, launch.number, pools.early_variables, pools.selection
         )

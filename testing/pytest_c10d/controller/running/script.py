@@ -22,6 +22,7 @@ from ...marks.body import Body
 from ...marks.marker import Case
 from ...protocol.orders import Program, Signal
 from ...protocol.reports import Exited, Failure
+from ...protocol.trace import NEW_GROUP
 from ...unpatched import unpatched
 from ...verdict import processes
 from ...verdict.decision import Verdict, warned
@@ -41,7 +42,10 @@ _SECONDS_TO_END = 30.0
 _LONGEST_TIMEOUT_AWAITED = 300.0
 """A wait that only torch's default timeout would end is a deadlock, even with no deadline."""
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_NO_GROUP = ("anything, since the script's ranks made no process group", None)
+_NO_GROUP = ("anything, since the script's ranks made no call on a process group of them all", None)
+
+FORMED_A_WORLD = pytest.StashKey[bool]()
+"""On an item: whether the ranks of its last script have all been in one group."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class ScriptRun:
                 self._start()
                 verdict = self._judge(*self._watch())
                 self._end_the_rest()
+            self._item.stash[FORMED_A_WORLD] = self._has_formed_a_world()
             gaps = self._gaps()
             output.add_sections(self._item, "call", self._ranks)
             return verdict, [
@@ -206,8 +211,14 @@ class ScriptRun:
         is_expected = any(getattr(cls, "__qualname__", None) in classes for cls in named)
         return failure._replace(expected=mark.reason if is_expected else None)
 
+    def _has_formed_a_world(self) -> bool:
+        """A script of size 1 may start a world of any size."""
+        sizes = {rank.files.whole("world") for rank in self._ranks}
+        return sizes == {str(len(self._ranks))} or (len(self._ranks) == 1 and any(sizes))
+
     def _gaps(self) -> list[tuple[str, bool | None]]:
-        if any(calls for world in self._worlds for calls in world.watch.log.last_calls):
+        calls = (call for w in self._worlds for some in w.watch.log.last_calls for call in some)
+        if self._has_formed_a_world() and any(call.op != NEW_GROUP for call in calls):
             return [gap for world in self._worlds for gap in world.gaps()]
         return [_NO_GROUP] if len(self._ranks) > 1 and self._arranged.plan.is_traced else []
 

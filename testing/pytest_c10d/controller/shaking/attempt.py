@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from ...launch.workspace import Workspace
 from ...marks.marker import Case
 from ...marks.options import SETTINGS
 from ...protocol.orders import Job
 from ...protocol.variation import Shake, Variation
 from ...shake.board import Board
 from ...shake.notes import Notes
+from ...tracing.files.sandbox import Sandbox
+from ...unpatched import Real
 from ...verdict import shaken
 from ...verdict.decision import Verdict
 from ...verdict.events import Plan
@@ -38,6 +41,13 @@ class Attempt:
     failure: str | None = None
     report: pytest.TestReport | None = None
     """Of its first failing phase."""
+    sandbox: Sandbox | None = None
+    """Has what its calls of `run_ranks` have written."""
+    earlier_runs: tuple[float, float] = (0, 0)
+    """From when until when they have run."""
+    launched_at: float = math.inf
+    obstacle: str = ""
+    """Why it says nothing of the test."""
 
     @property
     def places(self) -> list[str]:
@@ -57,6 +67,13 @@ class Attempt:
         shake = Shake(variation, str(folder), for_holds)
         job = job._replace(trace=True, timeout=timeout, shake=shake)
         return plan._replace(is_traced=True, timeout=timeout), job
+
+    def sandbox_in(self, workspace: Workspace) -> str:
+        """Gives the variable that tells a launch of the sandbox."""
+        if self.sandbox is None:
+            self.sandbox = Sandbox.make(workspace.new_path("sandbox"))
+            self.launched_at = Real.time()
+        return self.sandbox.variable(*self.earlier_runs)
 
     def take_notes(self, job: Job, verdict: Verdict) -> None:
         """Reads what the ranks have noted, after each phase."""

@@ -10,6 +10,7 @@ from ...marks import marker
 from ...marks.options import SETTINGS
 from ...protocol.variation import Variation
 from ...shake import plan
+from ...unpatched import Real
 from ...verdict import shaken
 from ...verdict.decision import refusal
 from ..processes.launches import Launches
@@ -75,7 +76,7 @@ class ShakingLoop:
         failures: dict[Variation, Attempt] = {}
 
         def run(variation: Variation) -> Attempt:
-            attempt = self._run_again(item, variation, report.duration)
+            attempt = self._run_again(item, variation, first, report.duration)
             if attempt.report:
                 failures[variation] = attempt
             return attempt
@@ -84,7 +85,14 @@ class ShakingLoop:
             verdict = refusal(_message(ending), [ending.longreprtext])
             reporting.apply(verdict, item, report)
         else:
-            found = shaken.search(plan.variations(first.notes), run)
+            aside = first.sandbox.set_aside() if first.sandbox else None
+            found = shaken.Shaken(0)
+            try:
+                found = shaken.search(plan.variations(first.notes), run)
+            finally:
+                # With the first run's files, the command that repeats a failure might pass.
+                if aside and not found.fails_under:
+                    aside.undo()
             report.c10d_shaken = (found.variations, found.why_not)
             if variation := found.fails_under:
                 failed = failures.get(variation) or failures[variation._replace(where=())]
@@ -93,14 +101,22 @@ class ShakingLoop:
             vars(report).setdefault(name, []).extend(getattr(ending, name, ()))
         pytest_api.reopen(item)
 
-    def _run_again(self, item: pytest.Item, variation: Variation, seconds: float) -> Attempt:
+    def _run_again(
+        self, item: pytest.Item, variation: Variation, first: Attempt, seconds: float
+    ) -> Attempt:
         item.stash[ATTEMPT] = attempt = Attempt(variation, is_a_rerun=True)
+        attempt.earlier_runs = (first.launched_at, Real.time())
         if variation.kind == "clock":
             # A test that sleeps for a time which it has measured would use up its whole deadline.
             attempt.seconds = _LEAST_SECONDS + seconds
         self._launches.begin_test()
-        with pytest_api.leaving_no_trace(item):
-            reports = pytest_api.run_unlogged(item)
+        try:
+            with pytest_api.leaving_no_trace(item):
+                reports = pytest_api.run_unlogged(item)
+        finally:
+            if attempt.sandbox:
+                attempt.obstacle = attempt.sandbox.refusal()
+                attempt.sandbox.undo()
         if failed := next((one for one in reports if one.failed), None):
             failed.sections = reports[-1].sections
             attempt.report = failed

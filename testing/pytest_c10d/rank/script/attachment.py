@@ -29,6 +29,7 @@ def attach(stem: str, stack_file: int | None) -> None:
 
     patches.watch_rendezvous(find)
     patches.keep_gloo_on_loopback()
+    patches.watch_default_groups(lambda size: Path(f"{stem}.world").write_text(str(size)))
     if stack_file is None:
         return
     _set_up_the_backend(job.body)
@@ -52,9 +53,9 @@ def _trace(job: Job, path: str) -> None:
     with attachment.sampler.joining(job.rank, job.size, job.rules):
         pass
     if job.body.recording:
-        from ...training import recorder
+        from ...training.recorder import Recorder
 
-        recorder.start(job.body.recording, job.rank)
+        attachment.at_exit.callback(Recorder(job.body.recording, job.rank, job.size).finish)
     if job.shake:
         from ...shake.shaker import Shaker
 

@@ -11,6 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._compat import training_api
+from ..._compat.training_api import FlatPart
+
+_MOST_PARTS = 10**6
 
 
 class Identity(NamedTuple):
@@ -26,6 +29,12 @@ class Identity(NamedTuple):
     root: "weakref.ref[Any] | None" = None
     ddp: "weakref.ref[Any] | None" = None
     ddp_ranks: tuple[int, ...] = ()
+    is_under_ddp: bool = False
+    """Even if that was told to leave it alone."""
+    data_dims: int = 0
+    """How many of its mesh's first dimensions are FSDP's."""
+    parts: "tuple[tuple[Identity, FlatPart], ...]" = ()
+    """Under FSDP1, the model's parameters of which it holds a stretch."""
 
     @property
     def replicated_on(self) -> tuple[int, ...]:
@@ -82,22 +91,51 @@ class Models:
                 if one in found:
                     found[one] = found[one]._replace(stage=stage.stage_index, position=position)
         for ddp in live["ddp"]:
+            for one in found.keys() & _names_in(ddp, sharded):
+                found[one] = found[one]._replace(is_under_ddp=True)
             parameters, ranks = training_api.kept_equal_by(ddp)
             for one in found.keys() & map(id, parameters):
                 found[one] = found[one]._replace(ddp=weakref.ref(ddp), ddp_ranks=ranks)
+        for one, dims in training_api.data_dims_of(live["fsdp"]).items():
+            if one in found:
+                found[one] = found[one]._replace(data_dims=dims)
+        for one, parts in training_api.flat_parts(live["fsdp1"]).items():
+            if one in found:
+                found[one] = _with_parts(found[one], parts)
         return found
 
 
-def obstacles_in(root: Any) -> Iterator[str]:
-    """The modules whose results depend on how the batch is divided, in words."""
-    for path, module in _modules_in(root):
-        kind = type(module).__name__
-        name = f"module {path.removesuffix('.') or 'at the root'}, a {kind},"
-        if isinstance(module, _BatchNorm) and not isinstance(module, torch.nn.SyncBatchNorm):
-            if module.training or not module.track_running_stats:
-                yield f"{name} normalises by the statistics of its own rank's batch"
-        elif module.training and _drops(module, kind):
-            yield f"{name} draws random numbers" + " for dropout" * ("Dropout" not in kind)
+def _with_parts(flat: Identity, parts: Sequence[FlatPart]) -> Identity:
+    """Gives each part the names that it has in a model which FSDP1 has not wrapped."""
+    assert flat.root is not None
+    paths = {id(module): path for path, module in modules_in(flat.root())}
+    named = []
+    for number, part in enumerate(parts):
+        names = tuple(paths[id(module)] + name for module, name in part.owners)
+        position = flat.position * _MOST_PARTS + number
+        identity = flat._replace(names=names, position=position, data_dims=1)
+        named.append((identity, part._replace(owners=())))
+    return flat._replace(parts=tuple(named))
+
+
+def batch_norms_in(root: Any) -> Iterator[str]:
+    """Yields, in words, the modules whose results depend on how the batch is divided."""
+    for path, module in modules_in(root):
+        is_alone = isinstance(module, _BatchNorm) and not isinstance(module, torch.nn.SyncBatchNorm)
+        if is_alone and (module.training or not module.track_running_stats):
+            yield f"{_named(path, module)} normalises by the statistics of its own rank's batch"
+
+
+def dropouts_in(root: Any) -> Iterator[str]:
+    """Yields, in words, the modules that say of themselves that they drop at random."""
+    for path, module in modules_in(root):
+        if module.training and _drops(module, kind := type(module).__name__):
+            purpose = "" if "Dropout" in kind else " for dropout"
+            yield f"{_named(path, module)} draws random numbers{purpose}"
+
+
+def _named(path: str, module: Any) -> str:
+    return f"module {path.removesuffix('.') or 'at the root'}, a {type(module).__name__},"
 
 
 def _drops(module: Any, kind: str) -> bool:
@@ -117,20 +155,20 @@ def _roots(modules: Sequence[Any]) -> list[Any]:
     return [one for one in real if id(one) not in inner]
 
 
-def _modules_in(
+def modules_in(
     module: Any, path: str = "", above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     module = training_api.unwrapped(module)
     if id(module) not in above:
         yield path, module
         for name, child in training_api.children(module).items():
-            yield from _modules_in(child, f"{path}{name}.", (*above, id(module)))
+            yield from modules_in(child, f"{path}{name}.", (*above, id(module)))
 
 
 def _names_in(root: Any, sharded: dict[int, Any]) -> dict[int, tuple[int, list[str]]]:
     """By the id of each parameter: its position, and its names."""
     names: dict[int, tuple[int, list[str]]] = {}
-    for path, module in _modules_in(root):
+    for path, module in modules_in(root):
         for name, parameter in training_api.own_parameters(module).items():
             key = id(sharded.get(id(parameter), parameter))
             names.setdefault(key, (len(names), []))[1].append(path + name)

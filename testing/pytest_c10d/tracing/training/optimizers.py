@@ -67,8 +67,12 @@ class Optimizers:
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
+        training_api.leave_a_compiled_graph()
         frame = sys._getframe(1)
         if not self._observers or training_api.is_only_making_state(frame):
+            return None
+        # With a fused optimizer, GradScaler calls even a step that is to be skipped.
+        if getattr(optimizer, "found_inf", False):
             return None
         # A step that has raised is still there, but no longer among the callers.
         if (outer := self._open.get(Real.thread_id())) and _is_below(frame, outer.frame):
@@ -90,6 +94,7 @@ class Optimizers:
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         __tracebackhide__ = True
+        training_api.leave_a_compiled_graph()
         step = self._open.get(Real.thread_id())
         if step and step.frame is sys._getframe(1):
             del self._open[Real.thread_id()]

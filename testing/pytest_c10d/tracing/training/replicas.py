@@ -5,19 +5,32 @@ from typing import Any
 
 from ..._compat import training_api
 from ...protocol.trace import Replicas
+from ..accounts import Listener, Wait
 from ..tracer import Tracer
 from . import contents
 from .models import Identity
 from .optimizers import Observer, OptimizerStep
 
 
-class ReplicaDigests(Observer):
+class ReplicaDigests(Observer, Listener):
     """For one test."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._step, self._stepped = 1, set[object]()
         self._turns = collections.Counter[tuple[tuple[int, ...], int]]()
+        self._reduced: dict[object, tuple[int, ...]] = {}
+        """By the shape of each tensor that was all-reduced since the last step, among whom."""
+        self._began: dict[object, str] = {}
+
+    def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
+        if wait.call.op == "all_reduce" and wait.group and wait.call.shape:
+            self._reduced[tuple(wait.call.shape)] = tuple(sorted(wait.group.members))
+
+    def before(self, step: OptimizerStep) -> None:
+        for parameter, identity in _plain_in(step):
+            if (key := (identity.model, identity.names)) not in self._began:
+                self._began[key] = _digest(parameter)
 
     def after(self, step: OptimizerStep) -> None:
         stepped = {(identity.model, identity.names) for _, identity in step.parameters}
@@ -30,13 +43,47 @@ class ReplicaDigests(Observer):
             if len(ranks) > 1:
                 named, name = digests.setdefault(ranks, {}), identity.names[0]
                 name += f" of model {identity.model + 1}" * (name in named)
-                named[name] = contents.digest(contents.bytes_of(parameter))
+                named[name] = _digest(parameter)
         for ranks, named in digests.items():
-            self._turns[ranks, step.joins] += 1
-            turn = self._turns[ranks, step.joins]
-            self._tracer.writer.append(
-                Replicas(ranks, step.joins, turn, self._step, step.line, named)
-            )
+            self._write(step, ranks, named)
+        self._write_those_reduced_by_hand(step)
+
+    def _write_those_reduced_by_hand(self, step: OptimizerStep) -> None:
+        """Takes an all_reduce in the shape of a gradient for a promise to keep the model equal."""
+        plain = [pair for pair in _plain_in(step) if pair[0].grad is not None]
+        groups = (self._reduced.get(tuple(parameter.shape), ()) for parameter, _ in plain)
+        if len(ranks := max(groups, key=len, default=())) > 1:
+            named = {one.names[0]: _digest(parameter) for parameter, one in plain}
+            began = {one.names[0]: self._began[one.model, one.names] for _, one in plain}
+            self._write(step, ranks, named, began)
+        self._reduced.clear()
+
+    def _write(
+        self,
+        step: OptimizerStep,
+        ranks: tuple[int, ...],
+        digests: dict[str, str],
+        began: dict[str, str] | None = None,
+    ) -> None:
+        # Records by hand are made only now and then, so they meet by the step's own number.
+        self._turns[ranks, step.joins] += began is None
+        turn = self._turns[ranks, step.joins] if began is None else self._step
+        record = Replicas(ranks, step.joins, turn, self._step, step.line, digests, began)
+        self._tracer.writer.append(record)
+
+
+def _plain_in(step: OptimizerStep) -> list[tuple[Any, Identity]]:
+    """Gives the parameters of which neither DDP, FSDP nor a mesh promises anything."""
+    return [
+        (parameter, identity)
+        for parameter, identity in step.parameters
+        if training_api.is_held(parameter) and not training_api.is_dtensor(parameter)
+        if not (identity.is_under_ddp or identity.parts)
+    ]
+
+
+def _digest(parameter: Any) -> str:
+    return contents.digest(contents.bytes_of(parameter))
 
 
 def _replicated_on(parameter: Any, identity: Identity) -> tuple[int, ...]:

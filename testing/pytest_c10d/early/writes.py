@@ -1,0 +1,89 @@
+"""Tells a launch's sandbox of each file that its program is about to change, or should not see."""
+
+import _thread
+import os
+import sys
+
+from .import_hooks import when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+    Kind = Literal["read", "replace", "change", "log", "make", "remove", "move"]
+
+SANDBOX = "PYTEST_C10D_SANDBOX"
+"""Has the times between which earlier launches ran, and the sandbox's folder."""
+
+# For each of Python's audit events: what is done, to which argument, and which has its dir_fd.
+_EVENTS: "dict[str, list[tuple[Kind, int, int | None]]]" = {
+    "os.mkdir": [("make", 0, 2)],
+    "os.remove": [("remove", 0, 1)],
+    "os.rmdir": [("remove", 0, 1)],
+    "os.rename": [("move", 0, 2), ("remove", 1, 3)],
+    "os.link": [("make", 1, 3)],
+    "os.symlink": [("make", 1, 2)],
+    "os.truncate": [("change", 0, None)],
+    "shutil.rmtree": [("move", 0, None)],
+    "sqlite3.connect": [("make", 0, None)],
+}
+_busy: set[int] = set()
+"""The threads that are in the sandbox's own code."""
+
+
+def watch() -> None:
+    """Does nothing in a launch that has no sandbox."""
+    if SANDBOX not in os.environ:
+        return
+    *times, folder = os.environ[SANDBOX].split(" ", 2)
+    since, until = map(float, times)
+
+    def before(kind: "Kind", path: object) -> None:
+        if not isinstance(path, str | bytes | os.PathLike) or _thread.get_ident() in _busy:
+            return
+        if kind != "read" or (os.path.isfile(path) and since < os.path.getmtime(path) < until):
+            _tell(folder, kind, os.fsdecode(path))
+
+    def hear(event: str, args: "tuple[Any, ...]") -> None:
+        if event == "open":
+            before(_kind_of_opening(args[0], args[2]), args[0])
+        for kind, at, folder_at in _EVENTS.get(event, ()):
+            if folder_at is None or args[folder_at] in (None, -1):
+                before(kind, args[at])
+
+    def wrap(owner: object, name: str, at: int) -> None:
+        """These open their files outside Python, so no event tells of it."""
+        write = getattr(owner, name)
+
+        def told(*args: "Any", **kwargs: "Any") -> "Any":
+            before("replace", args[at] if len(args) > at else kwargs.get("filename"))
+            return write(*args, **kwargs)
+
+        setattr(owner, name, told)
+
+    sys.addaudithook(hear)
+    when_imported("torch.serialization", lambda module: wrap(module, "_open_zipfile_writer", 0))
+    for name in ("safetensors.torch", "safetensors.numpy"):
+        when_imported(name, lambda module: wrap(module, "serialize_file", 1))
+
+
+def _kind_of_opening(path: object, flags: int) -> "Kind":
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return "read"
+    if flags & os.O_EXCL:
+        return "make"
+    if flags & os.O_APPEND and isinstance(path, str) and os.path.isabs(path):
+        return "log"
+    return "replace" if flags & os.O_TRUNC else "change"
+
+
+def _tell(folder: str, kind: "Kind", path: str) -> None:
+    if "__pycache__" in path:
+        return
+    _busy.add(_thread.get_ident())
+    try:
+        # Only now, when its imports can no longer hide a namesake that lies beside the script.
+        sandbox = __import__("pytest_c10d.tracing.files.sandbox", fromlist=["before"])
+        sandbox.before(folder, kind, path)
+    finally:
+        _busy.discard(_thread.get_ident())

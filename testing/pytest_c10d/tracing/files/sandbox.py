@@ -1,0 +1,148 @@
+"""The files of one launch, or of one run of a shaken test. Its ranks and pytest share it."""
+
+import errno
+import functools
+import hashlib
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+
+from .mirror import Mirror
+
+if TYPE_CHECKING:
+    from ...early.writes import Kind
+
+_OVERWRITES = "it would overwrite {}"
+_SEES = "it would read {}, which an earlier launch has written"
+_DEVICES = ("/dev", "/proc", "/sys")
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR")
+_CACHE_NAMES = ("torchinductor_", "torchinductor-", ".triton", ".coverage", "site-packages")
+
+
+class Sandbox:
+    """Notes what is at each path before its first change, so that the change can be undone.
+
+    One that `protects` lets nothing be changed that was there before. Its launch works in a
+    mirror, where that is no hindrance.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` is directly in the runner's own."""
+        self.folder = folder = folder.resolve()
+        self._journal = folder / "journal"
+        self._mirror = Mirror(folder / "root")
+        caches = [Path.home() / ".cache", *map(os.environ.get, _CACHE_VARIABLES), *_DEVICES]
+        self._caches = [Path(one).resolve() for one in caches if one]
+
+    @classmethod
+    def make(cls, folder: Path, *, protects: bool = False) -> "Sandbox":
+        (folder / "journal").mkdir(parents=True)
+        if protects:
+            (folder / "protects").touch()
+        return cls(folder)
+
+    def mirror(self, folder: Path) -> Path:
+        """Gives where to work in place of `folder`."""
+        try:
+            return self._mirror.make(folder.resolve(), without=self.folder.parent)
+        except OSError:
+            # Windows lets few users make links.
+            return folder
+
+    def before(self, kind: "Kind", path: Path) -> None:
+        """Is called in a rank, which is about to change a path, or read an earlier launch's."""
+        if kind == "read":
+            if not self._is_left_alone(path.resolve()):
+                self._refuse(_SEES, path)
+            return
+        is_mirrored = path.is_relative_to(self._mirror.root)
+        if not is_mirrored and (kind == "log" or self._is_left_alone(path.resolve())):
+            return
+        with filelock.FileLock(self.folder / "lock"):
+            if is_mirrored:
+                self._mirror.detach(path, keeps_content=kind not in ("replace", "remove"))
+            is_of_the_link = kind in ("remove", "move")
+            path = path.parent.resolve() / path.name if is_of_the_link else path.resolve()
+            is_there = os.path.lexists(path)
+            if self._is_left_alone(path) or self._is_noted(path) or (is_there and kind == "make"):
+                return
+            if is_there and (self.folder / "protects").exists():
+                self._refuse(_OVERWRITES, path)
+            try:
+                self._note(path)
+            except OSError:
+                self._refuse(_OVERWRITES, path)
+
+    def variable(self, since: float, until: float) -> str:
+        """Gives what tells a launch of this. Earlier launches ran between those times."""
+        # A file's time comes from a clock that lags.
+        return f"{since} {until - 0.02} {self.folder}"
+
+    def refusal(self) -> str:
+        """Says what a rank was kept from doing, if anything."""
+        note = self.folder / "refusal"
+        return os.fsdecode(note.read_bytes()) if note.exists() else ""
+
+    def undo(self) -> None:
+        """Puts back what was at each path, and removes the sandbox."""
+        for path in self._paths():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+            if os.path.lexists(copy := self._entry(path).with_suffix(".copy")):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(copy, path)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def set_aside(self) -> "Sandbox":
+        """Undoes the changes, and gives a sandbox whose `undo` makes them again."""
+        aside = Sandbox.make(self.folder.with_name(f"sandbox-{uuid.uuid4().hex}"))
+        for path in self._paths():
+            aside.before("move", path)
+        self.undo()
+        return aside
+
+    def _is_left_alone(self, path: Path) -> bool:
+        runners = self.folder.parent
+        if path.is_relative_to(runners):
+            return not path.is_relative_to(runners / "tmp")
+        is_named_so = any(part.startswith(_CACHE_NAMES) for part in path.parts)
+        return is_named_so or path.suffix == ".lock" or any(map(path.is_relative_to, self._caches))
+
+    def _is_noted(self, path: Path) -> bool:
+        return any(self._entry(place).exists() for place in (path, *path.parents))
+
+    def _note(self, path: Path) -> None:
+        entry = self._entry(path)
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, entry.with_suffix(".copy"), symlinks=True)
+        elif os.path.lexists(path):
+            shutil.copy2(path, entry.with_suffix(".copy"), follow_symlinks=False)
+        entry.write_bytes(os.fsencode(path))
+
+    def _refuse(self, what: str, path: Path) -> None:
+        refusal = what.format(path.resolve())
+        (self.folder / "refusal").write_bytes(os.fsencode(refusal))
+        raise PermissionError(errno.EACCES, f"pytest-c10d stopped this, since {refusal}")
+
+    def _entry(self, path: Path) -> Path:
+        return self._journal / f"{hashlib.sha256(os.fsencode(path)).hexdigest()}.path"
+
+    def _paths(self) -> list[Path]:
+        """Gives a folder before what is in it, whose entry is the older."""
+        return sorted(Path(os.fsdecode(one.read_bytes())) for one in self._journal.glob("*.path"))
+
+
+def before(folder: str, kind: "Kind", path: str) -> None:
+    """Is how `early.writes` tells a sandbox of a change."""
+    _at(folder).before(kind, Path(os.path.abspath(path)))
+
+
+@functools.cache
+def _at(folder: str) -> Sandbox:
+    return Sandbox(Path(folder))

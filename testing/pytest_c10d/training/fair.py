@@ -1,0 +1,104 @@
+"""Launches a program and a fair reference for it, as `run_ranks.compare` and `run --like` do."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+from ..errors import RankFailure
+from . import comparing, samples, wording
+from .differences import SIDES, Difference, Outcome
+from .recording import Recording, steps_of
+from .records import Terms
+from .steps import Step
+
+_OVERLAP_BY_CHANCE = 0.1
+
+Role = Literal["run", "probe", "reference"]
+Launch = Callable[[Role, Terms], Recording]
+"""Records the program. A probe is the reference, for one step."""
+Compare = Callable[[Recording, Recording], Outcome]
+
+
+class Compared(NamedTuple):
+    """Both runs, and what came of them."""
+
+    run: Recording
+    reference: Recording | None
+    outcome: Outcome
+    changes: Sequence[str] = ()
+    """What was changed in the program, in words."""
+
+
+def compare(launch: Launch, compare: Compare, like: int) -> Compared:
+    """Gives each rank seeds of its own, as a cluster would, unless that cannot be compared."""
+    first = _compare(launch, compare, like, Terms())
+    if not _may_be_down_to_seeds(first):
+        return first
+    second = _compare(launch, compare, like, Terms(shares_seeds=True))
+    found = second.outcome.difference
+    if not (found and found.kind in ("twins", "repeats")):
+        return second
+    # Ranks that draw their samples at random now draw the same ones, which is our doing.
+    if samples.overlap(steps_of(first.run)) > _OVERLAP_BY_CHANCE:
+        return second
+    hint = "From one seed the ranks get the same samples, so a DistributedSampler may be missing."
+    assert first.outcome.difference is not None
+    return first._replace(outcome=Outcome(first.outcome.difference._replace(note=hint)))
+
+
+def _compare(launch: Launch, compare: Compare, like: int, terms: Terms) -> Compared:
+    run = launch("run", terms)
+    taken = steps_of(run)
+    if found := comparing.of_one_run(SIDES[0], taken) or comparing.twins_in(taken):
+        return Compared(run, None, Outcome(found))
+    terms = terms._replace(orders_from=taken[0].folder)
+    try:
+        if "loader" in taken[0].changes and like != taken[0].size:
+            terms = _for_the_same_batch(terms, taken[0], steps_of(launch("probe", terms)))
+        reference = launch("reference", terms)
+    except RankFailure as failure:
+        found = Difference("no reference", str(failure))
+        return Compared(run, None, Outcome(found), wording.changes(terms, taken[:1]))
+    outcome = compare(run, reference)
+    found = outcome.difference
+    if found and terms.batch_factor != 1 and _may_go_by_the_batch(found, taken):
+        what = found.what or "the runs took unequal counts of steps"
+        outcome = outcome._replace(difference=found._replace(kind="by the batch", what=what))
+    changes = wording.changes(terms, [*taken[:1], *steps_of(reference)[:1]])
+    return Compared(run, reference, outcome, changes)
+
+
+def _for_the_same_batch(terms: Terms, ours: Step, probe: Sequence[Step]) -> Terms:
+    """Goes by what each run has really loaded, since a batch size may be global or per rank."""
+    if not probe or samples.match([ours], probe, 0) != "other":
+        return terms
+    if len(samples.of(ours).samples) == len(samples.of(probe[0]).samples):
+        return terms
+    factor = Fraction(len(samples.shares(ours)), len(samples.shares(probe[0])))
+    rates = ours.base_rates.get(0, 0) / probe[0].base_rates.get(0, math.inf)
+    # The two usual rules by which a script raises its rate with the global batch.
+    is_by_a_rule = any(math.isclose(rates, factor**power) for power in (1, 0.5))
+    return terms._replace(batch_factor=factor, rate_factor=rates if is_by_a_rule else 1)
+
+
+def _may_go_by_the_batch(found: Difference, run: Sequence[Step]) -> bool:
+    """The reference still believes in its smaller batch, and may plan its steps by that."""
+    if found.kind != "settings":
+        return found.kind == "step counts"
+    # No batch size explains ranks that disagree with each other.
+    step = run[found.step - 1]
+    settings = collections.defaultdict(set)
+    for one in step.parameters:
+        if one.settings:
+            settings[one.stage, one.names].add(tuple(one.settings.items()))
+    return all(len(some) < 2 for some in (set(step.base_rates.values()), *settings.values()))
+
+
+def _may_be_down_to_seeds(compared: Compared) -> bool:
+    found = compared.outcome.difference
+    if not (found and found.step == 1 and found.kind in ("first weights", "samples")):
+        return False
+    changes = steps_of(compared.run)[0].changes
+    return "no seed" in changes or (found.kind == "samples" and "loader" in changes)
