@@ -255,6 +255,8 @@ def recording_memory():
     title = "Peak memory of the controller, comparing 3 and 30 steps of 10 million parameters"
     tests = [f"test_ten_million[{steps}]" for steps in (3, 30)]
     yield growth_of_memory(title, "recorded.py", tests)
+    peak = ours("recorded.py", only=["test_hundred_megabytes"]).peak_memory / MIB
+    yield "The same for one parameter of 100 MB, under Adam", "", f"{peak:.0f} MiB", ""
 
 
 def shake():

@@ -26,6 +26,21 @@ def train(world, steps):
         optimizer.step()
 
 
+def train_one_tensor(world):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5000, 5000, bias=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in torch.randn(2, 4, 5000):
+        optimizer.zero_grad()
+        model(batch.chunk(world.size)[world.rank]).square().mean().backward()
+        optimizer.step()
+        model.module.weight.data.mul_(0.999)
+
+
+def test_hundred_megabytes(run_ranks):
+    run_ranks.compare(2, train_one_tensor, timeout=600)
+
+
 @pytest.mark.parametrize("steps", [3, 30])
 def test_ten_million(run_ranks, steps):
     run, reference = (run_ranks.record(size, train, steps, timeout=600) for size in (2, 1))

@@ -168,7 +168,7 @@ def watch_module_making(made: Callable[[Any], object]) -> None:
 
     def wrap(method: Method) -> Method:
         @functools.wraps(method)
-        def making(module: Any, *args: Any, **kwargs: Any) -> None:
+        def making(module: Any, /, *args: Any, **kwargs: Any) -> None:
             method(module, *args, **kwargs)
             if not torch.compiler.is_compiling():
                 made(module)

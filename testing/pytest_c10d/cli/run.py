@@ -102,7 +102,9 @@ class _Run:
         __tracebackhide__ = True
         try:
             self._start(item.config)
-            if not (item.stash[FORMED_A_WORLD] or self._launch.like):
+            # A comparison looks for the world itself, wherever it has several ranks.
+            is_looked_for = self._launch.like and max(self._launch.like, self._launch.size) > 1
+            if not (item.stash[FORMED_A_WORLD] or is_looked_for):
                 raise processes.no_world(self._launch.size)
         except ValueError as error:
             self._misuse = Misuse(str(error))

@@ -14,6 +14,10 @@ from .records import Terms
 from .steps import Step
 
 _OVERLAP_BY_CHANCE = 0.1
+_WITH_OWN_SEEDS = (
+    "the ranks with seeds of their own, which gives them other data or weights. That is a fault "
+    "if they must agree on something random, such as a split of the data"
+)
 
 Role = Literal["run", "probe", "reference"]
 Launch = Callable[[Role, Terms], Recording]
@@ -39,7 +43,8 @@ def compare(launch: Launch, compare: Compare, like: int) -> Compared:
     second = _compare(launch, compare, like, Terms(shares_seeds=True))
     found = second.outcome.difference
     if not (found and found.kind in ("twins", "repeats")):
-        return second
+        left_out = [*second.outcome.not_compared, _WITH_OWN_SEEDS]
+        return second._replace(outcome=Outcome(found, left_out))
     # Ranks that draw their samples at random now draw the same ones, which is our doing.
     if samples.overlap(steps_of(first.run)) > _OVERLAP_BY_CHANCE:
         return second

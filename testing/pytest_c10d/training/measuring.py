@@ -104,7 +104,8 @@ def _of_one_copy(held: Held) -> Held:
 
 def _difference(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     """Reuses the memory of `new` where it can. Between near values a difference is exact."""
-    if not (new.dtype == old.dtype and (new.is_floating_point() or new.is_complex())):
+    can_subtract = (new.is_floating_point() and new.element_size() > 1) or new.is_complex()
+    if not (can_subtract and new.dtype == old.dtype):
         new, old = new.double(), old.double()
     return new.sub_(old)
 

@@ -225,6 +225,9 @@ class Recorder(optimizers.Observer, Listener):
         pieces: dict[str, Piece | None] = {}
         total = 0
         for name, tensor in sorted(self._others.tensors().items(), key=lambda it: _bytes_in(it[1])):
+            # It belongs to the statistics that are off.
+            if self._fairness and name.endswith("num_batches_tracked"):
+                continue
             total += _bytes_in(tensor)
             pieces[name] = self._tensors.put(tensor) if total <= _MOST_BYTES_OF_OTHERS else None
         return pieces

@@ -54,7 +54,10 @@ def write(sandbox, writer, folder, place="."):
     return subprocess.run(command, cwd=folder, env=env, timeout=60).returncode == 0
 
 
-@pytest.mark.parametrize("writer", [*WRITERS, "os.system('echo new > runs/last.pt')"])
+@pytest.mark.parametrize(
+    "writer",
+    [*WRITERS, "os.system('echo new > runs/last.pt')", "import tempfile; tempfile.TemporaryFile()"],
+)
 def test_a_mirror_takes_any_write_and_the_users_files_stay(work, tmp_path, writer):
     before = files_in(work.parent)
     sandbox = Sandbox.make(tmp_path / "runner/sandbox", protects=True)

@@ -98,7 +98,7 @@ def train_each(world, kind, autocast, layout=None, bugs=None):
         ("transformer", "bfloat16"),
     ],
 )
-def test_no_right_run_fails_and_no_wrong_one_passes_in_silence(run_ranks, kind, dtype, capsys):
+def test_no_right_run_fails_and_no_wrong_one_passes_in_silence(run_ranks, kind, dtype):
     def record(size, *args):
         whole = run_ranks.record(size, train_each, kind, dtype == "bfloat16", *args, timeout=900)
         return [whole[STEPS[kind] * seed : STEPS[kind] * (seed + 1)] for seed in SEEDS]
@@ -117,8 +117,6 @@ def test_no_right_run_fails_and_no_wrong_one_passes_in_silence(run_ranks, kind, 
             else:
                 assert name in outcome.not_compared[0]
                 only_listed.append(name)
-        with capsys.disabled():
-            print(f"\n{kind} {dtype} {layout}: only listed: {sorted(only_listed)}")
         # Nothing depends on that bias, so there is no bug to find.
         assert set(only_listed) <= {"k.bias"}
 

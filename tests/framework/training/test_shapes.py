@@ -205,3 +205,32 @@ def test_the_rule_allows_weights_that_are_averaged_now_and_then(world):
 def test_what_only_a_gpu_can_do_is_named(run_ranks, program, told):
     with pytest.raises(RankFailure, match=told):
         run_ranks(2, program)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scripted = torch.jit.script(nn.Linear(3, 3))
+        self.lazy = nn.LazyLinear(3)
+        self.compiled = torch.compile(
+            nn.Sequential(nn.Dropout(), nn.Linear(3, 1)), backend="aot_eager"
+        )
+
+    def forward(self, batch, *, module=None):
+        return self.compiled(self.lazy(self.scripted(batch["x"])))
+
+
+def awkward(world):
+    torch.manual_seed(0)
+    model = Awkward()
+    model({"x": torch.zeros(1, 3)}, module=torch.eye(2).to_sparse())
+    torch.func.vmap(torch.func.grad(lambda x: model.lazy(x).sum()))(torch.ones(2, 3))
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    for batch in torch.randn(2, 4, 3):
+        wrapped({"x": batch.chunk(world.size)[world.rank]}).square().mean().backward()
+        optimizer.step()
+
+
+@exhaustive
+def test_watching_a_model_does_not_break_it(run_ranks):
+    assert repr(run_ranks.compare(2, awkward)) == "<Recording of 2 steps>"

@@ -59,6 +59,9 @@ class Sandbox:
             if not self._is_left_alone(path.resolve()):
                 self._refuse(_SEES, path)
             return
+        # tempfile opens a folder, with an opener that makes a file in it.
+        if kind in ("replace", "change") and path.exists() and not path.is_file():
+            return
         is_mirrored = path.is_relative_to(self._mirror.root)
         if not is_mirrored and (kind == "log" or self._is_left_alone(path.resolve())):
             return

@@ -49,7 +49,7 @@ class Inputs:
             self.has_drawn = self.has_drawn or self._generators != _state_of_the_generators()
             self._generators = None
         with training_api.unobserved():
-            losses = (one for one in outputs if type(one) is torch.Tensor and one.numel() == 1)
+            losses = (one for one in outputs if _is_plain(one) and one.numel() == 1)
             self._losses += (contents.digest(contents.bytes_of(one)) for one in losses)
 
     def take(self) -> Seen:
@@ -69,10 +69,14 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(part)
 
 
+def _is_plain(value: Any) -> bool:
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return is_dense and training_api.has_own_memory(value)
+
+
 def _is_data(tensor: torch.Tensor) -> bool:
     """Tells a batch from another module's output, and from the positions of a sequence."""
-    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-    if not (is_plain and training_api.has_own_memory(tensor)) or tensor.requires_grad:
+    if not _is_plain(tensor) or tensor.requires_grad:
         return False
     if not (tensor.dim() and tensor.numel() and len(tensor) <= _MOST_ROWS):
         return False
