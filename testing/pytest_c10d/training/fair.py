@@ -98,7 +98,7 @@ def _may_go_by_the_batch(found: Difference, run: Sequence[Step]) -> bool:
     for one in step.parameters:
         if one.settings:
             settings[one.stage, one.names].add(tuple(one.settings.items()))
-    return all(len(some) < 2 for some in (set(step.base_rates.values()), *settings.values()))
+    return len(set(step.base_rates.values())) < 2 and all(len(it) < 2 for it in settings.values())
 
 
 def _may_be_down_to_seeds(compared: Compared) -> bool:
