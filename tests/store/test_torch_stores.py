@@ -34,6 +34,7 @@ HUGE_VALUE = KnownFailure(
 PREFIXED_BARRIER = KnownFailure(
     "test_barrier_with_the_stores_timeout",
     "PrefixStore.barrier ignores the timeout given to set_timeout",
+    kind="hang",
     torch="2.13",
     fixed_in="2.16",
 )
@@ -72,7 +73,10 @@ class TestHashStore(AbstractStoreTest):
     unsupported = ("processes",)
     known_failures = (
         KnownFailure(
-            "test_write_wakes_every_waiter[*-add]", "HashStore.add wakes no waiter", torch=SEEN
+            "test_write_wakes_every_waiter[*-add]",
+            "HashStore.add wakes no waiter",
+            kind="hang",
+            torch=SEEN,
         ),
     )
 
@@ -99,6 +103,7 @@ class TestLegacyTCPStore(AbstractStoreTest):
         KnownFailure(
             "test_write_wakes_every_waiter[*-compare_set]",
             "on the server without libuv, compare_set wakes no waiter",
+            kind="hang",
             torch=("2.10", "2.13"),
         ),
     )

@@ -45,7 +45,7 @@ FEATURES = {
     "sequence_numbers": "the group counts its calls",
     "set_timeout": "ProcessGroup.set_timeout changes the timeout of a live group",
     "shrink": "shrink_group",
-    "split": "split_group, which torch offers only on an accelerator",
+    "split": "split_group, which before torch 2.16 needs an accelerator",
 }
 _SYNONYMS = {
     "all_gather_into_tensor": "all_gather_single",

@@ -20,6 +20,8 @@ def _unsupported(release: tuple[int, ...]) -> set[str]:
         names.add("all_to_all")
     if release > (2, 13):
         names -= {f"broadcast+{dtype}" for dtype in _FLOAT8}
+    if release >= (2, 16):
+        names.remove("split")
     return names
 
 

@@ -67,6 +67,13 @@ DEFECTS: tuple[KnownFailure, ...] = (
     ),
     *_defect("test_wait_twice", "recv", "a second wait() waits for a second message", kind="error"),
     *_defect(
+        "test_members_agree_on_the_sequence_number",
+        "send recv",
+        "each send and receive raises the group's number, on its own rank alone",
+        148976,
+        torch=("2.13", "2.16"),
+    ),
+    *_defect(
         "test_nn_functional_in_subgroup",
         "all_gather all_to_all",
         "on gloo, torch.distributed.nn.functional scatters with group ranks for global ones",
@@ -92,12 +99,14 @@ DEFECTS: tuple[KnownFailure, ...] = (
     KnownFailure(
         "AbstractTimeoutTest::test_wait_timeout[*-reduce_scatter]",
         "the Work of reduce_scatter and reduce_scatter_single ignores the timeout given to wait",
+        kind="hang",
         torch=_CHECKED,
     ),
     KnownFailure(
         "AbstractTimeoutTest::test_monitored_barrier_names_the_absent_rank",
         "with libuv, gloo's transport on Windows and macOS, only rank 0 gives up: the others do "
         "not notice, and wait on",
+        kind="hang",
         torch="2.13",
         platforms=("win32", "darwin"),
     ),

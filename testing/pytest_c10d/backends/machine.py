@@ -51,6 +51,11 @@ def release() -> tuple[int, int]:
     return release_of(torch_version())
 
 
+def splits_on_a_cpu() -> bool:
+    """Tells whether `split_group` works without an accelerator. It was not tried on 2.15."""
+    return release() >= (2, 16)
+
+
 def has_distributed() -> bool:
     import torch.distributed as dist
 
@@ -94,6 +99,11 @@ def devices(device_type: str = "gpu") -> tuple[str, ...]:
 
 @functools.cache
 def has_only_sm90_or_later() -> bool:
+    import torch
+
+    if torch.cuda.is_initialized():
+        # A rank has the driver already, and two more interpreters would use up its deadline.
+        return not is_rocm() and torch.cuda.get_device_capability()[0] >= 9
     if is_rocm() or not devices("cuda"):
         return False
     return bool(_ask("reading the GPUs' architecture", _OLDEST_ARCHITECTURE) >= 9)

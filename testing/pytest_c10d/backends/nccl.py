@@ -53,6 +53,13 @@ _DEFECTS = (
         fixed_in="2.15",
     ),
     *_defect(
+        "test_pairs_with_layout",
+        "reduce_scatter-channels_last",
+        "a channels-last output passes the check, but the result lands in a temporary copy",
+        163712,
+        fixed_in="2.15",
+    ),
+    *_defect(
         "test_bad_list_length",
         "all_gather reduce_scatter all_to_all",
         "the list's length is not checked, so memory past it is used",
@@ -89,6 +96,8 @@ NCCL = Backend(
         ),
         *("BAND", "BOR", "BXOR", "AVG+bool", "PREMUL_SUM+float8_e4m3fn", "PREMUL_SUM+float8_e5m2"),
         *("any_source", "sparse", "tags", "call_timeout", "timeout_errors"),
+        # The implementation that is the default from torch 2.15 has none.
+        *(["completion_hooks"] if machine.release() >= (2, 15) else []),
     ],
     known_failures=_DEFECTS,
 )

@@ -10,10 +10,12 @@ import platformdirs
 import pytest
 from rich.console import Console
 
+from ..backends import registry
 from ..controller.telling.rerun import as_typed
 from ..launch.torchrun_env import is_follower
 from ..marks.known_failures import CHECKED_FILE
 from ..report import terminal
+from ..report.baseline import check_fits
 from ..report.records import Run
 from . import report
 from .plugin import Target
@@ -38,6 +40,9 @@ class Options(NamedTuple):
 
 def run(console: Console, target: Target, options: Options) -> int:
     prefix, baseline = target.command("check"), report.read_baseline(options.baseline)
+    if baseline:
+        backends = map(registry.resolve, registry.split(target.backend))
+        check_fits([backend.name for backend in backends], *baseline)
     ids, rest = split_ids(target.pytest_args)
     typed = (name.strip() for text in (*options.only, *ids) for name in _COMMA.split(text))
     names = [_FILE.sub("", name) for name in typed if name]
@@ -68,10 +73,7 @@ def run(console: Console, target: Target, options: Options) -> int:
     for line in _next_steps(result, prefix, in_detail=bool(names)):
         terminal.say(console, line)
     terminal.show_verdict(result, console)
-    is_told_by_tests = status == pytest.ExitCode.TESTS_FAILED and result.failures
-    return (
-        report.exit_status(result) if status == pytest.ExitCode.OK or is_told_by_tests else status
-    )
+    return status or report.exit_status(result)
 
 
 def split_ids(args: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -1,6 +1,7 @@
 """`c10d-test discover`: probe a backend, and print a test file that describes it."""
 
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ import pytest
 from rich.console import Console
 
 from ..backends import registry
+from ..backends.capabilities import DTYPES
 from ..errors import Misuse
 from ..report import terminal, wording
 from ..report.records import Result, Run
@@ -37,8 +39,8 @@ def run(console: Console, target: Target, output: Path | None) -> int:
         return pytest.ExitCode.TESTS_FAILED
     if result is None or status == pytest.ExitCode.USAGE_ERROR:
         return status
-    if not result.complete:
-        terminal.say(console, f"{wording.incomplete(result)}. No file was made.", "yellow")
+    if not result.complete and not result.tests:
+        terminal.say(console, f"{wording.problems(result)[0]}. No file was made.", "yellow")
         return status or pytest.ExitCode.INTERRUPTED
     if result.verdict == "empty":
         why = result.tests[0].reason if result.tests else "no probe was selected"
@@ -47,7 +49,8 @@ def run(console: Console, target: Target, output: Path | None) -> int:
     unsupported = _unsupported(result, session.properties)
     unsupported += _not_probed(registry.resolve(backend).unsupported, session.properties)
     defects = [_defect(test) for test in result.failures]
-    text = scaffold.render(target, unsupported, defects)
+    partial = _why_partial(result)
+    text = scaffold.render(target, unsupported, defects, partial)
     if output:
         _create(output, text)
     else:
@@ -55,8 +58,15 @@ def run(console: Console, target: Target, output: Path | None) -> int:
     for defect in defects:
         terminal.say(console, f"defect: {defect}", "red")
     summary = f"{len(result.tests)} probes: {len(unsupported)} unsupported, {len(defects)} defects."
-    terminal.say(console, summary + (f" Next: pytest {output}" if output else ""))
-    return pytest.ExitCode.OK
+    summary += f" Next: pytest {output}" if output else ""
+    terminal.say(console, f"{partial}\nPARTIAL: {summary}" if partial else summary)
+    return pytest.ExitCode.OK if result.complete else pytest.ExitCode.INTERRUPTED
+
+
+def _why_partial(run: Run) -> str:
+    if not run.complete:
+        return f"Only {len(run.tests)} of {run.selected} probes ran: {run.stopped_by}."
+    return f"Only the probes of {' '.join(run.selection)} ran." if run.selection else ""
 
 
 def _unsupported(run: Run, properties: dict[str, dict[str, object]]) -> list[str]:
@@ -68,7 +78,22 @@ def _unsupported(run: Run, properties: dict[str, dict[str, object]]) -> list[str
             (refused if is_clean else others).append(use)
         if test.outcome == "failed":
             others += _uses_of(test)
+    if _why_partial(run):
+        others += _not_ruled_out(refused)
     return declarations.shortest(refused, others)
+
+
+def _not_ruled_out(refused: Collection[Use]) -> Iterator[Use]:
+    """Gives the calls that may still work, so that a partial result claims nothing of them."""
+    # Not sooner: pytest must be the first to import the bases, to rewrite their assertions.
+    from ..common.comm.kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS
+
+    reduced = (
+        (name, op, dtype) for name in REDUCTIONS for op in DEFINED_ON for dtype in DEFINED_ON[op]
+    )
+    for use in (*itertools.product(OPERATIONS, DTYPES), *reduced):
+        if not any(set(one) - {"SUM"} <= set(use) for one in refused):
+            yield use
 
 
 def _seen(properties: dict[str, object]) -> Iterator[tuple[Use, bool]]:

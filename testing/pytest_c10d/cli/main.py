@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
         return option
 
     def add_reports(option: Callable[..., object]) -> None:
-        option("--report", **_several("FILE", "write a report, as .json, .html or .md"))
+        option("--report", **_several("FILE", "write a report, as .json, .html, .md or .xml"))
         option("--baseline", metavar="FILE", help="fail only on what is worse than in this report")
 
     option = add("check", "run the conformance suite")

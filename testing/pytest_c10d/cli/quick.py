@@ -1,4 +1,4 @@
-"""The tests of `check --quick`: those that find the most faults for their time."""
+"""The tests of `check --quick`: those that find the most for their time, and one of each area."""
 
 import fnmatch
 
@@ -19,6 +19,7 @@ _CASES = {
     "pairs_with_layout": "*-all_gather-channels_last *-gather-transposed *_single-transposed",
     "pairs_with_coalescing": "2-broadcast-* 2-reduce-*",
     "repeated_with_one_change": "*-broadcast",
+    "repeated_with_other_splits": "*",
     "generated_program": "2-0 2-1",
     # Buffers.
     "contiguous": f"{_MAIN} *-all_gather_single",
@@ -40,13 +41,21 @@ _CASES = {
     # Transfers.
     **dict.fromkeys(["recv_picks_its_*", "recv_from_any_source", "*_picks_its_tag"], "*"),
     **dict.fromkeys(["batch_isend_irecv_one_way", "batch_isend_irecv_tags"], "*"),
+    # Other ways in.
+    "objects": "*-broadcast_object_list",
+    "functional": "*-all_reduce",
+    "short_form": "*-all_reduce",
     # Groups and their lives.
+    **dict.fromkeys(["destroy_process_group", "interpreter_exits_cleanly"], "*"),
+    **dict.fromkeys(["reordered_split", "mesh_from_group_1d"], "*"),
+    "members_agree_on_the_sequence_number": "*-send",
     "in_subgroup": f"{_MAIN} *-reduce_scatter_single",
     "avg_in_subgroup": "*-all_reduce",
     **dict.fromkeys(["send_stays_in_its_group", "barrier_in_subgroup"], "*"),
     **dict.fromkeys(["all_reduce_after_abort", "abort_frees_a_stuck_call"], "*"),
     **dict.fromkeys(["sequence_numbers", "completion_hook", "destroyed_group"], "*"),
     "calls_leak_nothing": "*-gather",
+    "changing_lengths_leak_nothing": "*-all_reduce",
     "all_reduce_leaks_no_memory": "*",
     # Timeouts.
     **dict.fromkeys(["default_group_timeout", "call_timeout", "dead_peer"], "*"),

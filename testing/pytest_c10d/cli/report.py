@@ -9,7 +9,7 @@ from rich.console import Console
 
 from ..errors import Misuse
 from ..report import files, merging, terminal
-from ..report.baseline import compare
+from ..report.baseline import check_fits, compare
 from ..report.records import Run
 
 
@@ -25,6 +25,7 @@ def run(
     if len(sources) > 1:
         merged = dataclasses.replace(merged, command=("c10d-test", "report", *map(str, sources)))
     if earlier := read_baseline(baseline):
+        check_fits(merged.backends, *earlier)
         merged = compare(merged, *earlier)
     for path in targets:
         files.write(path, merged)

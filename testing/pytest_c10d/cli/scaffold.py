@@ -13,7 +13,8 @@ _WIDTH = 100
 _DEFECTS = "Defects. The tests below fail on them until each is fixed or made a KnownFailure."
 
 
-def render(target: Target, unsupported: Sequence[str], defects: Sequence[str]) -> str:
+def render(target: Target, unsupported: Sequence[str], defects: Sequence[str], partial: str) -> str:
+    """Writes the file. `partial` says why not all was probed, and is empty if all was."""
     command, setup = target.command("discover"), target.setup
     source = registry.source_of(target.backend)
     described = registry.resolve(target.backend, device=target.device)
@@ -27,6 +28,7 @@ def render(target: Target, unsupported: Sequence[str], defects: Sequence[str]) -
     if target.device or not source:
         opening.append(f"    device={json.dumps(described.device)},")
     description = [
+        *([_comment(f"PARTIAL. {partial} More may be unsupported.")] if partial else []),
         *map(_comment, [_DEFECTS, *(f"- {defect}" for defect in defects)] if defects else []),
         *opening,
         *(["    setup=register,"] if setup else []),

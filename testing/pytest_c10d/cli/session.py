@@ -65,6 +65,8 @@ class Session:
             return pytest.main(arguments, plugins=[self, *plugins])
         finally:
             self._end_meter()
+            # A later hook may have failed it.
+            self.run = self.run and self._recorder.run()
 
     def show_why_it_could_not_start(self) -> bool:
         tests = self.run.tests if self.run else ()

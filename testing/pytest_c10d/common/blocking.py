@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import pytest
 
+from ..marks.gates import Blocked
 from .peers import PATIENCE, TICK, eventually, meet
 
 # Tests outside the package take the last two from here.
@@ -61,7 +62,7 @@ class BackgroundCall(Generic[T]):
         """What it returns, now that nothing should be holding it up."""
         __tracebackhide__ = True
         if not self.ends_within(seconds):
-            pytest.fail(f"{self._what} should have returned, but is blocked after {seconds} s")
+            raise Blocked(f"{self._what} should have returned, but is blocked after {seconds} s")
         if self._error:
             raise self._error
         return self._value
@@ -70,7 +71,7 @@ class BackgroundCall(Generic[T]):
         """For a call that may return or raise, but must not stay blocked."""
         __tracebackhide__ = True
         if not self.ends_within(seconds):
-            pytest.fail(f"{self._what} is still blocked after {seconds} s")
+            raise Blocked(f"{self._what} is still blocked after {seconds} s")
         return isinstance(self._error, Exception)
 
     def error(self, timeout: float = 0) -> Exception:
@@ -80,7 +81,7 @@ class BackgroundCall(Generic[T]):
         if not self.ends_within(left + PATIENCE):
             waited = time.monotonic() - self._started_at
             due = f"its timeout is {timeout} s" if timeout else "it should have raised"
-            pytest.fail(f"{self._what} is still blocked after {waited:.1f} s, but {due}")
+            raise Blocked(f"{self._what} is still blocked after {waited:.1f} s, but {due}")
         if self._error is None:
             pytest.fail(f"{self._what} should have raised, but returned {self._value!r:.80}")
         if not isinstance(self._error, Exception):

@@ -31,6 +31,12 @@ def are_on(item: pytest.Item) -> bool:
     return any(mark.name in DESCRIPTIONS for mark in item.iter_markers())
 
 
+class Blocked(pytest.fail.Exception):  # type: ignore[misc, name-defined]
+    """Fails a test for a call that has not returned. That has the kind of a hang."""
+
+    __module__ = "builtins"
+
+
 def unsupported(what: str, *, at_item: bool = False) -> BaseException:
     """The skip of a test whose backend lacks something, which reports tell from other skips."""
     skip = pytest_api.make_skip(f"unsupported: {what}", at_item=at_item)

@@ -51,7 +51,7 @@ _REPEATABLE = {
         "'nccl,-tags' allows one; repeatable (default: off)",
     ),
     "preload": ("PACKAGE", "import this ahead, so that fresh ranks need not; repeatable"),
-    "report": ("FILE", "write a report, as .json, .html or .md; repeatable"),
+    "report": ("FILE", "write a report, as .json, .html, .md or .xml; repeatable"),
 }
 _SINGLE = {
     "start": ("auto|fork|spawn", "how a rank's process is made (default: auto)"),

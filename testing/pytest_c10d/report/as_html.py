@@ -26,7 +26,7 @@ def render(run: Run) -> str:
         tables=support.tables(run),
         areas=support.areas(run),
         headline=wording.headline(run),
-        incomplete=wording.incomplete(run),
+        incomplete=" ".join(wording.problems(run)),
         against_baseline=run.baseline and wording.against_baseline(run.baseline),
         changes=wording.changes(run.baseline) if run.baseline else {},
         labels=wording.LABELS,

@@ -2,11 +2,15 @@
 
 import dataclasses
 import json
+import re
+from collections.abc import Sequence
 
 from ..verdict.decision import FIXED
 from .records import Result, Run, count
 
 VERSION = 1
+_NARROWING = ("--quick", "--only", "-k", "--lf", "--deselect")
+_BLOCKED = re.compile(r"Failed: .* is (still )?blocked after [\d.]+ s")
 
 
 def render(run: Run) -> str:
@@ -15,6 +19,8 @@ def render(run: Run) -> str:
         "verdict": run.verdict,
         "complete": run.complete,
         "stopped_by": run.stopped_by,
+        "failed_by": run.failed_by,
+        "selection": run.selection,
         "backends": run.backends,
         "command": run.command,
         "started": run.started,
@@ -51,10 +57,22 @@ def parse(data: bytes) -> Run:
         raise ValueError(error) from None
     if any(not 1 <= shard.number <= shard.count for shard in run.shards):
         raise ValueError("a shard's number is out of range")
+    if "selection" not in document:
+        run = dataclasses.replace(run, selection=_selection_in(run.command))
     return dataclasses.replace(run, tests=tuple(map(_with_todays_kind, run.tests)))
 
 
+def _selection_in(command: Sequence[str]) -> tuple[str, ...]:
+    """Reads from its command what a report of an early release does not say."""
+    flags = (word if word.startswith("--") else word[:2] for word in command)
+    return tuple(dict.fromkeys(flag for flag in flags if flag in _NARROWING))
+
+
 def _with_todays_kind(test: Result) -> Result:
-    """The first releases gave the kind `error` to a known failure that passed."""
-    is_fixed = test.outcome == "failed" and (test.message or "").startswith(FIXED)
-    return dataclasses.replace(test, kind="fixed") if is_fixed else test
+    """Early releases called a known failure that passed an error, and a blocked call wrong."""
+    message = test.message or ""
+    if test.outcome == "failed" and message.startswith(FIXED):
+        return dataclasses.replace(test, kind="fixed")
+    if test.kind == "wrong" and _BLOCKED.search(message):
+        return dataclasses.replace(test, kind="hang")
+    return test

@@ -17,9 +17,12 @@ def render(run: Run) -> str:
 
 def _blocks(run: Run) -> Iterator[str]:
     yield f"# Conformance of {', '.join(map(_code, run.backends))}"
-    yield f"**{wording.headline(run)}**"
+    whole, narrowing = wording.headline(run), wording.narrowing(run)
+    yield f"**{whole.removesuffix(narrowing)}**" + (f" {_code(narrowing)}" if narrowing else "")
     if not run.complete:
         yield f"> **This run is incomplete:** {_code(run.stopped_by)}"
+    if run.failed_by:
+        yield f"> **This run has failed:** {_code(run.failed_by)}"
     if run.baseline:
         yield f"**{_code(wording.against_baseline(run.baseline))}**"
     yield ", ".join(f"{_plain(name)} {_code(value)}" for name, value in run.environment.items())
@@ -42,13 +45,14 @@ def _blocks(run: Run) -> Iterator[str]:
         yield "## Areas"
         rows = ([_plain(area), *map(str, counts.values())] for area, counts in areas.items())
         yield _table(["area", *wording.LABELS.values()], rows)
-    yield from _listing("Failures", list(map(_failure, run.failures)))
+    yield from _listing("Failures", [_failure(run, test) for test in run.failures])
     known = (test for test in run.tests if test.outcome == "known_failure")
-    yield from _listing("Known failures", list(map(_failure, known)))
+    yield from _listing("Known failures", [_failure(run, test) for test in known])
 
 
-def _failure(test: Result) -> str:
-    return f"**{test.kind}** {_code(test.name)}: {_code(test.reason or test.message)}"
+def _failure(run: Run, test: Result) -> str:
+    told = test.reason or wording.failure(run, test)
+    return f"**{test.kind}** {_code(test.name)}: {_code(told)}"
 
 
 def _listing(title: str, lines: Sequence[str]) -> Iterator[str]:

@@ -1,44 +1,61 @@
 """What has changed since an earlier run. Pure."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from .records import Change, Comparison, Run
+from ..errors import Misuse
+from .records import PASSING, Change, Comparison, Result, Run
 
-_PASSING = ("passed", "fixed")
 _FAILING = ("wrong", "error", "hang", "crash")
 _SKIPPED = ("skipped", "unsupported")
 
 
+def check_fits(backends: Collection[str], earlier: Run, file: str) -> None:
+    """Refuses the report of another backend, with which no test would be compared."""
+    if others := sorted(set(backends) - set(earlier.backends)):
+        raise Misuse(
+            f"the baseline {file} is a report of {', '.join(earlier.backends)}, and this run is of "
+            f"{', '.join(others)}. Give an earlier report of the same backend"
+        )
+
+
 def compare(run: Run, earlier: Run, file: str) -> Run:
     """The run, with its comparison to the earlier one that `file` holds."""
-    before = {test.id: test.state for test in earlier.tests}
-    changes = [Change(test.id, before.get(test.id), test.state) for test in run.tests]
+    before = {test.id: test for test in earlier.tests}
+    pairs = [(before.get(test.id), test) for test in run.tests]
 
-    def those(is_wanted: Callable[[Change], bool]) -> tuple[Change, ...]:
-        return tuple(filter(is_wanted, changes))
+    def those(is_wanted: Callable[[Result | None, Result], bool]) -> tuple[Change, ...]:
+        return tuple(
+            Change(now.id, was.state if was else None, now.state)
+            for was, now in pairs
+            if is_wanted(was, now)
+        )
 
-    failing, skipped = those(_is_newly_failing), those(_is_newly_skipped)
+    failed = ((was, now) for was, now in pairs if now.outcome == "failed")
     comparison = Comparison(
         file,
-        newly_failing=failing,
+        newly_failing=those(_is_newly_failing),
         fixed=those(_is_fixed),
-        newly_skipped=skipped,
+        newly_skipped=those(_is_newly_skipped),
         not_run=len(before.keys() - {test.id for test in run.tests}),
-        regressed=bool(failing) or any(change.was in _PASSING for change in skipped),
+        regressed=False,
+        excused=tuple(now.id for was, now in failed if not _is_newly_failing(was, now)),
     )
+    comparison = dataclasses.replace(comparison, regressed=bool(comparison.regressions))
     return dataclasses.replace(run, baseline=comparison)
 
 
-def _is_newly_failing(change: Change) -> bool:
-    if change.now == "known_failure":
-        return change.was in _PASSING
-    return change.now in _FAILING and change.was not in _FAILING
+def _is_newly_failing(was: Result | None, now: Result) -> bool:
+    """A failure of another kind is new: an error may have become silent corruption."""
+    if now.outcome == "known_failure":
+        has_failed = was is not None and was.state in (*_FAILING, "known_failure")
+        return bool(was and (was.kind != now.kind if has_failed else was.state in PASSING))
+    return now.state in _FAILING and (was is None or was.state != now.state)
 
 
-def _is_fixed(change: Change) -> bool:
-    return change.now in _PASSING and change.was in (*_FAILING, "known_failure")
+def _is_fixed(was: Result | None, now: Result) -> bool:
+    return now.state in PASSING and was is not None and was.state in (*_FAILING, "known_failure")
 
 
-def _is_newly_skipped(change: Change) -> bool:
-    return change.now in _SKIPPED and change.was not in (None, *_SKIPPED)
+def _is_newly_skipped(was: Result | None, now: Result) -> bool:
+    return now.state in _SKIPPED and was is not None and was.state not in _SKIPPED

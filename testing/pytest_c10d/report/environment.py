@@ -1,12 +1,17 @@
 """What a reader must know of the machine to compare two reports."""
 
+import contextlib
+import functools
 import os
 import platform
+import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 import pytest
 
-from ..backends import machine
+from ..backends import machine, registry
+from ..marks.options import Settings
 
 
 def versions() -> dict[str, object]:
@@ -18,3 +23,26 @@ def versions() -> dict[str, object]:
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
     }
+
+
+def of_the_backends(names: Sequence[str], settings: Settings) -> dict[str, object]:
+    """Gives their versions, under "backend_version". gloo has none apart from torch's."""
+    hooks = (settings.setup or "").split(",")
+    sources = (registry.source_of(name) or "" for name in settings.backends)
+    modules = (text.partition(":")[0].partition(".")[0] for text in (*hooks, *sources))
+    found = dict.fromkeys(filter(None, map(_version_of, (*names, *modules))))
+    return {"backend_version": ", ".join(found)} if found else {}
+
+
+@functools.cache
+def _version_of(name: str) -> str | None:
+    """Takes the name of a backend, or of a package that registers or describes one."""
+    if name == "nccl" and machine.is_built_in(name):
+        return f"nccl {'.'.join(map(str, machine.nccl_version()))}"
+    if not name.isidentifier() or name in ("pytest_c10d", *registry.TORCH_BACKENDS):
+        return None
+    for distribution in (name, *metadata.packages_distributions().get(name, ())):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return f"{distribution} {metadata.version(distribution)}"
+    version = getattr(sys.modules.get(name), "__version__", None)
+    return f"{name} {version}" if version else None

@@ -12,9 +12,9 @@ from . import as_json
 from .records import Run
 
 # Modules by name, so that jinja2 is imported only for a page.
-_FORMATS = {".json": "as_json", ".html": "as_html", ".md": "as_markdown"}
+_FORMATS = {".json": "as_json", ".html": "as_html", ".md": "as_markdown", ".xml": "as_xml"}
 # Only after an extension, since a file's name may hold a comma.
-_SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)),\s*", re.IGNORECASE)
+_SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)|(?<=\.xml)),\s*", re.IGNORECASE)
 
 
 def paths_in(texts: Iterable[str], base: Path = Path()) -> list[Path]:

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from .records import BY_SEVERITY, Result, Run, Shard
 
+_MISSING = "missing shard"
+_DIFFERING = "the shards differ in their count, backend or selection of tests"
+
 
 def merge(runs: Sequence[Run]) -> Run:
     """A test that several runs have keeps its worst result, so that no failure is lost."""
@@ -14,7 +17,10 @@ def merge(runs: Sequence[Run]) -> Run:
         worst[test.id] = min(rivals, key=lambda one: BY_SEVERITY.index(one.state))
     repeated = sum(len(run.tests) for run in runs) - len(worst)
     shards = tuple(dict.fromkeys(shard for run in runs for shard in run.shards))
-    stopped = [run.stopped_by or "a run did not finish" for run in runs if not run.complete]
+    reasons = (run.stopped_by or "a run did not finish" for run in runs if not run.complete)
+    # What an earlier merge has said of its shards is worked out again.
+    parts = (part for reason in reasons for part in reason.split("; "))
+    stopped = [part for part in parts if not part.startswith((_MISSING, _DIFFERING))]
     lacking = "; ".join(dict.fromkeys([*missing_shards(shards), *stopped]))
     notes = [note for run in runs for note in run.notes]
     if repeated:
@@ -31,6 +37,8 @@ def merge(runs: Sequence[Run]) -> Run:
         environment=_environment(runs),
         notes=tuple(dict.fromkeys(notes)),
         shards=shards,
+        failed_by="; ".join(dict.fromkeys(run.failed_by for run in runs if run.failed_by)) or None,
+        selection=tuple(dict.fromkeys(option for run in runs for option in run.selection)),
     )
 
 
@@ -42,9 +50,9 @@ def missing_shards(shards: Sequence[Shard]) -> Iterator[str]:
     for (count, _), present in partial.items():
         absent = (f"{number}/{count}" for number in range(1, count + 1) if number not in present)
         more = count - len(present) - len(named := list(itertools.islice(absent, 20)))
-        yield f"missing shard {', '.join(named)}" + f" and {more} more" * bool(more)
+        yield f"{_MISSING} {', '.join(named)}" + f" and {more} more" * bool(more)
     if len(partial) > 1:
-        yield "the shards differ in their count, backend or selection of tests"
+        yield _DIFFERING
 
 
 def _environment(runs: Sequence[Run]) -> dict[str, object]:

@@ -8,6 +8,7 @@ import pytest
 from ..errors import Misuse
 from ..launch.torchrun_env import is_follower
 from . import files, recorder
+from .records import Run
 
 
 def configure(config: pytest.Config, texts: list[str]) -> None:
@@ -33,14 +34,23 @@ class _Writer:
     # First, so that a second Ctrl-C during the clean-up of ranks finds the reports written.
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        run = recorder.of(session.config).run()
+        self._write(recorder.of(session.config).run())
+        if self._written != self._paths:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_unconfigure(self, config: pytest.Config) -> None:
+        """Corrects the reports of a run that a later hook has failed."""
+        if self._written and (run := recorder.of(config).run()).failed_by:
+            self._paths, self._written = self._written, []
+            self._write(run)
+
+    def _write(self, run: Run) -> None:
         for path in self._paths:
             try:
                 files.write(path, run)
                 self._written.append(path)
             except Misuse as error:
                 print(f"\nERROR: {error}", file=sys.stderr)
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for path in self._written:

@@ -24,6 +24,8 @@ class Recorder:
         self._finished = 0
         self._notes: dict[str, None] = {}
         self._stopped_by: str | None = None
+        self._failed_by: str | None = None
+        self.selection = _selection_of(config)
         self.command = ("pytest", *map(str, config.invocation_params.args))
         self.shards: tuple[Shard, ...] = ()
         self.baseline: tuple[Run, str] | None = None
@@ -56,9 +58,15 @@ class Recorder:
             command=self.command,
             started=self._started.isoformat(timespec="seconds"),
             seconds=round(Real.monotonic() - self._since, 1),
-            environment={**environment.versions(), "seed": seed_of(self._config)},
+            environment={
+                **environment.versions(),
+                **environment.of_the_backends(backends, self._config.stash[SETTINGS]),
+                "seed": seed_of(self._config),
+            },
             notes=tuple(self._notes),
             shards=self.shards,
+            failed_by=self._failed_by,
+            selection=self.selection,
         )
         return baseline.compare(run, *self.baseline) if self.baseline else run
 
@@ -73,6 +81,23 @@ class Recorder:
         report = yield
         folding.annotate(item, call, report)
         return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """Notes a failure that no test has reported, such as one that a session's hook sets."""
+        run = self.run()
+        if run.is_accepted and run.failures and session.exitstatus == pytest.ExitCode.TESTS_FAILED:
+            # The baseline excuses them. Only now can it be seen whether a hook fails the run too.
+            session.exitstatus = pytest.ExitCode.OK
+        try:
+            yield
+        except BaseException as error:
+            if getattr(error, "returncode", None) != 0:
+                self._failed_by = f"a hook raised {error!r} as the session ended"
+            raise
+        if run.is_accepted and session.exitstatus != pytest.ExitCode.OK:
+            status = int(session.exitstatus)
+            self._failed_by = f"a hook or a plugin has ended it with the exit status {status}"
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -100,6 +125,17 @@ class Recorder:
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._stopped_by = f"an internal error: {excinfo.exconly()}"
+
+
+def _selection_of(config: pytest.Config) -> tuple[str, ...]:
+    option = config.option
+    chosen = [
+        *([f"-k {option.keyword!r}"] if option.keyword else []),
+        *([f"-m {option.markexpr!r}"] if option.markexpr else []),
+        *(["--deselect"] if option.deselect else []),
+        *(["--lf"] if getattr(option, "lf", False) else []),
+    ]
+    return (*chosen, *(arg.partition("::")[2] for arg in config.args if "::" in arg))
 
 
 def of(config: pytest.Config) -> Recorder:

@@ -1,5 +1,6 @@
 """What a report is made from. docs/reports.md describes each field, as JSON has it."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from ..backends.known_failure import Kind
 
 Outcome = Literal["passed", "failed", "known_failure", "unsupported", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+PASSING = ("passed", "fixed")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,14 @@ class Comparison:
     not_run: int
     """How many of the baseline's tests this run lacks."""
     regressed: bool
+    excused: tuple[str, ...] = ()
+    """The ids of the tests that fail as they did in the baseline."""
+
+    @functools.cached_property
+    def regressions(self) -> dict[str, Change]:
+        """Gives the changes that fail the run, by their tests' ids."""
+        lost = (change for change in self.newly_skipped if change.was in PASSING)
+        return {change.id: change for change in (*self.newly_failing, *lost)}
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,13 @@ class Run:
     notes: tuple[str, ...] = ()
     shards: tuple[Shard, ...] = ()
     baseline: Comparison | None = None
+    failed_by: str | None = None
+    """What has failed the run apart from its tests, such as a session's hook."""
+    selection: tuple[str, ...] = ()
+    """The options that have left tests out, apart from a shard."""
+
+    def is_excused(self, test: Result) -> bool:
+        return test.outcome == "failed" and bool(self.baseline and test.id in self.baseline.excused)
 
     @property
     def failures(self) -> list[Result]:
@@ -98,7 +115,7 @@ class Run:
     @property
     def verdict(self) -> str:
         counts = count(self.tests)
-        if counts["failed"]:
+        if counts["failed"] or self.failed_by:
             return "failed"
         if not self.complete:
             return "incomplete"
@@ -109,7 +126,8 @@ class Run:
         """Whether the run counts as green. A baseline excuses the failures that it has too."""
         if self.baseline is None:
             return self.verdict == "passed"
-        return self.complete and self.verdict != "empty" and not self.baseline.regressed
+        is_sound = self.complete and self.verdict != "empty" and not self.failed_by
+        return is_sound and not self.baseline.regressed
 
 
 BY_SEVERITY = (

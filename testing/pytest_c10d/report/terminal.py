@@ -41,7 +41,7 @@ def show(run: Run, console: Console) -> None:
         say(console, "\nFailures", "bold")
     for test in run.failures:
         kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
-        told = f" {wording.one_line(test.name)}: {wording.one_line(test.message)}"
+        told = f" {wording.one_line(test.name)}: {wording.failure(run, test)}"
         console.print(Text.assemble(kind, told), soft_wrap=True)
     for title, changes in wording.changes(run.baseline).items() if run.baseline else ():
         if changes:
@@ -49,15 +49,21 @@ def show(run: Run, console: Console) -> None:
         for change in changes:
             say(console, f"{wording.one_line(change.id)}: {wording.transition(change)}")
     console.print()
-    for note in filter(None, [*run.notes, wording.incomplete(run)]):
+    if version := run.environment.get("backend_version"):
+        say(console, f"Backend: {wording.one_line(version)}")
+    for note in (*run.notes, *wording.problems(run)):
         say(console, note, "yellow")
 
 
 def show_verdict(run: Run, console: Console) -> None:
-    say(console, wording.headline(run), _STYLES.get(run.verdict, _FAILED))
+    """Ends with the line that agrees with the exit status."""
+    lines = [(wording.headline(run), _STYLES.get(run.verdict, _FAILED))]
     if run.baseline:
         style = _FAILED if run.baseline.regressed else "green" if run.is_accepted else "yellow"
-        say(console, wording.against_baseline(run.baseline), style)
+        decides = run.is_accepted or run.baseline.regressed
+        lines.insert(1 if decides else 0, (wording.against_baseline(run.baseline), style))
+    for text, style in lines:
+        say(console, text, style)
 
 
 def say(console: Console, text: str, style: str = "") -> None:

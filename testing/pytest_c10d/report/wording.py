@@ -2,7 +2,7 @@
 
 import re
 
-from .records import Change, Comparison, Outcome, Run, count
+from .records import Change, Comparison, Outcome, Result, Run, count
 
 LABELS: dict[Outcome, str] = {
     "passed": "passed",
@@ -32,14 +32,30 @@ def headline(run: Run) -> str:
     counts, labels = count(run.tests), dict(LABELS)
     if fixed := sum(test.state == "fixed" for test in run.tests):
         labels["failed"] += f" ({fixed} fixed, but still declared to fail)"
+    if run.baseline and run.baseline.excused:
+        labels["failed"] += f" ({len(run.baseline.excused)} excused)"
     shown = (outcome for outcome in labels if counts[outcome] or outcome in ("passed", "failed"))
     told = ", ".join(f"{counts[outcome]} {labels[outcome]}" for outcome in shown)
-    return f"{verdict}: {told} in {run.seconds:g} s"
+    return f"{verdict}: {told} in {run.seconds:g} s{narrowing(run)}"
 
 
-def incomplete(run: Run) -> str:
-    """Why the run did not reach its end, or nothing if it did."""
-    return "" if run.complete else f"This run is incomplete: {one_line(run.stopped_by)}"
+def narrowing(run: Run) -> str:
+    """Says that a run is not of the whole suite, as a clause to append."""
+    options = list(run.selection)
+    if len(run.shards) == 1 and run.shards[0].count > 1:
+        options.append(f"--shard {run.shards[0].number}/{run.shards[0].count}")
+    return f" (only {one_line(' '.join(options))})" if options else ""
+
+
+def problems(run: Run) -> list[str]:
+    """Says what is wrong with a run apart from its tests."""
+    told = [] if run.complete else [f"This run is incomplete: {one_line(run.stopped_by)}"]
+    return [*told, *([f"This run has failed: {one_line(run.failed_by)}"] if run.failed_by else [])]
+
+
+def failure(run: Run, test: Result) -> str:
+    """Gives a failed test's message, marked if the baseline excuses it."""
+    return one_line(f"(excused) {test.message}" if run.is_excused(test) else test.message)
 
 
 def changes(comparison: Comparison) -> dict[str, tuple[Change, ...]]:

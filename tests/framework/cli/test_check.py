@@ -122,7 +122,7 @@ def test_under_xdist(project):
         (["flawed", "--setup", "test_flawed:crashes_at_init"], "exited with"),
         (["flawed", "--setup", "test_flawed:hangs_at_init", "--c10d-timeout=1"], "timed out"),
         (["gloo", "--report", "missing/report.json"], "there is no folder"),
-        (["gloo", "--report", "report.xml"], "must end in one of .json, .html, .md"),
+        (["gloo", "--report", "report.txt"], "must end in one of .json, .html, .md"),
         (["gloo", "-k", "no_such_test"], "nothing was checked"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, list) else "",

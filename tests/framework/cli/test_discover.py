@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from pytest_c10d.backends import machine
 from pytest_c10d.cli import declarations
 from pytest_c10d.cli.suites import interfaces
 
@@ -53,6 +54,23 @@ def test_gloos_futures_are_no_defect(project):
     assert ", 0 defects." in run.output
 
 
+def test_an_interrupted_search_keeps_what_it_has_learnt_and_claims_no_more(project):
+    project.add("flawed").write(
+        "interrupting.py",
+        """
+        def pytest_runtest_logstart(nodeid):
+            if "gather-float32" in nodeid:
+                raise KeyboardInterrupt
+        """,
+    )
+    command = ("discover", "flawed", "--setup", "test_flawed:register", "-o", "test_found.py")
+    run = project.c10d_test(*command, "-k", "test_dtype and 2-gather-", "-p", "interrupting")
+    assert (run.status, run.output.splitlines()[-1][:8]) == (2, "PARTIAL:"), run.output
+    written = project.read("test_found.py")
+    assert "# PARTIAL. Only 2 of 17 probes ran" in written
+    assert re.findall(r'"(gather.*)"', written) == ["gather+bfloat16", "gather+float16"]
+
+
 def test_it_overwrites_nothing(project):
     project.write("test_mine.py", "precious")
     run = project.c10d_test("discover", "gloo", "-o", "test_mine.py")
@@ -78,6 +96,7 @@ def test_it_finds_the_optional_interfaces_that_gloo_declares(project):
         re.findall(r'^ +"(\w+)",$', run.output.partition("unsupported=[")[2], re.MULTILINE)
     )
     lacking = {"abort", "completion_hooks", "device_coalescing", "device_id", "shrink", "split"}
+    lacking -= {"split"} if machine.splits_on_a_cpu() else set()
     assert declared & interfaces.USES.keys() == lacking, run.output
     assert ", 0 defects." in run.output
 

@@ -31,6 +31,21 @@ def test_quick_has_the_tests_that_catch_four_in_five_seeded_faults():
     assert sum(caught) >= 0.8 * len(caught)
 
 
+def test_quick_has_a_test_of_every_area(project):
+    project.write(
+        "areas.py",
+        """
+        from pytest_c10d.cli import quick
+        from pytest_c10d.report.folding import _area
+
+        def pytest_collection_finish(session):
+            areas = set(map(_area, session.items))
+            print(len(areas) > 20, areas - set(map(_area, filter(quick.has, session.items))))
+        """,
+    )
+    assert "True set()" in project.c10d_test("check", "gloo", "--co", "-qq", "-p", "areas").output
+
+
 @pytest.mark.parametrize("count", [1, 2, 7, 40])
 def test_shards_have_each_test_once_and_are_even(count):
     ids = [f"test_{name}[{case}]" for name in "abc" for case in range(11)]
@@ -80,9 +95,12 @@ def test_shards_merge_and_the_result_excuses_its_own_failures(project, run_check
 
 
 @pytest.mark.exhaustive
-def test_lf_runs_what_failed(run_check):
-    assert "FAILED: 2 passed, 1 failed" in run_check("-k", BROADCASTS).output
-    run = run_check("--lf")
+@pytest.mark.parametrize("shard", [[], ["--shard=2/2"]], ids=["whole", "shard"])
+def test_lf_runs_what_failed(run_check, shard):
+    # The failure is the second of these, and the first of the failures.
+    chosen = ["-k", "test_dtype and (broadcast-bfloat16 or broadcast-bool)", *shard]
+    assert ", 1 failed" in run_check(*chosen).output
+    run = run_check("--lf", *(chosen if shard else []))
     assert "FAILED: 0 passed, 1 failed" in run.output
     assert re.search(rf"^wrong {re.escape(WRONG)}", run.output, re.MULTILINE)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
@@ -19,7 +20,9 @@ MARKUP = "<img src=x> [bold]`x`"
 
 def run_of(shard=None, **states):
     tests = tuple(
-        Result(name, "failed", state) if state in KINDS else Result(name, state)
+        Result(name, "failed", state)
+        if state in KINDS
+        else Result(name, state, "wrong" if state == "known_failure" else None)
         for name, state in states.items()
     )
     return Run(("mine",), tests, len(tests), True, shards=(Shard(*shard),) if shard else ())
@@ -47,8 +50,11 @@ def command(tmp_path, monkeypatch):
         ("passed", "known_failure", "newly_failing", False),
         ("passed", "skipped", "newly_skipped", False),
         ("passed", "unsupported", "newly_skipped", False),
-        ("wrong", "hang", None, True),
+        ("wrong", "wrong", None, True),
+        ("wrong", "hang", "newly_failing", False),
+        ("error", "wrong", "newly_failing", False),
         ("wrong", "known_failure", None, True),
+        ("error", "known_failure", "newly_failing", False),
         ("wrong", "passed", "fixed", True),
         ("wrong", "skipped", "newly_skipped", True),
         ("known_failure", "fixed", "fixed", True),
@@ -112,6 +118,56 @@ def test_every_format_lists_the_changes_as_text(command):
     assert "WORSE than old.json" in page and "<img" not in page
 
 
+def test_a_baseline_of_another_backend_is_refused(command):
+    other = dataclasses.replace(run_of(it="wrong"), backends=("other",))
+    with pytest.raises(Misuse, match="is a report of other, and this run is of mine"):
+        command("new.json", baseline="old.json", new=run_of(it="wrong"), old=other)
+
+
+@pytest.mark.parametrize(
+    ("run", "status", "last", "red"),
+    [
+        (run_of(it="wrong", ok="passed"), 0, "NO WORSE", []),
+        (run_of(it="hang", ok="passed"), 1, "WORSE", ["it"]),
+        (run_of(it="wrong", ok="skipped"), 1, "WORSE", ["ok"]),
+        (run_of((1, 2, "all"), ok="passed"), 1, "INCOMPLETE", ["the run as a whole"]),
+        (
+            dataclasses.replace(run_of(ok="passed"), failed_by="a hook"),
+            *(1, "FAILED", ["the run as a whole"]),
+        ),
+    ],
+)
+def test_the_last_line_and_junit_agree_with_the_status(command, run, status, last, red):
+    runs = {"old": run_of(it="wrong", ok="passed"), "new": run}
+    got, output = command("new.json", baseline="old.json", outputs=["out.xml"], **runs)
+    assert (got, output.splitlines()[-1][: len(last)]) == (status, last)
+    cases = ElementTree.parse("out.xml").iter("testcase")
+    assert [case.get("name") for case in cases for part in case if part.tag != "skipped"] == red
+
+
+@pytest.mark.parametrize("told", ["excused", "--quick", "mine 1.2"])
+def test_every_format_says_what_is_excused_or_left_out_and_the_version(command, told):
+    environment = {"backend_version": "mine 1.2"}
+    run = dataclasses.replace(run_of(it="wrong"), selection=("--quick",), environment=environment)
+    outputs = ["out.json", "out.md", "out.html", "out.xml"]
+    _, output = command("new.json", baseline="new.json", outputs=outputs, new=run)
+    texts = {name: Path(name).read_text("utf-8") for name in outputs} | {"terminal": output}
+    assert [name for name, text in texts.items() if told not in text] == []
+
+
+def test_a_merged_report_becomes_complete_with_its_missing_shard(command):
+    runs = {f"s{n}": run_of((n, 3, "all"), **{f"test{n}": "passed"}) for n in (1, 2, 3)}
+    assert command("s1.json", "s2.json", outputs=["most.json"], **runs)[0] == 1
+    status, output = command("most.json", "s3.json")
+    assert (status, output.splitlines()[-1][:16]) == (0, "PASSED: 3 passed")
+
+
+def test_a_blocked_call_in_an_earlier_report_is_a_hang():
+    message = "rank 0: Failed: recv is still blocked after 5.2 s, but its timeout is 0.2 s"
+    run = Run(("mine",), (Result("it", "failed", "wrong", message=message),), 1, True)
+    assert as_json.parse(as_json.render(run).encode()).tests[0].kind == "hang"
+
+
 def test_a_report_is_read_as_it_was_written():
     run = run_of((1, 2, "all"), **{"lone \ud800": "wrong", "b": "skipped"})
     run = baseline.compare(run, run_of(b="passed"), "old.json")
@@ -119,13 +175,16 @@ def test_a_report_is_read_as_it_was_written():
 
 
 def test_the_releases_reports_open_whole_merge_and_serve_as_baselines(command):
-    assert [path.stem for path in RELEASED] == ["7d38853", "bb77e6b"]
+    assert [path.stem for path in RELEASED] == ["25ababb", "7d38853", "bb77e6b"]
     for path in RELEASED:
         assert command(path, baseline=str(path), outputs=["again.json"])[0] == 0
         stored, again = (json.loads(one.read_text()) for one in (path, Path("again.json")))
         [fixed] = [test for test in stored["tests"] if "XPASS" in test.get("message", "")]
         fixed["kind"] = "fixed"
-        assert {key: again[key] for key in stored} == stored
+        # They are compared with themselves here, and were written with no baseline.
+        assert {key: again[key] for key in stored} == stored | {
+            key: again[key] for key in stored.keys() & {"baseline"}
+        }
     status, output = command(*RELEASED)
     assert (status, "FAILED: 1 passed, 2 failed (1 fixed" in output) == (1, True), output
 

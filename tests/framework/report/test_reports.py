@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
@@ -12,7 +13,7 @@ from rich.console import Console
 
 from pytest_c10d.backends.capabilities import DTYPES, OPERATIONS
 from pytest_c10d.errors import Misuse
-from pytest_c10d.report import as_json, as_markdown, files, terminal
+from pytest_c10d.report import as_json, as_markdown, as_xml, files, terminal
 from pytest_c10d.report.records import Result, Run
 
 HOSTILE = "</pre><img src=x onerror=\"document.title='ran'\"> `` [link](x) | *bold* \x1b[2J \ud800"
@@ -114,6 +115,20 @@ def test_a_plain_pytest_run_writes_a_report(project):
         ("test_it.py::test_plain", "failed", "error"),
         ("test_it.py::test_skipped", "skipped", None),
     ]
+
+
+def test_foreign_text_stays_text_in_junit():
+    root = ElementTree.fromstring(as_xml.render(RUN))
+    assert root.find("testsuite/testcase/failure").text.startswith("</pre><img src=x")
+
+
+def test_a_run_that_a_session_hook_has_failed_is_no_pass(project):
+    project.write("conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 1")
+    project.write("test_it.py", "def test_it(): pass")
+    assert project.run("--c10d-report", "report.json").status == 1
+    report = project.read("report.json")
+    assert report["verdict"] == "failed"
+    assert "exit status 1" in report["failed_by"]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
+from pytest_c10d.backends import machine
 from pytest_c10d.common import peers
 from pytest_c10d.common.blocking import BackgroundCall
 from pytest_c10d.common.devices import init_with_device_id, select_device
@@ -73,7 +74,8 @@ def _bound(world: World) -> None:
 
 
 def _split(world: World) -> None:
-    _bound(world)
+    is_plain = world.device.type == "cpu" and machine.splits_on_a_cpu()
+    _started(world) if is_plain else _bound(world)
     dist.distributed_c10d.split_group(None, [[0, 1]])
 
 

@@ -15,10 +15,12 @@ from .groups import GroupTests
 from .interfaces import InterfaceTests
 from .layouts import LayoutTests
 from .leaks import LeakTests
+from .methods import MethodTests
 from .objects import ObjectTests
 from .pairs import PairTests
 from .point_to_point import PointToPointTests
 from .process_exit import ProcessExitTests
+from .repeats import RepeatTests
 from .sequences import SequenceTests
 from .special_values import SpecialValueTests
 from .splits import SplitTests
@@ -33,9 +35,11 @@ from .work import WorkTests
 @pytest.mark.filterwarnings("ignore:backend_options._timeout was specified")
 class AbstractCommTest(
     GeneratedTests,
+    RepeatTests,
     PairTests,
     AcceleratorTests,
     SplitTests,
+    MethodTests,
     InterfaceTests,
     ProcessExitTests,
     LeakTests,

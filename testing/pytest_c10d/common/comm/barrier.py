@@ -1,10 +1,9 @@
-from typing import Any
-
 import pytest
 import torch.distributed as dist
 
 from ... import World
 from .. import peers
+from ..calls import on_the_device
 from .kit.party import Party, subgroups
 
 
@@ -45,7 +44,7 @@ class BarrierTests:
         party.let_be_late(1)
         for exchange in exchanges:
             exchange.start()
-        dist.barrier(**_on_device(world))
+        dist.barrier(**on_the_device(world))
         for exchange in reversed(exchanges):
             exchange.check()
         for exchange in exchanges:
@@ -65,14 +64,9 @@ def _pass_barrier(party: Party, name: str, async_op: bool) -> None:
     __tracebackhide__ = True
     world = party.world
     peers.tell(world, f"{name}/{world.rank}")
-    work = dist.barrier(party.group, async_op=async_op, **_on_device(world))
+    work = dist.barrier(party.group, async_op=async_op, **on_the_device(world))
     if async_op:
         assert work is not None, f"{name} returned no handle"
         work.wait()
     absent = [rank for rank in party.members if not peers.heard(world, f"{name}/{rank}")]
     assert not absent, f"{name}: rank {world.rank} left before ranks {absent} had arrived"
-
-
-def _on_device(world: World) -> dict[str, Any]:
-    # Without it, torch warns that it has to guess the device.
-    return {} if world.device.type == "cpu" else {"device_ids": [world.device.index]}

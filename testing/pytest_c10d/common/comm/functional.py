@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import World
+from ...backends import capabilities
 from .. import compat
 from ..compare import assert_values
 from .kit.party import Party, subgroups
@@ -45,6 +46,21 @@ def _coalesced(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], 
     return run
 
 
+def _all_to_the_last(module: Any, x: Tensor, party: Party) -> Tensor:
+    """Each rank keeps its first row, and sends the others to the last rank."""
+    last = party.size - 1
+    splits = [
+        [(to == rank) + (to == last) * last for to in range(party.size)]
+        for rank in range(party.size)
+    ]
+    received = [row[party.rank] for row in splits]
+    return module.all_to_all_single(x, received, splits[party.rank], party.group)  # type: ignore[no-any-return]
+
+
+def _on_the_last(xs: Tensor, rank: int) -> Tensor:
+    return torch.cat([*xs[:-1, 1:], xs[-1]]) if rank == len(xs) - 1 else xs[rank, :1]
+
+
 _GATHERS, _SCATTERS = "all_gather_single", "reduce_scatter_single"
 _FUNCTIONAL = {
     "all_reduce": _Case(("all_reduce",), _named("all_reduce", "sum"), lambda xs, _: xs.sum(0)),
@@ -58,6 +74,23 @@ _FUNCTIONAL = {
 _FUNCTIONAL |= {
     f"{name}_coalesced": _FUNCTIONAL[name]._replace(run=_coalesced(f"{name}_coalesced", *arguments))
     for name, arguments in {_GATHERS: [], _SCATTERS: ["sum", [0, 0]]}.items()
+}
+_FUNCTIONAL |= {
+    "all_reduce_coalesced": _FUNCTIONAL["all_reduce"]._replace(
+        needs=("all_reduce_coalesced",), run=_coalesced("all_reduce_coalesced", "sum")
+    ),
+}
+_WITH_OTHER_ARGUMENTS = {
+    "all_reduce-MAX": _Case(
+        ("all_reduce", "MAX"), _named("all_reduce", "max"), lambda xs, _: xs.amax(0)
+    ),
+    f"{_SCATTERS}-MAX": _Case(
+        (_SCATTERS, "MAX"), _named(_SCATTERS, "max", 0), lambda xs, r: xs.amax(0)[r][None]
+    ),
+    f"{_GATHERS}-dim": _Case((_GATHERS,), _named(_GATHERS, 1), lambda xs, _: torch.cat([*xs], 1)),
+    "all_to_all_single-uneven": _Case(
+        ("all_to_all_single", "uneven"), _all_to_the_last, _on_the_last
+    ),
 }
 _FUNCTIONAL_AUTOGRAD = {
     _GATHERS: _FUNCTIONAL[_GATHERS]._replace(
@@ -135,13 +168,29 @@ class FunctionalTests:
     """Collectives that return their result, take part in autograd, or are traced."""
 
     @_three_ranks
-    @_each(_FUNCTIONAL, "functional")
+    @pytest.mark.c10d_needs("functional", "float32")
+    @pytest.mark.parametrize("function", _FUNCTIONAL | _WITH_OTHER_ARGUMENTS)
     def test_functional(self, world: World, function: str) -> None:
-        """A functional collective returns the result and leaves its input, in subgroups too."""
+        """A functional collective returns the result and leaves its input, in subgroups too.
+
+        It reaches other methods than its plain twin. If the backend lacks that twin, the
+        functional one is right or is refused.
+        """
         import torch.distributed._functional_collectives as functional
 
+        case, backend = (_FUNCTIONAL | _WITH_OTHER_ARGUMENTS)[function], world.backend
+        everyone = Party(world, group=dist.group.WORLD, name="first try")
+        # The twin's name alone, or with float32, says nothing of the functional call.
+        of_the_twin = {"+".join(sorted([case.needs[0], *more])) for more in ([], ["float32"])}
+        rest = set(backend.unsupported) - of_the_twin
+        if entry := capabilities.lacking(rest, ["functional", "float32", *case.needs]):
+            everyone.end_unsupported(entry)
+        if not backend.supports("float32", *case.needs):
+            x = torch.zeros(world.size, 5, device=world.device)
+            if everyone.refusal(lambda: case.run(functional, x, everyone) * 1):
+                everyone.end_unsupported(f"functional {function}")
         for party in _world_and_subgroup(world):
-            _check(party, f"functional {function}", functional, _FUNCTIONAL[function], False)
+            _check(party, f"functional {function}", functional, case, False)
 
     @_three_ranks
     @_each(_FUNCTIONAL_AUTOGRAD, "functional")

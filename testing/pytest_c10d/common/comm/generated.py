@@ -1,13 +1,17 @@
 import pytest
+import torch.distributed as dist
 
 from ... import World
 from .kit.call import OPERATIONS
 from .kit.marks import selected_by
 from .kit.party import Party
 from .kit.scope import scope_of
+from .leaks import check_flat
 from .programs import drawing, running
 
 STEPS = 120
+_PROGRAMS = 12
+_STEPS_OF_EACH = 15
 
 
 class GeneratedTests:
@@ -25,3 +29,31 @@ class GeneratedTests:
         if not program.steps:
             Party(world).end_unsupported("operation")
         running.run(world, program.steps)
+
+    @selected_by(OPERATIONS)
+    @pytest.mark.ranks(3, timeout=120)
+    def test_generated_programs_leave_nothing_behind(
+        self, world: World, request: pytest.FixtureRequest
+    ) -> None:
+        """After each, a group's members agree on its sequence number, and nothing has leaked."""
+        scope = scope_of(world.backend, request.node)
+        in_the_world: set[str] = set()
+
+        def cycle(seed: int) -> None:
+            steps = drawing.draw(f"leaks {seed}", world.size, _STEPS_OF_EACH, scope).steps
+            if not steps:
+                Party(world).end_unsupported("operation")
+            everyone, *others = running.run(world, steps, f"program {seed}")
+            in_the_world.update(step.call.operation for step in steps if not step.group)
+            if scope.counts_alike(in_the_world):
+                everyone.check_sequence_numbers(f"program {seed}")
+            for party in others:
+                if scope.counts_alike(
+                    {s.call.operation for s in steps if s.group == party.members}
+                ):
+                    party.check_sequence_numbers(f"program {seed}")
+            everyone.share()
+            for party in others:
+                dist.destroy_process_group(party.group)
+
+        check_flat(world, "generated programs", _PROGRAMS, cycle)

@@ -9,12 +9,13 @@ from ...backends.capabilities import FEATURES
 from .. import peers
 from ..compare import assert_values
 from ..refusals import is_refusal
+from .kit.call import OPERATIONS, TRANSFERS
 from .kit.marks import each, needing
 from .kit.party import Party
 from .splits import split, splittable
 
 
-def _unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
+def unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
     """Every rank may say that it lacks this. If it is a capability, that must be declared too."""
     __tracebackhide__ = True
     results: list[Any] = []
@@ -66,7 +67,7 @@ class InterfaceTests:
         for party in (everyone, doomed):
             party.check(party.call("all_reduce"))
         everyone.share()
-        _unless_refused(everyone, "abort", doomed.group.abort)
+        unless_refused(everyone, "abort", doomed.group.abort)
         for seed, party in enumerate([everyone, Party(world, group=world.new_group())], 1):
             party.check(party.call("all_reduce", seed=seed))
         everyone.share()
@@ -89,7 +90,7 @@ class InterfaceTests:
                     exchange.start()
             manager.wait()
 
-        _unless_refused(party, "coalescing", coalesce)
+        unless_refused(party, "coalescing", coalesce)
         for exchange in exchanges:
             exchange.check()
 
@@ -106,6 +107,15 @@ class InterfaceTests:
             assert own > 0 == other, f"all_reduce moved its group by {own}, and another by {other}"
             told = parties[0].share(str(after))
             assert len(set(told.values())) == 1, f"the numbers by rank differ: {told}"
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS, "sequence_numbers", fresh=TRANSFERS)
+    def test_members_agree_on_the_sequence_number(self, world: World, operation: str) -> None:
+        """They do after any call, also one in which some have done more than others."""
+        party = Party(world)
+        for async_op in (False, True):
+            party.check(party.call(operation, root=1, async_op=async_op))
+        party.check_sequence_numbers(f"two calls of {operation}")
 
     @needing("all_reduce", "completion_hooks")
     def test_completion_hook(self, world: World) -> None:
@@ -139,7 +149,7 @@ class InterfaceTests:
         exchange.start()
         [work], [tensor] = exchange.works, exchange.tensors()
         exchange.wait()
-        [result] = _unless_refused(party, "Work.result", work.result)
+        [result] = unless_refused(party, "Work.result", work.result)
         assert_values(result, tensor, f"{exchange}, the handle's result")
         exchange.check()
 
@@ -153,4 +163,4 @@ class InterfaceTests:
         [work] = exchange.works
         exchange.wait()
         exchange.check()
-        assert _unless_refused(party, "Work.exception", work.exception) is None
+        assert unless_refused(party, "Work.exception", work.exception) is None

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ... import World
-from .. import peers
+from .. import calls, peers
 from .kit.call import OPERATIONS
 from .kit.marks import each, needing
 from .kit.party import Party
@@ -38,8 +38,8 @@ class LeakTests:
                 dist.destroy_process_group(group)
 
         # Groups that have nobody to connect to are cheap enough to make by the hundred.
-        _check_flat(world, "groups of one", 200, lambda seed: cycle([seed % 2], seed))
-        _check_flat(world, "groups of two", 20, lambda seed: cycle([0, 1], seed))
+        check_flat(world, "groups of one", 200, lambda seed: cycle([seed % 2], seed))
+        check_flat(world, "groups of two", 20, lambda seed: cycle([0, 1], seed))
 
     @_many_groups
     @pytest.mark.ranks(init=False)
@@ -54,12 +54,12 @@ class LeakTests:
             party.share()
             world.destroy_group()
 
-        _check_flat(world, "default groups", 20, cycle)
+        check_flat(world, "default groups", 20, cycle)
 
     @each(OPERATIONS)
     def test_calls_leak_nothing(self, world: World, operation: str) -> None:
         """Calls that are over hold no tensors, and repeating them opens nothing new."""
-        party, calls = Party(world), 24
+        party, count = Party(world), 24
         party.check(party.call(operation))
         storages = []
 
@@ -72,19 +72,29 @@ class LeakTests:
         def held() -> int:
             return sum(not all(storage.expired() for storage in one) for one in storages)
 
-        _check_flat(world, f"calls of {operation}", calls, cycle)
+        check_flat(world, f"calls of {operation}", count, cycle)
         # A backend may keep its last few calls, and let go of the rest from another thread.
-        if not _settles(lambda: held() < calls // 3):
+        if not _settles(lambda: held() < count // 3):
             raise AssertionError(f"{held()} finished calls of {operation} still hold tensors")
+
+    @each([name for name in calls.NAMES if name != "barrier"], "float32")
+    def test_changing_lengths_leak_nothing(self, world: World, operation: str) -> None:
+        """Nothing is kept for each length that a call has had."""
+
+        def cycle(seed: int) -> None:
+            # Shrinking, so that one buffer which grows to the longest is no leak.
+            calls.complete(operation, world, length=_MIB // 2 - 64 * seed)
+
+        check_flat(world, f"calls of {operation}, on about 2 MiB", 44, cycle)
 
     @needing("all_reduce", "float32")
     def test_all_reduce_leaks_no_memory(self, world: World) -> None:
         """Nor does a call keep a copy of its tensor."""
         tensor = torch.zeros(_MIB // 2, device=world.device)
-        _check_flat(world, "calls on 2 MiB", 48, lambda _: dist.all_reduce(tensor))
+        check_flat(world, "calls on 2 MiB", 48, lambda _: dist.all_reduce(tensor))
 
 
-def _check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], object]) -> None:
+def check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], object]) -> None:
     __tracebackhide__ = True
     for seed in range(_WARM_UP):
         cycle(seed)

@@ -1,3 +1,4 @@
+import inspect
 import random
 from collections.abc import Callable
 from typing import Any
@@ -105,6 +106,12 @@ class ObjectTests:
 def _check(party: Party, function: str) -> None:
     __tracebackhide__ = True
     check = _FUNCTIONS[function][0]
+    others: dict[str, Any] = {}
+    if function.startswith(("broadcast", "send")):
+        others["device"] = party.world.device
+    can_batch = "use_batch" in inspect.signature(dist.send_object_list).parameters
+    if function.startswith("send") and can_batch:
+        others["use_batch"] = party.world.backend.supports("batch_isend_irecv")
     for root in range(party.size):
         check(party, root, lambda keyword, rank: {keyword: party.members[rank]})
-        check(party, root, lambda keyword, rank: {f"group_{keyword}": rank})
+        check(party, root, lambda keyword, rank: {f"group_{keyword}": rank, **others})

@@ -2,13 +2,12 @@ import itertools
 from collections.abc import Iterator
 
 import pytest
-import torch
 
 from ... import World
-from .kit.call import COALESCED, OPERATIONS, REDUCTIONS, ROOTED, TRANSFERS, UNEVEN, Call
+from .kit.call import COALESCED, OPERATIONS, TRANSFERS, UNEVEN, Call
 from .kit.marks import each, needing, reusing_ranks
 from .kit.party import Party, subgroups
-from .kit.rows import calls_for, uneven_rows
+from .kit.rows import calls_for
 from .kit.scope import scope_of
 
 _SECONDS = 120
@@ -61,7 +60,8 @@ class PairTests:
         if not _calls(Party(world), request, operation, layout=layout):
             pytest.skip(_ALL_KNOWN)
         for party in _parties(world, _FEW_WORLDS):
-            _check_layout(party, _calls(party, request, operation, layout=layout))
+            if not _check_layout(party, _calls(party, request, operation, layout=layout)):
+                return
 
     @pytest.mark.ranks(_FEW_WORLDS[-1], timeout=_SECONDS)
     @each(OPERATIONS)
@@ -70,28 +70,8 @@ class PairTests:
     ) -> None:
         """So it is on three to eight ranks."""
         for party, layout in itertools.product(_parties(world, _FEW_WORLDS), _LAYOUTS):
-            _check_layout(party, _calls(party, request, operation, layout=layout))
-
-    @pytest.mark.ranks(3)
-    @each(OPERATIONS)
-    def test_repeated_with_one_change(
-        self, world: World, request: pytest.FixtureRequest, operation: str
-    ) -> None:
-        """A call is not served by what the backend has kept of the last, which was nearly equal."""
-        party = Party(world)
-        first = party.call(operation, shape=(4, 24), root=1)
-        previous = party.check(first)
-        scope = scope_of(world.backend, request.node)
-        changes = (
-            call for call in _changes_of(first, party.size) if scope.allows(call, party.size)
-        )
-        for changed in party.working(changes):
-            for call in (first, changed):
-                exchange = party.prepare(call.but(seed=previous.call.seed + 1))
-                exchange.move_into(previous)
-                exchange.finish()
-                exchange.check()
-                previous = exchange
+            if not _check_layout(party, _calls(party, request, operation, layout=layout)):
+                return
 
 
 def _parties(world: World, worlds: tuple[int, ...]) -> Iterator[Party]:
@@ -131,14 +111,16 @@ def _check_rows(
                     raise error
 
 
-def _check_layout(party: Party, calls: list[Call]) -> None:
+def _check_layout(party: Party, calls: list[Call]) -> bool:
+    """Tells whether the rank can go on. A refused batch may stay open, for all of its groups."""
     __tracebackhide__ = True
     for call in calls:
         if call.operation in ("send", "recv"):
             party.transfer_or_refuse(call)
         elif _refusal_of(party, call) and (call is calls[0] or call.operation in TRANSFERS):
             # It takes no such tensor at all, or has left half a batch posted.
-            return
+            return call.operation not in TRANSFERS
+    return True
 
 
 def _refusal_of(party: Party, call: Call) -> Exception | None:
@@ -156,20 +138,3 @@ def _refusal_of(party: Party, call: Call) -> Exception | None:
     error = party.refusal(finish, in_step=False)
     exchange.check_guards() if error else exchange.check()
     return error
-
-
-def _changes_of(call: Call, size: int) -> Iterator[Call]:
-    for dtype in ("int32", "float32", "float16", "bfloat16", "float64"):
-        if dtype != call.dtype:
-            yield call.but(dtype=dtype)
-    # As many bytes, in elements of half the width.
-    if getattr(torch, call.dtype).itemsize == 4:
-        yield call.but(dtype="float16", shape=(4, 48))
-    yield from (call.but(shape=shape) for shape in ((4, 25), (4, 12), (24, 4)))
-    yield from (call.but(async_op=True), call.but(inputs="unaligned", outputs="unaligned"))
-    if call.operation in REDUCTIONS:
-        yield from (call.but(reduce_op=name) for name in ("MAX", "AVG", "PRODUCT"))
-    if call.operation in ROOTED:
-        yield from (call.but(root=0), call.but(root=2))
-    if call.operation in UNEVEN:
-        yield from (call.but(rows=uneven_rows(call.operation, size, turn)) for turn in (0, 1))

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -47,7 +48,8 @@ class SplitTests:
     def test_reordered_split(self, world: World) -> None:
         """Data goes by the order that the group reports, which from torch 2.15 is the one given."""
         splittable(world)
-        group = split(None, [[1, 0]])
+        group = split(None, [[1, 0]], timeout=timedelta(minutes=1), group_desc="given")
+        assert group.group_desc == "given"
         order = dist.get_process_group_ranks(group)
         assert order == [1, 0] or (machine.release() < (2, 15) and order == [0, 1])
         party = Party(world, order, group)
@@ -82,14 +84,15 @@ class SplitTests:
 def splittable(world: World) -> Party:
     __tracebackhide__ = True
     everyone = Party(world)
-    if world.device.type == "cpu" or not torch.accelerator.is_available():
-        everyone.end_unsupported("split_group, which torch offers only on an accelerator")
-    init_with_device_id(world, world.device)
+    is_on_an_accelerator = world.device.type != "cpu" and torch.accelerator.is_available()
+    if not (is_on_an_accelerator or machine.splits_on_a_cpu()):
+        everyone.end_unsupported("split_group, which this torch offers only on an accelerator")
+    init_with_device_id(world, world.device if is_on_an_accelerator else None)
     return everyone
 
 
-def split(parent: Any, parts: list[list[int]]) -> Any:
-    return dist.distributed_c10d.split_group(parent, parts)
+def split(parent: Any, parts: list[list[int]], **arguments: Any) -> Any:
+    return dist.distributed_c10d.split_group(parent, parts, **arguments)
 
 
 def _check_sum(world: World, members: list[int], group: Any) -> None:

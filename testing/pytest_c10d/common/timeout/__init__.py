@@ -99,8 +99,9 @@ class AbstractTimeoutTest(RecoveryTests):
         check_stall(world, partial(scenarios.wait_with_timeout, names), absent=1)
 
     @needs("call_timeout", "all_reduce")
+    @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
     def test_call_timeout(self, world: World) -> None:
-        """A timeout in a call's options takes the place of the group's."""
+        """A timeout in any call's options takes the place of the group's."""
         check_stall(world, scenarios.timeout_in_options, absent=1)
 
     @pytest.mark.ranks(3)

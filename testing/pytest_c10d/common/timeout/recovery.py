@@ -20,6 +20,8 @@ needs = pytest.mark.c10d_needs
 class RecoveryTests:
     """What a program does about a call that is stuck, and after one."""
 
+    # torch's docstring asks for it, so that NCCL's watchdog does not end the process meanwhile.
+    @pytest.mark.ranks(env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
     @needs("abort", "all_reduce")
     def test_abort_frees_a_stuck_call(self, world: World) -> None:
         """Aborting ends a call that waits for an absent peer, and a new group then works."""

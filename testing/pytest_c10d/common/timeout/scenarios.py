@@ -6,14 +6,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from ... import World
-from .. import loopback
-from ..devices import synchronize
+from .. import calls, loopback
 from ..peers import meet
-from . import calls
 from .stall import Stall
 
 CALL_TIMEOUT = 0.2
@@ -84,16 +81,23 @@ def wait_with_timeout(names: Sequence[str], world: World) -> Stall:
 
 
 def timeout_in_options(world: World) -> Stall:
-    def all_reduce() -> None:
-        options = dist.AllreduceOptions()
-        options.timeout = timedelta(seconds=CALL_TIMEOUT)
-        assert dist.group.WORLD is not None
-        dist.group.WORLD.allreduce([torch.ones(3, device=world.device)], options).wait()
-        synchronize(world)
-
+    """A group each, because a timeout may ruin the group. A receive has no options."""
     world.init_group()
-    calls.complete("all_reduce", world)
-    return Stall(CALL_TIMEOUT, {"ProcessGroup.allreduce": all_reduce})
+    has_subgroups = world.backend.supports("subgroups")
+    names = (
+        sorted({*calls.NAMES, "all_reduce_coalesced"} - {"recv"})
+        if has_subgroups
+        else ["all_reduce"]
+    )
+    timeout = timedelta(seconds=CALL_TIMEOUT)
+    stalled = {}
+    for name in names:
+        if world.backend.supports(name, "call_timeout"):
+            group = world.new_group() if has_subgroups else dist.group.WORLD
+            calls.complete(name, world, group)
+            call = partial(calls.complete_within, timeout, name, world, group)
+            stalled[f"{name} with a timeout in its options"] = call
+    return Stall(CALL_TIMEOUT, stalled)
 
 
 def shortened_timeout(world: World) -> Stall:
@@ -101,8 +105,9 @@ def shortened_timeout(world: World) -> Stall:
     all_reduce = partial(calls.complete, "all_reduce", world)
     all_reduce()
     meet(world, "connected")
-    assert dist.group.WORLD is not None
-    dist.group.WORLD.set_timeout(timedelta(seconds=CALL_TIMEOUT))
+    # Newer releases have a function for it.
+    owner: Any = dist if hasattr(dist, "set_timeout") else dist.group.WORLD
+    owner.set_timeout(timedelta(seconds=CALL_TIMEOUT))
     return Stall(CALL_TIMEOUT, {"all_reduce after set_timeout": all_reduce})
 
 

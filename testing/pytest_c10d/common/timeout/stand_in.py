@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from ... import World
+from ...marks.gates import Blocked
 from .. import pickling
 
 Part = Callable[[World, "Connection[Any, Any]"], None]
@@ -24,6 +25,7 @@ class _Failed:
     """Tells the rank that its child has failed."""
 
     text: str
+    is_a_hang: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,8 @@ class StandIn:
             self.process.join()
             raise EOFError(f"the process ended with status {self.process.exitcode}") from None
         if isinstance(message, _Failed):
-            pytest.fail(message.text, pytrace=False)
+            kind = Blocked if message.is_a_hang else pytest.fail.Exception
+            raise kind(message.text, pytrace=False)
         return message
 
 
@@ -77,7 +80,7 @@ def _play(role: tuple[World, Part] | bytes, pipe: "Connection[Any, Any]") -> Non
         world, part = pickling.loads(role) if isinstance(role, bytes) else role
         part(world, pipe)
     except pytest.fail.Exception as failure:
-        pipe.send(_Failed(str(failure)))
+        pipe.send(_Failed(str(failure), isinstance(failure, Blocked)))
     except Exception:
         pipe.send(_Failed(f"this rank's child process raised:\n{traceback.format_exc()}"))
     # Its rank decides when it ends: leaving sooner would tell the peers something.

@@ -12,6 +12,7 @@ import pytest
 from ...errors import Misuse
 from ...launch.files import RankFiles
 from ...marks import gates
+from ...marks.gates import Blocked
 from ...protocol.orders import Phase
 from ...protocol.reports import Failure, RecordedWarning, Report
 from ...protocol.text import LONGEST_TEXT, cut
@@ -150,4 +151,6 @@ def _keep(text: str, files: RankFiles) -> str | None:
 def _kind(error: BaseException | None) -> Any:
     if isinstance(error, SystemExit):
         return "crash"
+    if isinstance(error, Blocked):
+        return "hang"
     return "wrong" if isinstance(error, (AssertionError, pytest.fail.Exception)) else "error"

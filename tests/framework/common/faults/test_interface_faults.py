@@ -31,14 +31,14 @@ class AbortIsDeclaredAndRefused(ReferenceGroup):
 
 
 @pytest.mark.exhaustive
-@caught_by_timeout("test_abort_frees_a_stuck_call[2]")
+@caught_by_timeout("test_abort_frees_a_stuck_call[2]", kind="hang")
 class AbortDoesNothing(ReferenceGroup):
     def abort(self):
         pass
 
 
 @pytest.mark.exhaustive
-@caught_by_timeout("test_set_timeout_shortens_the_timeout[2]")
+@caught_by_timeout("test_set_timeout_shortens_the_timeout[2]", kind="hang")
 class KeepsItsTimeout(ReferenceGroup):
     def set_timeout(self, timeout):
         pass

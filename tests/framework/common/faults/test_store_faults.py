@@ -62,11 +62,11 @@ class OnAStore(AbstractStoreTest):
         return self.store_class(str(world.shared_dir / "store"))
 
 
-def caught_by(test):
+def caught_by(test, kind="wrong"):
     def build_in(fault):
         CATCHERS.add(test.partition("[")[0])
         tests = type(fault.__name__, (OnAStore,), {"store_class": fault})
-        return pytest.mark.caught_by(AbstractStoreTest, test)(tests)
+        return pytest.mark.caught_by(AbstractStoreTest, test, kind=kind)(tests)
 
     return build_in
 
@@ -192,7 +192,7 @@ class AnyKeyEndsAWait(Sound):
         return any(self.check([key]) for key in keys)
 
 
-@caught_by("test_wait_with_a_timeout[3]")
+@caught_by("test_wait_with_a_timeout[3]", kind="hang")
 class WaitIgnoresItsTimeout(Sound):
     def wait(self, keys, timeout=None):
         super().wait(keys)

@@ -17,13 +17,13 @@ HALF_AN_HOUR = timedelta(minutes=30)
 caught_by = functools.partial(pytest.mark.caught_by, AbstractTimeoutTest)
 
 
-@caught_by("test_default_group_timeout[3]")
+@caught_by("test_default_group_timeout[3]", kind="hang")
 class IgnoresTheGroupsTimeout(ReferenceGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, HALF_AN_HOUR)
 
 
-@caught_by("test_subgroup_timeout[2]")
+@caught_by("test_subgroup_timeout[2]", kind="hang")
 class RecvHasNoTimeout(ReferenceGroup):
     def recv(self, tensors, peer, tag):
         self.timeout = HALF_AN_HOUR
@@ -60,7 +60,7 @@ class TimeoutRunsFromCreation(ReferenceGroup):
         return super().exchange(call, tensors, opts)
 
 
-@caught_by("test_call_timeout[2]")
+@caught_by("test_call_timeout[2]", kind="hang")
 class IgnoresTheCallsTimeout(ReferenceGroup):
     def exchange(self, call, tensors, opts):
         return super().exchange(call, tensors, None)
@@ -81,7 +81,7 @@ class WaitOfScatterHidesItsTimeout(ReferenceGroup):
         return work
 
 
-@caught_by("test_rank_0_never_arrives[2]")
+@caught_by("test_rank_0_never_arrives[2]", kind="hang")
 class WaitsForRank0ForEver(ReferenceGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, timeout)

@@ -24,11 +24,15 @@ _SUBGROUPS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
 class Party:
     """The world, or the members of a group in group order. Make one for each group in a test."""
 
-    def __init__(self, world: World, members: Sequence[int] = (), group: Any = None) -> None:
+    def __init__(
+        self, world: World, members: Sequence[int] = (), group: Any = None, name: str = ""
+    ) -> None:
+        """`name` keeps its messages apart from those of an earlier party of the same members."""
         self.world, self.group = world, group
         self.members = tuple(members or range(world.size))
         self.rank, self.size = self.members.index(world.rank), len(self.members)
-        self._topics = map(f"{self.members}/{{}}".format, itertools.count())
+        self._topics = map(f"{self.members}{name}/{{}}".format, itertools.count())
+        self.turns = itertools.count()
         self._previous: Exchange | None = None
 
     def call(self, operation: str, **details: Any) -> Call:
@@ -65,6 +69,13 @@ class Party:
     def share(self, text: str = "") -> dict[int, str]:
         """Wait for every member, and give each one's text by global rank."""
         return peers.share(self.world, next(self._topics), text, self.members) or {}
+
+    def check_sequence_numbers(self, after: str) -> None:
+        __tracebackhide__ = True
+        group: Any = self.group or dist.group.WORLD
+        told = self.share(str(group._get_sequence_number_for_group()))
+        if len(set(told.values())) > 1:
+            raise AssertionError(f"after {after}, the sequence numbers by rank differ: {told}")
 
     def let_be_late(self, rank: int, seconds: float = _LATE_SECONDS) -> None:
         self.share()

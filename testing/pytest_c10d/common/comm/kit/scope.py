@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pytest
 import torch
@@ -28,8 +28,7 @@ class Scope:
         self, backend: Backend, known: Sequence[KnownFailure] = (), scopes: frozenset[str] = _SCOPES
     ) -> None:
         self.backend, self._scopes = backend, scopes
-        applying = (*backend.known_failures, *known)
-        self._known = [one for one in applying if one.applies(torch.__version__, sys.platform)]
+        self._known = (*backend.known_failures, *known)
         self._fails = functools.cache(self._is_known_to_fail)
 
     def allows(
@@ -43,9 +42,18 @@ class Scope:
             and not any(self._fails(*test) for test in _tests_like(call, size, reused))
         )
 
+    def counts_alike(self, operations: Collection[str]) -> bool:
+        """Tells whether a group's members must have one sequence number after these."""
+        test = "test_members_agree_on_the_sequence_number"
+        # A batch is made of sends, which need not be as many on each rank.
+        names = {*operations, *(["send"] if "batch_isend_irecv" in operations else [])}
+        is_known_not_to = any(self._fails(test, f"3-{name}") for name in names)
+        return self.backend.supports("sequence_numbers") and not is_known_not_to
+
     def _is_known_to_fail(self, test: str, case: str) -> bool:
         name = known_failures.Name(self._scopes, test, f"[{self.backend}-{case}]")
-        return any(known_failures.matches(entry, name) for entry in self._known)
+        matching = (entry for entry in self._known if known_failures.matches(entry, name))
+        return any(entry.applies(torch.__version__, sys.platform) for entry in matching)
 
 
 def scope_of(backend: Backend, item: pytest.Function) -> Scope:

@@ -10,10 +10,11 @@ from ..kit.party import Party
 from .step import Step
 
 
-def run(world: World, steps: Sequence[Step]) -> None:
+def run(world: World, steps: Sequence[Step], name: str = "") -> list[Party]:
+    """Gives this rank's groups. A test that runs several programs gives each a `name`."""
     __tracebackhide__ = True
-    parties = {(): Party(world)} | {
-        members: Party(world, members, group)
+    parties = {(): Party(world, name=name)} | {
+        members: Party(world, members, group, f"{name} subgroup")
         for members in dict.fromkeys(step.group for step in steps if step.group)
         for group in [world.new_group(members)]
         if world.rank in members
@@ -40,6 +41,7 @@ def run(world: World, steps: Sequence[Step]) -> None:
     _land(flying)
     # Nobody leaves while a peer still takes its data.
     parties[()].share()
+    return list(parties.values())
 
 
 def _start(world: World, exchange: Exchange, step: Step) -> None:
