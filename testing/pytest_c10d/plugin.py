@@ -29,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may start its pool as it loads."""
+    """A conftest may start its pool, or count the GPUs, as it loads."""
     if is_rank(early_config) and "PYTEST_C10D_WATCH" in os.environ:
         from .tracing import watched
 
@@ -38,6 +38,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         from .adopt import reaching
 
         reaching.of(early_config)
+    if not is_rank(early_config) and options.asks_early_for(early_config, "pretend-gpus"):
+        from .controller import pretending
+
+        pretending.of(early_config).begin_for_all()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,7 +4,8 @@ The tracer wraps methods of groups, handles, futures and stores, the making of g
 models, and for NCCL's rules a few readers of tensors. To follow training it wraps `Join`, backward
 passes, loaders, and the making and calling of modules. A rank also gets the runner's rendezvous
 and debugger, and a program a name for the profiler's thread. `--c10d-adopt` replaces how
-`torch.multiprocessing` and torch's harness start processes.
+`torch.multiprocessing` and torch's harness start processes. What pretend GPUs replace is in
+`pretend/`.
 """
 
 import functools
@@ -35,18 +36,28 @@ def replace(owner: object, name: str, make: Callable[[Any], Any]) -> None:
     installed.append((owner, name))
 
 
-def wrap_method(cls: type, name: str, wrap: Wrap) -> None:
+def wrap_method(cls: type, name: str, wrap: Wrap, *, is_innermost: bool = False) -> None:
     """For a class written in C++. Its subclasses keep the original."""
     hide_from_dynamo(_OnlyForTheClassItself.__get__)
-    replace(cls, name, lambda original: _OnlyForTheClassItself(cls, name, wrap(original)))
+    if not isinstance(vars(cls).get(name), _OnlyForTheClassItself):
+        replace(cls, name, lambda _: _OnlyForTheClassItself(cls, name))
+    vars(cls)[name].add(wrap, is_innermost)
 
 
 class _OnlyForTheClassItself:
     """C++ would take the wrapper on a subclass for an override, and call it without end."""
 
-    def __init__(self, cls: type, name: str, wrapped: Method) -> None:
-        self._cls, self._wrapped = cls, wrapped
+    def __init__(self, cls: type, name: str) -> None:
+        self._cls = cls
+        self._original = self._wrapped = getattr(cls, name)
         self._descriptor = inspect.getattr_static(cls, name)
+        self._wraps: list[Wrap] = []
+
+    def add(self, wrap: Wrap, is_innermost: bool) -> None:
+        self._wraps.insert(0 if is_innermost else len(self._wraps), wrap)
+        self._wrapped = self._original
+        for one in self._wraps:
+            self._wrapped = one(self._wrapped)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if type(instance) is self._cls:

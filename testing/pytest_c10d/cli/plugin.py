@@ -53,6 +53,11 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if is_rank(config):
         return
+    if settings.pretend_gpus and not _is_for_a_script(config):
+        raise pytest.UsageError(
+            "this command tests a real backend, so it takes no --pretend-gpus. "
+            "Use that with `c10d-test run`, or with pytest"
+        )
     args = config.invocation_params.args
     config.stash[FRONT_END] = FrontEnd(
         Target(" ".join(settings.backends), settings.setup, settings.device).command("check"),
@@ -72,7 +77,10 @@ def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     # Every command but `run` runs ranked tests. xdist's controller leaves that to its workers.
     runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
-    is_a_script = any(name.endswith("running.py") for name in config.args)
-    if runs_them and not (is_a_script or is_rank(config)):
+    if runs_them and not (_is_for_a_script(config) or is_rank(config)):
         # The servers then import torch while this process does.
         config.stash[HOOKS].controller.warm_up()
+
+
+def _is_for_a_script(config: pytest.Config) -> bool:
+    return any(name.endswith("running.py") for name in config.args)

@@ -11,6 +11,7 @@ from rich.console import Console
 from ..controller.running.script import FORMED_A_WORLD
 from ..controller.telling.rerun import FRONT_END
 from ..errors import Misuse, NotChecked
+from ..marks.options import SETTINGS
 from ..protocol.text import count_ranks
 from ..report import terminal, wording
 from ..report.records import Result
@@ -55,6 +56,7 @@ class _Run:
         self._not_checked: NotChecked | None = None
         self._misuse: Misuse | None = None
         self._warnings = 0
+        self._pretends = False
 
     def warn(self, text: str) -> None:
         self._warnings += 1
@@ -88,11 +90,14 @@ class _Run:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         stash, launch = session.config.stash, self._launch
         stash[FRONT_END] = stash[FRONT_END]._replace(command=launch.command, last=launch.operands)
+        self._pretends = stash[SETTINGS].pretend_gpus
         self._summary = stash[SUMMARY].lines
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if why_not := getattr(report, "c10d_shaken", (0, ""))[1]:
             self._not_checked = processes.not_shaken(why_not)
+        if why := getattr(report, "c10d_withheld", None):
+            self._not_checked = processes.not_pretended(why)
 
     @pytest.fixture
     def launch(self, request: pytest.FixtureRequest) -> Callable[[], None]:
@@ -135,4 +140,5 @@ class _Run:
     def _say_last(self, text: str, style: str) -> None:
         count = self._warnings
         warnings = f" {count} warning{'s' * (count > 1)}." if count else ""
-        terminal.say(self._console, f"{text}.{warnings}", style)
+        where = " It was on pretend GPUs." if self._pretends else ""
+        terminal.say(self._console, f"{text}.{where}{warnings}", style)

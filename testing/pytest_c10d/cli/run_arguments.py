@@ -18,7 +18,10 @@ _EPILOG = (
     "options for its rendezvous and its logs are accepted, and have no effect."
 )
 # The others of the plugin's options change nothing for a script.
-_APPLYING = ("rules", "timeout", "diagnose", "shake", "variation", "seed", "setup", "report")
+_APPLYING = (
+    *("pretend-gpus", "rules", "timeout", "diagnose", "shake", "variation", "seed", "setup"),
+    "report",
+)
 _WITHOUT_EFFECT = (
     *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "node-rank", "local-addr"),
     *("master-addr", "master-port", "max-restarts", "monitor-interval", "start-method", "role"),

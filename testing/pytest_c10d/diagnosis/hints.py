@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+from ..protocol.pretence import WANT_OF_A_GPU
+
 _UNIQUE_ID = r"ncclUniqueId|broadcastUniqueNCCLID"
 # By an error's text: its likely cause, and what to try.
 _HINTS = {
@@ -25,7 +27,8 @@ _HINTS = {
     ),
     r"Duplicate GPU detected": (
         "two ranks are using the same GPU",
-        "put tensors on world.device; with too few GPUs, use --c10d-share-gpu",
+        "put each rank's tensors on its own GPU, such as world.device; with too few real GPUs, use "
+        "--c10d-share-gpu",
     ),
     r"connectFullMesh failed": (
         "gloo's ranks could not connect: the wrong network interface, or a store used before",
@@ -53,19 +56,24 @@ _HINTS = {
     ),
     r"ProcessGroupGloo::allgather: invalid tensor size": (
         "the tensors differ in shape. If that is meant, gloo is the limit: NCCL gathers them",
-        "pad them to one shape, or run this test behind requires_nccl",
+        "pad them to one shape, or ask for NCCL and run on pretend GPUs",
     ),
     r"SyncBatchNorm (layers only work with|expected input tensor to be on) GPU": (
         "the CPU is the limit, since torch has SyncBatchNorm only for GPUs",
-        "keep a plain BatchNorm on a CPU, or run this test behind requires_nccl",
+        "keep a plain BatchNorm on a CPU, or put the model on a pretend GPU",
     ),
     r"unsupported gloo device": (
         "this build's gloo has no transport, as in torch 2.10's Windows wheel",
         "install torch 2.13 or newer",
     ),
-    r"Found no NVIDIA driver|doesn't have NCCL built in|use_libuv was requested": (
-        "this machine, or this build of torch, lacks what the test uses",
-        "gate the test with requires_nccl, skip_if_lt_x_gpu or skip_if_win32",
+    WANT_OF_A_GPU: (
+        "the code needs CUDA or NCCL, which this machine lacks",
+        "run it on pretend GPUs, with `c10d-test run --pretend-gpus` or `pytest "
+        "--c10d-pretend-gpus`, or gate the test with requires_nccl",
+    ),
+    r"use_libuv was requested": (
+        "this build of torch lacks what the test uses",
+        "gate the test with skip_if_win32",
     ),
 }
 

@@ -36,6 +36,7 @@ def seed(value: int) -> None:
 
 
 def _seed_torch(torch: "Any") -> None:
+    # Pretend GPUs have a version too.
     if torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None):
         torch.manual_seed(_seed)
     else:

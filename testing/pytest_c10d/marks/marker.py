@@ -13,13 +13,13 @@ from ..backends import registry
 from ..backends.backend import Backend, is_environment, is_world_size
 from ..errors import Misuse
 from ..protocol.orders import Isolation
-from ..protocol.rules import Rule
+from ..protocol.rules import NCCL_RULES, Rule
 from . import rules
 from .options import SECONDS_WANTED, SETTINGS, Settings, is_seconds
 
 DESCRIPTION = (
     "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "
-    "nodes=, rules=, shake=): "
+    "nodes=, rules=, shake=, pretend_gpus=): "
     "run the test on each of these numbers of torch.distributed ranks"
 )
 CASE_PARAMETER = "_c10d_case"
@@ -28,7 +28,7 @@ RUN_RANKS = "run_ranks"
 _DEFAULT_SIZES = (2,)
 _KEYWORDS = (
     *("backend", "timeout", "init", "isolation", "env", "diagnose"),
-    *("torchrun_env", "nodes", "rules", "shake"),
+    *("torchrun_env", "nodes", "rules", "shake", "pretend_gpus"),
 )
 
 
@@ -47,6 +47,8 @@ class Case:
     nodes: int | None = None
     rules: frozenset[Rule] | None = None
     shake: bool | None = None
+    pretend_gpus: bool | None = None
+    """None for an adopted test, whose ranks have the GPUs that pytest's own process has."""
 
     @property
     def label(self) -> str:
@@ -152,6 +154,12 @@ def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -
     return dataclasses.replace(case, isolation="process")
 
 
+def pretends(case: Case | None, settings: Settings) -> bool:
+    """Tells whether a test has pretend GPUs. One with no ranks has no case."""
+    own = case.pretend_gpus if case else None
+    return settings.pretend_gpus if own is None else own
+
+
 def size_of(item: pytest.Item) -> int:
     """Gives the size that a test was parametrized with, or 0."""
     chosen = _parameter(item, CASE_PARAMETER)
@@ -228,6 +236,11 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
     values = dict(defaults)
     env: dict[str, str] = {}
     chosen = settings.rules
+    asked = (mark.kwargs.get("pretend_gpus") for mark in marks)
+    values["pretend_gpus"] = next((one for one in asked if one is not None), settings.pretend_gpus)
+    if values["pretend_gpus"] != settings.pretend_gpus:
+        others = (chosen or frozenset()) - NCCL_RULES
+        chosen = others | NCCL_RULES if values["pretend_gpus"] else others
     for mark in reversed(marks):
         _check_keywords(mark.kwargs)
         values |= {name: value for name, value in mark.kwargs.items() if value is not None}
@@ -297,6 +310,6 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
         raise Misuse(f"isolation is {isolation!r}; choose from {', '.join(get_args(Isolation))}")
     if env is not None and not is_environment(env):
         raise Misuse(f"env is {env!r}; give a mapping of text to text")
-    for name in ("init", "diagnose", "torchrun_env", "shake"):
+    for name in ("init", "diagnose", "torchrun_env", "shake", "pretend_gpus"):
         if not isinstance(given.get(name, True), bool):
             raise Misuse(f"{name} is {given[name]!r}; choose from True, False")

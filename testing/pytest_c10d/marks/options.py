@@ -15,7 +15,7 @@ from ..backends import registry
 from ..backends.backend import Backend
 from ..errors import Misuse
 from ..protocol.orders import Isolation
-from ..protocol.rules import Rule
+from ..protocol.rules import NCCL_RULES, Rule
 from ..protocol.text import cut
 from ..protocol.variation import Variation
 from ..protocol.variation import parse as parse_variation
@@ -68,6 +68,7 @@ _SINGLE = {
 }
 _FLAGS = {
     "adopt": "take over the ranks of mp.spawn and torch's test classes, and watch all others",
+    "pretend-gpus": "run code that is written for CUDA and NCCL on the CPU, under NCCL's rules",
     "shake": "run each passing test again, with late ranks, other clocks and other seeds",
     "share-gpu": "let several ranks share a GPU when there are too few",
     "torchrun-env": "give ranks the variables that torchrun would, unless a test's marker says no",
@@ -95,6 +96,7 @@ class Settings:
     max_ranks: int
     seed: int | None
     adopt: bool
+    pretend_gpus: bool
     shake: bool
     variation: Variation | None
     share_gpu: bool
@@ -150,6 +152,11 @@ def read(config: pytest.Config) -> Settings:
         return [_parse(name, text, parse) for text in listed]
 
     backends = tuple(several("backend", str))
+    pretend_gpus = bool(one("pretend-gpus", _switch))
+    if pretend_gpus and any(given(config, "require")):
+        raise pytest.UsageError(
+            "--c10d-require promises a real backend, so it cannot go with --c10d-pretend-gpus"
+        )
     return Settings(
         backends=backends or ("gloo",),
         typed_backends=backends if config.getoption(_key("backend")) else (),
@@ -160,11 +167,12 @@ def read(config: pytest.Config) -> Settings:
         isolation=cast("Isolation | None", one("isolation", _choice(Isolation))),
         timeout=one("timeout", _seconds),
         diagnose=one("diagnose", _switch) is not False,
-        rules=_rules(config),
+        rules=_rules(config, NCCL_RULES if pretend_gpus else None),
         start_timeout=min(one("start-timeout", _seconds) or 300.0, _LONGEST_WAIT),
         max_ranks=one("max-ranks", _whole_number(1, _MOST_RANKS)) or 128,
         seed=one("seed", _whole_number(0, _LARGEST_SEED)),
         adopt=bool(one("adopt", _switch)),
+        pretend_gpus=pretend_gpus,
         shake=bool(one("shake", _switch)),
         variation=one("variation", parse_variation),
         share_gpu=bool(one("share-gpu", _switch)),
@@ -195,9 +203,8 @@ def _as_texts(value: object) -> list[str]:
     return list(map(str, value)) if isinstance(value, list) else [str(value)]
 
 
-def _rules(config: pytest.Config) -> frozenset[Rule] | None:
+def _rules(config: pytest.Config, chosen: frozenset[Rule] | None) -> frozenset[Rule] | None:
     """Each value changes what came before, so that a typed -tags leaves the ini's others on."""
-    chosen = None
     typed = config.getoption(_key("rules")) or ()
     for text in (" ".join(_from_the_ini(config, "rules")), *typed):
         chosen = _parse("rules", text, functools.partial(rules.choose, so_far=chosen))

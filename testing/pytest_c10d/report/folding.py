@@ -37,6 +37,7 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
         reports[0].nodeid,
         "passed",
         seconds=round(sum(report.duration for report in reports), 3),
+        pretend_gpus=any(hasattr(report, "c10d_pretend_gpus") for report in reports) or None,
         **getattr(reports[0], _FACTS, {"area": reports[0].nodeid.partition("::")[0]}),
     )
     if failed:
@@ -48,7 +49,7 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
         reason = getattr(skipped, "c10d_known", None) or skipped.wasxfail
         failure = _failure(skipped, reports[-1])
         return dataclasses.replace(result, outcome="known_failure", reason=reason, **failure)
-    if skipped and not called:
+    if skipped and (not called or hasattr(skipped, "c10d_withheld")):
         return _skip(result, skipped)
     return result if called and "teardown" in phases else None
 

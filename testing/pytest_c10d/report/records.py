@@ -30,6 +30,7 @@ class Result:
     operation: str | None = None
     dtype: str | None = None
     reduce_op: str | None = None
+    pretend_gpus: bool | None = None
 
     @property
     def name(self) -> str:

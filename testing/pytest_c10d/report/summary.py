@@ -22,6 +22,8 @@ class Summary:
         )
         self._shaken: dict[str, tuple[int, str]] = {}
         """By test: how many variations have run, or why none could."""
+        self._pretended: set[str] = set()
+        self._withheld: dict[str, str] = {}
         self._has_described = self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -53,6 +55,10 @@ class Summary:
         self._reach.add(report)
         if shaken := getattr(report, "c10d_shaken", None):
             self._shaken[report.nodeid] = shaken
+        if hasattr(report, "c10d_pretend_gpus"):
+            self._pretended.add(report.nodeid)
+        if why := getattr(report, "c10d_withheld", None):
+            self._withheld.setdefault(report.nodeid, why)
         self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
         self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
         self._inline_values += getattr(report, "c10d_inline_values", ())
@@ -71,6 +77,11 @@ class Summary:
         """For a command that stands in for pytest's output."""
         return [*self._reach.lines(), *self._on_shaking(), *self._notes]
 
+    def _on_pretending(self) -> list[str]:
+        told = f"{len(self._pretended)} test(s) were on pretend GPUs, and not on real ones"
+        reasons = by_reason(self._withheld.items())
+        return [told, *(f"not checked: {line}" for line in reasons)] if self._pretended else []
+
     def _on_shaking(self) -> list[str]:
         counts = [count for count, _ in self._shaken.values() if count]
         told = f"shook {len(counts)} test(s), under {sum(counts)} variation(s)"
@@ -81,7 +92,7 @@ class Summary:
         # xdist's controller collects nothing, so it learns only now.
         for line in self._describe() if self._has_used_ranks else ():
             terminalreporter.write_line(line)
-        for line in (*self._reach.lines(), *self._on_shaking()):
+        for line in (*self._reach.lines(), *self._on_shaking(), *self._on_pretending()):
             terminalreporter.write_line(f"c10d: {line}")
         for note in self._notes:
             terminalreporter.write_line(f"c10d: {note}", yellow=True)

@@ -40,11 +40,12 @@ def headline(run: Run) -> str:
 
 
 def narrowing(run: Run) -> str:
-    """Says that a run is not of the whole suite, as a clause to append."""
+    """Says that a run was on pretend GPUs, or not of the whole suite, as a clause to append."""
     options = list(run.selection)
     if len(run.shards) == 1 and run.shards[0].count > 1:
         options.append(f"--shard {run.shards[0].number}/{run.shards[0].count}")
-    return f" (only {one_line(' '.join(options))})" if options else ""
+    where = " on pretend GPUs" if any(test.pretend_gpus for test in run.tests) else ""
+    return where + (f" (only {one_line(' '.join(options))})" if options else "")
 
 
 def problems(run: Run) -> list[str]:

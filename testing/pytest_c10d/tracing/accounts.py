@@ -1,11 +1,18 @@
 """What the tracer knows of a group and of a wait, and how others hear of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from .._compat import torch_api
 from ..protocol.trace import GroupKey, TracedCall
+
+
+class Pretence:
+    """With pretend GPUs it is known which calls NCCL would get, and need not be assumed."""
+
+    is_on_nccl: ClassVar[Callable[[Any, Sequence[Any]], bool] | None] = None
+    """Gets a process group, and a call's arguments."""
 
 
 @dataclass
@@ -32,7 +39,9 @@ class Group:
     origin: str = ""
     """Where it was made, in words."""
 
-    def would_use_nccl(self, call: TracedCall) -> bool:
+    def would_use_nccl(self, call: TracedCall, arguments: Sequence[Any]) -> bool:
+        if Pretence.is_on_nccl:
+            return Pretence.is_on_nccl(self.reference(), arguments)
         # async_save refuses a group that has no backend for the CPU.
         is_for_objects = "object" in call.name or call.op == "monitored_barrier"
         is_on_the_cpu = call.purpose == "async save" or (self.is_mixed and is_for_objects)

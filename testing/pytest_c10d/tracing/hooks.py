@@ -48,6 +48,7 @@ class _Hooks:
         for name, wrap in self._group_methods.items():
             if hasattr(dist.ProcessGroup, name):
                 patches.wrap_method(dist.ProcessGroup, name, wrap)
+        patches.wrap_method(dist.ProcessGroup, "split_group", self._traced_split)
         patches.wrap_method(dist.Work, "wait", self._traced_wait)
         patches.wrap_method(dispatcher.Future, "wait", self._traced_future)
         in_a_store = functools.partial(self._as_wait, self._tracer.begin_store_wait)
@@ -131,6 +132,15 @@ class _Hooks:
             __tracebackhide__ = True
             self._tracer.end_of_group(group)
             return method(group, *args, **kwargs)
+
+        return traced
+
+    def _traced_split(self, method: Method) -> Method:
+        def traced(parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            made = method(parent, ranks, *args, **kwargs)
+            self._tracer.add_split(parent, ranks, made)
+            return made
 
         return traced
 

@@ -12,7 +12,7 @@ from ..protocol.text import cut
 from ..protocol.trace import ANY_SOURCE, POINT_TO_POINT, GroupKey, Refusal, TracedCall
 from ..unpatched import Real
 from . import group_members, lines, threads
-from .accounts import Group, Listener, Wait
+from .accounts import Group, Listener, Pretence, Wait
 from .arguments import Reader, own_timeout
 from .ring import Writer
 from .rules.checker import RuleChecker
@@ -100,9 +100,9 @@ class Tracer:
                 fields["line"] = ("", 0, known_as)
         self.serial = fields["serial"] = next(self._serials)
         call = TracedCall(op, **fields)
-        if self.checker and group and group.would_use_nccl(call):
+        if self.checker and group and group.would_use_nccl(call, arguments):
             call = self.checker.with_queue_entry(call, self.place[0], arguments)
-        elif self.checker and group and group.is_for_the_cpu:
+        elif self.checker and group and group.is_for_the_cpu and not Pretence.is_on_nccl:
             self._leave_unchecked(f"{group.origin}, which asks for gloo", by_the_rules=True)
         if not group:
             self._leave_unchecked("calls on a group whose members are not known")
@@ -231,8 +231,20 @@ class Tracer:
         if find and process_group is not None:
             group = self._world = find()
             self.lists_all_groups &= group is not None
-        if group is None or process_group is None:
-            return
+        if group is not None and process_group is not None:
+            self._know(process_group, group, sees_every_call)
+
+    def add_split(self, parent: Any, ranks: Sequence[int], process_group: Any) -> None:
+        """Notes a group that was cut out of another. `ranks` count within that one."""
+        if (whole := self._by_id.get(id(parent))) and process_group is not None:
+            members = tuple(whole.members[rank] for rank in ranks)
+            timeout = torch_api.group_timeout(process_group)
+            group = self._add_group(members, process_group.group_name, members, timeout)
+            group.is_for_the_cpu, group.is_mixed = whole.is_for_the_cpu, whole.is_mixed
+            group.origin = f"a split of {whole.origin}"
+            self._know(process_group, group, sees_every_call=False)
+
+    def _know(self, process_group: Any, group: Group, sees_every_call: bool) -> None:
         identity = id(process_group)
         self._by_id[identity] = group
         group.reference = weakref.ref(process_group, lambda _: self._by_id.pop(identity, None))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._compat import patches
+from ..early.script import PRETEND
 from ..protocol import watched
 from ..protocol.rules import NCCL_RULES, Rule
 from ..unpatched import Real, unpatched
@@ -72,7 +73,8 @@ class _Process:
         __tracebackhide__ = True
         if self.is_a_runners or not (self._own and self.folder and self.folder.is_dir()):
             return make()
-        has_nccl_rules = not str(backend).lower().startswith(_BACKENDS_WITH_OWN_RULES)
+        has_own_rules = str(backend).lower().startswith(_BACKENDS_WITH_OWN_RULES)
+        has_nccl_rules = bool(os.environ.get(PRETEND)) or not has_own_rules
         rules = set(self._settings.rules) - (set() if has_nccl_rules else NCCL_RULES)
         with unpatched():
             token = _token_of(store, size)

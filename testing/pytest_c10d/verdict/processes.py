@@ -11,8 +11,8 @@ from .decision import Expected, Verdict, decide
 from .results import Evidence, PhaseResult, RankResult
 
 HOW_TO_FORM_A_WORLD = (
-    "Many scripts go distributed only if they find a GPU. Have this one call init_process_group on "
-    "a CPU too. For accelerate, set ACCELERATE_USE_CPU=1, and give Trainer use_cpu=True."
+    "Many scripts go distributed only if they find a GPU. Give this one pretend GPUs, with "
+    "--pretend-gpus or pretend_gpus=True, or have it call init_process_group on a CPU too."
 )
 _SECONDS_FOR_THE_CAUSE = 2.5
 _FOR_AN_EXCEPTION = Exited(1)
@@ -80,6 +80,15 @@ def not_shaken(why: str) -> NotChecked:
     """Withholds the pass of a script that was to be shaken."""
     advice = "It has passed one plain run. To be shaken, it must be able to start afresh each time."
     return NotChecked(f"it was not shaken, since {why}", advice)
+
+
+def not_pretended(why: str) -> NotChecked:
+    """Withholds the verdict on a script that has needed a real GPU."""
+    advice = (
+        "That is a limit of pretend GPUs, and no fault of the script. Turn that part off, if the "
+        "script has an option for it, or run it on real GPUs."
+    )
+    return NotChecked(why.rstrip("."), advice)
 
 
 def notes_on(tracebacks: Mapping[int, str]) -> list[str]:

@@ -30,7 +30,8 @@ from .work import WorkTests
 
 
 # pytest runs the last base's tests first.
-@pytest.mark.ranks(2, timeout=30)
+# The tests ask the backend itself what it refuses, and so break NCCL's rules on purpose.
+@pytest.mark.ranks(2, timeout=30, rules="off")
 @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
 @pytest.mark.filterwarnings("ignore:backend_options._timeout was specified")
 class AbstractCommTest(

@@ -6,7 +6,7 @@ import torch
 from ... import World
 from .kit.call import OPERATIONS, REDUCTIONS, ROOTED, UNEVEN, Call
 from .kit.exchange import Exchange
-from .kit.marks import each, needing
+from .kit.marks import each, needing, selected_by
 from .kit.party import Party, subgroups
 from .kit.rows import uneven_rows
 from .kit.scope import scope_of
@@ -31,6 +31,7 @@ class RepeatTests:
         calls = (call for changed in party.working(changes) for call in (first, changed))
         _check_in_the_same_tensors((party, call) for call in (*calls, first))
 
+    @selected_by(["all_to_all_single"])
     @pytest.mark.ranks(3, isolation="none")
     @needing("all_to_all_single", "uneven")
     def test_repeated_with_other_splits(self, world: World) -> None:

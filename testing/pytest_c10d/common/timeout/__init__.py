@@ -33,7 +33,7 @@ _NO_DNS = pytest.mark.ranks(env=loopback.NO_DNS)
 _FRESH_PROCESSES = pytest.mark.ranks(isolation="process")
 
 
-@pytest.mark.ranks(2, init=False, diagnose=False, timeout=90)
+@pytest.mark.ranks(2, init=False, diagnose=False, timeout=90, rules="off")
 class AbstractTimeoutTest(RecoveryTests):
     """A call that cannot finish must fail: not early, not much late, and never with a result."""
 

@@ -30,6 +30,10 @@ class SkipReason(NamedTuple):
     devices_needed: int = 0
     unsupported: bool = False
 
+    @property
+    def can_be_pretended(self) -> bool:
+        return self.backend.device == "cuda" if self.backend else bool(self.devices_needed)
+
 
 def check_run(session: pytest.Session, tests: Sequence[pytest.Function]) -> None:
     """End the run before its first test if an option or a known failure cannot be met."""
@@ -52,8 +56,15 @@ def skip_if_lacking(item: pytest.Item, case: Case | None) -> None:
     __tracebackhide__ = True
     if _RUN_PROBLEM in item.config.stash:
         raise Misuse(item.config.stash[_RUN_PROBLEM])
+    settings = item.config.stash[SETTINGS]
+    pretends = marker.pretends(case, settings)
+    for name in settings.required if pretends else ():
+        if settings.describe(name).device != "cpu":
+            raise Misuse(f"--c10d-require {name} promises real GPUs, and this test pretends them")
     for lack in _reasons_to_skip(item, case):
-        if refusal := refusal_to_skip(lack, item.config.stash[SETTINGS]):
+        if pretends and lack.can_be_pretended:
+            continue
+        if refusal := refusal_to_skip(lack, settings):
             raise Misuse(refusal)
         raise (gates.unsupported if lack.unsupported else make_skip)(lack.reason, at_item=True)
 
@@ -73,9 +84,9 @@ def _reasons_to_skip(item: pytest.Item, case: Case | None) -> Iterator[SkipReaso
         except ValueError as error:
             raise Misuse(str(error)) from None
         if lacking:
-            yield lack_for(case.backend) or SkipReason(
-                f"{case.backend} has no {lacking}", unsupported=True
-            )
+            if lack := lack_for(case.backend):
+                yield lack
+            yield SkipReason(f"{case.backend} has no {lacking}", unsupported=True)
     cluster = item.config.stash.get(CLUSTER, None)
     slots = (cluster.local_ranks if cluster else case.backend.device_slots)(case.size)
     shares = item.config.stash[SETTINGS].share_gpu and not cluster
@@ -148,7 +159,8 @@ def _check_options(config: pytest.Config) -> None:
         if lack := lack_for(backend, promised or 1):
             raise Misuse(f"--c10d-require {name}: {lack.reason}")
     for name in () if config.getoption("collectonly") else settings.typed_backends:
-        if lack := lack_for(settings.describe(name)):
+        lack = lack_for(settings.describe(name))
+        if lack and not (settings.pretend_gpus and lack.can_be_pretended):
             raise Misuse(
                 f"--c10d-backend {name}: {lack.reason}. To skip a backend wherever it cannot "
                 "run, list it under c10d_backend in the ini file."

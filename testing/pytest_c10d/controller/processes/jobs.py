@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from ...early.script import PRETEND
 from ...launch.agent import Agent
 from ...launch.torchrun.leader import Leader
 from ...launch.workspace import Workspace
@@ -35,6 +36,8 @@ class EarlyVariables(NamedTuple):
         names = {name for name in collected if name.startswith(_READ_BY_LIBRARIES)}
         names |= {name for name in variables if name.startswith(_READ_AT_START)}
         names.update(declared if self.has_packages else ())
+        # The run's usual servers are pretending, which cannot be undone.
+        names.update([PRETEND] if variables.get(PRETEND) == "" else ())
         values = {**collected, **variables}
         return tuple(
             (name, values[name]) for name in sorted(names) if not name.startswith(_READ_LATER)
@@ -56,7 +59,7 @@ class Jobs:
         self.common, self._case, self._leader = common, case, leader
         self.folder = workspace.new_path("world")
         self.placement = placement
-        self.has_tags = case.backend.supports("tags")
+        self.has_tags = case.backend.supports("tags") or bool(case.pretend_gpus)
         self.body: Body = common.body
         self.variables = {**dict(self.body.variables), **case.env}
         """The test's own, which are the same for all ranks."""

@@ -10,9 +10,10 @@ from ...diagnosis import wording
 from ...diagnosis.watch import Watch
 from ...early.writes import SANDBOX
 from ...marks.body import Body
-from ...marks.marker import Case, is_testcase
+from ...marks.marker import Case, is_testcase, pretends
 from ...marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
 from ...protocol.orders import Isolation, Job
+from ...protocol.pretence import GPUS_OF_A_WHOLE_MACHINE
 from ...protocol.rules import NCCL_RULES
 from ...verdict.events import Plan
 from ..admission import requirements
@@ -30,7 +31,8 @@ class Arrangement:
     def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
         self._item = item
         self._pools = pools
-        self._case = case
+        self._pretends = pretends(case, item.config.stash[SETTINGS])
+        self._case = case = _with_its_pretend_gpus(item, case, body)
         self._warnings_given: set[object] = set()
         is_folder_gone = not pools.workspace.folder.is_dir()
         kept_ranks.retire(item, pools, everything=is_folder_gone)
@@ -40,7 +42,7 @@ class Arrangement:
         if body.is_compared:
             launch = launch._replace(number=0)
         seed = zlib.crc32(f"{seed_of(item.config)} {launch.name}".encode(errors="replace"))
-        rules = (case.rules or frozenset()) - (NCCL_RULES if _why_no_rules(case) else frozenset())
+        rules = (case.rules or frozenset()) - (NCCL_RULES if self._why_no_rules() else frozenset())
         self.plan = plan = _plan(item, case, body)
         job = Job(
             body, case.size, seed, plan.timeout, plan.is_traced, rules, pools.console.debugging
@@ -76,7 +78,7 @@ class Arrangement:
         """Frees it all. `gaps` are what the checks could not look at, if there were any ranks."""
         self.jobs.close(has_left=has_left)
         if gaps is not None:
-            reach = (_why_no_rules(self._case), list(gaps))
+            reach = (self._why_no_rules(), list(gaps))
             self._item.stash.setdefault(reporting.REACH, []).append(reach)
         # Before the lease ends, since its next holder needs the memory that ending ranks have.
         self._pools.reap()
@@ -87,6 +89,9 @@ class Arrangement:
         item, case, settings = self._item, self._case, self._item.config.stash[SETTINGS]
         if leader := self._pools.leader:
             return Placement(leader.cluster.local_ranks(case.size))
+        if self._pretends:
+            each = case.size // (case.nodes or 1)
+            return Placement(tuple(slot % each for slot in case.backend.device_slots(case.size)))
         gpus, say = requirements.gated_gpus(item), self._pools.console.say
         placement = place(case, gpus, settings.share_gpu, item.nodeid, say)
         if placement.uncounted:
@@ -94,12 +99,24 @@ class Arrangement:
             placement.is_required = bool(requirements.refusal_to_skip(lack, settings))
         return placement
 
+    def _why_no_rules(self) -> str:
+        """Says why NCCL's rules do not hold the test, or nothing if they do."""
+        if NCCL_RULES.isdisjoint(self._case.rules or ()):
+            return "it turns the rules off"
+        is_on_the_cpu = self._case.backend.device == "cpu" or self._pretends
+        return "" if is_on_the_cpu else reporting.HAS_OWN_RULES
 
-def _why_no_rules(case: Case) -> str:
-    """Why NCCL's rules do not hold the test, or nothing if they do."""
-    if NCCL_RULES.isdisjoint(case.rules or ()):
-        return "it turns the rules off"
-    return "" if case.backend.device == "cpu" else reporting.HAS_OWN_RULES
+
+def _with_its_pretend_gpus(item: pytest.Item, case: Case, body: Body) -> Case:
+    if case.pretend_gpus is None or not (
+        case.pretend_gpus or item.config.stash[SETTINGS].pretend_gpus
+    ):
+        return case
+    from .. import pretending
+
+    may_start_ranks = body.is_a_script and case.size == 1 and not body.recording
+    gpus = GPUS_OF_A_WHOLE_MACHINE if may_start_ranks else case.size // (case.nodes or 1)
+    return pretending.of(item.config).give(item, case, max(gpus, requirements.gated_gpus(item)))
 
 
 def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:

@@ -90,7 +90,7 @@ def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
 
 
 def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
-    """Writes a verdict into pytest's report. Nothing else changes a report's outcome."""
+    """Writes a verdict into pytest's report. Only this module changes a report's outcome."""
     pytest_api.forget_xfail(item)
     if verdict.outcome == "failed":
         vars(report).pop("wasxfail", None)
@@ -113,6 +113,14 @@ def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
     report.longrepr = pytest_api.join_tracebacks(revived, *place, summary)
     report.c10d_kind, report.c10d_misuse = _kind(verdict), first and first.misuse
     report.c10d_known = verdict.known and verdict.known.describe()
+
+
+def withhold(report: Any, why: str) -> None:
+    """Turns a report into a skip, since its test has needed what pretend GPUs lack."""
+    vars(report).pop("wasxfail", None)
+    path, line, _ = getattr(report, "location", (report.nodeid, 0, ""))
+    report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, f"Skipped: {why}")
+    report.c10d_withheld = why
 
 
 def fail_run(session: pytest.Session, problems: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import pytest
 
 from ... import gc_pause
-from ...early import generators
+from ...early import generators, script
 from ...protocol.orders import Invocation
 from .. import ending, variables
 from ..phases import expecttest_accept
@@ -32,6 +32,8 @@ def main() -> NoReturn:
     if role == "server":
         from . import server  # Only POSIX can import it.
 
+        # Preloaded packages ask for GPUs as they load.
+        script.pretend_if_asked()
         _be_a_rank(*server.serve(connection, first), is_forked=True)
     _be_a_rank(connection, first, is_forked=False)
 
@@ -39,6 +41,7 @@ def main() -> NoReturn:
 def _be_a_rank(connection: Any, run: Invocation, *, is_forked: bool) -> NoReturn:
     variables.apply((*run.seat.env, *run.xdist_variables.items()))
     tempfile.tempdir = None
+    script.pretend_if_asked()
     generators.seed(run.load_seed)
     sys.path[:] = run.sys_path
     sys.argv = ["pytest", *run.args]

@@ -1,4 +1,4 @@
-"""Each script, and under `--c10d-adopt` each Python below pytest, runs this as it starts.
+"""Each script, and with adoption or pretend GPUs each Python below pytest, runs this first.
 
 It gets there by way of PYTHONPATH, and imports only `pytest_c10d.early` until torch is imported.
 """
@@ -13,6 +13,7 @@ def _reach() -> None:
     except ImportError:
         # Another environment's Python. The summary will call its test unchecked.
         return
+    script.pretend_if_asked()
     if stem := os.environ.get(script.STEM):
         script.prepare(stem)
     # Second, since it begins a new trace around the wrappers that a script has got.

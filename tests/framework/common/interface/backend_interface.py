@@ -102,5 +102,5 @@ def _differs(value, default):
 def _note(part):
     if part not in _seen:
         _seen.add(part)
-        with Path(os.environ["USED_PARTS"], str(os.getpid())).open("a") as file:
+        with Path(os.environ["USED_PARTS"], f"{os.getpid()}.parts").open("a") as file:
             print(part, file=file)

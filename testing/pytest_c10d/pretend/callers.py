@@ -1,0 +1,66 @@
+"""Tells who is asking, since torch's own code is told of the CPU and all other code of CUDA."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ..tracing import lines
+
+_PASSING_ON = ("__torch_function__", "handle_torch_function")
+_TOLD_OF_THE_CPU = ("torch", "pytest_c10d", "triton")
+# These stand where a user's code does.
+_BUT_FOR = (
+    *("torch.testing", "torch.nn.modules.batchnorm", "torch.distributed.run"),
+    *("pytest_c10d.common", "pytest_c10d.cli.suites"),
+)
+_BUT_FOR_FUNCTIONS = (
+    "init_process_group",
+    "split_group",
+    "is_backend_available",
+    "get_default_device",
+)
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals.get("__package__") == __package__ or frame.f_code.co_name in _PASSING_ON
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def module() -> str:
+    """Gives the name of the module whose code has made the present call."""
+    return str(_caller().f_globals.get("__name__"))
+
+
+def sees_cuda() -> bool:
+    frame = _caller()
+    name = frame.f_globals.get("__name__")
+    return not _is_told_of_the_cpu(name) or frame.f_code.co_name in _BUT_FOR_FUNCTIONS
+
+
+@functools.cache
+def _is_told_of_the_cpu(name: object) -> bool:
+    text = str(name)
+    return text.partition(".")[0] in _TOLD_OF_THE_CPU and not text.startswith(_BUT_FOR)
+
+
+def answering(with_cuda: Callable[..., Any], for_torch: object) -> Callable[..., Any]:
+    """Makes a function that answers as `with_cuda` does, and gives torch a fixed answer."""
+
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        return with_cuda(*args, **kwargs) if sees_cuda() else for_torch
+
+    return answer
+
+
+def is_the_runner() -> bool:
+    """Tells whether the present call is made for this package, and not for the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and lines.owner_of(frame.f_code.co_filename) not in ("user", "runner"):
+        frame = frame.f_back
+    return frame is not None and lines.owner_of(frame.f_code.co_filename) == "runner"

@@ -1,0 +1,152 @@
+"""NCCL's order on top of gloo: a group's collectives complete in the order of their calls."""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import places
+
+_NO_LIMIT = timedelta(0)
+_all: "weakref.WeakSet[Queue]" = weakref.WeakSet()
+
+
+class Handle(dist.Work):
+    """The handle of a call that is made of gloo's calls, and then of a step on this rank."""
+
+    def __init__(
+        self,
+        parts: Sequence[Any],
+        finish: Callable[[], object] | None = None,
+        outputs: Sequence[torch.Tensor] = (),
+    ) -> None:
+        super().__init__()
+        self._parts = collections.deque(parts)
+        self._finish = finish
+        self._outputs = list(outputs)
+        self._waiting, self._finishing = threading.Lock(), threading.Lock()
+
+    def complete(self, timeout: timedelta = _NO_LIMIT) -> None:
+        __tracebackhide__ = True
+        with self._waiting:
+            # Each only once: gloo would wait for a second message.
+            while self._parts:
+                complete(self._parts[0], timeout)
+                self._parts.popleft()
+        self._finish_once()
+
+    def _finish_once(self) -> None:
+        with self._finishing, unseen():
+            finish, self._finish = self._finish, None
+            if finish:
+                finish()
+
+    def is_done(self) -> bool:
+        if is_done := all(map(_is_done, list(self._parts))):
+            self.complete()
+        return is_done
+
+    def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
+        __tracebackhide__ = True
+        complete_those_ahead(self, timeout)
+        self.complete(timeout or _NO_LIMIT)
+        return True
+
+    def is_completed(self) -> bool:
+        return self.is_done()
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def get_future(self) -> Any:
+        def outputs(every: Any) -> list[torch.Tensor]:
+            for future in every.value():
+                # It raises the error of a call that has failed.
+                future.value()
+            # gloo lets a wait end only after this has returned.
+            self._finish_once()
+            return self._outputs
+
+        futures = [dist.Work.get_future(part) for part in list(self._parts)]
+        return torch.futures.collect_all(futures).then(outputs)
+
+
+class Transfer(Handle):
+    """The handle of a send or a receive. gloo's is complete only once somebody has waited."""
+
+    _waiter: threading.Thread | None = None
+
+    def is_done(self) -> bool:
+        return not self._parts
+
+    def is_completed(self) -> bool:
+        if self._waiter is None and self._parts:
+            self._waiter = threading.Thread(target=self.complete, daemon=True)
+            self._waiter.start()
+        return self.is_done()
+
+    def get_future(self) -> Any:
+        self.complete()
+        return super().get_future()
+
+
+class Queue:
+    """The calls of one group that are in flight, each with the storages that it uses."""
+
+    def __init__(self) -> None:
+        self.collectives: dict[Any, set[int]] = {}
+        self.transfers: list[Transfer] = []
+        """NCCL keeps them going when their handles are dropped, and gloo would not."""
+        _all.add(self)
+
+    def make_way_for(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+        """Completes the calls that a new one must follow, since gloo would run it beside them."""
+        __tracebackhide__ = True
+        storages = {id(places.holder(tensor)) for tensor in tensors}
+        self.transfers = [one for one in self.transfers if not one.is_done()]
+        for work, used in list(self.collectives.items()):
+            if used & storages:
+                complete(work)
+            if _is_done(work):
+                self.collectives.pop(work, None)
+        return storages
+
+
+def complete(work: Any, timeout: timedelta = _NO_LIMIT) -> None:
+    """Waits, and not as the program's own wait, which would tell the tracer."""
+    __tracebackhide__ = True
+    work.complete(timeout) if isinstance(work, Handle) else dist.Work.wait(work, timeout)
+
+
+def complete_those_ahead(work: Any, timeout: timedelta | None = None) -> None:
+    __tracebackhide__ = True
+    for queue in [queue for queue in _all if work in queue.collectives]:
+        for earlier in list(queue.collectives):
+            queue.collectives.pop(earlier, None)
+            if earlier is work:
+                break
+            complete(earlier, timeout or _NO_LIMIT)
+
+
+def wait_for_all() -> None:
+    __tracebackhide__ = True
+    for queue in list(_all):
+        for work in (*queue.collectives, *queue.transfers):
+            work.wait()
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hides the backend's own work from modes and from autograd."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+        yield
+
+
+def _is_done(work: Any) -> bool:
+    return work.is_done() if isinstance(work, Handle) else dist.Work.is_completed(work)

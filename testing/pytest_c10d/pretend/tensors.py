@@ -1,0 +1,206 @@
+"""The torch function mode that gives each operation's results a place, and checks its operands."""
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._device as default_device
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._compat import patches
+from . import errors, generators, gpus, moving, places
+from .places import HOST, Place
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_RANDOM = re.compile(
+    r"dropout|^rand|^normal|(normal|uniform|random|exponential|geometric|cauchy)_$|bernoulli"
+    r"|multinomial|poisson|binomial|gamma$|dirichlet|gumbel|rrelu|attention|^(lstm|gru|rnn_\w+)$"
+)
+# On real GPUs too, these take tensors from several places. The result is where the first one is.
+_MIXING = re.compile(
+    r"^(_foreach_)?copy_$|_as_?$|_like$|^new|^is_(same|set)|^__set(item)?__$|^index_put|ctc_loss"
+    r"|^_pa(ck|d)_pa|^(lstm|gru|rnn_\w+)$|split$|^(backward|grad)$|shallow_copy|^module_load$"
+    r"|^(broadcast_tensors|atleast_.d|result_type|view|reshape|expand|repeat|narrow|resize_)$"
+)
+_QUESTIONS = ("shape", "dtype", "ndim", "requires_grad", "layout", "is_leaf", "is_sparse")
+_PLAIN_METHODS = ("dim", "size", "numel", "stride", "untyped_storage", "item", "is_contiguous")
+handlers: dict[Any, Handler] = {}
+"""By function. What is not in here yet gets its handler from its name."""
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        handle = handlers.get(func) or handlers.setdefault(func, _handler_for(func))
+        return handle(func, args, kwargs or {})
+
+
+_MODE = _Mode()  # type: ignore[no-untyped-call]
+
+
+def install() -> None:
+    """Turns the mode on in this thread, in new threads, and in backward passes."""
+    handlers.update(moving.HANDLERS)
+    handlers.update((getattr(Tensor, name).__get__, _pass_on) for name in _QUESTIONS)
+    handlers.update((getattr(Tensor, name), _pass_on) for name in _PLAIN_METHODS)
+    handlers.update(dict.fromkeys(default_device._device_constructors(), _construct))
+    handlers[Tensor.__getitem__] = _index
+    # A mode is off while it handles a call, and `backward` is such a call.
+    patches.around_backward(lambda _: _mode_on())
+    patches.replace(threading.Thread, "start", _starting_with_the_mode)
+    _MODE.__enter__()
+
+
+@contextlib.contextmanager
+def _mode_on() -> Iterator[None]:
+    is_on = _MODE in torch.overrides._get_current_function_mode_stack()
+    with contextlib.nullcontext() if is_on else _MODE:
+        yield
+
+
+def _starting_with_the_mode(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    def start_with_the_mode(thread: Any) -> None:
+        def run() -> None:
+            del thread.run
+            with _mode_on():
+                thread.run()
+
+        if "run" not in vars(thread):
+            thread.run = run
+        start(thread)
+
+    return start_with_the_mode
+
+
+def _handler_for(func: Any) -> Handler:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+        # Its group checks it.
+        return _pass_on
+    how = {"is_random": bool(_RANDOM.search(name)), "may_mix": bool(_MIXING.search(name))}
+    return functools.partial(compute, **how) if any(how.values()) else compute
+
+
+def _pass_on(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    return func(*args, **kwargs)
+
+
+def compute(
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_random: bool = False,
+    may_mix: bool = False,
+) -> Any:
+    """Runs an operation where its operands are, or on the device that it names."""
+    __tracebackhide__ = True
+    operands = _tensors_in((*args, *kwargs.values()) if kwargs else args)
+    if kwargs.get("device") is not None:
+        place = places.named_by(kwargs["device"])
+        kwargs = kwargs | {"device": "cpu"} if place else kwargs
+    elif places.is_sharding():
+        place = _loosen(operands)
+    else:
+        place = _common_place(func, operands[:1] if may_mix else operands)
+    return _run_at(place, func, args, kwargs, is_random)
+
+
+def _construct(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs a factory. A tensor among its arguments is a size or is data, and may be anywhere."""
+    __tracebackhide__ = True
+    device = kwargs.get("device")
+    device = default_device.CURRENT_DEVICE if device is None else device
+    if (
+        args
+        and isinstance(args[0], Tensor)
+        and "tensor" in func.__name__.replace("array", "tensor")
+    ):
+        if func is not torch.as_tensor and func is not torch.asarray:
+            place = places.of(args[0]) if device is None else places.named_by(device)
+            return _run_at(
+                place, func, args, kwargs | {"device": "cpu" if place else device}, False
+            )
+        source = args[0] if device is None else moving.to(Tensor.to, (args[0], device), {})
+        return compute(func, (source, *args[1:]), kwargs | {"device": places.of(source).device})
+    place = HOST if device is None else places.named_by(device)
+    if place and device is not None:
+        kwargs = kwargs | {"device": "cpu"}
+    if place and place.is_gpu and func is torch.as_tensor:
+        # It would share an array's memory.
+        func = torch.tensor
+    return _run_at(place, func, args, kwargs, func.__name__.startswith("rand"))
+
+
+def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs `tensor[indices]`. Indices from the host are copied over, and a lone number is read."""
+    __tracebackhide__ = True
+    tensor, *indices = _tensors_in(args)
+    for index in indices:
+        if places.of(index).is_gpu and index.dim():
+            _common_place(func, [tensor, index])
+    return _run_at(places.of(tensor), func, args, kwargs, False)
+
+
+def _run_at(
+    place: Place | None, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_random: bool
+) -> Any:
+    __tracebackhide__ = True
+    is_pinned = kwargs.get("pin_memory")
+    if is_pinned:
+        kwargs = kwargs | {"pin_memory": False}
+    if is_random and place and place.index is not None and kwargs.get("generator") is None:
+        with generators.drawing_on(place.index, args[0] if args else kwargs.get("tensor")):
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
+    if place:
+        places.settle(result, place)
+    return moving.pin(result) if is_pinned else result
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors_in(value)
+    return found
+
+
+def _common_place(func: Any, operands: list[Tensor]) -> Place:
+    __tracebackhide__ = True
+    first = places.of(operands[0]) if operands else HOST
+    for tensor in operands[1:]:
+        if places.of(tensor) is not first:
+            return _heaviest_place(func, operands)
+    return first
+
+
+def _heaviest_place(func: Any, operands: list[Tensor]) -> Place:
+    """Raises if the operands are surely apart. A number on the host goes with any of them."""
+    __tracebackhide__ = True
+    known = [(places.of(tensor), tensor) for tensor in operands if not tensor.is_meta]
+    sure = {place for place, tensor in known if place.is_sure and (place.is_gpu or tensor.dim())}
+    if len(sure) > 1:
+        first, second, *_ = sorted((str(place.device) for place in sure), reverse=True)
+        raise errors.as_on_gpus(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{first} and {second}! They meet in {getattr(func, '__name__', func)}"
+        )
+    return max((place for place, _ in known), key=lambda place: place.weight, default=HOST)
+
+
+def _loosen(operands: list[Tensor]) -> Place:
+    """Takes the place of what sharding code touches for a guess, since it would have moved it."""
+    for tensor in operands:
+        if places.of(tensor) is HOST:
+            places.put(tensor, HOST.as_a_guess)
+    return places.at(gpus.current(), False)
