@@ -246,6 +246,16 @@ def recording():
         yield title, "", f"{plain:.0f} and {more:.0f} ms", f"{more / plain:.2f}x"
 
 
+def pretend():
+    def step(*args):
+        return statistics.median(ours("transformer.py", *args).recorded("step")) * 1000
+
+    pairs = [(step(), step("--c10d-pretend-gpus")) for _ in range(3)]
+    plain, pretended = map(statistics.median, zip(*pairs, strict=True))
+    title = "A DDP step of a small transformer, on the CPU and on pretend GPUs"
+    yield title, "", f"{plain:.0f} and {pretended:.0f} ms", f"{pretended / plain:.2f}x"
+
+
 def growth_of_memory(title, workload, tests):
     few, many = (ours(workload, only=[test]).peak_memory / MIB for test in tests)
     return title, "", f"{few:.0f} and {many:.0f} MiB", f"{many - few:+.0f} MiB"
@@ -296,7 +306,7 @@ MEASURES = {
     for measure in (
         *(all_reduce, ddp, fresh, release, hundred, thousand, conformance, adopt, spawn, script),
         *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
-        *(recording, recording_memory, shake),
+        *(recording, recording_memory, shake, pretend),
     )
 }
 

@@ -47,22 +47,28 @@ def unfinished_collectives() -> list[tuple[str, int, str]]:
 
 def hang_up() -> None:
     """Break this process's connections in every group, so that whoever waits on one raises."""
-    import torch
     import torch.distributed as dist
 
     for group in list(dist.distributed_c10d._world.pg_map):
-        backend: Any = None
-        with contextlib.suppress(Exception):
-            backend = group._get_backend(torch.device("cpu"))
-        if dist.is_gloo_available() and issubclass(type(backend), dist.ProcessGroupGloo):
-            # Gloo cannot abort, but closes all its connections when a wait times out.
-            for peer in set(range(backend.size())) - {backend.rank()}:
-                with contextlib.suppress(RuntimeError):
-                    buffer = [torch.empty(1, device="cpu")]
-                    backend.recv(buffer, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        close_gloos_connections(group)
         # A backend that cannot abort leaves its peers waiting, and the controller stops them.
         with contextlib.suppress(Exception):
             group.abort()
+
+
+def close_gloos_connections(group: Any) -> None:
+    """Gloo cannot abort, but closes all its connections when a wait times out."""
+    import torch
+    import torch.distributed as dist
+
+    backend: Any = None
+    with contextlib.suppress(Exception):
+        backend = group._get_backend(torch.device("cpu"))
+    if dist.is_gloo_available() and issubclass(type(backend), dist.ProcessGroupGloo):
+        for peer in set(range(backend.size())) - {backend.rank()}:
+            with contextlib.suppress(RuntimeError):
+                buffer = [torch.empty(1, device="cpu")]
+                backend.recv(buffer, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def mesh_dimension(description: str | None) -> str:

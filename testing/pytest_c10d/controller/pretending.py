@@ -86,5 +86,5 @@ class Pretending:
 def of(config: pytest.Config) -> Pretending:
     if not config.pluginmanager.has_plugin(_NAME):
         config.pluginmanager.register(Pretending(config), _NAME)
-    plugin: Pretending = config.pluginmanager.getplugin(_NAME)  # type: ignore[assignment]
+    plugin: Pretending = config.pluginmanager.getplugin(_NAME)
     return plugin

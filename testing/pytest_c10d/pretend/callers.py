@@ -8,7 +8,8 @@ from typing import Any
 
 from ..tracing import lines
 
-_PASSING_ON = ("__torch_function__", "handle_torch_function")
+# The last is the wrapper with which NCCL's rules watch a tensor's readers.
+_PASSING_ON = ("__torch_function__", "handle_torch_function", "told")
 _TOLD_OF_THE_CPU = ("torch", "pytest_c10d", "triton")
 # These stand where a user's code does.
 _BUT_FOR = (
@@ -17,9 +18,9 @@ _BUT_FOR = (
 )
 _BUT_FOR_FUNCTIONS = (
     "init_process_group",
-    "split_group",
     "is_backend_available",
     "get_default_device",
+    "_check_comm_hook",
 )
 
 

@@ -84,7 +84,7 @@ class Planner:
         if not rows and len(tensor) % self._size:
             text = f"Tensor's dim 0 does not divide equally across group size {self._size}"
             raise errors.as_on_gpus(text)
-        return tensor.split(list(rows) or [len(tensor) // self._size] * self._size)
+        return torch.split(tensor, list(rows) or [len(tensor) // self._size] * self._size)
 
     def _writable(self, output: Tensor) -> Tensor:
         if not output.is_contiguous():

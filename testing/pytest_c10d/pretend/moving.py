@@ -55,7 +55,8 @@ def _arrive(source: Tensor, result: Tensor, place: Place | None) -> Tensor:
 
 def _cuda(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     __tracebackhide__ = True
-    tensor, device = (*args, kwargs.get("device"))[:2]
+    tensor = args[0]
+    device = args[1] if args[1:] else kwargs.get("device")
     place = places.behind(device) or places.gpu(device)
     layout = kwargs.get("memory_format", torch.preserve_format)
     return _arrive(tensor, tensor.to("cpu", memory_format=layout), place)
@@ -74,7 +75,8 @@ def _type_as(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _type(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Runs `Tensor.type`, whose names, such as "torch.cuda.FloatTensor", have a device in them."""
     __tracebackhide__ = True
-    tensor, wanted = (*args, kwargs.get("dtype"))[:2]
+    tensor = args[0]
+    wanted = args[1] if args[1:] else kwargs.get("dtype")
     place = places.of(tensor)
     if wanted is None:
         is_cuda = place.is_gpu and callers.sees_cuda()
@@ -108,11 +110,8 @@ def _device(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _grad(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    gradient = func(*args)
-    if gradient is not None and places.of(gradient) is not (place := places.of(args[0])):
-        # Whatever was guessed of it during the backward pass.
-        is_guessed = not places.of(gradient).is_sure
-        (places.put if is_guessed else places.settle)(gradient, place)
+    if (gradient := func(*args)) is not None:
+        places.put(gradient, places.of(args[0]))
     return gradient
 
 
@@ -124,7 +123,7 @@ def _set_storage(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     return result
 
 
-def _numpy(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+def to_numpy(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     __tracebackhide__ = True
     place = places.of(args[0])
     if place.is_gpu and place.is_sure and not kwargs.get("force") and callers.sees_cuda():
@@ -187,8 +186,7 @@ HANDLERS: dict[Any, Callable[[Any, Arguments, Keywords], Any]] = {
     Tensor.type: _type,
     Tensor.type_as: _type_as,
     Tensor.set_: _set_storage,
-    Tensor.numpy: _numpy,
-    Tensor.__array__: _numpy,
+    Tensor.__array__: to_numpy,
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
     Tensor.record_stream: lambda func, args, kwargs: None,

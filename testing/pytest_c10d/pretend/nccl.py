@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from .._compat import dispatcher, patches
+from .._compat import dispatcher, patches, torch_api
 from ..backends import machine
 from ..backends.nccl import NCCL
 from ..tracing import accounts
@@ -38,6 +38,7 @@ class _Group:
 
     def __init__(self, store: Any, rank: int, takes_the_cpu: bool) -> None:
         self.takes_the_cpu = takes_the_cpu
+        self.transfers = 0
         self.queue = queues.Queue()
         self.to_itself: dict[str, collections.deque[Tensor]] = collections.defaultdict(
             collections.deque
@@ -87,6 +88,8 @@ def install() -> None:
     wrap(dist.ProcessGroup, "_get_backend", _hiding_gloo)
     wrap(dist.ProcessGroup, "split_group", _splitting)
     wrap(dist.ProcessGroup, "_register_on_completion_hook", _refusing_hooks)
+    wrap(dist.ProcessGroup, "abort", _aborting)
+    wrap(dist.ProcessGroup, "_get_sequence_number_for_group", _counting_no_transfers)
     wrap(dist.Work, "wait", _waiting_in_order)
     for name, operator in dispatcher.operators("_c10d_functional").items():
         if name != "wait_tensor":
@@ -271,6 +274,7 @@ def _transfer(
     if peer != group.rank():
         handle = queues.Transfer([method(group, [in_memory], peer, tag)], outputs=given)
         known.queue.transfers.append(handle)
+        known.transfers += 1
         return handle
     known.to_itself[operation].append(in_memory)
     if known.to_itself["send"] and known.to_itself["recv"]:
@@ -316,6 +320,24 @@ def _refusing_hooks(register: Function) -> Function:
     return lambda group, hook: (
         errors.refuse("NCCL's completion hooks") if group in _groups else register(group, hook)
     )
+
+
+def _aborting(abort: Function) -> Function:
+    def free_stuck_calls(group: Any) -> None:
+        if known := _groups.get(group):
+            known.queue = queues.Queue()
+            torch_api.close_gloos_connections(group)
+        abort(group)
+
+    return free_stuck_calls
+
+
+def _counting_no_transfers(count: Function) -> Function:
+    def count_collectives(group: Any) -> int:
+        known = _groups.get(group) if callers.sees_cuda() else None
+        return int(count(group)) - (known.transfers if known else 0)
+
+    return count_collectives
 
 
 def _hiding_gloo(method: Function) -> Function:

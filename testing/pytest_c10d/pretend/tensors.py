@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils._device as default_device
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from .._compat import patches
@@ -41,7 +42,7 @@ class _Mode(TorchFunctionMode):
         return handle(func, args, kwargs or {})
 
 
-_MODE = _Mode()  # type: ignore[no-untyped-call]
+_MODE = _Mode()
 
 
 def install() -> None:
@@ -51,10 +52,11 @@ def install() -> None:
     handlers.update((getattr(Tensor, name), _pass_on) for name in _PLAIN_METHODS)
     handlers.update(dict.fromkeys(default_device._device_constructors(), _construct))
     handlers[Tensor.__getitem__] = _index
+    handlers[torch.nn.functional.scaled_dot_product_attention] = _attend
     # A mode is off while it handles a call, and `backward` is such a call.
     patches.around_backward(lambda _: _mode_on())
     patches.replace(threading.Thread, "start", _starting_with_the_mode)
-    _MODE.__enter__()
+    torch.overrides._push_mode(_MODE)
 
 
 @contextlib.contextmanager
@@ -83,8 +85,13 @@ def _handler_for(func: Any) -> Handler:
     if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         # Its group checks it.
         return _pass_on
-    how = {"is_random": bool(_RANDOM.search(name)), "may_mix": bool(_MIXING.search(name))}
-    return functools.partial(compute, **how) if any(how.values()) else compute
+    if name == "numpy":
+        # By its name, since NCCL's rules may wrap the method later.
+        return moving.to_numpy
+    is_random, may_mix = bool(_RANDOM.search(name)), bool(_MIXING.search(name))
+    if is_random or may_mix:
+        return functools.partial(compute, is_random=is_random, may_mix=may_mix)
+    return compute
 
 
 def _pass_on(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -146,6 +153,14 @@ def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if places.of(index).is_gpu and index.dim():
             _common_place(func, [tensor, index])
     return _run_at(places.of(tensor), func, args, kwargs, False)
+
+
+def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs attention. DTensor can shard CUDA's fused kernels, and not the CPU's."""
+    __tracebackhide__ = True
+    is_sharded = bool(args) and hasattr(args[0], "device_mesh")
+    with sdpa_kernel(SDPBackend.MATH) if is_sharded else contextlib.nullcontext():
+        return compute(func, args, kwargs, is_random=True)
 
 
 def _run_at(

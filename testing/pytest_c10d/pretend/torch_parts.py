@@ -97,12 +97,12 @@ def _install_mixed_precision() -> None:
 def _install_files() -> None:
     """A file names each tensor's GPU, as a real one does, and loads onto that GPU."""
 
-    def location_of(storage: torch.UntypedStorage) -> str | None:
+    def location_of(storage: Any) -> str | None:
         place = places.of_storage(storage)
         # The runner reads its own files, and the ranks' values, where there is no pretence.
         return str(place.device) if place and place.is_gpu and not callers.is_the_runner() else None
 
-    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    def restore(storage: Any, location: str) -> Any:
         __tracebackhide__ = True
         if not gpus.is_named_by(location):
             return None

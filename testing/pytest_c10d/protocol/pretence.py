@@ -17,7 +17,8 @@ _GPU_LIBRARIES = r"triton|flash_attn\w*|apex|xformers|transformer_engine|cupy|py
 _BEYOND_PRETENCE = (
     rf"{CANNOT}|No module named '(?:{_GPU_LIBRARIES})\b|libcuda|CUDA_HOME|0 active drivers"
     r"|must be a CUDA tensor|is_cuda\(\)|with arguments from the '(?:CPU|CUDA)' backend"
-    r"|no kernel registered|_cpu\w*\"? not implemented for|ATen_cuda"
+    r"|no kernel registered|for_cpu\S* does not have a sharding"
+    r"|_cpu\w*\"? not implemented for|ATen_cuda"
     r"|'torch._C' has no attribute '_cuda"
 )
 
