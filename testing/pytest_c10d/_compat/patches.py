@@ -237,6 +237,23 @@ def watch_fetching(wrap: Callable[[Any], Any]) -> None:
     replace(sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher, "__init__", wrapped)
 
 
+def watch_checkpoints(saver: Any, saved: Callable[[Any, str], object]) -> None:
+    """`saved` gets the state and the place of each checkpoint that ranks save together."""
+    signature = inspect.signature(saver._save_state_dict)
+
+    def wrap(save: Method) -> Method:
+        def save_and_tell(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            given = signature.bind(*args, **kwargs).arguments
+            if given.get("use_collectives", True) and not given.get("no_dist"):
+                saved(given["state_dict"], str(getattr(given["storage_writer"], "path", "")))
+            return save(*args, **kwargs)
+
+        return save_and_tell
+
+    replace(saver, "_save_state_dict", wrap)
+
+
 def limit_loss_scales(limit: float, limited: Callable[[], None]) -> None:
     """Has each GradScaler start at `limit`, if it would start higher."""
 

@@ -21,7 +21,7 @@ from ..protocol.rules import NCCL_RULES
 from ..protocol.text import cut
 from ..unpatched import Real, unpatched
 from ..verdict import processes
-from ..verdict.decision import Expected, Verdict
+from ..verdict.decision import Expected, Verdict, refusal
 from ..watching import members
 from ..watching.arrivals import Arrivals
 from ..watching.members import Arrived
@@ -98,6 +98,9 @@ class Watcher:
         for world in list(self._arrivals.worlds):
             if found := world.conclude() or (own and world.calls_left_by_peers()):
                 self._note(item, world, found)
+        errors = [
+            text for one in self._arrivals.worlds for text in reporting.warn_of_harms(one.watch)
+        ]
         found_now, self._found, self._interrupt_at = self._found, [], None
         for world in dict.fromkeys([*self._arrivals.worlds, *(world for world, _ in found_now)]):
             if any(one.has_worked for one in world.members):
@@ -108,7 +111,9 @@ class Watcher:
                 item.stash.setdefault(reporting.REACH, []).append((why_no_rules, gaps))
         if is_last and self._arrivals.has_worked_apart():
             item.stash.setdefault(WHY_UNCHECKED, _PARTLY)
-        return _verdict(item, *found_now[0], own) if found_now else None
+        if found_now:
+            return _verdict(item, *found_now[0], own)
+        return refusal(errors[0]) if errors else None
 
     def _tick(self) -> None:
         with self._lock:

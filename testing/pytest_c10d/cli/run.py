@@ -36,6 +36,8 @@ def run(console: Console, launch: Launch) -> int:
     with tempfile.TemporaryDirectory(prefix="c10d-", ignore_cleanup_errors=True) as folder:
         own = ["-p", "no:cacheprovider", "-s", f"--basetemp={folder}/run"]
         own += ["-o", f"c10d_timeout={_NO_DEADLINE}"]
+        # A comparison looks at the replicas and the samples itself, and says more of them.
+        own += ["-o", f"c10d_rules=training{' -replicas -same-samples' if launch.like else ''}"]
         target = Target("", None, None, launch.for_pytest)
         status = session.main(["running.py"], target, [plugin], own)
     if status == pytest.ExitCode.INTERRUPTED:
@@ -57,6 +59,7 @@ class _Run:
         self._misuse: Misuse | None = None
         self._warnings = 0
         self._pretends = False
+        self._of_the_diagnosis: dict[str, None] = {}
 
     def warn(self, text: str) -> None:
         self._warnings += 1
@@ -65,6 +68,8 @@ class _Run:
     def conclude(self, test: Result, status: int) -> int:
         if self._misuse:
             raise self._misuse
+        for text in self._of_the_diagnosis:
+            self.warn(text)
         for line in self._summary():
             told = re.sub(_ONE_TEST, "it", line.replace(f"{test.id}: ", ""))
             if not told.startswith("not compared: "):
@@ -98,6 +103,10 @@ class _Run:
             self._not_checked = processes.not_shaken(why_not)
         if why := getattr(report, "c10d_withheld", None):
             self._not_checked = processes.not_pretended(why)
+
+    def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:
+        if when == "runtest" and warning_message.category is RuntimeWarning:
+            self._of_the_diagnosis[str(warning_message.message)] = None
 
     @pytest.fixture
     def launch(self, request: pytest.FixtureRequest) -> Callable[[], None]:

@@ -200,6 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     for flag, metavar, text in options.listed():
         name = flag.removeprefix("--c10d-")
         shown = "a deadline (default: none)" if name == "timeout" else text
+        shown = shown.replace("(default: off)", "(default: training)")
         add(
             *(group, f"--{name}", flag),
             action=_ForPytest,

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ..protocol import trace
-from ..protocol.rules import Rule
+from ..protocol.rules import ON_FACTS, Rule
 from ..protocol.text import alike, name_ranks
 from . import tables
 from .findings import Drift
@@ -15,11 +15,15 @@ class ReplicaLog:
     """Holds a step only until all its ranks have written it. Notes the first drift."""
 
     def __init__(self, rules: Collection[Rule]) -> None:
-        self._has_compared = "replicas" not in rules
+        # As a part of the whole set, it is also on for programs that train nothing.
+        self._has_compared = "replicas" not in rules or not ON_FACTS.isdisjoint(rules)
+        self._is_local_sgd = False
+        self.has_lost_records = False
         self._open: dict[object, dict[int, trace.Replicas]] = {}
         self._first: Drift | None = None
 
     def add(self, rank: int, record: trace.Record) -> None:
+        self._is_local_sgd |= isinstance(record, trace.Averaged)
         if isinstance(record, trace.Replicas):
             self._has_compared = True
             key = (record.ranks, record.joins, record.turn, record.began is None)
@@ -30,9 +34,9 @@ class ReplicaLog:
     def take(self, *, is_whole: bool) -> Drift | None:
         """At the end of a phase. Unless all ranks have passed it, some may have stopped early."""
         for records in self._open.values():
-            self._note(_compare(records, is_whole=is_whole))
+            self._note(_compare(records, is_whole=is_whole and not self.has_lost_records))
         found, self._first, self._open = self._first, None, {}
-        return found
+        return None if found and found.is_unsynced and self._is_local_sgd else found
 
     def unchecked(self) -> list[trace.Unchecked]:
         what = "replicas, since no optimizer has stepped a parameter that DDP or a mesh replicates"
@@ -59,7 +63,7 @@ def _compare(records: dict[int, trace.Replicas], *, is_whole: bool) -> Drift | N
     if first.began is not None:
         values = _promised_by_hand(values, [one.began or {} for _, one in ordered])
     if differing := {name: list(some.values()) for name, some in values.items() if len(some) > 1}:
-        return Drift(first.step, first.line, differing)
+        return Drift(first.step, first.line, differing, (), first.joins > 1, first.is_unsynced)
     idle = [rank for rank in first.ranks if rank not in records]
     if idle and is_whole and first.began is None and not first.joins % 2:
         return Drift(
@@ -88,6 +92,12 @@ def describe(found: Drift) -> tuple[str, str]:
         "a gradient that is left out of a reduction by hand, a rate or a clipping norm that "
         "differs by rank, or weights or optimizer state that only one rank has loaded."
     )
+    if found.is_after_a_join:
+        causes = (
+            "Likely cause: inside join(), a rank that has run out of data skips the optimizer's "
+            "step. join() then makes the weights equal, but not the state of an optimizer such as "
+            "Adam. Give every rank as many batches, as a DistributedSampler does."
+        )
     detail = [
         tables.aligned([("parameter", "ranks that agree"), *rows], _MOST_SHOWN),
         f"Step {found.step} is at {tables.source_line(found.line)}",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..protocol.rules import Rule
 from ..protocol.trace import GroupKey, Line, Status, TracedCall, Violation
 
 
@@ -72,6 +73,20 @@ class Drift(NamedTuple):
     """For each parameter that differs, the ranks that have each of its values."""
     idle: Sequence[int] = ()
     """The ranks that have replicas, and never took the step."""
+    is_after_a_join: bool = False
+    is_unsynced: bool = False
 
 
-Finding = Deadlock | Mismatch | Unmatched | Violations | Drift
+class Harm(NamedTuple):
+    """One way in which a program that raises nothing gets a worse model, or a wrong score."""
+
+    rule: Rule
+    problem: str
+    cost: str
+    fix: str
+    line: Line
+    is_certain: bool = False
+    """No correct program does this, so it fails the run. Otherwise it is a warning."""
+
+
+Finding = Deadlock | Mismatch | Unmatched | Violations | Drift | Harm

@@ -1,8 +1,11 @@
 """What torch's own calls are for, and what to do when only some ranks make them."""
 
+import ast
+import linecache
+import re
 from collections.abc import Iterable, Mapping
 
-from ..protocol.trace import Purpose, TracedCall
+from ..protocol.trace import Line, Purpose, TracedCall
 from .findings import History
 
 NAMES: dict[Purpose, str] = {
@@ -19,6 +22,8 @@ NAMES: dict[Purpose, str] = {
     "functional": "a functional collective",
 }
 _STEPS = "under DDP every rank must take the same number of steps, or use join()"
+_STRAY_BARRIER = "every rank must call a barrier, so move it out of the block that only some run"
+_RANK = re.compile(r"rank|master|main_process|is_main|primary|global_zero", re.IGNORECASE)
 _LONE_FORWARD = (
     "a DDP forward broadcasts the module's buffers, so every rank must run it; on one rank alone, "
     "call model.module"
@@ -50,7 +55,27 @@ def for_calls(calls: Mapping[int, TracedCall | None], absent: Iterable[int], pas
         is_lone = not any(line in past.forward_lines[rank] for rank in without)
         if without or purpose == "wrapping":
             purposes.add("evaluation" if purpose == "buffers" and is_lone else purpose)
-    return next((f"; {text}" for purpose, text in _REMEDIES.items() if purpose in purposes), "")
+    remedy = next((text for purpose, text in _REMEDIES.items() if purpose in purposes), "")
+    barrier = next((one for one in made.values() if one.op == "barrier" and not one.purpose), None)
+    if barrier and remedy and _is_for_some_ranks(barrier.line):
+        remedy = _STRAY_BARRIER
+    elif barrier and remedy == _STEPS:
+        # One that has run out of data comes to the next barrier too.
+        remedy = f"every rank must call the barrier, and {_STEPS}"
+    return remedy and f"; {remedy}"
+
+
+def _is_for_some_ranks(line: Line) -> bool:
+    """Tells whether a line is inside an `if` that asks for the rank."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(line[0])))
+    except (SyntaxError, ValueError):
+        return False
+    return any(
+        node.lineno <= line[1] <= (node.end_lineno or 0) and _RANK.search(ast.unparse(node.test))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.If)
+    )
 
 
 def for_threads(calls: Iterable[TracedCall]) -> str:

@@ -7,8 +7,9 @@ from ..protocol.trace import Batch, Status, Unchecked
 from . import blocked_peers, deadlock, unmatched
 from .call_log import CallLog
 from .drift import ReplicaLog
-from .findings import Deadlock, Drift, Finding, Mismatch, Violations
+from .findings import Deadlock, Drift, Finding, Harm, Mismatch, Violations
 from .rules.replay import Replay
+from .training import FactLog
 
 _MOST_BATCHES = 16
 """In one look, so that ranks which write faster than this reads still meet their deadline."""
@@ -48,6 +49,9 @@ class Watch:
         self.log = CallLog(len(traces), has_tags=has_tags)
         self._replay = Replay(rules, len(traces))
         self._replicas = ReplicaLog(rules)
+        self._facts = FactLog(rules)
+        self.warnings: list[Harm] = []
+        """What the rules of training have found that does not fail the run, until it is told."""
         self.departed: Mapping[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
@@ -138,7 +142,7 @@ class Watch:
 
     def violations(
         self, ended: Mapping[int, Sequence[Failure]], is_whole: bool
-    ) -> Violations | Drift | None:
+    ) -> Violations | Drift | Harm | None:
         """Of the ranks that have `ended` a phase. `is_whole` says that all have passed it."""
         found = self._replay.take({*ended, *self.departed})
         for rank, failures in ended.items():
@@ -146,7 +150,10 @@ class Watch:
         if is_whole and self._replay.has_news and not unmatched.find(self.log):
             found += self._replay.run()
         drift = self._replicas.take(is_whole=is_whole)
-        return Violations(found) if found else drift
+        harms = self._facts.take() if is_whole else []
+        certain = drift or next((harm for harm in harms if harm.is_certain), None)
+        self.warnings += (harm for harm in harms if harm is not certain)
+        return Violations(found) if found else certain
 
     def unchecked(self) -> list[Unchecked]:
         return [*self.log.unchecked, *self._replay.unchecked(), *self._replicas.unchecked()]
@@ -164,12 +171,14 @@ class Watch:
             batches = [trace.read() for trace in self._traces]
             for rank, batch in enumerate(batches):
                 if batch.lost:
+                    self._replicas.has_lost_records = True
                     self.log.lose_track(
                         "calls made faster than they could be read, and later sends and receives"
                     )
                 for record in batch.records:
                     self._replay.add(rank, record)
                     self._replicas.add(rank, record)
+                    self._facts.add(rank, record)
                     if self.is_following:
                         self.log.add(rank, record)
             if not any(batch.has_more for batch in batches):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from ..protocol.text import alike, list_ranks, name_ranks
 from ..protocol.trace import NEW_GROUP, TracedCall
-from . import drift, remedies, tables
+from . import drift, remedies, tables, training
 from .call_log import uneven_exchange
-from .findings import Deadlock, Drift, Finding, Mismatch, OpenCall, Violations
+from .findings import Deadlock, Drift, Finding, Harm, Mismatch, OpenCall, Violations
 from .pairing import Transfer
 from .rules import wording as rules
 from .tables import by_rank, name_group, place, signature
@@ -23,6 +23,8 @@ def describe(found: Finding) -> tuple[str, str]:
         return rules.describe(found.violations)
     if isinstance(found, Drift):
         return drift.describe(found)
+    if isinstance(found, Harm):
+        return training.describe(found)
     # Most ranks wait for the same ones.
     names = functools.cache(name_ranks)
     rows: dict[int, Sequence[str]]

@@ -8,6 +8,7 @@ from .import_hooks import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, Literal
 
     Kind = Literal["read", "replace", "change", "log", "make", "remove", "move"]
@@ -43,6 +44,12 @@ def watch() -> None:
             return
         if kind != "read" or (os.path.isfile(path) and since < os.path.getmtime(path) < until):
             _tell(folder, kind, os.fsdecode(path))
+
+    hear_of(before)
+
+
+def hear_of(before: "Callable[[Kind, object], None]") -> None:
+    """Has `before` called ahead of each use of a file, for as long as the process lives."""
 
     def hear(event: str, args: "tuple[Any, ...]") -> None:
         if event == "open":

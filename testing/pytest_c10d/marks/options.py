@@ -46,8 +46,9 @@ _REPEATABLE = {
         "import or call this in each rank, to register --c10d-backend; repeatable",
     ),
     "rules": (
-        "nccl|replicas|off",
-        "hold CPU tests to NCCL's rules, or check that replicas stay equal; "
+        "nccl|training|replicas|off",
+        "hold CPU tests to NCCL's rules, look for silent bugs of training, or only check that "
+        "replicas stay equal; "
         "'nccl,-tags' allows one; repeatable (default: off)",
     ),
     "preload": ("PACKAGE", "import this ahead, so that fresh ranks need not; repeatable"),

@@ -4,18 +4,18 @@ import difflib
 from typing import get_args
 
 from ..errors import Misuse
-from ..protocol.rules import NCCL_RULES, REPLICAS, Rule
+from ..protocol.rules import NCCL_RULES, REPLICAS, TRAINING_RULES, Rule
 
 _ALL: frozenset[Rule] = frozenset(get_args(Rule))
-_SETS = {"nccl": NCCL_RULES, "replicas": REPLICAS}
+_SETS = {"nccl": NCCL_RULES, "training": TRAINING_RULES, "replicas": REPLICAS}
 _OFF = ("off", "false", "no", "none", "0")
 
 
 def choose(given: object, so_far: frozenset[Rule] | None = None) -> frozenset[Rule] | None:
-    """The words nccl and replicas add theirs, off is None, and such as -tags takes one away."""
+    """The name of a set adds its rules, off is None, and such as -tags takes one away."""
     several = given if isinstance(given, (list, tuple)) else [given]
     if not all(isinstance(one, str) or one is False for one in several):
-        raise Misuse(f"rules is {given!r}; give 'nccl', 'replicas', 'off', or such as 'nccl -tags'")
+        raise Misuse(f"rules is {given!r}; give 'nccl', 'training', 'off', or such as 'nccl -tags'")
     words = " ".join(map(str, several)).lower().replace(",", " ").replace("_", "-").split()
     for word in sorted(words, key=lambda word: word.startswith("-")):
         if word in _SETS or word in _OFF:
@@ -26,7 +26,7 @@ def choose(given: object, so_far: frozenset[Rule] | None = None) -> frozenset[Ru
             close = difflib.get_close_matches(word, [*_SETS, *(f"-{rule}" for rule in _ALL)], 1)
             hint = f"did you mean {close[0]!r}? " if close else ""
             raise Misuse(
-                f"rules has no {word!r}; {hint}give nccl, replicas or off, and to allow a rule, a "
-                f"minus and one of {', '.join(get_args(Rule))}"
+                f"rules has no {word!r}; {hint}give nccl, training, replicas or off, and to allow "
+                f"a rule, a minus and one of {', '.join(get_args(Rule))}"
             )
     return so_far

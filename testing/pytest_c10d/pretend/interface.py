@@ -82,9 +82,9 @@ class _Generators:
 class _TensorType(type):
     """The class of such as `torch.cuda.FloatTensor`."""
 
-    def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
+    def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         __tracebackhide__ = True
-        tensor: torch.Tensor = _TENSOR_TYPES[cls.__name__](*args).clone()
+        tensor: torch.Tensor = _TENSOR_TYPES[cls.__name__](*args, **kwargs).clone()
         places.put(tensor, places.gpu(device))
         return tensor
 
@@ -169,7 +169,10 @@ PRETENDED: dict[str, dict[str, object]] = {
 def install() -> None:
     # The arguments' parser calls it for any "cuda", before a mode hears of the call.
     torch.cuda._lazy_init = _NOTHING
+    torch.cuda._lazy_call = answering(lambda call, **kwargs: call(), None)
     torch.cuda._sleep = _NOTHING
+    # Its parser would refuse a pretend stream, before a mode hears of the call.
+    torch.Tensor.record_stream = _NOTHING  # type: ignore[method-assign]
     for module_name, table in PRETENDED.items():
         module = sys.modules[module_name]
         for name in refused_names(module):

@@ -189,7 +189,6 @@ HANDLERS: dict[Any, Callable[[Any, Arguments, Keywords], Any]] = {
     Tensor.__array__: to_numpy,
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
-    Tensor.record_stream: lambda func, args, kwargs: None,
     torch.device: _make_device,
     torch._C._nn._parse_to: _parse_to,
 }

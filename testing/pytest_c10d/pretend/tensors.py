@@ -29,6 +29,12 @@ _MIXING = re.compile(
     r"|^_pa(ck|d)_pa|^(lstm|gru|rnn_\w+)$|split$|^(backward|grad)$|shallow_copy|^module_load$"
     r"|^(broadcast_tensors|atleast_.d|result_type|view|reshape|expand|repeat|narrow|resize_)$"
 )
+# CUDA's autocast runs these in float32, and the CPU's does not.
+_IN_FLOAT32 = re.compile(
+    r"^(sum|prod|cumsum|cumprod|(log_)?softmax|softmin|softplus|logsumexp|(layer|group|rms)_norm"
+    r"|norm|normalize|renorm|dist|cosine_similarity|__r?pow__|pow|exp|expm1|log(10|2|1p)?|rsqrt"
+    r"|reciprocal|acos|asin|cosh|sinh|tan|erfinv)$"
+)
 _QUESTIONS = ("shape", "dtype", "ndim", "requires_grad", "layout", "is_leaf", "is_sparse")
 _PLAIN_METHODS = ("dim", "size", "numel", "stride", "untyped_storage", "item", "is_contiguous")
 handlers: dict[Any, Handler] = {}
@@ -88,6 +94,8 @@ def _handler_for(func: Any) -> Handler:
     if name == "numpy":
         # By its name, since NCCL's rules may wrap the method later.
         return moving.to_numpy
+    if _IN_FLOAT32.search(name):
+        return _widen_under_autocast
     is_random, may_mix = bool(_RANDOM.search(name)), bool(_MIXING.search(name))
     if is_random or may_mix:
         return functools.partial(compute, is_random=is_random, may_mix=may_mix)
@@ -153,6 +161,21 @@ def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if places.of(index).is_gpu and index.dim():
             _common_place(func, [tensor, index])
     return _run_at(places.of(tensor), func, args, kwargs, False)
+
+
+def _widen_under_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+
+    def widened(value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        if is_narrow and places.of(value).is_gpu:
+            return compute(Tensor.float, (value,), {})
+        return value
+
+    if torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None and "out" not in kwargs:
+        args = tuple(map(widened, args))
+        kwargs = {name: widened(value) for name, value in kwargs.items()}
+    return compute(func, args, kwargs)
 
 
 def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -42,9 +42,9 @@ def install() -> None:
     _install_facts()
     _install_mixed_precision()
     _install_files()
-    _stand_in("Generator", generators.make)
-    _stand_in("Stream", _on_a_gpu_or_real(streams.Stream, torch.Stream))
-    _stand_in("Event", _on_a_gpu_or_real(_event, torch.Event))
+    _stand_in("Generator", generators.OnAGpu, generators.make)
+    _stand_in("Stream", streams.Stream, _on_a_gpu_or_real(streams.Stream, torch.Stream))
+    _stand_in("Event", streams.Event, _on_a_gpu_or_real(_event, torch.Event))
     for owner in (torch, torch.random):
         replace(owner, "get_rng_state", generators.getting_all_states)
         replace(owner, "set_rng_state", generators.setting_all_states)
@@ -124,7 +124,7 @@ def _install_files() -> None:
     replace(torch.storage, "_to", moving)
 
 
-def _stand_in(name: str, make: Function) -> None:
+def _stand_in(name: str, pretended: type, make: Function) -> None:
     """Has a class of torch's C++ make its instances with `make`, and stay a class."""
     real = getattr(torch, name)
 
@@ -134,7 +134,11 @@ def _stand_in(name: str, make: Function) -> None:
             return (make if cls is stand_in else super().__call__)(*args, **kwargs)
 
         def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, real) if cls is stand_in else super().__instancecheck__(value)
+            return (
+                isinstance(value, (real, pretended))
+                if cls is stand_in
+                else super().__instancecheck__(value)
+            )
 
     stand_in = Meta(name, (real,), {"__module__": "torch"})
     replace(torch, name, lambda _: stand_in)

@@ -16,8 +16,23 @@ NcclRule = Literal[
     "group-order",
     "in-flight",
 ]
-Rule = Literal[NcclRule, "replicas"]
+TrainingRule = Literal[
+    "replicas",
+    "same-samples",
+    "same-order",
+    "own-copies",
+    "no-gradient",
+    "eval-mode",
+    "lost-state",
+    "one-file",
+    "shard-score",
+    "padding",
+]
+Rule = Literal[NcclRule, TrainingRule]
 NCCL_RULES: frozenset[Rule] = frozenset(get_args(NcclRule))
 REPLICAS: frozenset[Rule] = frozenset(["replicas"])
+TRAINING_RULES: frozenset[Rule] = frozenset(get_args(TrainingRule))
+ON_FACTS = TRAINING_RULES - REPLICAS
+"""The rules that go by `protocol.facts`."""
 Model = Literal["lazy", "eager"]
 """When a group's communicators are made. An eager group has only one, made with the group."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
+from .facts import Fact
 from .rules import Model, Rule
 
 GroupKey = tuple[tuple[int, ...], str, int]
@@ -140,6 +141,12 @@ class Replicas(NamedTuple):
     digests: dict[str, str]
     began: dict[str, str] | None = None
     """Set if gradients seem to be reduced by hand: the digests before the first step."""
+    is_unsynced: bool = False
+    """The step was taken under DDP's `no_sync`."""
+
+
+class Averaged(NamedTuple):
+    """After steps under `no_sync`, the program has all-reduced a parameter, as local SGD does."""
 
 
 class Site(NamedTuple):
@@ -204,7 +211,9 @@ class Status(NamedTuple):
     cpu: float = 0.0
 
 
-Record = TracedCall | Waited | Refusal | GroupStates | Violation | Unchecked | Replicas
+Record = (
+    TracedCall | Waited | Refusal | GroupStates | Violation | Unchecked | Replicas | Averaged | Fact
+)
 
 
 class Batch(NamedTuple):

@@ -23,6 +23,7 @@ _OWNERS: dict[str | tuple[str, ...], Owner] = {
     _TORCH + os.path.join("distributed", "distributed_c10d.py"): "c10d",
     _TORCH + os.path.join("distributed", "c10d_logger.py"): "plumbing",
     (_TORCH + "_ops.py", _TORCH + "overrides.py", _OURS + "pretend"): "plumbing",
+    _OURS + os.path.join("early", "writes.py"): "plumbing",
     (*_TRACER, _OURS + os.path.join("rank", "group", "world.py")): "plumbing",
     _TORCH: "torch",
     (_OURS + "common", _OURS + "cli"): "user",

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from .. import gc_pause
 from .._compat import torch_api
-from ..protocol.rules import NCCL_RULES, Rule
+from ..protocol.rules import NCCL_RULES, ON_FACTS, REPLICAS, Rule
 from ..protocol.trace import ANY_SOURCE, STORE, GroupKey, GroupState, GroupStates, Status
 from ..unpatched import Real
 from . import accesses, hooks, lines, threads
@@ -18,6 +18,7 @@ from .accounts import Group, Wait
 from .ring import Writer
 
 if TYPE_CHECKING:
+    from .facts.collector import Collector
     from .training.replicas import ReplicaDigests
 from .rules.checker import RuleChecker
 
@@ -42,6 +43,7 @@ class Sampler:
         """The rank is waiting for the controller, or for its pool's next task."""
         self._backend_threads: set[threading.Thread] = set()
         self._digests: ReplicaDigests | None = None
+        self._facts: Collector | None = None
         self._progress: object = None
         self._still_since = 0.0
         self._samples = self._still_samples = 0
@@ -71,12 +73,20 @@ class Sampler:
     def apply_rules(self, rules: Collection[Rule]) -> None:
         of_nccl = NCCL_RULES.intersection(rules)
         self.tracer.checker = RuleChecker(of_nccl, self.tracer.writer.append) if of_nccl else None
-        self.tracer.writer.keep_all(bool(rules))
+        # The whole set of training is on for runs of any length, whose trace must not grow.
+        self.tracer.writer.keep_all(bool(of_nccl) or set(rules) == REPLICAS)
         self.tracer.unchecked.clear()
         if of_nccl:
             hooks.install_for_the_rules()
         if self._digests or "replicas" in rules:
             self._follow_replicas("replicas" in rules)
+        if self._facts:
+            self._facts.close()
+            self._facts = None
+        if not ON_FACTS.isdisjoint(rules):
+            from .facts.collector import Collector
+
+            self._facts = Collector(self.tracer)
 
     def _follow_replicas(self, is_on: bool) -> None:
         from .training import optimizers, replicas
@@ -94,6 +104,8 @@ class Sampler:
 
     def end_phase(self) -> None:
         """Writes the state of each group, by which calls that no peer has matched are found."""
+        if self._facts:
+            self._facts.end_phase()
         groups = self._group_states(None, [])
         if any(state.hidden for state in groups.values()):
             groups = self._group_states(None, torch_api.unfinished_collectives())

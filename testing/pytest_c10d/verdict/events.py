@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ..diagnosis.findings import Drift, Finding, Mismatch, Unmatched, Violations
+from ..diagnosis.findings import Drift, Finding, Harm, Mismatch, Unmatched, Violations
 from ..diagnosis.watch import Hold
 from ..protocol.orders import Exits, Isolation, Order, Phase, TestKey
 from .decision import Expected
@@ -56,7 +56,7 @@ class Examined(NamedTuple):
     """What the traces and files show once a phase has ended."""
 
     mismatch: Mismatch | None = None
-    violations: Violations | Drift | None = None
+    violations: Violations | Drift | Harm | None = None
     unmatched: Unmatched | None = None
     has_refusal: bool = False
     has_spoilt_a_group: bool = False

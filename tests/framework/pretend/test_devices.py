@@ -119,6 +119,8 @@ def test_mixed_precision_and_pinned_loaders_work():
     with torch.autocast("cuda"):
         outputs = model(batch.pin_memory().cuda(non_blocking=True))
         assert (outputs.dtype, torch.is_autocast_enabled()) == (torch.float16, True)
+        assert outputs.softmax(0).dtype == torch.float32
+    outputs.record_stream(torch.cuda.Stream())
     assert scaler.scale(outputs.float().sum()) == outputs.float().sum() * 2**16
 
 

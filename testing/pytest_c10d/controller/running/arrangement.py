@@ -1,6 +1,5 @@
 """What one launch is given, whether it is of ranks or of a script, and what is told of it after."""
 
-import warnings
 import zlib
 from collections.abc import Sequence
 
@@ -63,15 +62,11 @@ class Arrangement:
 
     def warn(self, watch: Watch) -> list[str]:
         """Gives the diagnosis's new warnings, and returns those that filters have made errors."""
-        errors = []
+        errors = reporting.warn_of_harms(watch)
         for key, (send, receive) in watch.log.oversized.items() if self.plan.is_diagnosed else ():
             if key not in self._warnings_given:
                 self._warnings_given.add(key)
-                text = wording.oversized(send, receive)
-                try:
-                    warnings.warn_explicit(text, RuntimeWarning, *receive.call.line[:2])
-                except RuntimeWarning:
-                    errors.append(f"RuntimeWarning: {text}")
+                errors += reporting.warn(wording.oversized(send, receive), receive.call.line)
         return errors
 
     def release(self, gaps: Sequence[tuple[str, bool | None]] | None, *, has_left: bool) -> None:

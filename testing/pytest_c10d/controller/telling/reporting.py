@@ -11,9 +11,12 @@ import pytest
 from ..._compat import pytest_api
 from ...backends import machine
 from ...backends.backend import Backend
+from ...diagnosis.watch import Watch
+from ...diagnosis.wording import describe
 from ...errors import RankCrash, RankFailure, RankHang
 from ...marks import gates, known_failures
 from ...protocol.reports import InlineValue, RecordedWarning, Report
+from ...protocol.trace import Line
 from ...session_state.receiver import Receiver
 from ...verdict import run
 from ...verdict.causes import Raised
@@ -121,6 +124,21 @@ def withhold(report: Any, why: str) -> None:
     path, line, _ = getattr(report, "location", (report.nodeid, 0, ""))
     report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, f"Skipped: {why}")
     report.c10d_withheld = why
+
+
+def warn(text: str, line: Line) -> list[str]:
+    """Gives pytest a warning, and returns it if a filter has made it an error."""
+    try:
+        warnings.warn_explicit(text, RuntimeWarning, *line[:2])
+    except RuntimeWarning:
+        return [f"RuntimeWarning: {text}"]
+    return []
+
+
+def warn_of_harms(watch: Watch) -> list[str]:
+    """Gives pytest the new warnings of the rules of training, and returns those that are errors."""
+    harms, watch.warnings = watch.warnings, []
+    return [error for harm in harms for error in warn("\n".join(describe(harm)), harm.line)]
 
 
 def fail_run(session: pytest.Session, problems: Sequence[str]) -> None:

@@ -134,6 +134,15 @@ def dropouts_in(root: Any) -> Iterator[str]:
             yield f"{_named(path, module)} draws random numbers{purpose}"
 
 
+def switched_off_in(root: Any) -> str:
+    """Names a module that drops at random or follows its batches, and does not in eval mode."""
+    for path, module in modules_in(root):
+        is_changed = isinstance(module, _BatchNorm) or _drops(module, type(module).__name__)
+        if is_changed and not module.training:
+            return _named(path, module)
+    return ""
+
+
 def _named(path: str, module: Any) -> str:
     return f"module {path.removesuffix('.') or 'at the root'}, a {type(module).__name__},"
 

@@ -30,6 +30,28 @@ class OptimizerStep:
     """The outermost comes first."""
     awaits_gradients: bool = True
 
+    @property
+    def plain_parameters(self) -> list[tuple[Any, Identity]]:
+        """Gives the parameters of which neither DDP, FSDP nor a mesh promises anything."""
+        return [
+            (parameter, identity)
+            for parameter, identity in self.parameters
+            if training_api.is_held(parameter) and not training_api.is_dtensor(parameter)
+            if not (identity.is_under_ddp or identity.parts)
+        ]
+
+    @property
+    def data_parallel_ranks(self) -> tuple[int, ...]:
+        """Gives the ranks among which DDP or FSDP2 divides the batch."""
+        for parameter, identity in self.parameters:
+            mesh = getattr(parameter, "device_mesh", None)
+            if identity.data_dims and mesh and (coordinate := mesh.get_coordinate()):
+                index = (*[slice(None)] * identity.data_dims, *coordinate[identity.data_dims :])
+                return tuple(mesh.mesh[index].reshape(-1).tolist())
+            if identity.ddp_ranks:
+                return identity.ddp_ranks
+        return ()
+
 
 class Observer:
     """Is told of each stage of a step."""

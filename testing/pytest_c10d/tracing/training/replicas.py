@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from ..._compat import training_api
-from ...protocol.trace import Replicas
+from ...protocol.trace import Averaged, Replicas
 from ..accounts import Listener, Wait
 from ..tracer import Tracer
 from . import contents
@@ -22,13 +22,18 @@ class ReplicaDigests(Observer, Listener):
         self._reduced: dict[object, tuple[int, ...]] = {}
         """By the shape of each tensor that was all-reduced since the last step, among whom."""
         self._began: dict[object, str] = {}
+        self._unsynced: set[object] | None = None
+        """The shapes of the parameters that were stepped under `no_sync`, until one is averaged."""
 
     def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
         if wait.call.op == "all_reduce" and wait.group and wait.call.shape:
             self._reduced[tuple(wait.call.shape)] = tuple(sorted(wait.group.members))
+            if self._unsynced and not wait.call.purpose and wait.call.shape in self._unsynced:
+                self._unsynced.clear()
+                self._tracer.writer.append(Averaged())
 
     def before(self, step: OptimizerStep) -> None:
-        for parameter, identity in _plain_in(step):
+        for parameter, identity in step.plain_parameters:
             if (key := (identity.model, identity.names)) not in self._began:
                 self._began[key] = _digest(parameter)
 
@@ -50,7 +55,7 @@ class ReplicaDigests(Observer, Listener):
 
     def _write_those_reduced_by_hand(self, step: OptimizerStep) -> None:
         """Takes an all_reduce in the shape of a gradient for a promise to keep the model equal."""
-        plain = [pair for pair in _plain_in(step) if pair[0].grad is not None]
+        plain = [pair for pair in step.plain_parameters if pair[0].grad is not None]
         groups = (self._reduced.get(tuple(parameter.shape), ()) for parameter, _ in plain)
         if len(ranks := max(groups, key=len, default=())) > 1:
             named = {one.names[0]: _digest(parameter) for parameter, one in plain}
@@ -69,17 +74,12 @@ class ReplicaDigests(Observer, Listener):
         self._turns[ranks, step.joins] += began is None
         turn = self._turns[ranks, step.joins] if began is None else self._step
         record = Replicas(ranks, step.joins, turn, self._step, step.line, digests, began)
+        wrappers = {identity.ddp() for _, identity in step.parameters if identity.ddp}
+        if any(one and not one.require_backward_grad_sync for one in wrappers):
+            record = record._replace(is_unsynced=True)
+            if self._unsynced is None:
+                self._unsynced = {tuple(parameter.shape) for parameter, _ in step.parameters}
         self._tracer.writer.append(record)
-
-
-def _plain_in(step: OptimizerStep) -> list[tuple[Any, Identity]]:
-    """Gives the parameters of which neither DDP, FSDP nor a mesh promises anything."""
-    return [
-        (parameter, identity)
-        for parameter, identity in step.parameters
-        if training_api.is_held(parameter) and not training_api.is_dtensor(parameter)
-        if not (identity.is_under_ddp or identity.parts)
-    ]
 
 
 def _digest(parameter: Any) -> str:

@@ -1,0 +1,1 @@
+"""A rank's end of the rules of training: it follows the program, and writes `protocol.facts`."""
