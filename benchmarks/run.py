@@ -246,14 +246,26 @@ def recording():
         yield title, "", f"{plain:.0f} and {more:.0f} ms", f"{more / plain:.2f}x"
 
 
-def pretend():
+def transformers_step(title, option):
     def step(*args):
         return statistics.median(ours("transformer.py", *args).recorded("step")) * 1000
 
-    pairs = [(step(), step("--c10d-pretend-gpus")) for _ in range(3)]
-    plain, pretended = map(statistics.median, zip(*pairs, strict=True))
-    title = "A DDP step of a small transformer, on the CPU and on pretend GPUs"
-    yield title, "", f"{plain:.0f} and {pretended:.0f} ms", f"{pretended / plain:.2f}x"
+    pairs = [(step(), step(option)) for _ in range(3)]
+    plain, other = map(statistics.median, zip(*pairs, strict=True))
+    title = f"A DDP step of a small transformer, {title}"
+    return title, "", f"{plain:.0f} and {other:.0f} ms", f"{other / plain:.2f}x"
+
+
+def pretend():
+    yield transformers_step("on the CPU and on pretend GPUs", "--c10d-pretend-gpus")
+
+
+def training():
+    yield transformers_step("without and with the rules of training", "--c10d-rules=training")
+    run = ours("transformer.py", "--c10d-rules=training", LAYERS=1, STEPS=1000)
+    early, late = (size / MIB for size in run.recorded("resident"))
+    title = "Memory of a rank and the controller under those rules, after 100 and 1,000 steps"
+    yield title, "", f"{early:.0f} and {late:.0f} MiB", f"{late - early:+.0f} MiB"
 
 
 def growth_of_memory(title, workload, tests):
@@ -306,7 +318,7 @@ MEASURES = {
     for measure in (
         *(all_reduce, ddp, fresh, release, hundred, thousand, conformance, adopt, spawn, script),
         *(imports, memory, scale, tracing, rules, long_run, analysis, rules_memory),
-        *(recording, recording_memory, shake, pretend),
+        *(recording, recording_memory, shake, pretend, training),
     )
 }
 

@@ -1,29 +1,52 @@
-"""DDP steps of a transformer with 4 layers of width 128, on a GPU if there seems to be one."""
+"""DDP steps of a transformer of width 128, on a GPU if there seems to be one."""
 
+import itertools
+import os
 import statistics
 import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 BACKEND = "nccl" if torch.cuda.is_available() else "gloo"
+LAYERS, STEPS = int(os.environ.get("LAYERS", 4)), int(os.environ.get("STEPS", 30))
 
 
-@pytest.mark.ranks(2, backend=BACKEND)
+def batches():
+    torch.manual_seed(0)
+    rows = torch.randint(256, (160, 33))
+    loader = DataLoader(rows, 8, sampler=DistributedSampler(rows))
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def resident():
+    """Of this rank, and of the controller, which is the oldest Python above it."""
+    own = psutil.Process()
+    controller = [one for one in own.parents() if "pytest" in one.cmdline()][-1]
+    return own.memory_info().rss + controller.memory_info().rss
+
+
+@pytest.mark.ranks(2, backend=BACKEND, timeout=600)
 def test_steps(world, record_property):
-    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    net = nn.Sequential(
-        nn.Embedding(256, 128), nn.TransformerEncoder(layer, 4), nn.Linear(128, 256)
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), LAYERS
     )
+    net = nn.Sequential(nn.Embedding(256, 128), encoder, nn.Linear(128, 256))
     model = nn.parallel.DistributedDataParallel(net.to(world.device))
     optimizer = torch.optim.AdamW(model.parameters())
     seconds = []
-    for tokens in torch.randint(256, (30, 8, 33)):
+    for step, tokens in zip(range(1, STEPS + 1), batches(), strict=False):
         begun = time.perf_counter()
         tokens = tokens.to(world.device)
         nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - begun)
+        if step in (100, 1000) and world.rank == 0:
+            record_property("resident", resident())
     record_property("step", statistics.median(seconds))
