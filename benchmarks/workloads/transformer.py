@@ -25,10 +25,9 @@ def batches():
 
 
 def resident():
-    """Of this rank, and of the controller, which is the oldest Python above it."""
+    """Of this rank, and above its server and that one's keeper, the controller."""
     own = psutil.Process()
-    controller = [one for one in own.parents() if "pytest" in one.cmdline()][-1]
-    return own.memory_info().rss + controller.memory_info().rss
+    return own.memory_info().rss + own.parents()[2].memory_info().rss
 
 
 @pytest.mark.ranks(2, backend=BACKEND, timeout=600)

@@ -132,21 +132,19 @@ def _construct(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     device = kwargs.get("device")
     device = default_device.CURRENT_DEVICE if device is None else device
-    if (
-        args
-        and isinstance(args[0], Tensor)
-        and "tensor" in func.__name__.replace("array", "tensor")
-    ):
-        if func is not torch.as_tensor and func is not torch.asarray:
-            place = places.of(args[0]) if device is None else places.named_by(device)
-            return _run_at(
-                place, func, args, kwargs | {"device": "cpu" if place else device}, False
-            )
+    is_of_a_tensor = bool(args) and isinstance(args[0], Tensor)
+    if is_of_a_tensor and func in (torch.as_tensor, torch.asarray):
+        # These give the tensor itself if it is in the right place.
         source = args[0] if device is None else moving.to(Tensor.to, (args[0], device), {})
         return compute(func, (source, *args[1:]), kwargs | {"device": places.of(source).device})
-    place = HOST if device is None else places.named_by(device)
-    if place and device is not None:
-        kwargs = kwargs | {"device": "cpu"}
+    place: Place | None = HOST
+    if device is not None:
+        place = places.named_by(device)
+        kwargs = kwargs | {"device": "cpu"} if place else kwargs
+    elif kwargs.get("out") is not None:
+        place = places.of(kwargs["out"])
+    elif is_of_a_tensor and "tensor" in func.__name__:
+        place = places.of(args[0])
     if place and place.is_gpu and func is torch.as_tensor:
         # It would share an array's memory.
         func = torch.tensor
@@ -181,8 +179,12 @@ def _widen_under_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
 def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs attention. DTensor can shard CUDA's fused kernels, and not the CPU's."""
     __tracebackhide__ = True
-    is_sharded = bool(args) and hasattr(args[0], "device_mesh")
-    with sdpa_kernel(SDPBackend.MATH) if is_sharded else contextlib.nullcontext():
+    if not (args and hasattr(args[0], "device_mesh")):
+        return compute(func, args, kwargs, is_random=True)
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    # The causal mask is a plain tensor.
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():
         return compute(func, args, kwargs, is_random=True)
 
 

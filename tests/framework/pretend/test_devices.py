@@ -26,6 +26,7 @@ WAYS_ONTO_THE_SECOND = {
     "cuda": lambda: torch.ones(2).cuda(1),
     "array": lambda: torch.as_tensor(numpy.ones(2), device=1),
     "like": lambda: torch.zeros_like(torch.ones(2, device=1)),
+    "out": lambda: torch.randn(2, out=torch.empty(2, device=1)),
     "new": lambda: torch.ones(2, device=1).new_zeros(3),
     "view": lambda: torch.ones(4, device=1)[1:].view(3, 1).t(),
     "with a number": lambda: torch.tensor(2.0) * torch.ones(2, device=1),
