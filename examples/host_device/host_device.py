@@ -42,13 +42,14 @@ class HostGroup(ReferenceGroup):
         return self._store
 
     def split_group(  # type: ignore[override]
-        self, ranks: list[int], timeout: timedelta, group_name: str, **_: object
+        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: str, **_: object
     ) -> "HostGroup | None":
         if self.rank() not in ranks:
             return None
         store = dist.PrefixStore(f"{group_name} {ranks}", self._store)
         part = type(self)(store, ranks.index(self.rank()), len(ranks), timeout)
         part.setGroupName(group_name)
+        part.setGroupDesc(group_desc or "")
         return part
 
     def eager_connect_single_device(self, device: torch.device) -> None:

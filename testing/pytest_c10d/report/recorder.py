@@ -3,6 +3,7 @@ from datetime import datetime, timezone
 
 import pytest
 
+from ..controller.telling import reporting
 from ..marks.options import SETTINGS, seed_of
 from ..unpatched import Real
 from . import baseline, environment, folding
@@ -86,9 +87,9 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         """Notes a failure that no test has reported, such as one that a session's hook sets."""
         run = self.run()
-        if run.is_accepted and run.failures and session.exitstatus == pytest.ExitCode.TESTS_FAILED:
-            # The baseline excuses them. Only now can it be seen whether a hook fails the run too.
-            session.exitstatus = pytest.ExitCode.OK
+        if run.is_accepted and run.failures:
+            # Before the other hooks, so that it can be seen whether one of them fails the run too.
+            reporting.excuse_failures(session)
         try:
             yield
         except BaseException as error:

@@ -46,6 +46,15 @@ def owner_of(path: str) -> Owner:
     return "plumbing" if path.startswith(_PYTHON) or _GENERATED in path else "user"
 
 
+def is_the_tracers(frame: FrameType | None) -> bool:
+    """Tells whether the tracer's own code runs in a frame, or the standard library for it."""
+    while frame is not None and frame.f_code.co_filename.startswith(_PYTHON):
+        if any(folder in frame.f_code.co_filename for folder in _INSTALLED):
+            break
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_OURS + "tracing")
+
+
 def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
     """The outermost `torch.distributed` function called, if any, the user's line, and why."""
     name = ""

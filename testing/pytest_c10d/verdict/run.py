@@ -15,3 +15,8 @@ def of_problems(problems: Sequence[str], earlier_failure: str = "") -> Verdict:
 def exit_status(so_far: int, problems: Sequence[str]) -> int:
     """Fails a run that has problems, and no test left to report them."""
     return so_far or (_TESTS_FAILED if problems else 0)
+
+
+def excused_status(so_far: int) -> int:
+    """Takes back the status that failed tests have given a run, and no other status."""
+    return 0 if so_far == _TESTS_FAILED else so_far

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from pytest_c10d.common.comm.leaks import _check_flat
+from pytest_c10d.common.comm.leaks import check_flat
 
 pytestmark = pytest.mark.ranks(1, init=False)
 
@@ -25,11 +25,11 @@ def test_freed_memory_is_no_leak(world):
         if number == 42:
             blocks.clear()
 
-    _check_flat(world, "cycles", 40, cycle)
+    check_flat(world, "cycles", 40, cycle)
     assert (len(blocks), len(pins)) == (0, 43)
 
 
 def test_held_memory_is_a_leak(world):
     blocks = []
     with pytest.raises(AssertionError, match=r"40 cycles left this behind .*MiB of memory"):
-        _check_flat(world, "cycles", 40, lambda _: blocks.append(four_mib()))
+        check_flat(world, "cycles", 40, lambda _: blocks.append(four_mib()))

@@ -46,16 +46,19 @@ def test_only_a_lost_peer_is_waited_for(end, seconds):
     assert processes.seconds_left_to_the_rest([end]) == seconds
 
 
-def search(fails, has_diverged=False):
+def search(fails, has_diverged=False, obstacle=""):
     def trial(variation):
         failure = "why\nand more" if fails(variation) else None
-        return SimpleNamespace(failure=failure, has_diverged=has_diverged, places=["a", "b"])
+        return SimpleNamespace(
+            failure=failure, has_diverged=has_diverged, places=["a", "b"], obstacle=obstacle
+        )
 
     return shaken.search([Variation("late", 0), Variation("clock", 0), Variation("seed", 1)], trial)
 
 
 def test_what_the_runs_of_a_shaken_test_come_to():
     assert search(lambda one: False) == (3, "", None)
+    assert search(lambda one: False, obstacle="a file") == (0, "it cannot be rerun: a file", None)
     assert search(lambda one: True) == (
         0,
         "it cannot be rerun: a second plain run fails with why",

@@ -43,7 +43,7 @@ class GeneratedTests:
             steps = drawing.draw(f"leaks {seed}", world.size, _STEPS_OF_EACH, scope).steps
             if not steps:
                 Party(world).end_unsupported("operation")
-            everyone, *others = running.run(world, steps, f"program {seed}")
+            everyone, *others = running.run_in_groups(world, steps, f"program {seed}")
             in_the_world.update(step.call.operation for step in steps if not step.group)
             if scope.counts_alike(in_the_world):
                 everyone.check_sequence_numbers(f"program {seed}")

@@ -9,6 +9,7 @@ from .kit.marks import each, needing, reusing_ranks
 from .kit.party import Party, subgroups
 from .kit.rows import calls_for
 from .kit.scope import scope_of
+from .repeats import check_with_each_change
 
 _SECONDS = 120
 _ALL_KNOWN = "each of its calls would meet the known failure of another test"
@@ -72,6 +73,14 @@ class PairTests:
         for party, layout in itertools.product(_parties(world, _FEW_WORLDS), _LAYOUTS):
             if not _check_layout(party, _calls(party, request, operation, layout=layout)):
                 return
+
+    @pytest.mark.ranks(3)
+    @each(OPERATIONS)
+    def test_repeated_with_one_change(
+        self, world: World, request: pytest.FixtureRequest, operation: str
+    ) -> None:
+        """A call is right after one that differs only in dtype, shape, op, root or waiting."""
+        check_with_each_change(world, scope_of(world.backend, request.node), operation)
 
 
 def _parties(world: World, worlds: tuple[int, ...]) -> Iterator[Party]:

@@ -9,27 +9,11 @@ from .kit.exchange import Exchange
 from .kit.marks import each, needing, selected_by
 from .kit.party import Party, subgroups
 from .kit.rows import uneven_rows
-from .kit.scope import scope_of
+from .kit.scope import Scope
 
 
 class RepeatTests:
     """A call is not served by a plan that the backend has kept of the last, nearly equal one."""
-
-    @pytest.mark.ranks(3)
-    @each(OPERATIONS)
-    def test_repeated_with_one_change(
-        self, world: World, request: pytest.FixtureRequest, operation: str
-    ) -> None:
-        """Its dtype, shape, alignment, reduce op, root, or way of waiting is another."""
-        party = Party(world)
-        first = party.call(operation, shape=(4, 24), root=1)
-        party.check(first)
-        scope = scope_of(world.backend, request.node)
-        changes = (
-            call for call in _changes_of(first, party.size) if scope.allows(call, party.size)
-        )
-        calls = (call for changed in party.working(changes) for call in (first, changed))
-        _check_in_the_same_tensors((party, call) for call in (*calls, first))
 
     @selected_by(["all_to_all_single"])
     @pytest.mark.ranks(3, isolation="none")
@@ -54,6 +38,17 @@ class RepeatTests:
             (party, party.call(operation, root=1)) for party in (*parties, *parties)
         )
         Party(world).share()
+
+
+def check_with_each_change(world: World, scope: Scope, operation: str) -> None:
+    """Makes a call in turn with each of its variants, all in the same tensors."""
+    __tracebackhide__ = True
+    party = Party(world)
+    first = party.call(operation, shape=(4, 24), root=1)
+    party.check(first)
+    changes = (call for call in _changes_of(first, party.size) if scope.allows(call, party.size))
+    calls = (call for changed in party.working(changes) for call in (first, changed))
+    _check_in_the_same_tensors((party, call) for call in (*calls, first))
 
 
 def _check_in_the_same_tensors(calls: Iterable[tuple[Party, Call]]) -> None:

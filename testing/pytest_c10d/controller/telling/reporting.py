@@ -142,8 +142,13 @@ def warn_of_harms(watch: Watch) -> list[str]:
 
 
 def fail_run(session: pytest.Session, problems: Sequence[str]) -> None:
-    """Writes the verdict on problems that no test can report. Nothing else changes the status."""
+    """Writes the verdict on problems that no test can report."""
     session.exitstatus = run.exit_status(session.exitstatus, problems)
+
+
+def excuse_failures(session: pytest.Session) -> None:
+    """Passes a run whose failures are all in its baseline."""
+    session.exitstatus = run.excused_status(session.exitstatus)
 
 
 def pass_on(item: pytest.Item, by_rank: list[tuple[int, Report]], *, accept: bool = False) -> None:

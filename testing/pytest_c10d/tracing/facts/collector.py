@@ -13,6 +13,7 @@ from ..._compat import patches
 from ...early import writes
 from ...early.import_hooks import when_imported
 from ...protocol.trace import STORE
+from .. import lines
 from ..accounts import Listener, Wait
 from ..tracer import Tracer
 from ..training import optimizers
@@ -99,7 +100,9 @@ def _noting_sums(reduce: Any) -> Any:
 
 
 def _note_file(kind: str, path: object) -> None:
-    if _present and kind in ("replace", "change", "log", "make"):
+    # Two frames up, above the hook, is whoever opens the file.
+    is_a_write = kind in ("replace", "change", "log", "make")
+    if _present and is_a_write and not lines.is_the_tracers(sys._getframe(2)):
         _present[0].saving.note_file(kind, path, _present[0].passes.note_exchange)
 
 

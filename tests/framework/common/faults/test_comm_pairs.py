@@ -45,7 +45,8 @@ class PlanIsCachedWithoutItsRoot(ReferenceGroup):
         key = (tensors[0].data_ptr(), tensors[0].shape, tensors[0].dtype)
         if self.last and self.last[0] == key:
             opts.rootRank = self.last[1]
-        self.last = (key, opts.rootRank)
+        # The tensor is kept, or some rank's next one might get its address by chance.
+        self.last = (key, opts.rootRank, tensors[0].untyped_storage())
         return super().broadcast(tensors, opts)
 
 

@@ -10,8 +10,14 @@ from ..kit.party import Party
 from .step import Step
 
 
-def run(world: World, steps: Sequence[Step], name: str = "") -> list[Party]:
-    """Gives this rank's groups. A test that runs several programs gives each a `name`."""
+def run(world: World, steps: Sequence[Step]) -> None:
+    """Makes the calls of a program, and checks each result."""
+    __tracebackhide__ = True
+    run_in_groups(world, steps, "")
+
+
+def run_in_groups(world: World, steps: Sequence[Step], name: str) -> list[Party]:
+    """Runs a program, and returns this rank's groups. Each of a test's programs has a `name`."""
     __tracebackhide__ = True
     parties = {(): Party(world, name=name)} | {
         members: Party(world, members, group, f"{name} subgroup")
