@@ -22,14 +22,28 @@ if TYPE_CHECKING:
         skip_if_win32,
     )
     from .marks.identity import is_rank
+    from .marks.marker import RankKeywords
     from .marks.shared import shared_fixture
     from .rank.group.testcase import MultiProcessTestCase
     from .rank.group.world import World
+    from .run_ranks.fixture import RunRanks
+    from .run_ranks.launching import ScriptOutput
     from .training.recording import Recording
 
+# Those that import torch come last, so that the other names do not load it.
 _MODULES = (
-    *("errors", "backends.known_failure", "backends.backend", "backends.gloo", "backends.nccl"),
-    *("rank.group.world", "marks.gates", "marks.identity", "marks.shared", "rank.group.testcase"),
+    "errors",
+    "backends.known_failure",
+    "backends.backend",
+    "backends.gloo",
+    "backends.nccl",
+    "rank.group.world",
+    "marks.gates",
+    "marks.identity",
+    "marks.marker",
+    "marks.shared",
+    "rank.group.testcase",
+    "run_ranks.fixture",
     "training.recording",
 )
 __all__ = [
@@ -41,7 +55,10 @@ __all__ = [
     "RankCrash",
     "RankFailure",
     "RankHang",
+    "RankKeywords",
     "Recording",
+    "RunRanks",
+    "ScriptOutput",
     "World",
     "is_rank",
     "requires_backend",
@@ -57,7 +74,9 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for path in _MODULES if name in __all__ else ():
-            if hasattr(module := __import__(f"{__name__}.{path}", fromlist=[name]), name):
-                return globals().setdefault(name, getattr(module, name))
+        if name in __all__:
+            for path in _MODULES:
+                module = __import__(f"{__name__}.{path}", fromlist=[name])
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

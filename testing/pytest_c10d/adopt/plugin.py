@@ -8,6 +8,7 @@ from .._compat import torch_harness
 from ..controller.hooks import HOOKS
 from ..marks import marker
 from ..protocol.orders import BareSession
+from ..protocol.remarks import remark, remarks_of
 from ..protocol.text import by_reason
 from . import bare_session, continuous, torch_testcase
 from .common import IS_WATCHED, WHY_NOT_ADOPTED, WHY_UNCHECKED
@@ -83,12 +84,12 @@ class Adoption:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        vars(report)["c10d_why_not_adopted"] = _why_not_adopted(item)
+        remark(report, why_not_adopted=_why_not_adopted(item))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """By the reports, which under xdist is all that this process sees."""
-        why = getattr(report, "c10d_why_not_adopted", _NONE_STARTED)
+        why = remarks_of(report).get("why_not_adopted", _NONE_STARTED)
         if report.skipped and why == _NONE_STARTED and not hasattr(report, "wasxfail"):
             self._skipped.add(report.nodeid)
         self._reasons[report.nodeid] = why

@@ -38,8 +38,8 @@ class Spawns:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._open: list[Launch] = []
-        self._told: list[Launch] = []
+        self._open: list[SpawnCall] = []
+        self._told: list[SpawnCall] = []
         """The launches whose failure an earlier phase of the test has reported."""
         self._session = bare_session.of(config, rewrites_asserts=False)
         # Made now, so that it sees which fixture a launch is for.
@@ -72,7 +72,7 @@ class Spawns:
         while self._open:
             self._open.pop().close()
 
-    def _launch_for(self, start: Start) -> "Launch | None":
+    def _launch_for(self, start: Start) -> "SpawnCall | None":
         item = self.item
         if not isinstance(item, pytest.Function):
             return None
@@ -80,7 +80,7 @@ class Spawns:
             item.stash[WHY_NOT_ADOPTED] = why
             return None
         item.stash.setdefault(WHY_NOT_ADOPTED, "")
-        self._open.append(Launch(item, start, self._session, self._pools))
+        self._open.append(SpawnCall(item, start, self._session, self._pools))
         return self._open[-1]
 
     def _refusal(self, item: pytest.Function, start: Start) -> str | None:
@@ -115,7 +115,7 @@ class Spawns:
             return connection.wait(sentinels, timeout)
 
 
-class Launch:
+class SpawnCall:
     """The processes of one call."""
 
     _ranked: BackgroundTest

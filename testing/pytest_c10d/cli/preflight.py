@@ -11,6 +11,7 @@ from ..controller.hooks import HOOKS
 from ..controller.telling import rerun
 from ..marks import marker
 from ..marks.options import SETTINGS
+from ..protocol.remarks import remarks_of
 from ..report import folding, recorder
 from ..report.records import Result
 
@@ -71,10 +72,10 @@ class Preflight:
             pytest_api.run_phase(trial, "teardown", nextitem=following if goes_on else None)
         )
         # Nobody hears of these reports, so the next one has to carry their notes.
-        for note in (note for report in reports for note in getattr(report, "c10d_notes", ())):
+        for note in (note for report in reports for note in remarks_of(report).get("notes", ())):
             self._config.stash[HOOKS].controller.pools.notes.append(note)
         result = folding.fold(reports)
-        misuse = next(filter(None, (getattr(one, "c10d_misuse", "") for one in reports)), "")
+        misuse = next(filter(None, (remarks_of(one).get("misuse", "") for one in reports)), "")
         # Its message is the whole story, on any rank.
         return replace(result, message=misuse, detail=misuse) if result and misuse else result
 

@@ -12,6 +12,7 @@ from ..controller.running.script import FORMED_A_WORLD
 from ..controller.telling.rerun import FRONT_END
 from ..errors import Misuse, NotChecked
 from ..marks.options import SETTINGS
+from ..protocol.remarks import remarks_of
 from ..protocol.text import count_ranks
 from ..report import terminal, wording
 from ..report.records import Result
@@ -19,7 +20,7 @@ from ..report.summary import SUMMARY
 from ..run_ranks import launching
 from ..verdict import processes
 from .plugin import Target
-from .run_arguments import Launch
+from .run_arguments import RunArguments
 from .session import Session
 
 _NO_DEADLINE = 10**8
@@ -27,7 +28,7 @@ _ONE_TEST = r"1 of 1 tests(, 1 of them)?|1 test\(s\),"
 _NOT_CHECKED = 5
 
 
-def run(console: Console, launch: Launch) -> int:
+def run(console: Console, launch: RunArguments) -> int:
     plugin = _Run(console, launch)
     if late := next((word for word in launch.args if word.startswith("--c10d-")), None):
         plugin.warn(f"{late} follows the script, so it is the script's. Put it before the script")
@@ -52,7 +53,7 @@ class _Run:
 
     _summary: Callable[[], list[str]]
 
-    def __init__(self, console: Console, launch: Launch) -> None:
+    def __init__(self, console: Console, launch: RunArguments) -> None:
         self._console = console
         self._launch = launch
         self._not_checked: NotChecked | None = None
@@ -99,9 +100,9 @@ class _Run:
         self._summary = stash[SUMMARY].lines
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if why_not := getattr(report, "c10d_shaken", (0, ""))[1]:
+        if why_not := remarks_of(report).get("shaken", (0, ""))[1]:
             self._not_checked = processes.not_shaken(why_not)
-        if why := getattr(report, "c10d_withheld", None):
+        if why := remarks_of(report).get("withheld"):
             self._not_checked = processes.not_pretended(why)
 
     def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:

@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = (
 _SHORT = {"redirects": ["-r"], "tee": ["-t"]}
 
 
-class Launch(NamedTuple):
+class RunArguments(NamedTuple):
     """What to run."""
 
     size: int
@@ -61,7 +61,7 @@ class Launch(NamedTuple):
         return [str(self.size), self.script, *self.args]
 
 
-def parse(words: Sequence[str]) -> Launch:
+def parse(words: Sequence[str]) -> RunArguments:
     parser, given = _parser(), argparse.Namespace()
     operands = _take_options(parser, words, given)
     size = None
@@ -76,7 +76,7 @@ def parse(words: Sequence[str]) -> Launch:
     script, *args = operands
     if not (given.module or os.path.isfile(script)):
         raise Misuse(f"there is no script at {script}")
-    return Launch(
+    return RunArguments(
         _size(size, given),
         *(script, args, given.module, given.nodes),
         *(given.like, given.like_args, given.steps, given.rtol, given.ignore),

@@ -14,6 +14,7 @@ from ..marks import gates, marker, shared
 from ..marks.body import names_of
 from ..marks.options import SETTINGS
 from ..protocol.orders import Seat, Selection
+from ..protocol.remarks import remark
 from ..session_state.receiver import Receiver
 from ..unpatched import unpatched
 from ..verdict import run
@@ -133,7 +134,7 @@ class Controller:
             reporting.apply(run.of_problems(self.pools.problems, earlier), item, report)
             self.pools.problems.clear()
         if self.pools.notes:
-            report.c10d_notes = self.pools.notes.copy()
+            remark(report, notes=self.pools.notes.copy())
             self.pools.notes.clear()
         return report
 

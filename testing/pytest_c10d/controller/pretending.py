@@ -12,6 +12,7 @@ import pytest
 from ..early.script import PRETEND, pretend_if_asked
 from ..marks.marker import Case
 from ..protocol import pretence
+from ..protocol.remarks import remark
 from ..protocol.text import cut
 from ..unpatched import unpatched
 from ..watching.reaching import path_with_the_site
@@ -52,7 +53,7 @@ class Pretending:
     def pytest_runtest_logreport(self, report: Any) -> Generator[None]:
         is_from_a_worker = hasattr(report, "node")
         if self._tests.get(report.nodeid, self._is_for_all) and not is_from_a_worker:
-            report.c10d_pretend_gpus = True
+            remark(report, pretend_gpus=True)
             report.user_properties = [*report.user_properties, ("gpus", "pretend")]
             self._withhold_if_refused(report)
         return (yield)

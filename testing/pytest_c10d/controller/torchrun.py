@@ -32,7 +32,7 @@ class TorchrunSession:
     Until then, and for good if none is, pytest runs as it would without us.
     """
 
-    def __init__(self, config: pytest.Config, launch: torchrun_env.Launch) -> None:
+    def __init__(self, config: pytest.Config, launch: torchrun_env.TorchrunLaunch) -> None:
         self._config = config
         self._launch = launch
         self._is_first = launch.position.rank == 0

@@ -22,7 +22,7 @@ FOR_EACH_RANK = (
 """Those whose values depend on the rank or on the launch."""
 
 
-class Launch(NamedTuple):
+class TorchrunLaunch(NamedTuple):
     """One torchrun launch, as one of its processes sees it."""
 
     position: Position
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
         return self.position.host_size == self.size
 
 
-def launch(env: Mapping[str, str] = os.environ) -> Launch | None:
+def launch(env: Mapping[str, str] = os.environ) -> TorchrunLaunch | None:
     """None unless all of torchrun's variables are there: shells and images keep stray ones."""
     names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "MASTER_PORT")
     texts = [env.get(name, "") for name in names]
@@ -42,7 +42,7 @@ def launch(env: Mapping[str, str] = os.environ) -> Launch | None:
     if MARK not in env or not address or not all(map(str.isdecimal, texts)):
         return None
     *position, size, _ = map(int, texts)
-    return Launch(Position(*position), size, address) if position[0] < size else None
+    return TorchrunLaunch(Position(*position), size, address) if position[0] < size else None
 
 
 def is_follower() -> bool:

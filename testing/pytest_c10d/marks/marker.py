@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, TypedDict, get_args
 
 import pytest
 
@@ -17,18 +17,46 @@ from ..protocol.rules import NCCL_RULES, Rule
 from . import rules
 from .options import SECONDS_WANTED, SETTINGS, Settings, is_seconds
 
-DESCRIPTION = (
-    "ranks(*sizes, backend=, timeout=, init=, isolation=, env=, diagnose=, torchrun_env=, "
-    "nodes=, rules=, shake=, pretend_gpus=): "
-    "run the test on each of these numbers of torch.distributed ranks"
-)
 CASE_PARAMETER = "_c10d_case"
 _BACKEND_PARAMETER = "_c10d_backend"
 RUN_RANKS = "run_ranks"
 _DEFAULT_SIZES = (2,)
-_KEYWORDS = (
-    *("backend", "timeout", "init", "isolation", "env", "diagnose"),
-    *("torchrun_env", "nodes", "rules", "shake", "pretend_gpus"),
+
+
+class RankKeywords(TypedDict, total=False):
+    """The keywords of the `ranks` marker, which each method of `RunRanks` takes too.
+
+    A keyword that is left out has the value of an outer marker, or else of the run's option.
+    """
+
+    backend: str | Backend | Sequence[str | Backend]
+    """The backend, by its name or its description. For a list, a marker makes one test of each."""
+    timeout: float
+    """The deadline in seconds, for setup, call and teardown together. The default is 120."""
+    init: bool
+    """Whether the runner makes the default group. False leaves that to the test."""
+    isolation: Isolation
+    """What is new for each test: the "process", the "group", or "none"."""
+    env: Mapping[str, str]
+    """Environment variables for the ranks."""
+    diagnose: bool
+    """Whether deadlocks and mismatches fail the test. They do by default."""
+    torchrun_env: bool
+    """Whether the ranks get torchrun's variables, such as RANK and MASTER_PORT."""
+    nodes: int
+    """The number of pretend machines that the ranks are on. It implies `torchrun_env`."""
+    rules: str | Sequence[str]
+    """The rules to hold the ranks to, such as "training" or "nccl -tags"."""
+    shake: bool
+    """Whether a pass is followed by runs with late ranks, other clocks and other seeds."""
+    pretend_gpus: bool
+    """Whether the ranks see CUDA and NCCL, while their tensors stay on the CPU."""
+
+
+_KEYWORDS = tuple(RankKeywords.__annotations__)
+DESCRIPTION = (
+    f"ranks(*sizes, {', '.join(f'{name}=' for name in _KEYWORDS)}): "
+    "run the test on each of these numbers of torch.distributed ranks"
 )
 
 

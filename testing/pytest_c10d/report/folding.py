@@ -8,23 +8,22 @@ import pytest
 
 from ..errors import Misuse
 from ..marks import gates, marker
+from ..protocol.remarks import Labels, remark, remarks_of
 from ..protocol.text import cut
 from ..verdict.decision import FIXED
 from .records import Result
 
-_FACTS = "c10d_facts"
 _BASES = "pytest_c10d.common."
-_TABLE_PARAMETERS = ("operation", "dtype", "reduce_op")
 
 
 def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
     """Put on a report what only the item knows, since xdist sends on nothing but reports."""
-    if call.excinfo and not hasattr(report, "c10d_kind"):
+    if call.excinfo and "kind" not in remarks_of(report):
         is_wrong = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
-        report.c10d_kind = "wrong" if is_wrong and call.when == "call" else "error"  # type: ignore[attr-defined]
-    report.c10d_unsupported = gates.unsupported_in(call)  # type: ignore[attr-defined]
+        remark(report, kind="wrong" if is_wrong and call.when == "call" else "error")
+    remark(report, unsupported=gates.unsupported_in(call))
     if call.when == "setup":
-        setattr(report, _FACTS, _facts(item))
+        remark(report, labels=_labels(item))
 
 
 def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
@@ -33,12 +32,13 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
     failures = (report for report in reports if report.failed)
     failed = min(failures, key=lambda report: _message(report).startswith(FIXED), default=None)
     skipped = next((report for report in reports if report.skipped), None)
+    in_its_file = Labels(area=reports[0].nodeid.partition("::")[0])
     result = Result(
         reports[0].nodeid,
         "passed",
         seconds=round(sum(report.duration for report in reports), 3),
-        pretend_gpus=any(hasattr(report, "c10d_pretend_gpus") for report in reports) or None,
-        **getattr(reports[0], _FACTS, {"area": reports[0].nodeid.partition("::")[0]}),
+        pretend_gpus=any("pretend_gpus" in remarks_of(report) for report in reports) or None,
+        **remarks_of(reports[0]).get("labels", in_its_file),
     )
     if failed:
         return dataclasses.replace(result, outcome="failed", **_failure(failed, reports[-1]))
@@ -46,10 +46,10 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
     # A skipped subtest leaves its test to go on.
     called = any(report.when == "call" and report.passed for report in reports)
     if skipped and hasattr(skipped, "wasxfail"):
-        reason = getattr(skipped, "c10d_known", None) or skipped.wasxfail
+        reason = remarks_of(skipped).get("known_failure") or skipped.wasxfail
         failure = _failure(skipped, reports[-1])
         return dataclasses.replace(result, outcome="known_failure", reason=reason, **failure)
-    if skipped and (not called or hasattr(skipped, "c10d_withheld")):
+    if skipped and (not called or "withheld" in remarks_of(skipped)):
         return _skip(result, skipped)
     return result if called and "teardown" in phases else None
 
@@ -67,7 +67,7 @@ def of_collector(report: pytest.CollectReport) -> Result:
 def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> Result:
     told = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else report.longreprtext
     reason = told.removeprefix("Skipped: ")
-    if lacking := getattr(report, "c10d_unsupported", None):
+    if lacking := remarks_of(report).get("unsupported"):
         return dataclasses.replace(result, outcome="unsupported", reason=lacking)
     return dataclasses.replace(result, outcome="skipped", reason=reason)
 
@@ -77,12 +77,12 @@ def _failure(report: pytest.TestReport, last: pytest.TestReport) -> dict[str, An
     output = [f"--- {title} ---\n{content.rstrip()}" for title, content in last.sections]
     # xdist names no phase when its worker died.
     has_phase = report.when in ("setup", "call", "teardown")
-    kind = getattr(report, "c10d_kind", "error" if has_phase else "crash")
+    kind = remarks_of(report).get("kind", "error" if has_phase else "crash")
     message = _message(report)
     return {
         "kind": "fixed" if message.startswith(FIXED) else kind,
         "message": cut(message, 4000),
-        "detail": "\n\n".join([text if hasattr(report, "c10d_is_ranked") else cut(text), *output]),
+        "detail": "\n\n".join([text if "is_ranked" in remarks_of(report) else cut(text), *output]),
     }
 
 
@@ -91,17 +91,20 @@ def _message(report: pytest.TestReport) -> str:
     return str(crash.message) if crash else report.longreprtext.partition("\n")[0]
 
 
-def _facts(item: pytest.Item) -> dict[str, object]:
-    facts: dict[str, object] = {"area": _area(item)}
+def _labels(item: pytest.Item) -> Labels:
+    labels = Labels(area=_area(item))
     given = item.callspec.params if hasattr(item, "callspec") else {}
-    for name in _TABLE_PARAMETERS:
+    for name in ("operation", "dtype", "reduce_op"):
         if isinstance(given.get(name), str):
-            facts[name] = given[name]
+            labels[name] = given[name]
     try:
         case = marker.case_of(item) if marker.is_ranked(item) else None
     except Misuse:
         case = None
-    return facts | ({"backend": case.backend.name, "world_size": case.size} if case else {})
+    if case:
+        labels["backend"] = case.backend.name
+        labels["world_size"] = case.size
+    return labels
 
 
 def _area(item: pytest.Item) -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..protocol.remarks import Gap, remarks_of
 from ..protocol.text import by_reason
 
 _NO_RANKS = "it started no ranks on this runner"
@@ -12,7 +13,7 @@ class Reach:
 
     def __init__(self, *, wants_rules: bool) -> None:
         self._wants_rules = wants_rules
-        self._gaps: dict[str, set[tuple[str, bool | None]]] = {}
+        self._gaps: dict[str, set[Gap]] = {}
         """By test: what was left out, and whether only by the rules."""
         self._why_no_rules: dict[str, set[str]] = {}
         """By test, for each of its launches. It is empty where the rules held."""
@@ -23,10 +24,10 @@ class Reach:
         if report.when == "call" and (not report.skipped or hasattr(report, "wasxfail")):
             self._ran[test] = ""
         if test in self._ran:
-            self._ran[test] = getattr(report, "c10d_why_not_adopted", "")
-        for why_no_rules, gaps in getattr(report, "c10d_reach", ()):
+            self._ran[test] = remarks_of(report).get("why_not_adopted", "")
+        for why_no_rules, gaps in remarks_of(report).get("reach", ()):
             self._why_no_rules.setdefault(test, set()).add(why_no_rules)
-            self._gaps.setdefault(test, set()).update(map(tuple, gaps))
+            self._gaps.setdefault(test, set()).update((what, by) for what, by in gaps)
 
     def lines(self) -> list[str]:
         gaps = [

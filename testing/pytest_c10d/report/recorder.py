@@ -5,6 +5,7 @@ import pytest
 
 from ..controller.telling import reporting
 from ..marks.options import SETTINGS, seed_of
+from ..protocol.remarks import remarks_of
 from ..unpatched import Real
 from . import baseline, environment, folding
 from .records import Result, Run, Shard
@@ -105,7 +106,7 @@ class Recorder:
             self._results.append(folding.of_collector(report))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
+        self._notes |= dict.fromkeys(remarks_of(report).get("notes", ()))
         if report.when == "setup":
             self._running[report.nodeid] = []
         reports = self._running.setdefault(report.nodeid, [])

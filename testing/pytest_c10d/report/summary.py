@@ -5,6 +5,7 @@ import pytest
 
 from ..marks import marker
 from ..marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
+from ..protocol.remarks import remarks_of
 from ..protocol.rules import NCCL_RULES
 from ..protocol.text import by_reason
 from .reach import Reach
@@ -53,15 +54,15 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reach.add(report)
-        if shaken := getattr(report, "c10d_shaken", None):
+        if shaken := remarks_of(report).get("shaken"):
             self._shaken[report.nodeid] = shaken
-        if hasattr(report, "c10d_pretend_gpus"):
+        if "pretend_gpus" in remarks_of(report):
             self._pretended.add(report.nodeid)
-        if why := getattr(report, "c10d_withheld", None):
+        if why := remarks_of(report).get("withheld"):
             self._withheld.setdefault(report.nodeid, why)
-        self._has_used_ranks |= hasattr(report, "c10d_is_ranked")
-        self._notes |= dict.fromkeys(getattr(report, "c10d_notes", ()))
-        self._inline_values += getattr(report, "c10d_inline_values", ())
+        self._has_used_ranks |= "is_ranked" in remarks_of(report)
+        self._notes |= dict.fromkeys(remarks_of(report).get("notes", ()))
+        self._inline_values += remarks_of(report).get("inline_values", ())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Not before: a rank started after an edit would count the file's lines differently.

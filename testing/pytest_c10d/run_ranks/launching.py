@@ -34,8 +34,8 @@ _BETWEEN = ("pytest_c10d.run_ranks", "pytest_c10d.training")
 
 
 @dataclass(frozen=True)
-class Output:
-    """All that one rank of a script has written."""
+class ScriptOutput:
+    """The whole output of one rank of a script, as `run_ranks.script` returns it."""
 
     stdout: str
     stderr: str
@@ -84,7 +84,7 @@ def function(config: pytest.Config, call: Call) -> list[Any]:
     return [_unpack(result.of(rank)) for rank in range(result.size)]
 
 
-def script(config: pytest.Config, call: Call) -> list[Output]:
+def script(config: pytest.Config, call: Call) -> list[ScriptOutput]:
     __tracebackhide__ = True
     hooks = config.stash[HOOKS]
 
@@ -104,7 +104,7 @@ def script(config: pytest.Config, call: Call) -> list[Output]:
 
     keywords = call.keywords | {"init": False, "torchrun_env": True}
     outputs = _run(config, call.size, keywords, launch)[1]
-    return [Output(*(text.replace(os.linesep, "\n") for text in both)) for both in outputs]
+    return [ScriptOutput(*(text.replace(os.linesep, "\n") for text in both)) for both in outputs]
 
 
 def _run(

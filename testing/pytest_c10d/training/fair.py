@@ -20,7 +20,7 @@ _WITH_OWN_SEEDS = (
 )
 
 Role = Literal["run", "probe", "reference"]
-Launch = Callable[[Role, Terms], Recording]
+Launcher = Callable[[Role, Terms], Recording]
 """Records the program. A probe is the reference, for one step."""
 Compare = Callable[[Recording, Recording], Outcome]
 
@@ -35,7 +35,7 @@ class Compared(NamedTuple):
     """What was changed in the program, in words."""
 
 
-def compare(launch: Launch, compare: Compare, like: int) -> Compared:
+def compare(launch: Launcher, compare: Compare, like: int) -> Compared:
     """Gives each rank seeds of its own, as a cluster would, unless that cannot be compared."""
     first = _compare(launch, compare, like, Terms())
     if not _may_be_down_to_seeds(first):
@@ -53,7 +53,7 @@ def compare(launch: Launch, compare: Compare, like: int) -> Compared:
     return first._replace(outcome=Outcome(first.outcome.difference._replace(note=hint)))
 
 
-def _compare(launch: Launch, compare: Compare, like: int, terms: Terms) -> Compared:
+def _compare(launch: Launcher, compare: Compare, like: int, terms: Terms) -> Compared:
     run = launch("run", terms)
     taken = steps_of(run)
     if found := comparing.of_one_run(SIDES[0], taken) or comparing.twins_in(taken):

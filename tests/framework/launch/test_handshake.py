@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from pytest_c10d.errors import StartError
 from pytest_c10d.launch.torchrun import handshake
-from pytest_c10d.launch.torchrun_env import Launch
+from pytest_c10d.launch.torchrun_env import TorchrunLaunch
 from pytest_c10d.protocol.hosts import Position
 
 KEY = "pytest-c10d/leader"
-ONE_HOST = [Launch(Position(rank, rank, 0, 2), 2, "127.0.0.1") for rank in range(2)]
-TWO_HOSTS = [Launch(Position(rank, 0, rank, 1), 2, "127.0.0.1") for rank in range(2)]
+ONE_HOST = [TorchrunLaunch(Position(rank, rank, 0, 2), 2, "127.0.0.1") for rank in range(2)]
+TWO_HOSTS = [TorchrunLaunch(Position(rank, 0, rank, 1), 2, "127.0.0.1") for rank in range(2)]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="has no Unix sockets")
 
 

@@ -8,6 +8,7 @@ import pytest
 from ..._compat import pytest_api
 from ...marks import marker
 from ...marks.options import SETTINGS
+from ...protocol.remarks import Remarks, remark, remarks_of
 from ...protocol.variation import Variation
 from ...shake import plan
 from ...unpatched import Real
@@ -51,7 +52,7 @@ class ShakingLoop:
         report = yield
         is_due = item.config.stash[SETTINGS].shake or marker.uses_ranks(item)
         if is_due and WHY_NOT in item.stash and _is_a_pass(report):
-            report.c10d_shaken = (0, item.stash[WHY_NOT])
+            remark(report, shaken=(0, item.stash[WHY_NOT]))
         return report
 
     def _go_on(self, item: pytest.Item, report: Any, first: Attempt) -> None:
@@ -62,10 +63,10 @@ class ShakingLoop:
             if report.failed:
                 _fail(item, report, first.variation, first, report)
             elif report.when == "call":
-                report.c10d_shaken = _check_it_applied(first)
+                remark(report, shaken=_check_it_applied(first))
         elif _is_a_pass(report) and WHY_NOT not in item.stash:
             if any(item.config.getoption(name, False) for name in ("usepdb", "trace")):
-                report.c10d_shaken = (0, _DEBUGGING)
+                remark(report, shaken=(0, _DEBUGGING))
             else:
                 self._shake(item, report, first)
 
@@ -93,12 +94,11 @@ class ShakingLoop:
                 # With the first run's files, the command that repeats a failure might pass.
                 if aside and not found.fails_under:
                     aside.undo()
-            report.c10d_shaken = (found.variations, found.why_not)
+            remark(report, shaken=(found.variations, found.why_not))
             if variation := found.fails_under:
                 failed = failures.get(variation) or failures[variation._replace(where=())]
                 _fail(item, report, variation, failed, failed.report)
-        for name in ("c10d_reach", "c10d_notes"):
-            vars(report).setdefault(name, []).extend(getattr(ending, name, ()))
+        _carry_over(remarks_of(ending), report)
         pytest_api.reopen(item)
 
     def _run_again(
@@ -124,6 +124,13 @@ class ShakingLoop:
         return attempt
 
 
+def _carry_over(unlogged: Remarks, report: pytest.TestReport) -> None:
+    """Adds to a report what the summary needs of another, which pytest will never log."""
+    own = remarks_of(report)
+    remark(report, reach=own.get("reach", []) + unlogged.get("reach", []))
+    remark(report, notes=own.get("notes", []) + unlogged.get("notes", []))
+
+
 def _is_a_pass(report: pytest.TestReport) -> bool:
     return report.when == "call" and report.passed and not hasattr(report, "wasxfail")
 
@@ -133,12 +140,12 @@ def _fail(item: pytest.Item, report: Any, variation: Variation, run: Attempt, fa
     told = failed.longreprtext.partition(reporting.REPRODUCE)[0].strip()
     command = reporting.REPRODUCE + rerun.rerun_command(item, variation.name)
     headline = plan.describe(variation, run.notes)
-    kind = getattr(failed, "c10d_kind", "wrong")
+    kind = remarks_of(failed).get("kind", "wrong")
     reporting.apply(
         shaken.of_a_variation(headline, _message(failed), [told, command]), item, report
     )
     report.sections = failed.sections
-    report.c10d_kind = kind
+    remark(report, kind=kind)
 
 
 def _check_it_applied(attempt: Attempt) -> tuple[int, str]:

@@ -15,6 +15,7 @@ from ...diagnosis.watch import Watch
 from ...diagnosis.wording import describe
 from ...errors import RankCrash, RankFailure, RankHang
 from ...marks import gates, known_failures
+from ...protocol.remarks import LaunchReach, remark
 from ...protocol.reports import InlineValue, RecordedWarning, Report
 from ...protocol.trace import Line
 from ...session_state.receiver import Receiver
@@ -28,7 +29,7 @@ HAS_USED_RANKS = pytest.StashKey[bool]()
 RECEIVER = pytest.StashKey[Receiver]()
 """On the config, once a run that uses ranks has collected."""
 REPRODUCE = "Reproduce with: "
-REACH = pytest.StashKey[list[tuple[str, list[tuple[str, bool | None]]]]]()
+REACH = pytest.StashKey[list[LaunchReach]]()
 """For each launch since the item's last report: why no rules held, and what was left unchecked."""
 HAS_OWN_RULES = "its backend is not on the CPU, and has rules of its own"
 """A reason in `REACH`. The summary counts tests by their reason, so it has one wording."""
@@ -81,12 +82,13 @@ def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
     verdict = getattr(call.excinfo and call.excinfo.value, "c10d_verdict", None)
     verdict, item.stash[_VERDICT] = verdict or item.stash.get(_VERDICT, None), None
     if values := item.stash.get(_INLINE_VALUES, None):
-        report.c10d_inline_values = list(map(tuple, dict.fromkeys(values)))
+        remark(report, inline_values=[(*value,) for value in dict.fromkeys(values)])
         values.clear()
     if reach := item.stash.get(REACH, None):
-        report.c10d_reach, item.stash[REACH] = reach, []
+        remark(report, reach=reach)
+        item.stash[REACH] = []
     if verdict or HAS_USED_RANKS in item.stash:
-        report.c10d_is_ranked = True
+        remark(report, is_ranked=True)
     if verdict:
         apply(verdict, item, report)
     return verdict is not None
@@ -114,8 +116,12 @@ def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
     place = (first.path, first.lineno) if first and first.path else _place(item)
     revived = [_revive(item.config, part) for part in parts]
     report.longrepr = pytest_api.join_tracebacks(revived, *place, summary)
-    report.c10d_kind, report.c10d_misuse = _kind(verdict), first and first.misuse
-    report.c10d_known = verdict.known and verdict.known.describe()
+    remark(
+        report,
+        kind=_kind(verdict),
+        misuse=first.misuse if first else None,
+        known_failure=verdict.known.describe() if verdict.known else None,
+    )
 
 
 def withhold(report: Any, why: str) -> None:
@@ -123,7 +129,7 @@ def withhold(report: Any, why: str) -> None:
     vars(report).pop("wasxfail", None)
     path, line, _ = getattr(report, "location", (report.nodeid, 0, ""))
     report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, f"Skipped: {why}")
-    report.c10d_withheld = why
+    remark(report, withheld=why)
 
 
 def warn(text: str, line: Line) -> list[str]:

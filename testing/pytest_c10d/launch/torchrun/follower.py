@@ -17,7 +17,7 @@ from ...protocol.orders import Seat
 from ...protocol.reports import Exited
 from ..base import RankProcess, wait_for
 from ..local import LocalLauncher
-from ..torchrun_env import Launch
+from ..torchrun_env import TorchrunLaunch
 from ..workspace import Workspace, WorkspaceMaker
 from . import handshake
 from . import link as links
@@ -33,7 +33,9 @@ def _beat(link: links.Link) -> None:
 class Follower:
     """A launched process other than rank 0's: it looks after one rank, and reports nothing."""
 
-    def __init__(self, config: pytest.Config, launch: Launch, maker: WorkspaceMaker) -> None:
+    def __init__(
+        self, config: pytest.Config, launch: TorchrunLaunch, maker: WorkspaceMaker
+    ) -> None:
         """Waits until it has reached the leader."""
         settings = config.stash[options.SETTINGS]
         try:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import StartError
-from ..torchrun_env import Launch
+from ..torchrun_env import TorchrunLaunch
 from ..workspace import SHORT_TEMP
 from .link import LOOPBACK, Link
 
@@ -33,7 +33,7 @@ _ADDRESS_KEY = "pytest-c10d/other-host"
 _HANDSHAKE_ERRORS = (AuthenticationError, AssertionError, EOFError, OSError)
 
 
-def check_secret(launch: Launch) -> None:
+def check_secret(launch: TorchrunLaunch) -> None:
     if not _is_private(launch) and len(os.environ.get(SECRET, "")) < _SHORTEST_SECRET:
         raise StartError(
             f"the launched processes send each other pickles over the network, so they need a "
@@ -43,7 +43,7 @@ def check_secret(launch: Launch) -> None:
         )
 
 
-def accept(launch: Launch, seconds: float) -> Iterator[Link]:
+def accept(launch: TorchrunLaunch, seconds: float) -> Iterator[Link]:
     """Yields a link to each other launched process, as it comes."""
     deadline = time.monotonic() + seconds
     # Held to the end: without torchrun's own store, this process serves it.
@@ -62,7 +62,7 @@ def accept(launch: Launch, seconds: float) -> Iterator[Link]:
             yield link
 
 
-def connect(launch: Launch, seconds: float) -> Link:
+def connect(launch: TorchrunLaunch, seconds: float) -> Link:
     store = _rendezvous(launch, seconds)
     if launch.position.host and not launch.position.local_rank:
         store.compare_set(_ADDRESS_KEY, "", _own_address_towards(launch.master_address))
@@ -88,7 +88,7 @@ def listen(address: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _open(launch: Launch, store: Any) -> Iterator[tuple[socket.socket, str]]:
+def _open(launch: TorchrunLaunch, store: Any) -> Iterator[tuple[socket.socket, str]]:
     """The socket to accept on, and the text that leads a follower to it."""
     token = secrets.token_hex(8)
     if not _is_private(launch):
@@ -142,7 +142,7 @@ class _TimedWire:
         return data
 
 
-def _is_private(launch: Launch) -> bool:
+def _is_private(launch: TorchrunLaunch) -> bool:
     return launch.is_one_host and sys.platform != "win32"
 
 
@@ -171,7 +171,7 @@ def _own_address_towards(host: str) -> str:
     raise errors[0]
 
 
-def _rendezvous(launch: Launch, seconds: float) -> Any:
+def _rendezvous(launch: TorchrunLaunch, seconds: float) -> Any:
     import torch.distributed as dist
 
     store = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]

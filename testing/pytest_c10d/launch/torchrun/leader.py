@@ -16,7 +16,7 @@ from ...protocol.orders import Order, Seat
 from ...protocol.reports import Exited, Message
 from ...protocol.trace import Batch, Status
 from ..base import RankProcess
-from ..torchrun_env import Cluster, Launch
+from ..torchrun_env import Cluster, TorchrunLaunch
 from ..workspace import Workspace, WorkspaceMaker
 from . import handshake
 from . import link as links
@@ -84,7 +84,7 @@ class Leader:
     # Followers end when their links close, which must not be before this process has.
     _kept_until_exit: list[links.Link] = []  # noqa: RUF012
 
-    def __init__(self, launch: Launch, seconds: float, folder: Path) -> None:
+    def __init__(self, launch: TorchrunLaunch, seconds: float, folder: Path) -> None:
         self._launch = launch
         self._numbers = itertools.count()
         self._shared_root = folder
