@@ -1,1 +1,4 @@
-"""Other harnesses' tests on this runner, one harness to a file."""
+"""Adoption, which runs tests that were written for other harnesses on this plugin's ranks.
+
+Each harness has its own file. Processes that cannot be adopted are watched instead.
+"""

@@ -1,4 +1,4 @@
-"""What adopting either of torch's test classes takes."""
+"""The code shared by the adoption of `MultiProcessTestCase` and `MultiProcContinuousTest`."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,11 @@ NOT_STARTED = "setUp started no processes, so the test did not run"
 
 
 def refusal(cls: type, base: type, replaced: Collection[str], gone: Collection[str]) -> str | None:
-    """`replaced` are the methods that adoption puts out of use, and `gone` the attributes."""
+    """Returns the reason why a subclass of torch's `base` cannot be adopted, or None if it can.
+
+    Adoption puts the methods in `replaced` and the attributes in `gone` out of use, so the class
+    must neither override those methods nor use those attributes.
+    """
     for name in replaced:
         if inspect.getattr_static(cls, name, None) is not inspect.getattr_static(base, name, None):
             return f"it overrides {name}"
@@ -28,7 +32,7 @@ def refusal(cls: type, base: type, replaced: Collection[str], gone: Collection[s
 
 
 def names_used(cls: type) -> set[str]:
-    """By the methods that are not torch's own."""
+    """Returns the attribute and global names that a class's methods use, apart from torch's."""
     own = (ancestor for ancestor in cls.__mro__ if not ancestor.__module__.startswith("torch."))
     members = (getattr(one, "__func__", one) for ancestor in own for one in vars(ancestor).values())
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
@@ -40,7 +44,10 @@ def without_fixtures(
     test: TestKey,
     run: Callable[[pytest.Function], None],
 ) -> pytest.Function:
-    """In a rank: the collected test, whose only phase is `run`, as in torch's processes."""
+    """Returns the collected test in a rank, changed so that it does nothing but call `run`.
+
+    The test then has no setup or teardown, as in torch's own processes.
+    """
     item = collected.find(test)
     assert isinstance(item, pytest.Function)
 
@@ -50,13 +57,14 @@ def without_fixtures(
 
     nothing = torch_harness.nothing
     vars(item).update(setup=nothing, teardown=nothing, runtest=runtest)
-    # Marks speak of the controller's side of the test.
+    # Marks apply to the controller's side of the test, so the rank must not act on them again.
     for node in item.listchain():
         node.own_markers.clear()
     return item
 
 
 def skip_for(exit_code: object) -> BaseException | None:
+    """Returns the skip that an exit code stands for in torch's harness, or None for other codes."""
     skips = (
         one for one in torch_harness.module().TEST_SKIPS.values() if one.exit_code == exit_code
     )
@@ -64,9 +72,10 @@ def skip_for(exit_code: object) -> BaseException | None:
 
 
 def run_as_the_call(item: pytest.Function, case: marker.Case, body: Body) -> None:
-    """From within the item's own call: run it on ranks, and raise as that ended."""
+    """Runs the test on ranks, from within the item's call phase, and raises unless it passed."""
     __tracebackhide__ = True
-    settings, pools = item.config.stash[SETTINGS], item.config.stash[HOOKS].controller.pools
+    settings = item.config.stash[SETTINGS]
+    pools = item.config.stash[HOOKS].controller.pools
     timeout = settings.timeout or torch_harness.module().get_timeout(item.instance.id())
     case = dataclasses.replace(case, timeout=timeout, rules=settings.rules)
     item.stash[WHY_NOT_ADOPTED] = ""

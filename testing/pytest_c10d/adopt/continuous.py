@@ -24,20 +24,23 @@ from . import classes
 
 
 def fits(cls: type) -> bool:
+    """Tells whether the class is a `MultiProcContinuousTest`, which some torch releases lack."""
     return issubclass(cls, getattr(torch_harness.module(), "MultiProcContinuousTest", ()))
 
 
 def refusal(cls: type) -> str | None:
+    """Returns the reason why the class cannot be adopted, or None if it can."""
     base = torch_harness.module().MultiProcContinuousTest
     return classes.refusal(cls, base, torch_harness.CONTINUOUS_REPLACED, torch_harness.QUEUES)
 
 
 class KeptClass:
-    """The controller's side of one class, from its first test to its last."""
+    """The controller's side of one adopted class, from its first test to its last."""
 
     def __init__(self, cls: type, session: BareSession, hooks: Hooks) -> None:
-        self.cls, self._session = cls, session
-        # Its own, so that no other class gets these ranks.
+        self.cls = cls
+        self._session = session
+        # Each class has its own `Backend` object, so that no other class gets its ranks.
         self.backend = Backend("adopted", backend="gloo")
         self._started: tuple[int, Environment] | None = None
 
@@ -47,6 +50,8 @@ class KeptClass:
         self.restore = torch_harness.replace_workers(cls, start)
 
     def adopt(self, item: pytest.Function) -> None:
+        """Replaces the item's function with one that runs the test on the class's ranks."""
+
         @functools.wraps(item.obj)
         def run() -> None:
             __tracebackhide__ = True
@@ -68,7 +73,7 @@ class KeptClass:
 
 @dataclass(frozen=True)
 class ContinuousTest(Body):
-    """Its body in a rank: the test's method on a new instance, with no `setUp`."""
+    """The body of such a test in a rank: the test's method on a new instance, with no `setUp`."""
 
     test_id: str
 
@@ -84,6 +89,8 @@ class ContinuousTest(Body):
 
 @functools.cache
 def _backend_of(cls: Any) -> Backend:
+    """Returns a backend that makes its process group with the class's own code."""
+
     def init(world: World, store: object, timeout: object) -> None:
         __tracebackhide__ = True
         with _with_skips():
@@ -94,7 +101,7 @@ def _backend_of(cls: Any) -> Backend:
 
 @contextlib.contextmanager
 def _with_skips() -> Iterator[None]:
-    """torch's decorators skip by an exit code."""
+    """Turns unittest's skips into pytest's, and the exit codes by which torch's decorators skip."""
     __tracebackhide__ = True
     try:
         yield

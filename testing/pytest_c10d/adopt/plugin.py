@@ -1,4 +1,4 @@
-"""`--c10d-adopt`: hands each test to whatever can adopt it, and says what came of that."""
+"""The plugin behind `--c10d-adopt`, which adopts or watches each test, and reports what it did."""
 
 from collections.abc import Generator
 
@@ -21,12 +21,13 @@ _WATCHED = "watched"
 
 
 class Adoption:
-    """The controller's side."""
+    """The controller's plugin that hands each test to the code that can adopt or watch it."""
 
     _session: BareSession
 
     def __init__(self) -> None:
         self._refusals: dict[type, str | None] = {}
+        """Why each class is not adopted: None if it is, and "" if it is no class of torch's."""
         self._spawns: Spawns | None = None
         self._watcher: Watcher | None = None
         self._kept: continuous.KeptClass | None = None
@@ -43,7 +44,8 @@ class Adoption:
     ) -> None:
         self._session = bare_session.of(config, rewrites_asserts=True)
         if items and not config.getoption("collectonly"):
-            self._spawns, self._watcher = Spawns(config), Watcher(config)
+            self._spawns = Spawns(config)
+            self._watcher = Watcher(config)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -75,7 +77,8 @@ class Adoption:
                 self._spawns.end_test()
                 self._watcher.end_test()
             if self._kept and getattr(nextitem, "cls", None) is not self._kept.cls:
-                kept, self._kept = self._kept, None
+                kept = self._kept
+                self._kept = None
                 kept.restore()
                 item.config.stash[HOOKS].controller.pools.release(kept.backend)
 
@@ -88,7 +91,10 @@ class Adoption:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """By the reports, which under xdist is all that this process sees."""
+        """Notes whether a test was adopted.
+
+        The report has to say so, because under xdist this process sees nothing but reports.
+        """
         why = remarks_of(report).get("why_not_adopted", _NONE_STARTED)
         if report.skipped and why == _NONE_STARTED and not hasattr(report, "wasxfail"):
             self._skipped.add(report.nodeid)
@@ -111,6 +117,7 @@ class Adoption:
             terminalreporter.write_line(f"c10d: unchecked: {line}")
 
     def _phase(self, item: pytest.Item, *, is_call: bool, is_last: bool = False) -> Generator[None]:
+        """Wraps one phase of a test, so that the processes it starts are adopted or watched."""
         __tracebackhide__ = True
         if not (self._spawns and self._watcher):
             return (yield)
@@ -121,7 +128,10 @@ class Adoption:
             return (yield)
 
     def _takes(self, item: pytest.Item) -> bool:
-        """Whether its class is one of torch's, and can be adopted."""
+        """Tells whether the item's class derives from one of torch's, and can be adopted.
+
+        If such a class cannot be adopted, the reason is stashed on the item.
+        """
         cls = getattr(item, "cls", None)
         if not (cls and torch_harness.module()):
             return False
@@ -134,7 +144,7 @@ class Adoption:
 
 
 def _why_not_adopted(item: pytest.Item) -> str:
-    """Empty if it was adopted."""
+    """Returns the reason why the item was not adopted, or "" if it was adopted."""
     why = item.stash.get(WHY_NOT_ADOPTED, None)
     if unreached := item.stash.get(WHY_UNCHECKED, None):
         return unreached

@@ -1,4 +1,8 @@
-"""Has every Python below this one watched, as far as it can be made to."""
+"""Makes the Python processes that a test starts write traces, wherever that is possible.
+
+A process is "reached" if it loads this package's `sitecustomize` as it starts, or is forked from a
+process that is traced.
+"""
 
 import contextlib
 import functools
@@ -26,7 +30,7 @@ _REACH = pytest.StashKey["Reach"]()
 
 
 class Reach:
-    """Owns the folder of the traces, and the variables that lead processes to it."""
+    """The folder for the traces, and the environment variables that lead new processes to it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="c10d-watch-"))
@@ -36,7 +40,7 @@ class Reach:
         changes.setenv(watched.VARIABLE, str(self.folder))
         changes.setenv("PYTHONPATH", path_with_the_site(os.environ))
         changes.setattr(subprocess.Popen, "__init__", self._minding(subprocess.Popen.__init__))
-        # For its forks.
+        # A fork of this process runs no `sitecustomize`, so it has to inherit the tracing.
         when_imported("torch.distributed", self._follow)
         config.add_cleanup(changes.undo)
         config.add_cleanup(functools.partial(shutil.rmtree, self.folder, ignore_errors=True))
@@ -47,18 +51,19 @@ class Reach:
         follow(str(self.folder))
 
     def _minding(self, start: Callable[..., None]) -> Callable[..., None]:
+        """Wraps `Popen.__init__`, to repair a child's PYTHONPATH or report an unreachable child."""
         signature = inspect.signature(start)
 
         @functools.wraps(start)
         def minded(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
             caller = str(sys._getframe(1).f_globals.get("__name__"))
-            # Whatever is wrong with the arguments is for Popen to say.
+            # If the arguments are wrong, Popen itself raises the error below.
             with contextlib.suppress(TypeError, ValueError):
                 given = signature.bind(*args, **kwargs).arguments
                 env = os.environ if given.get("env") is None else given["env"]
                 if not caller.startswith("pytest_c10d.") and self._can_reach(given["args"], env):
-                    # Tests often set the path for the script that they start.
+                    # Tests often replace PYTHONPATH for the script that they start.
                     is_lost = SITE not in env.get("PYTHONPATH", "")
                     if is_lost and len(args) <= list(signature.parameters).index("env"):
                         kwargs["env"] = {**env, "PYTHONPATH": path_with_the_site(env)}
@@ -67,6 +72,7 @@ class Reach:
         return minded
 
     def _can_reach(self, command: Any, env: Mapping[str, str]) -> bool:
+        """Tells whether a command's process can be reached, and reports an unreachable Python."""
         is_one_text = isinstance(command, (str, bytes, os.PathLike))
         words = (
             shlex.split(os.fsdecode(command)) if is_one_text else list(map(os.fsdecode, command))
@@ -77,13 +83,17 @@ class Reach:
 
 
 def of(config: pytest.Config) -> Reach:
+    """Returns the run's `Reach`, and makes it on the first call."""
     if _REACH not in config.stash:
         config.stash[_REACH] = Reach(config)
     return config.stash[_REACH]
 
 
 def obstacle(words: Collection[str], *, has_variable: bool) -> str | None:
-    """Why the Python that a command starts will not be reached. None if it will, or is none."""
+    """Returns the reason why the Python that a command starts will not be reached.
+
+    Returns None if that Python will be reached, or if the command starts no Python.
+    """
     rest = iter(words)
     if not any(_PYTHONS.fullmatch(os.path.basename(word)) for word in rest):
         return None

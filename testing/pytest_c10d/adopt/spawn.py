@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import connection
 from typing import Any
 
@@ -34,7 +34,7 @@ _DEADLINE = 300.0
 
 
 class Spawns:
-    """Takes over the calls that the running test makes."""
+    """The interceptor that runs the current test's `start_processes` calls on ranks."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -42,7 +42,7 @@ class Spawns:
         self._told: list[SpawnCall] = []
         """The launches whose failure an earlier phase of the test has reported."""
         self._session = bare_session.of(config, rewrites_asserts=False)
-        # Made now, so that it sees which fixture a launch is for.
+        # The pools are made now, so that they see which fixture a launch is for.
         self._pools = config.stash[HOOKS].controller.pools
         self.item: pytest.Item | None = None
         self.is_in_call = False
@@ -50,9 +50,14 @@ class Spawns:
 
     @contextlib.contextmanager
     def during(self, item: pytest.Item, *, is_call: bool) -> Iterator[None]:
-        """Around a phase. What the test has swallowed or never joined still fails it."""
+        """Adopts the launches that are made during one phase of a test.
+
+        A launch's failure fails the phase even if the test swallowed it, or never joined the
+        processes.
+        """
         __tracebackhide__ = True
-        self.item, self.is_in_call = item, is_call
+        self.item = item
+        self.is_in_call = is_call
         try:
             yield
             for launch in self._open:
@@ -67,12 +72,16 @@ class Spawns:
             self.item = None
 
     def end_test(self) -> None:
-        """After teardown, in which a fixture may still join or end them."""
+        """Ends the test's launches.
+
+        This comes after teardown, in which a fixture may still join or end the processes.
+        """
         self._told.clear()
         while self._open:
             self._open.pop().close()
 
     def _launch_for(self, start: Start) -> "SpawnCall | None":
+        """Returns the launch that takes over a call, or None to leave the call to torch."""
         item = self.item
         if not isinstance(item, pytest.Function):
             return None
@@ -84,6 +93,7 @@ class Spawns:
         return self._open[-1]
 
     def _refusal(self, item: pytest.Function, start: Start) -> str | None:
+        """Returns the reason why a call cannot be adopted, or None if it can."""
         is_count = type(start.size) is int
         reasons = {
             "its processes are forked, and so inherit its state": start.method == "fork",
@@ -104,8 +114,8 @@ class Spawns:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _wait(self, sentinels: Any, timeout: float | None = None) -> Any:
-        """Where `ProcessContext.join` waits."""
+    def _wait(self, sentinels: Iterable[int], timeout: float | None = None) -> Any:
+        """Waits for processes to exit, in place of `connection.wait` in `ProcessContext.join`."""
         __tracebackhide__ = True
         sentinels = list(sentinels)
         launch = next((one for one in self._open if one.sentinels.intersection(sentinels)), None)
@@ -116,20 +126,24 @@ class Spawns:
 
 
 class SpawnCall:
-    """The processes of one call."""
+    """The ranks that stand in for the processes of one call of `start_processes`."""
 
     _ranked: BackgroundTest
 
     def __init__(
         self, item: pytest.Function, start: Start, session: BareSession, pools: Pools
     ) -> None:
-        self._item, self._start, self._session, self._pools = item, start, session, pools
+        self._item = item
+        self._start = start
+        self._session = session
+        self._pools = pools
         self._pickled: list[bytes] = []
         self._alive: dict[int, int] = {}
-        """By index, the descriptor whose closing tells of the exit."""
+        """For each running process's index, the descriptor that is closed to announce its exit."""
         self._statuses: dict[int, int] = {}
         self._has_ended = threading.Event()
-        self._is_running = self._is_joining = False
+        self._is_running = False
+        self._is_joining = False
         self._failure: BaseException | None = None
         self._pids: list[int] = []
         self._handler: Any = None
@@ -137,6 +151,11 @@ class SpawnCall:
         self._explanation = ""
 
     def add(self, pickled: bytes) -> tuple[int, int]:
+        """Takes one pickled process, and starts all the ranks once it has the last.
+
+        Returns the process's index, and a descriptor that becomes readable when the process has
+        ended.
+        """
         __tracebackhide__ = True
         index = len(self._pickled)
         sentinel, self._alive[index] = os.pipe()
@@ -150,15 +169,20 @@ class SpawnCall:
         return self._pids[index]
 
     def status(self, index: int) -> int | None:
+        """Returns a process's exit code, or None while it runs."""
         return self._statuses.get(index)
 
     @contextlib.contextmanager
     def joining(self, *, for_good: bool) -> Iterator[None]:
+        """Wraps the test's wait for the processes, and afterwards raises the launch's failure.
+
+        `for_good` says that the wait has no timeout.
+        """
         __tracebackhide__ = True
         self._is_joining = True
         try:
             self._ranked.supervisor.watch.is_patient = not (for_good or self._start.is_joined)
-            # The test waits, so none of its code runs.
+            # The test's mocks can be lifted, because none of its code runs while it waits.
             with unpatched():
                 yield
             self.raise_if_failed()
@@ -166,31 +190,38 @@ class SpawnCall:
             self._is_joining = False
 
     def raise_if_failed(self) -> None:
+        """Raises the launch's failure, if all its processes have ended and it has one."""
         __tracebackhide__ = True
         self._finish_if_over()
         if self._failure:
             raise self._failure
 
     def has_caused(self, error: BaseException | None) -> bool:
-        """Whether the error is this launch's failure, or was raised while handling it."""
+        """Tells whether the error is this launch's failure, or was raised while handling it."""
         while error is not None and error is not self._failure:
             error = error.__context__
         return error is not None
 
     def explain(self) -> str:
-        """What the diagnosis found, where torch had an exception of its own to raise."""
+        """Returns what the diagnosis found, if torch had an exception of its own to raise.
+
+        The text is empty otherwise.
+        """
         self._finish_if_over()
         return self._explanation
 
     def close(self) -> None:
+        """Kills the processes that still run, and reports their exits to torch."""
         if self._is_running:
             self._ranked.kill()
             self._finish()
         self._tell_exits()
 
     def _begin(self) -> None:
+        """Starts the ranks, and leaves them running while the test goes on."""
         __tracebackhide__ = True
-        item, settings = self._item, self._item.config.stash[SETTINGS]
+        item = self._item
+        settings = item.config.stash[SETTINGS]
         timeout = settings.timeout or _DEADLINE
         case = marker.Case(
             NO_BACKEND, self._start.size, timeout, False, "process", rules=settings.rules
@@ -206,16 +237,19 @@ class SpawnCall:
         )
         self._ranked = ranked = BackgroundTest(item, self._pools, case, body)
         try:
-            if error := reporting.exception_for(ranked.set_up(), item.config):
+            error = reporting.exception_for(ranked.set_up(), item.config)
+            if error:
                 raise error
         except BaseException:
             ranked.tear_down()
             self._tell_exits()
             raise
         self._pids = [report.pid for report in ranked.supervisor.state.result.reports]
-        # With join=False the test may mean to end a deadlock, so name one only near the deadline.
+        # With join=False the test may mean to end a deadlock itself, so a deadlock is reported
+        # only near the deadline.
         ranked.supervisor.watch.is_patient = not self._start.is_joined
-        # The test may be waiting for something else, such as a queue that they will never fill.
+        # A signal has to deliver a failure, because the test may be waiting for something else,
+        # such as a queue that the processes will never fill.
         self._handler = signal.signal(signal.SIGURG, self._on_signal)
         self._is_running = True
         ranked.start(self._on_exit, self._on_end)
@@ -226,6 +260,7 @@ class SpawnCall:
             self._finish()
 
     def _finish(self) -> None:
+        """Waits for the ranks' verdict, and keeps its exception or its explanation."""
         __tracebackhide__ = True
         if not self._is_running:
             return
@@ -233,7 +268,8 @@ class SpawnCall:
         self._has_ended.wait()
         if signal.getsignal(signal.SIGURG) == self._on_signal:
             signal.signal(signal.SIGURG, self._handler)
-        verdict, config = self._ranked.finish(), self._item.config
+        verdict = self._ranked.finish()
+        config = self._item.config
         self._failure = reporting.exception_for(verdict, config)
         if verdict.causes and not self._failure:
             self._explanation = reporting.as_text(verdict, config)
@@ -243,6 +279,7 @@ class SpawnCall:
         os.close(self._alive.pop(index))
 
     def _on_end(self, must_tell: bool) -> None:
+        """Announces the launch's end, and signals the main thread if the test must fail."""
         self._tell_exits()
         self._has_ended.set()
         if must_tell:
@@ -256,6 +293,7 @@ class SpawnCall:
             os.close(descriptor)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Raises the launch's failure in a test that is busy with something other than joining."""
         __tracebackhide__ = True
         if self._is_running and self._has_ended.is_set() and not self._is_joining:
             self.raise_if_failed()

@@ -1,3 +1,5 @@
+"""The rank's side of an adopted call of `torch.multiprocessing.start_processes`."""
+
 import os
 import sys
 import tempfile
@@ -17,7 +19,7 @@ from ..unpatched import Real
 
 @dataclass(frozen=True)
 class SpawnedProcesses(CallersBody):
-    """The body of ranks that each live the whole life of one of `start_processes`'s processes."""
+    """The body of ranks that each act as one process of `start_processes`, from start to exit."""
 
     exits = "left to the test"
     is_a_program = True
@@ -25,7 +27,9 @@ class SpawnedProcesses(CallersBody):
     pickled: tuple[bytes, ...]
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
-        current, rank = world.current(), service.of(item.config)
+        """Returns the function that runs this rank's pickled process, and then exits the rank."""
+        current = world.current()
+        rank = service.of(item.config)
         assert current is not None
 
         def live() -> None:
@@ -38,12 +42,16 @@ class SpawnedProcesses(CallersBody):
             except Exception:
                 traceback.print_exc()
                 code = 1
-            # A fork server's children end with os._exit. Only later Pythons run their handlers.
+            # A fork server's children end with os._exit, and run their exit handlers only from
+            # Python 3.12.4 on.
             if not self.is_from_a_fork_server or sys.version_info >= (3, 12, 4):
                 ending.wind_up()
             ending.save_coverage()
             rank.conclude()
             sys.stdout.flush()
-            (Real.exit if self.is_from_a_fork_server else rank.exit_python)(code)
+            if self.is_from_a_fork_server:
+                Real.exit(code)
+            else:
+                rank.exit_python(code)
 
         return live

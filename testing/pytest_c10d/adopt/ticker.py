@@ -1,11 +1,11 @@
-"""Repeats an action in a thread that makes way for `os.fork`."""
+"""Repeats an action in a background thread that is stopped around each `os.fork`."""
 
 import os
 import queue
 import threading
 from collections.abc import Callable
 
-# By name, since a test that forks may have mocked `os`.
+# These are imported by name, since a test that forks may have mocked `os`.
 from os import F_OK, access, getpid
 
 from ..unpatched import Real
@@ -14,10 +14,10 @@ _INTERVAL = 0.05
 
 
 class Ticker:
-    """Its thread ends before each fork, and starts again after it.
+    """A thread that repeats an action. It ends before each fork, and starts again afterwards.
 
-    Python warns of a fork beside any other thread. With `-W error` that would fail a test which
-    passes without us.
+    Python warns about a fork while any other thread runs. With `-W error`, that warning would fail
+    a test which passes without this plugin.
     """
 
     def __init__(self, action: Callable[[], None]) -> None:
@@ -29,12 +29,14 @@ class Ticker:
             os.register_at_fork(before=self._stop, after_in_parent=self._start)
 
     def close(self) -> None:
+        """Stops the thread for good."""
         self._owner = None
         self._stop()
 
     def _start(self) -> None:
         if self._owner == getpid():
-            must_stop, ids = threading.Event(), queue.SimpleQueue[int]()
+            must_stop = threading.Event()
+            ids = queue.SimpleQueue[int]()
             Real.start_thread(self._repeat, (must_stop, ids))
             self._threads.append((must_stop, ids.get()))
 
@@ -47,6 +49,7 @@ class Ticker:
         while self._threads:
             must_stop, thread = self._threads.pop()
             must_stop.set()
-            # Python goes by the kernel's count, which lags behind a thread's last line.
+            # Python's warning uses the kernel's count of threads, and the kernel lists a thread
+            # for a moment after the thread's last line has run.
             while access(f"/proc/self/task/{thread}", F_OK):
                 Real.sleep(0.001)

@@ -26,15 +26,18 @@ _harness = torch_harness.module
 
 
 def fits(cls: type) -> bool:
+    """Tells whether the class is a `MultiProcessTestCase`."""
     return issubclass(cls, _harness().MultiProcessTestCase)
 
 
 def refusal(cls: type) -> str | None:
+    """Returns the reason why the class cannot be adopted, or None if it can."""
     base = _harness().MultiProcessTestCase
     return classes.refusal(cls, base, torch_harness.REPLACED, ("processes", "pid_to_pipe"))
 
 
 def adopt(item: pytest.Function, session: BareSession) -> None:
+    """Replaces the methods that start and join the test's processes, so that it runs on ranks."""
     test: Any = item.instance
     started: list[tuple[object, int, AdoptedTest]] = []
 
@@ -67,7 +70,10 @@ def adopt(item: pytest.Function, session: BareSession) -> None:
 
 @dataclass(frozen=True)
 class AdoptedTest(Body):
-    """Its body in a rank: only `_run`, with no fixtures and no `setUp`, as in torch's processes."""
+    """The body of such a test in a rank: torch's `_run` alone, as in torch's own processes.
+
+    No fixtures and no `setUp` run in the rank.
+    """
 
     is_a_program = True
     file_name: str
@@ -80,6 +86,7 @@ class AdoptedTest(Body):
 
 
 def _run(item: pytest.Function, body: AdoptedTest) -> None:
+    """Runs the test in this rank, and raises the exception that its exit stands for, if any."""
     __tracebackhide__ = True
     current = world.current()
     assert current is not None and item.cls is not None
@@ -92,14 +99,20 @@ def _run(item: pytest.Function, body: AdoptedTest) -> None:
 
 
 def _meaning_of(leaving: SystemExit) -> BaseException | None:
-    """torch's processes tell everything by their exit code. The exception is still at hand."""
-    harness, cause = _harness(), leaving.__context__
+    """Returns the skip or the error that a process's exit stands for, or None for a pass.
+
+    torch's processes report everything by their exit code, but the original exception is still the
+    context of the `SystemExit`.
+    """
+    harness = _harness()
+    cause = leaving.__context__
     if isinstance(cause, unittest.SkipTest):
         return pytest_api.make_skip(str(cause), at_item=True)
     if skip := classes.skip_for(leaving.code):
         return skip
     if leaving.code == harness.MultiProcessTestCase.TEST_ERROR_EXIT_CODE and cause:
         return cause
-    # An overridden `_run` may end with an exit. A test that exits has not run to its end.
+    # An overridden `_run` may end with a clean exit. But an exit from within the test means that
+    # the test has not run to its end.
     frames = inspect.getinnerframes(leaving.__traceback__, 0) if leaving.__traceback__ else []
     return leaving if leaving.code or any(f.function == "run_test" for f in frames) else None

@@ -1,4 +1,4 @@
-"""Watches the ranks that adoption leaves alone, and fails the test in which they go wrong."""
+"""Watches the processes that are not adopted, and fails the test in which they go wrong."""
 
 import contextlib
 import signal
@@ -39,16 +39,22 @@ _PARTLY = "only some of its ranks could be reached, or pytest's own process is o
 
 
 class Watcher:
-    """Its thread follows the traces while the test runs, and may be blocked."""
+    """The reader of the traces that a test's own processes write.
+
+    It reads them in a background thread, because the test itself may be blocked.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
-        self._settings, self._reach = config.stash[SETTINGS], reaching.of(config)
+        self._settings = config.stash[SETTINGS]
+        self._reach = reaching.of(config)
         rules = self._settings.rules or ()
         invite(self._reach.folder, rules)
         self._arrivals = Arrivals(self._reach.folder, rules, self._settings.diagnose)
         self._reach.on_unreachable = self._leave_unchecked
         self._lock = threading.RLock()
-        self._main, self._item = Real.thread_id(), list[pytest.Item]()
+        self._main = Real.thread_id()
+        self._item: list[pytest.Item] = []
+        """The item whose phase is running. The list is empty between phases."""
         self._stuck_since: dict[World[Arrived], float] = {}
         self._found: list[tuple[World[Arrived], Finding]] = []
         self._lost = ""
@@ -63,9 +69,13 @@ class Watcher:
 
     @contextlib.contextmanager
     def during(self, item: pytest.Item, *, is_last: bool) -> Iterator[None]:
-        """Around a phase. A finding fails it, whatever the test has made of its processes' end."""
+        """Watches the processes during one phase of a test.
+
+        A finding fails the phase, however the test itself has handled the end of its processes.
+        """
         __tracebackhide__ = True
-        self._item[:], own = [item], None
+        self._item[:] = [item]
+        own = None
         try:
             try:
                 yield
@@ -74,7 +84,7 @@ class Watcher:
         except (Exception, pytest.fail.Exception) as error:
             own = error
         with self._lock, unpatched():
-            # unittest keeps a test's exception to itself.
+            # unittest records a test's exception and does not raise it.
             raised = own or next(iter(pytest_api.recorded_errors(item)), None)
             verdict = self._conclude(item, raised, is_last)
         if verdict:
@@ -85,6 +95,7 @@ class Watcher:
             raise own
 
     def end_test(self) -> None:
+        """Resets the remaining worlds for the next test, and forgets processes that have left."""
         with self._lock, unpatched():
             for world in self._arrivals.worlds:
                 world.begin_test()
@@ -93,15 +104,22 @@ class Watcher:
     def _conclude(
         self, item: pytest.Item, own: BaseException | None, is_last: bool
     ) -> Verdict | None:
+        """Reads the traces as a phase ends, and returns a verdict if the phase must fail.
+
+        `own` is the exception that the test itself raised, if any.
+        """
         self._stuck_since.clear()
         self._arrivals.take()
         for world in list(self._arrivals.worlds):
-            if found := world.conclude() or (own and world.calls_left_by_peers()):
+            found = world.conclude() or (own and world.calls_left_by_peers())
+            if found:
                 self._note(item, world, found)
         errors = [
             text for one in self._arrivals.worlds for text in reporting.warn_of_harms(one.watch)
         ]
-        found_now, self._found, self._interrupt_at = self._found, [], None
+        found_now = self._found
+        self._found = []
+        self._interrupt_at = None
         for world in dict.fromkeys([*self._arrivals.worlds, *(world for world, _ in found_now)]):
             if any(one.has_worked for one in world.members):
                 item.stash[IS_WATCHED] = True
@@ -121,31 +139,36 @@ class Watcher:
                 self._look(item)
 
     def _look(self, item: pytest.Item) -> None:
+        """Reads the traces once during a phase, and interrupts a test that would wait for ever."""
         self._arrivals.take()
         if not (self._arrivals.worlds or self._lost):
             return
-        now, (module, seconds) = Real.monotonic(), pools_api.wait_of(self._main) or ("", 0.0)
+        now = Real.monotonic()
+        module, seconds = pools_api.wait_of(self._main) or ("", 0.0)
         is_for_good = seconds > _PATIENCE
         open_tasks = (
             pools_api.open_tasks() if module.endswith(("pool", "_base", "process")) else None
         )
         for world in list(self._arrivals.worlds):
-            found, since = world.look(open_tasks), self._stuck_since.pop(world, now)
+            found = world.look(open_tasks)
+            since = self._stuck_since.pop(world, now)
             if isinstance(found, Deadlock) and not (is_for_good or now - since > _PATIENCE):
                 self._stuck_since[world] = since
             elif found:
                 self._note(item, world, found)
-        # A pool of the test's own making has no way to tell that its workers are gone.
+        # A pool that the test has built from queues or pipes cannot tell that its workers are gone.
         is_on_a_queue = self._lost and is_for_good and module.endswith(("queues", "connection"))
         if is_on_a_queue and not any(map(_is_running, pools_api.children())):
             self._interrupt_at = self._interrupt_at or now + _SECONDS_TO_NOTICE
         elif not self._found:
             self._interrupt_at = None
         if self._interrupt_at and now > self._interrupt_at and self._can_interrupt:
-            self._interrupt_at, self._is_interrupting = now + _SECONDS_TO_NOTICE, True
+            self._interrupt_at = now + _SECONDS_TO_NOTICE
+            self._is_interrupting = True
             signal.pthread_kill(self._main, signal.SIGURG)
 
     def _note(self, item: pytest.Item, world: World[Arrived], found: Finding) -> None:
+        """Records a finding, and ends the world's processes if they cannot go on after it."""
         self._found.append((world, found))
         world.note_tracebacks()
         if not world.can_go_on_after(found):
@@ -160,12 +183,13 @@ class Watcher:
             item.stash.setdefault(WHY_UNCHECKED, why)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Raises in the main thread, if `_look` has asked for the test to be interrupted."""
         __tracebackhide__ = True
         if callable(self._handler):
             self._handler(number, frame)
         is_due, self._is_interrupting = self._is_interrupting, False
         if is_due and self._item and self._interrupt_at:
-            # No Exception, which a loop that retries would catch.
+            # `_Interrupted` is not an `Exception`, so a loop that retries does not catch it.
             raise _Interrupted(f"it waits for processes that are gone: {self._lost}", pytrace=False)
 
     def _close(self) -> None:
@@ -178,12 +202,13 @@ class Watcher:
 
 
 class _Interrupted(pytest.fail.Exception):  # type: ignore[misc, name-defined]
-    """Frees a test that would wait for ever."""
+    """The failure that is raised in a test which would otherwise wait for ever."""
 
 
 def _verdict(
     item: pytest.Item, world: World[Arrived], found: Finding, own: BaseException | None
 ) -> Verdict:
+    """Returns the verdict for a finding, with the tracebacks and the test's own error as notes."""
     expected = (
         reporting.expected_of(item, NO_BACKEND) if isinstance(item, pytest.Function) else Expected()
     )
@@ -194,6 +219,7 @@ def _verdict(
 
 
 def _is_for_lack_of_a_pool(error: BaseException) -> bool:
+    """Tells whether the error is one that a process pool raises when its workers are gone."""
     is_stopped = isinstance(error, ValueError) and "Pool not running" in str(error)
     return is_stopped or isinstance(error, (BrokenExecutor, BrokenPipeError, EOFError))
 

@@ -1,4 +1,4 @@
-"""`c10d-test check`: the conformance suite on one backend."""
+"""`c10d-test check`, which runs the conformance suite on one backend."""
 
 import hashlib
 import os
@@ -21,15 +21,15 @@ from . import report
 from .plugin import Target
 from .session import Session
 
-# Not one among a test's parameters.
+# Matches a comma between test names, but not a comma among a test's parameters in brackets.
 _COMMA = re.compile(r",(?![^\[]*\])")
-# pytest's own output has the path from the current folder.
+# An id that was copied from pytest's output starts with the path from the current folder.
 _FILE = re.compile(rf"^([^\[]*[/\\])?{re.escape(CHECKED_FILE)}::")
 _ID = re.compile(rf"{_FILE.pattern}|Test\w+(::|$)")
 
 
 class Options(NamedTuple):
-    """What `check` is told, apart from its target."""
+    """The options of `check`, apart from those that describe the backend under test."""
 
     only: Sequence[str]
     reports: Sequence[str]
@@ -39,7 +39,9 @@ class Options(NamedTuple):
 
 
 def run(console: Console, target: Target, options: Options) -> int:
-    prefix, baseline = target.command("check"), report.read_baseline(options.baseline)
+    """Runs the conformance suite, shows the results, and returns the exit status."""
+    prefix = target.command("check")
+    baseline = report.read_baseline(options.baseline)
     if baseline:
         backends = map(registry.resolve, registry.split(target.backend))
         check_fits([backend.name for backend in backends], *baseline)
@@ -77,8 +79,13 @@ def run(console: Console, target: Target, options: Options) -> int:
 
 
 def split_ids(args: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The tests that are named among pytest's arguments, and the other arguments."""
-    ids, rest = [], list[str]()
+    """Splits pytest's arguments into the ids of tests and all the other arguments.
+
+    The value of a `--deselect` stays among the other arguments, and gets the suite's file name in
+    front.
+    """
+    ids: list[str] = []
+    rest: list[str] = []
     for arg in args:
         rest += arg.split("=", 1) if arg.startswith("--deselect=") else [arg]
         before = rest[-2] if len(rest) > 1 else ""
@@ -90,13 +97,17 @@ def split_ids(args: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _cache_folder(target: Target) -> str:
-    """For `--lf`. It is not in the current folder, whose own tests have their own failures."""
+    """Returns the folder for pytest's cache, which `--lf` reads.
+
+    The cache is not in the current folder, because the tests there have their own failures.
+    """
     key = os.fsencode(repr([os.getcwd(), *target.command("check")]))
     folder = platformdirs.user_cache_path("pytest-c10d", appauthor=False)
     return str(folder / hashlib.sha256(key).hexdigest()[:16])
 
 
 def _next_steps(run: Run, prefix: list[str], *, in_detail: bool) -> list[str]:
+    """Returns the lines that say why no test ran, or which command to try after a failure."""
     if run.verdict == "empty":
         reasons = [test.reason for test in run.tests if test.reason]
         why = f"Every test was skipped: {reasons[0]}." if reasons else "No test was selected."

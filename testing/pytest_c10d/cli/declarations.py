@@ -1,16 +1,16 @@
-"""From what the probes saw to the shortest true list of what is unsupported. Pure."""
+"""Turns what the probes saw into the shortest true list of what is unsupported. It does no I/O."""
 
 import itertools
 from collections.abc import Collection, Iterable
 
 Use = tuple[str, ...]
-"""Capabilities that were used together, the one that best explains a refusal first."""
+"""Capabilities that were used together. The capability that best explains a refusal is first."""
 
 
 def shortest(refused: Collection[Use], others: Iterable[Use]) -> list[str]:
-    """Names and combinations that rule out every refused use, and none of the others."""
+    """Returns the names and combinations that rule out every refused use, and no other use."""
     allowed = {frozenset(part) for use in others for part in _parts(use)}
-    # Plain sums first: that a dtype is refused explains more than that its PRODUCT is.
+    # Plain sums come first, because a refused dtype explains more than its refused PRODUCT does.
     uses = sorted(refused, key=lambda use: ("SUM" not in use and len(use) > 2, use))
     chosen: list[Use] = []
     for length in range(1, max(map(len, uses), default=0) + 1):
@@ -22,5 +22,6 @@ def shortest(refused: Collection[Use], others: Iterable[Use]) -> list[str]:
 
 
 def _parts(use: Use) -> Iterable[Use]:
+    """Returns every non-empty combination of the capabilities in a use."""
     sizes = range(1, len(use) + 1)
     return itertools.chain.from_iterable(itertools.combinations(use, size) for size in sizes)

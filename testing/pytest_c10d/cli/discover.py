@@ -1,4 +1,4 @@
-"""`c10d-test discover`: probe a backend, and print a test file that describes it."""
+"""`c10d-test discover`, which probes a backend and prints a test file that describes it."""
 
 import contextlib
 import itertools
@@ -22,11 +22,12 @@ from .session import Session
 
 
 def run(console: Console, target: Target, output: Path | None) -> int:
+    """Runs the probes, writes the test file to `output` or stdout, and returns the exit status."""
     backend = target.backend
     if "," in backend and len(registry.split(backend)) > 1:
         raise Misuse(f"discover describes one backend; {backend!r} names several")
     if output:
-        # Finds out now whether it can be written, and not after the probes.
+        # A file that cannot be written is refused now, and not after the probes have run.
         _create(output, "")
         output.unlink()
     session = Session(console, target.command("discover"))
@@ -58,24 +59,29 @@ def run(console: Console, target: Target, output: Path | None) -> int:
     for defect in defects:
         terminal.say(console, f"defect: {defect}", "red")
     summary = f"{len(result.tests)} probes: {len(unsupported)} unsupported, {len(defects)} defects."
-    summary += f" Next: pytest {output}" if output else ""
+    if output:
+        summary += f" Next: pytest {output}"
     terminal.say(console, f"{partial}\nPARTIAL: {summary}" if partial else summary)
     return pytest.ExitCode.OK if result.complete else pytest.ExitCode.INTERRUPTED
 
 
 def _why_partial(run: Run) -> str:
+    """Returns a sentence on why only some probes ran, or "" if all of them ran."""
     if not run.complete:
         return f"Only {len(run.tests)} of {run.selected} probes ran: {run.stopped_by}."
     return f"Only the probes of {' '.join(run.selection)} ran." if run.selection else ""
 
 
 def _unsupported(run: Run, properties: dict[str, dict[str, object]]) -> list[str]:
+    """Returns the capabilities to declare as unsupported, from what the probes recorded."""
     refused: list[Use] = []
     others: list[Use] = []
     for test in run.tests:
         for use, worked in _seen(properties.get(test.id, {})):
-            is_clean = not worked and test.outcome == "passed"
-            (refused if is_clean else others).append(use)
+            if not worked and test.outcome == "passed":
+                refused.append(use)
+            else:
+                others.append(use)
         if test.outcome == "failed":
             others += _uses_of(test)
     if _why_partial(run):
@@ -84,8 +90,8 @@ def _unsupported(run: Run, properties: dict[str, dict[str, object]]) -> list[str
 
 
 def _not_ruled_out(refused: Collection[Use]) -> Iterator[Use]:
-    """Gives the calls that may still work, so that a partial result claims nothing of them."""
-    # Not sooner: pytest must be the first to import the bases, to rewrite their assertions.
+    """Yields the uses that may still work, so that a partial result claims nothing about them."""
+    # This import is late because pytest must import the bases first, to rewrite their assertions.
     from ..common.comm.kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS
 
     reduced = (
@@ -97,33 +103,41 @@ def _not_ruled_out(refused: Collection[Use]) -> Iterator[Use]:
 
 
 def _seen(properties: dict[str, object]) -> Iterator[tuple[Use, bool]]:
+    """Yields each use that one probe recorded, and whether the use worked."""
     for names, worked in json.loads(str(properties.get("seen", "{}"))).items():
         yield tuple(names.split("+")), worked
 
 
 def _uses_of(test: Result) -> list[Use]:
-    """The uses that a failed probe tried. They are defects, so none is declared unsupported."""
+    """Returns the uses that a failed probe tried.
+
+    These uses are defects, so they must not be declared unsupported.
+    """
     function, _, parameters = test.name.removesuffix("]").partition("[")
     if function in ("test_feature", "test_interface"):
         return [tuple(parameters.rpartition("-")[2].split("+"))]
     names = [name for name in (test.operation, test.dtype, test.reduce_op) if name]
     if test.dtype:
         return [(*names, "SUM")]
-    return [(*names, *([] if test.reduce_op else [function.removeprefix("test_")]))]
+    if test.reduce_op:
+        return [tuple(names)]
+    return [(*names, function.removeprefix("test_"))]
 
 
 def _not_probed(declared: Collection[str], properties: dict[str, dict[str, object]]) -> list[str]:
-    """What the description said already, of capabilities that no probe has looked at."""
+    """Returns the entries already declared unsupported that name a capability no probe tried."""
     probed = {name for one in properties.values() for use, _ in _seen(one) for name in use}
     return sorted(entry for entry in declared if not set(entry.split("+")) <= probed)
 
 
 def _defect(test: Result) -> str:
+    """Describes a failed probe in one line."""
     use = " ".join(name for name in _uses_of(test)[0] if name != "SUM")
     return f"{use}: {test.kind}: {wording.one_line(test.message)}"
 
 
 def _create(path: Path, text: str) -> None:
+    """Writes a new file, and raises `Misuse` if the file exists or cannot be written."""
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)

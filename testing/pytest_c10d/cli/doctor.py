@@ -1,4 +1,4 @@
-"""`c10d-test doctor`: what can run on this machine, and why the rest cannot."""
+"""`c10d-test doctor`, which says what can run on this machine, and why the rest cannot."""
 
 import os
 import shutil
@@ -20,9 +20,18 @@ from .session import Session
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "TORCH_GLOO_", "UCX_", "UCC_", "CCL_")
 _ALWAYS_SHOWN = ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _SHOWN_IF_SET = (
-    *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
-    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
-    *("TORCH_DISTRIBUTED_DEBUG", "OMP_NUM_THREADS", "USE_LIBUV", "PYTEST_ADDOPTS"),
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "WORLD_SIZE",
+    "TORCHELASTIC_RUN_ID",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "OMP_NUM_THREADS",
+    "USE_LIBUV",
+    "PYTEST_ADDOPTS",
 )
 _SHARED_MEMORY = "/dev/shm"
 _MIB = 2**20
@@ -31,7 +40,9 @@ _SECONDS = 20
 
 
 def run(console: Console, target: Target) -> int:
-    backend, setup = target.backend, target.setup
+    """Describes this machine, tries each usable backend, and returns the exit status."""
+    backend = target.backend
+    setup = target.setup
     if setup and not backend:
         raise Misuse("--setup needs the name of the backend that it registers")
     _section(console, "Software", _software())
@@ -42,24 +53,25 @@ def run(console: Console, target: Target) -> int:
     usable = [name for name, lack in obstacles.items() if lack is None]
     session = Session(Console(quiet=True), ["c10d-test", "doctor"])
     args = [f"--c10d-timeout={_SECONDS}", *target.pytest_args]
-    status = (
-        session.main(["smoke.py"], target._replace(backend=" ".join(usable), pytest_args=args))
-        if usable
-        else pytest.ExitCode.OK
-    )
+    status: int = pytest.ExitCode.OK
+    if usable:
+        all_usable = target._replace(backend=" ".join(usable), pytest_args=args)
+        status = session.main(["smoke.py"], all_usable)
     tests = session.run.tests if session.run else ()
     rows = [(test.backend or test.id, _verdict(test)) for test in tests]
     rows += [(name, f"cannot run: {why}") for name, why in obstacles.items() if why]
     _section(console, "Backends", rows)
     if session.start:
         _section(console, "Ranks", [("start method", session.start)])
-    for note in session.run.notes if session.run else ():
-        terminal.say(console, f"  {note}", "yellow")
+    if session.run:
+        for note in session.run.notes:
+            terminal.say(console, f"  {note}", "yellow")
     works = any(test.outcome == "passed" for test in tests)
     return status or (pytest.ExitCode.OK if works else pytest.ExitCode.TESTS_FAILED)
 
 
 def _section(console: Console, title: str, rows: Iterable[tuple[str, object]]) -> None:
+    """Prints a title, and below it a line for each name and value."""
     terminal.say(console, title, "bold")
     for name, value in rows:
         text = wording.one_line(value, 1000)
@@ -100,6 +112,7 @@ def _machine() -> Iterator[tuple[str, object]]:
 
 
 def _gpus() -> str | Text:
+    """Describes this machine's GPUs, or says why there are none."""
     import torch
 
     try:
@@ -123,6 +136,7 @@ def _variables() -> Iterator[tuple[str, object]]:
 
 
 def _obstacle(name: str, setup: str | None) -> str | None:
+    """Returns the reason why a backend cannot run on two ranks here, or None if it can."""
     try:
         backend = registry.resolve(name, setup)
         registry.check_known(backend)
@@ -135,6 +149,7 @@ def _obstacle(name: str, setup: str | None) -> str | None:
 
 
 def _verdict(test: Result) -> str | Text:
+    """Describes the result of one backend's smoke test."""
     if test.outcome == "passed":
         return Text("ok: all_reduce on 2 ranks gave the right sum", "green")
     if test.outcome == "failed":

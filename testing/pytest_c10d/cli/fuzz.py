@@ -1,4 +1,4 @@
-"""`c10d-test fuzz`: searches for a program that a backend gets wrong, and writes it as a test."""
+"""`c10d-test fuzz`, which finds a program that a backend gets wrong, and writes it as a test."""
 
 import contextlib
 import itertools
@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 from rich.console import Console
@@ -23,6 +23,7 @@ from .session import Session
 
 if TYPE_CHECKING:
     from ..common.comm.programs.step import Program
+    from ..run_ranks.fixture import RunRanks
 
 _SIZES = (2, 3, 4, 5)
 _STEPS = 80
@@ -32,14 +33,16 @@ _SECONDS_OF_SHRINKING = 300
 
 
 class Find(NamedTuple):
-    """A program that fails, and how."""
+    """A program that fails, with its failure."""
 
     program: "Program"
     failure: RankFailure
 
 
 def run(console: Console, target: Target, seconds: float, seed: int) -> int:
-    backend, setup = target.backend, target.setup
+    """Searches for a failing program, writes it to a test file, and returns the exit status."""
+    backend = target.backend
+    setup = target.setup
     if len(registry.split(backend)) > 1:
         raise Misuse(f"fuzz searches one backend; {backend!r} names several")
     search = Search(console, target, seconds, seed)
@@ -68,32 +71,39 @@ def run(console: Console, target: Target, seconds: float, seed: int) -> int:
 
 
 class Search:
-    """The plugin that draws programs in pytest's process, and has fresh ranks run each."""
+    """The plugin that draws random programs in pytest's process, and runs each on fresh ranks."""
 
     def __init__(self, console: Console, target: Target, seconds: float, seed: int) -> None:
-        self._console, self._target, self._seconds, self._seed = console, target, seconds, seed
-        self.programs = self.calls = 0
+        self._console = console
+        self._target = target
+        self._seconds = seconds
+        self._seed = seed
+        self.programs = 0
+        self.calls = 0
         self.found: Find | None = None
 
     @pytest.fixture
-    def search(self, request: pytest.FixtureRequest) -> Iterator[Callable[[Any], None]]:
+    def search(self, request: pytest.FixtureRequest) -> Iterator[Callable[["RunRanks"], None]]:
+        """Provides the function that does the search, as the body of the suite's only test."""
         self._deadline = request.config.stash[SETTINGS].timeout or _DEADLINE
         capture = request.config.pluginmanager.get_plugin("capturemanager")
         uncaptured = capture.global_and_fixture_disabled if capture else contextlib.nullcontext
 
-        def search(run_ranks: Any) -> None:
+        def search(run_ranks: "RunRanks") -> None:
             with uncaptured(), contextlib.closing(Meter(self._console, self._seconds)) as meter:
                 self._search(run_ranks, meter)
 
         yield search
 
-    def _search(self, run_ranks: Any, meter: Meter) -> None:
-        # They import torch, which the command line puts off.
+    def _search(self, run_ranks: "RunRanks", meter: Meter) -> None:
+        """Runs programs until the time is up or a program fails, and shrinks that program."""
+        # These modules import torch, which the command line puts off until it is needed.
         from ..common.comm.kit.scope import Scope
         from ..common.comm.programs import drawing, running, shrinking
 
         backend = registry.resolve(self._target.backend, self._target.setup)
-        scope, found = Scope(backend), None
+        scope = Scope(backend)
+        found = None
         sizes = [size for size in backend.world_sizes or _SIZES if size > 1]
 
         def failure_of(program: "Program", deadline: float) -> RankFailure | None:
@@ -107,7 +117,8 @@ class Search:
             spent = time.monotonic() - started
             meter.show(spent, f"{spent:.0f} of {self._seconds:g} s: {text}")
 
-        slowest, started = 0.0, time.monotonic()
+        slowest = 0.0
+        started = time.monotonic()
         for number in itertools.count():
             if not sizes or (self.calls and time.monotonic() - started >= self._seconds):
                 return
@@ -118,19 +129,21 @@ class Search:
             try:
                 found = failure_of(program, self._deadline)
             except pytest.skip.Exception:
-                # Too few devices for that many ranks.
+                # The machine has too few devices for that many ranks.
                 sizes.remove(program.size)
                 if sizes:
                     continue
                 raise
-            self.programs, self.calls = self.programs + 1, self.calls + len(program.steps)
+            self.programs += 1
+            self.calls += len(program.steps)
             if found:
                 break
             slowest = max(slowest, time.monotonic() - begun) if number else 0.0
             show(f"{self.programs:,} programs, {self.calls:,} calls")
         assert found is not None
-        self.found, give_up = Find(program, found), time.monotonic() + _SECONDS_OF_SHRINKING
-        # Each try at a hang costs its whole deadline.
+        self.found = Find(program, found)
+        give_up = time.monotonic() + _SECONDS_OF_SHRINKING
+        # Each try that hangs costs its whole deadline, so shrinking uses a shorter deadline.
         patience = min(self._deadline, max(_LEAST_SHRINKING_DEADLINE, 3 * slowest))
 
         def fails(smaller: "Program") -> bool:
@@ -149,6 +162,7 @@ class Search:
 
 
 def _as_test(program: "Program", backend: str) -> str:
+    """Returns the source of a test file that runs the program."""
     steps = "".join(f"        {step!r},\n".replace("'", '"') for step in program.steps)
     return (
         '"""Found by c10d-test fuzz. Each rank makes these calls, and checks their results."""\n\n'
@@ -162,7 +176,7 @@ def _as_test(program: "Program", backend: str) -> str:
 
 
 def _write(text: str, backend: str, seed: int) -> str:
-    """Never over another file."""
+    """Writes the test to a new file, never over an existing one, and returns the file's name."""
     stem = re.sub(r"\W+", "_", f"test_fuzz_{backend}_{seed}").lower()
     for suffix in itertools.chain([""], (f"_{number}" for number in itertools.count(2))):
         try:

@@ -28,14 +28,16 @@ _ENDING_SIGNALS = ("SIGTERM", "SIGHUP")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `c10d-test` with the given arguments, or `sys.argv`, and returns the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     # As with `python -m`, so that a description or setup hook may lie in the current folder.
     sys.path.insert(0, os.getcwd())
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            # A backend's message may hold what the console's code page lacks.
+            # A backend's message may hold characters that the console's code page lacks.
             stream.reconfigure(errors="backslashreplace")
-    # A cancelled CI job then leaves its reports too, and a closed terminal no recording.
+    # These signals act like Ctrl-C, so that a cancelled CI job still writes its reports, and a
+    # closed terminal leaves no recording behind.
     for number in (getattr(signal, name) for name in _ENDING_SIGNALS if hasattr(signal, name)):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
@@ -52,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
+    """Runs any command but `run`. `rest` holds the arguments that argparse did not recognise."""
     if given.command == "report":
         if unknown := [word for word in rest if word.startswith("-")]:
             raise Misuse(f"report has no option {unknown[0]}")
@@ -72,7 +75,7 @@ def _dispatch(given: argparse.Namespace, rest: list[str]) -> int:
 
 
 def _in_full(words: Sequence[str]) -> list[str]:
-    """Lets each of the plugin's options be spelt without its "c10d-"."""
+    """Returns the arguments with "c10d-" put back into any plugin option typed without it."""
     flags = {flag for flag, _, _ in options.listed()}
     longer = (f"--c10d-{word[2:]}" if word.startswith("--") else word for word in words)
     return [
@@ -82,12 +85,14 @@ def _in_full(words: Sequence[str]) -> list[str]:
 
 
 def seconds(text: str) -> float:
+    """Parses the value of `--seconds`."""
     if not options.is_seconds(value := float(text)):
         raise argparse.ArgumentTypeError(options.SECONDS_WANTED)
     return value
 
 
 def shard(text: str) -> tuple[int, int]:
+    """Parses the value of `--shard`, such as "1/4", into the shard's number and the count."""
     found = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
     if not (found and 1 <= int(found[1]) <= int(found[2])):
         raise argparse.ArgumentTypeError(f"{text!r} is no shard; they count from 1, as 1/4 to 4/4")
@@ -95,12 +100,14 @@ def shard(text: str) -> tuple[int, int]:
 
 
 def device(text: str) -> str:
+    """Parses the value of `--device`, which is a device type with no index."""
     if not text.strip().isidentifier():
         raise argparse.ArgumentTypeError(f"give a device's type with no index, not {text!r}")
     return text.strip().lower()
 
 
 def _console(*, stderr: bool = False) -> Console:
+    """Returns a console that suits the output, which may be a terminal or a log."""
     is_log = not (sys.stderr if stderr else sys.stdout).isatty()
     return Console(
         stderr=stderr,
@@ -123,7 +130,8 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, text: str, **backend: Any) -> Callable[..., object]:
         epilog = "Other arguments, after BACKEND, go to pytest: -k, -x, -n, -v, --c10d-start, ..."
         command = commands.add_parser(name, help=text, description=text, epilog=epilog)
-        command.allow_abbrev, option = False, command.add_argument
+        command.allow_abbrev = False
+        option = command.add_argument
         option("backend", metavar="BACKEND", help=backend.pop("help", _BACKEND), **backend)
         option("--setup", **_several("MODULE[:FUNC]", "import or call this in each rank first"))
         if name in ("check", "discover"):
@@ -159,4 +167,5 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _several(metavar: str, text: str) -> dict[str, Any]:
+    """Returns argparse's settings for an option that may be repeated."""
     return {"metavar": metavar, "action": "append", "default": [], "help": f"{text}; repeatable"}

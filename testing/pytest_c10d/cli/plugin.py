@@ -1,6 +1,9 @@
-"""Loaded by name into every process of a command's run, xdist's workers included.
+"""The pytest plugin behind every `c10d-test` command.
 
-PYTEST_DONT_REWRITE: the command has imported it before pytest does, which would warn.
+It is loaded by name into every process of the command's run, xdist's workers included.
+
+PYTEST_DONT_REWRITE: the command imports this module before pytest does, and pytest would otherwise
+warn about that.
 """
 
 import argparse
@@ -20,11 +23,11 @@ from .preflight import Preflight
 from .selection import Selection
 
 LAST_OWN_ARGUMENT = "--import-mode=importlib"
-"""What follows it among pytest's arguments is the user's."""
+"""The last argument that a command itself passes to pytest. All later ones are the user's."""
 
 
 class Target(NamedTuple):
-    """What a command has been told to test."""
+    """What a command has been told to test, and the arguments that it passes on to pytest."""
 
     backend: str
     setup: str | None
@@ -32,13 +35,14 @@ class Target(NamedTuple):
     pytest_args: Sequence[str] = ()
 
     def command(self, name: str) -> list[str]:
+        """Returns the words of the command line that runs the command `name` on this target."""
         setup = ["--setup", self.setup] if self.setup else []
         device = ["--device", self.device] if self.device else []
         return ["c10d-test", name, self.backend, *setup, *device]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """How the command's own options reach xdist's workers and the ranks."""
+    """Adds hidden options that carry the command's own options to xdist's workers and the ranks."""
     parser.addoption("--command-device", help=argparse.SUPPRESS)
     parser.addoption("--command-quick", action="store_true", help=argparse.SUPPRESS)
     parser.addoption("--command-shard", nargs=2, type=int, help=argparse.SUPPRESS)
@@ -46,8 +50,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
+    """Adjusts the settings for a command, and registers the plugins that the command needs."""
     option = config.option
-    # Each command has its own way to say that a typed backend cannot run here.
+    # `typed_backends` is cleared, because each command has its own way to say that the backend
+    # named on its command line cannot run here.
     config.stash[SETTINGS] = settings = dataclasses.replace(
         config.stash[SETTINGS], typed_backends=(), device=option.command_device
     )
@@ -74,13 +80,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
+    """Starts the fork servers before collection, if this process will run tests on ranks."""
     config = session.config
     # Every command but `run` runs ranked tests. xdist's controller leaves that to its workers.
     runs_them = not (config.option.collectonly or config.pluginmanager.has_plugin("dsession"))
     if runs_them and not (_is_for_a_script(config) or is_rank(config)):
-        # The servers then import torch while this process does.
+        # The fork servers then import torch at the same time as this process does.
         config.stash[HOOKS].controller.warm_up()
 
 
 def _is_for_a_script(config: pytest.Config) -> bool:
+    """Tells whether the command is `c10d-test run`."""
     return any(name.endswith("running.py") for name in config.args)

@@ -1,4 +1,4 @@
-"""Starts the backend once before the first test, so that one that cannot start fails once."""
+"""Starts the backend before the first test, so that a backend that cannot start fails only once."""
 
 from collections.abc import Generator
 from dataclasses import asdict, replace
@@ -22,9 +22,10 @@ _FOR_CONTROLLER = "c10d_preflight"
 
 
 class Preflight:
-    """Runs one test before the others, which is neither selected nor counted with them.
+    """The plugin that runs a start-up test first. That test is neither selected nor counted.
 
-    Each of xdist's workers runs it, since one that was told to stop would finish its queue first.
+    Each of xdist's workers runs the test, because a worker that was told to stop would finish its
+    queue first.
     """
 
     def __init__(self, config: pytest.Config) -> None:
@@ -33,6 +34,7 @@ class Preflight:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Takes the cases of the start-up test out of the items, before any are deselected."""
         self._items = [item for item in items if getattr(item, "originalname", "") == _TEST]
         items[:] = [item for item in items if item not in self._items]
         for item in self._items:
@@ -46,7 +48,9 @@ class Preflight:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
-        pending, self._items = self._items, []
+        """Runs the start-up test before the first item, and stops the session if it fails."""
+        pending = self._items
+        self._items = []
         started = set()
         for trial in pending:
             backend = marker.backend_of(trial) if isinstance(trial, pytest.Function) else None
@@ -60,10 +64,12 @@ class Preflight:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
+        """Records in xdist's controller that a worker's start-up test has failed."""
         if fields := getattr(node, "workeroutput", {}).get(_FOR_CONTROLLER):
             self._fail(Result(**fields))
 
     def _run(self, trial: pytest.Item, following: pytest.Item) -> Result | None:
+        """Runs the phases of one case of the start-up test, without logging their reports."""
         reports = [pytest_api.run_phase(trial, "setup")]
         if reports[0].passed:
             reports.append(pytest_api.run_phase(trial, "call"))
@@ -71,15 +77,17 @@ class Preflight:
         reports.append(
             pytest_api.run_phase(trial, "teardown", nextitem=following if goes_on else None)
         )
-        # Nobody hears of these reports, so the next one has to carry their notes.
-        for note in (note for report in reports for note in remarks_of(report).get("notes", ())):
-            self._config.stash[HOOKS].controller.pools.notes.append(note)
+        # These reports are never logged, so the next test's report has to carry their notes.
+        for report in reports:
+            for note in remarks_of(report).get("notes", ()):
+                self._config.stash[HOOKS].controller.pools.notes.append(note)
         result = folding.fold(reports)
         misuse = next(filter(None, (remarks_of(one).get("misuse", "") for one in reports)), "")
-        # Its message is the whole story, on any rank.
+        # The message of a misuse explains the failure in full, whichever rank raised it.
         return replace(result, message=misuse, detail=misuse) if result and misuse else result
 
     def _fail(self, result: Result) -> str:
+        """Records that the backend could not start, and returns the reason to stop the run."""
         result = replace(result, area=AREA)
         why = f"{result.backend or 'the backend'} cannot be checked"
         recorder.of(self._config).stop(why, result)

@@ -1,3 +1,5 @@
+"""The display of a command's progress."""
+
 import time
 
 from rich.console import Console
@@ -10,13 +12,15 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Meter:
-    """Shows a run as it goes: a bar on a terminal, and a plain line now and then anywhere else.
+    """A display of progress: a bar on a terminal, and an occasional plain line anywhere else.
 
-    It draws only when told to, since pytest captures the output while a test runs.
+    The meter draws only when it is told to, since pytest captures the output while a test runs.
     """
 
     def __init__(self, console: Console, total: float) -> None:
-        self._console, self.total, self._shown = console, total, time.monotonic()
+        self._console = console
+        self.total = total
+        self._shown = time.monotonic()
         current = Column(ratio=1, no_wrap=True, overflow="crop")
         self._bar = Progress(
             BarColumn(20),
@@ -35,6 +39,7 @@ class Meter:
         self._bar.start()
 
     def show(self, done: float, summary: str, current: str = "") -> None:
+        """Shows how much of the total is done, with a summary and the name of the current test."""
         self._bar.update(
             self._task, completed=done, description=summary, current=current, refresh=True
         )

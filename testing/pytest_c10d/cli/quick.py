@@ -1,19 +1,23 @@
-"""The tests of `check --quick`: those that find the most for their time, and one of each area."""
+"""The tests that `check --quick` runs.
+
+They are the tests that find the most bugs for their time, and at least one test of each area.
+"""
 
 import fnmatch
 
 import pytest
 
 _MAIN = "*-all_reduce *-all_gather *-broadcast"
-# Each test's cases, as patterns for what its id has after the backend. Most tests need two or
-# three ranks, since a world of another size costs more to start than they do to run.
+# Maps a test's name to patterns for its cases, which match the part of the id after the backend.
+# Most cases have two or three ranks, since starting a world of another size costs more than
+# running the tests does.
 _CASES = {
     # Every operation, reduce op and dtype.
     "collective": "2-* 3-* 1-*_single 1-reduce 4-all_gather",
     "dtype": "*-all_reduce-* *-reduce_scatter_single-* *-float32 *reduce*-float?? *r-int32",
     "reduce_op": "all_reduce-* MAX AVG BXOR PRODUCT",
     "reduce_op_counts_every_rank": "3-all_reduce-* 3-reduce-*",
-    # Where two conditions meet.
+    # Two conditions in combination.
     "pairs_with_uneven_pieces": "2-*",
     "pairs": "2-all_reduce",
     "pairs_with_layout": "*-all_gather-channels_last *-gather-transposed *_single-transposed",
@@ -41,11 +45,11 @@ _CASES = {
     # Transfers.
     **dict.fromkeys(["recv_picks_its_*", "recv_from_any_source", "*_picks_its_tag"], "*"),
     **dict.fromkeys(["batch_isend_irecv_one_way", "batch_isend_irecv_tags"], "*"),
-    # Other ways in.
+    # Other ways to call the operations.
     "objects": "*-broadcast_object_list",
     "functional": "*-all_reduce",
     "short_form": "*-all_reduce",
-    # Groups and their lives.
+    # Groups and their life cycle.
     **dict.fromkeys(["destroy_process_group", "interpreter_exits_cleanly"], "*"),
     **dict.fromkeys(["reordered_split", "mesh_from_group_1d"], "*"),
     "members_agree_on_the_sequence_number": "*-send",
@@ -60,7 +64,7 @@ _CASES = {
     # Timeouts.
     **dict.fromkeys(["default_group_timeout", "call_timeout", "dead_peer"], "*"),
     "set_timeout_shortens_the_timeout": "*",
-    # One case, since ranks take seconds to import what DDP needs.
+    # DDP has only one case, since ranks take seconds to import what it needs.
     "ddp_matches_single_process": "3",
     # Devices.
     **dict.fromkeys(["side_stream", "all_reduce_in_split_group"], "*"),
@@ -68,12 +72,16 @@ _CASES = {
 
 
 def has(item: pytest.Item) -> bool:
+    """Tells whether `check --quick` runs the item."""
     function, _, case = item.name.removesuffix("]").partition("[")
     return includes(function, case)
 
 
 def includes(function: str, case: str) -> bool:
-    """`case` is what the test's id has in brackets."""
+    """Tells whether `check --quick` runs a case of a test function.
+
+    `case` is the part of the test's id in brackets.
+    """
     return any(
         fnmatch.fnmatchcase(case, f"*-{pattern}")
         for name, patterns in _CASES.items()

@@ -1,4 +1,4 @@
-"""`c10d-test report`: merge JSON reports, compare them with a baseline, and render them."""
+"""`c10d-test report`, which merges JSON reports, compares them with a baseline and renders them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,9 @@ from ..report.records import Run
 def run(
     console: Console, inputs: Sequence[str], baseline: str | None, outputs: Sequence[str]
 ) -> int:
-    sources, targets = files.paths_in(inputs), files.paths_in(outputs)
+    """Merges the reports in `inputs`, writes and shows the result, and returns the exit status."""
+    sources = files.paths_in(inputs)
+    targets = files.paths_in(outputs)
     if not sources:
         raise Misuse("name at least one JSON report")
     for path in targets:
@@ -37,10 +39,12 @@ def run(
 
 
 def read_baseline(name: str | None) -> tuple[Run, str] | None:
+    """Returns the run in a baseline's file with the file's name, or None if no file is named."""
     return None if name is None else (files.read(Path(name).expanduser()), name)
 
 
 def exit_status(run: Run) -> int:
+    """Returns the exit status that a run deserves, taking its baseline into account."""
     if run.is_accepted:
         return pytest.ExitCode.OK
     if run.verdict == "failed" or (run.baseline and run.baseline.regressed):

@@ -1,9 +1,9 @@
-"""`c10d-test run`: a script on several ranks with diagnosis, for someone who has no tests."""
+"""`c10d-test run`, which runs a script on several ranks with diagnosis, and needs no tests."""
 
 import re
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
 from rich.console import Console
@@ -23,21 +23,26 @@ from .plugin import Target
 from .run_arguments import RunArguments
 from .session import Session
 
+if TYPE_CHECKING:
+    from warnings import WarningMessage
+
 _NO_DEADLINE = 10**8
 _ONE_TEST = r"1 of 1 tests(, 1 of them)?|1 test\(s\),"
 _NOT_CHECKED = 5
 
 
 def run(console: Console, launch: RunArguments) -> int:
+    """Runs the script as the only test of a pytest session, and returns the exit status."""
     plugin = _Run(console, launch)
-    if late := next((word for word in launch.args if word.startswith("--c10d-")), None):
+    late = next((word for word in launch.args if word.startswith("--c10d-")), None)
+    if late:
         plugin.warn(f"{late} follows the script, so it is the script's. Put it before the script")
     command = [*launch.command, *launch.for_pytest, *launch.operands]
     session = Session(console, command, verbose=False, counts=False)
     with tempfile.TemporaryDirectory(prefix="c10d-", ignore_cleanup_errors=True) as folder:
         own = ["-p", "no:cacheprovider", "-s", f"--basetemp={folder}/run"]
         own += ["-o", f"c10d_timeout={_NO_DEADLINE}"]
-        # A comparison looks at the replicas and the samples itself, and says more of them.
+        # A comparison checks the replicas and the samples itself, in more detail than these rules.
         own += ["-o", f"c10d_rules=training{' -replicas -same-samples' if launch.like else ''}"]
         target = Target("", None, None, launch.for_pytest)
         status = session.main(["running.py"], target, [plugin], own)
@@ -49,7 +54,7 @@ def run(console: Console, launch: RunArguments) -> int:
 
 
 class _Run:
-    """The plugin that gives the suite's one test its body, and then tells the verdict."""
+    """The plugin that gives the suite's only test its body, and then prints the verdict."""
 
     _summary: Callable[[], list[str]]
 
@@ -60,16 +65,18 @@ class _Run:
         self._misuse: Misuse | None = None
         self._warnings = 0
         self._pretends = False
-        self._of_the_diagnosis: dict[str, None] = {}
+        self._diagnosis_warnings: dict[str, None] = {}
 
     def warn(self, text: str) -> None:
+        """Prints a warning, and counts it for the last line."""
         self._warnings += 1
         terminal.say(self._console, f"c10d: warning: {text}", "yellow")
 
     def conclude(self, test: Result, status: int) -> int:
+        """Prints the warnings, the summary and the verdict, and returns the exit status."""
         if self._misuse:
             raise self._misuse
-        for text in self._of_the_diagnosis:
+        for text in self._diagnosis_warnings:
             self.warn(text)
         for line in self._summary():
             told = re.sub(_ONE_TEST, "it", line.replace(f"{test.id}: ", ""))
@@ -94,30 +101,33 @@ class _Run:
         return status
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        stash, launch = session.config.stash, self._launch
+        stash = session.config.stash
+        launch = self._launch
         stash[FRONT_END] = stash[FRONT_END]._replace(command=launch.command, last=launch.operands)
         self._pretends = stash[SETTINGS].pretend_gpus
         self._summary = stash[SUMMARY].lines
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if why_not := remarks_of(report).get("shaken", (0, ""))[1]:
             self._not_checked = processes.not_shaken(why_not)
         if why := remarks_of(report).get("withheld"):
             self._not_checked = processes.not_pretended(why)
 
-    def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:
+    def pytest_warning_recorded(self, warning_message: "WarningMessage", when: str) -> None:
         if when == "runtest" and warning_message.category is RuntimeWarning:
-            self._of_the_diagnosis[str(warning_message.message)] = None
+            self._diagnosis_warnings[str(warning_message.message)] = None
 
     @pytest.fixture
     def launch(self, request: pytest.FixtureRequest) -> Callable[[], None]:
+        """Provides the function that launches the script, as the body of the suite's only test."""
         return lambda: self._run(request.node)
 
     def _run(self, item: pytest.Item) -> None:
+        """Launches the script, and remembers a misuse or a check that could not be made."""
         __tracebackhide__ = True
         try:
             self._start(item.config)
-            # A comparison looks for the world itself, wherever it has several ranks.
+            # A comparison with several ranks on either side checks by itself that a world formed.
             is_looked_for = self._launch.like and max(self._launch.like, self._launch.size) > 1
             if not (item.stash[FORMED_A_WORLD] or is_looked_for):
                 raise processes.no_world(self._launch.size)
@@ -130,6 +140,7 @@ class _Run:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def _start(self, config: pytest.Config) -> None:
+        """Runs the script: to its end, for a number of steps, or as a comparison."""
         __tracebackhide__ = True
         launch = self._launch
         program = launching.Module(launch.script) if launch.is_a_module else launch.script
@@ -137,7 +148,7 @@ class _Run:
         if not (launch.like or launch.steps):
             launching.script(config, call)
             return
-        from ..run_ranks import recorded  # It imports torch.
+        from ..run_ranks import recorded  # This import is late because it imports torch.
 
         if not launch.like:
             recorded.record(config, call, launch.steps)
@@ -148,6 +159,7 @@ class _Run:
         recorded.compare(config, call, like, lambda text: terminal.say(self._console, text, "bold"))
 
     def _say_last(self, text: str, style: str) -> None:
+        """Prints the last line: the verdict, any use of pretend GPUs, and the count of warnings."""
         count = self._warnings
         warnings = f" {count} warning{'s' * (count > 1)}." if count else ""
         where = " It was on pretend GPUs." if self._pretends else ""

@@ -1,4 +1,4 @@
-"""The command line of `c10d-test run`, which takes that of torchrun too."""
+"""The command line of `c10d-test run`, which also accepts torchrun's options."""
 
 import argparse
 import math
@@ -17,21 +17,42 @@ _EPILOG = (
     "The last line is PASSED, FAILED or NOT CHECKED, and the exit status 0, 1 or 5. torchrun's "
     "options for its rendezvous and its logs are accepted, and have no effect."
 )
-# The others of the plugin's options change nothing for a script.
+# The help shows these options of the plugin. The plugin's other options do not affect a script.
 _APPLYING = (
-    *("pretend-gpus", "rules", "timeout", "diagnose", "shake", "variation", "seed", "setup"),
+    "pretend-gpus",
+    "rules",
+    "timeout",
+    "diagnose",
+    "shake",
+    "variation",
+    "seed",
+    "setup",
     "report",
 )
+# These options of torchrun are accepted and ignored.
 _WITHOUT_EFFECT = (
-    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "node-rank", "local-addr"),
-    *("master-addr", "master-port", "max-restarts", "monitor-interval", "start-method", "role"),
-    *("log-dir", "redirects", "tee", "local-ranks-filter"),
+    "rdzv-backend",
+    "rdzv-endpoint",
+    "rdzv-id",
+    "rdzv-conf",
+    "node-rank",
+    "local-addr",
+    "master-addr",
+    "master-port",
+    "max-restarts",
+    "monitor-interval",
+    "start-method",
+    "role",
+    "log-dir",
+    "redirects",
+    "tee",
+    "local-ranks-filter",
 )
 _SHORT = {"redirects": ["-r"], "tee": ["-t"]}
 
 
 class RunArguments(NamedTuple):
-    """What to run."""
+    """The parsed command line: which script to run, on how many ranks, and with which checks."""
 
     size: int
     script: str
@@ -47,10 +68,13 @@ class RunArguments(NamedTuple):
 
     @property
     def command(self) -> list[str]:
-        """Gives the words of a command that repeats it, up to the options for pytest."""
+        """Returns the words of a command that repeats this run, up to the options for pytest."""
         chosen = [
-            *(("like", self.like), ("like-args", shlex.join(self.like_args) or None)),
-            *(("nodes", self.nodes), ("steps", self.steps), ("rtol", self.rtol)),
+            ("like", self.like),
+            ("like-args", shlex.join(self.like_args) or None),
+            ("nodes", self.nodes),
+            ("steps", self.steps),
+            ("rtol", self.rtol),
             *(("ignore", pattern) for pattern in self.ignore),
         ]
         typed = [f"--{name}={value}" for name, value in chosen if value is not None]
@@ -58,11 +82,14 @@ class RunArguments(NamedTuple):
 
     @property
     def operands(self) -> list[str]:
+        """Returns the words that follow the options: the size, the script and its arguments."""
         return [str(self.size), self.script, *self.args]
 
 
 def parse(words: Sequence[str]) -> RunArguments:
-    parser, given = _parser(), argparse.Namespace()
+    """Parses the words after `c10d-test run`. Options may come before or after the size."""
+    parser = _parser()
+    given = argparse.Namespace()
     operands = _take_options(parser, words, given)
     size = None
     if operands and operands[0].lstrip("-").isdecimal() and not os.path.isfile(operands[0]):
@@ -77,20 +104,29 @@ def parse(words: Sequence[str]) -> RunArguments:
     if not (given.module or os.path.isfile(script)):
         raise Misuse(f"there is no script at {script}")
     return RunArguments(
-        _size(size, given),
-        *(script, args, given.module, given.nodes),
-        *(given.like, given.like_args, given.steps, given.rtol, given.ignore),
-        given.for_pytest,
+        size=_size(size, given),
+        script=script,
+        args=args,
+        is_a_module=given.module,
+        nodes=given.nodes,
+        like=given.like,
+        like_args=given.like_args,
+        steps=given.steps,
+        rtol=given.rtol,
+        ignore=given.ignore,
+        for_pytest=given.for_pytest,
     )
 
 
 def count(text: str) -> int:
+    """Parses a whole number from 1 up."""
     if not (text.strip().isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not {text!r}")
     return int(text)
 
 
 def _size(typed: str | None, given: argparse.Namespace) -> int:
+    """Returns the number of ranks, from SIZE if it was typed, or else from torchrun's options."""
     nodes = given.nodes or 1
     if typed is None:
         return int((given.nproc_per_node or 1) * nodes)
@@ -108,10 +144,13 @@ def _size(typed: str | None, given: argparse.Namespace) -> int:
 def _take_options(
     parser: argparse.ArgumentParser, words: Sequence[str], given: argparse.Namespace
 ) -> list[str]:
-    """Gives the words from the first that is no option. argparse would drop a "--" from them."""
+    """Parses the leading options into `given`, and returns the words from the first operand on.
+
+    The operands are taken as one list, because argparse would otherwise drop a "--" from them.
+    """
     words = list(words)
     while "--like-args" in words[:-1]:
-        # Its value starts with a dash, which argparse takes only after "=".
+        # This option's value starts with a dash, and argparse accepts such a value only after "=".
         at = words.index("--like-args")
         if parser.parse_known_args(words[:at])[0].operands:
             break
@@ -122,6 +161,7 @@ def _take_options(
 
 
 def _ranks_per_node(text: str) -> int:
+    """Parses `--nproc-per-node`, which is a number, "auto", "cpu" or "gpu", as for torchrun."""
     kind = text.strip().lower()
     if kind not in ("auto", "cpu", "gpu"):
         return count(text)
@@ -133,7 +173,10 @@ def _ranks_per_node(text: str) -> int:
 
 
 def _nodes(text: str) -> int:
-    """Of an elastic job's MIN:MAX it takes the second, with which torchrun starts if it can."""
+    """Parses `--nodes`, which is a number or an elastic job's MIN:MAX.
+
+    Of such a range it takes the maximum, with which torchrun starts if it can.
+    """
     return max(map(count, text.split(":", 1)))
 
 
@@ -154,9 +197,15 @@ def _words(text: str) -> list[str]:
 
 
 class _ForPytest(argparse.Action):
-    """Keeps one of the plugin's options for pytest."""
+    """The argparse action that saves one of the plugin's options, to be passed on to pytest."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        flag: str | None = None,
+    ) -> None:
         namespace.for_pytest = [
             *namespace.for_pytest,
             f"{self.const}={values}" if self.metavar else self.const,
@@ -170,7 +219,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("operands", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     def add(group: Any, *names: str, **settings: Any) -> None:
-        """Only the first name is shown. Each may have underscores for its dashes."""
+        """Adds an option with several names, of which the help shows only the first.
+
+        Each name may also be typed with underscores for its dashes.
+        """
         action = group.add_argument(*names[:1], **settings)
         spellings = {*names, *(name[:2] + name[2:].replace("-", "_") for name in names)}
         if others := sorted(spellings - {names[0]}):
@@ -202,7 +254,9 @@ def _parser() -> argparse.ArgumentParser:
         shown = "a deadline (default: none)" if name == "timeout" else text
         shown = shown.replace("(default: off)", "(default: training)")
         add(
-            *(group, f"--{name}", flag),
+            group,
+            f"--{name}",
+            flag,
             action=_ForPytest,
             const=flag,
             nargs=None if metavar else 0,

@@ -14,8 +14,12 @@ _DEFECTS = "Defects. The tests below fail on them until each is fixed or made a 
 
 
 def render(target: Target, unsupported: Sequence[str], defects: Sequence[str], partial: str) -> str:
-    """Writes the file. `partial` says why not all was probed, and is empty if all was."""
-    command, setup = target.command("discover"), target.setup
+    """Returns the source of the test file.
+
+    `partial` says why only some probes ran, and is empty if all of them ran.
+    """
+    command = target.command("discover")
+    setup = target.setup
     source = registry.source_of(target.backend)
     described = registry.resolve(target.backend, device=target.device)
     if source:
@@ -27,14 +31,16 @@ def render(target: Target, unsupported: Sequence[str], defects: Sequence[str], p
         opening = ["BACKEND = Backend(", f"    {json.dumps(described.name)},"]
     if target.device or not source:
         opening.append(f"    device={json.dumps(described.device)},")
-    description = [
-        *([_comment(f"PARTIAL. {partial} More may be unsupported.")] if partial else []),
-        *map(_comment, [_DEFECTS, *(f"- {defect}" for defect in defects)] if defects else []),
-        *opening,
-        *(["    setup=register,"] if setup else []),
-        *_declarations(unsupported),
-        ")",
-    ]
+    description = []
+    if partial:
+        description.append(_comment(f"PARTIAL. {partial} More may be unsupported."))
+    if defects:
+        description.append(_comment(_DEFECTS))
+        description += [_comment(f"- {defect}") for defect in defects]
+    description += opening
+    if setup:
+        description.append("    setup=register,")
+    description += [*_declarations(unsupported), ")"]
     inherited = source.replace(":", ".") if source and described.setup else None
     blocks = [
         "\n".join([_comment(f"Written by: {' '.join(command)}"), "", *imports]),
@@ -46,14 +52,21 @@ def render(target: Target, unsupported: Sequence[str], defects: Sequence[str], p
 
 
 def _register(setup: str, inherited: str | None) -> str:
-    # Imported here, so that only ranks load it.
+    """Returns the source of the function that runs the `--setup` hooks.
+
+    `inherited` names the description that the file builds on, if that description has a setup of
+    its own.
+    """
+    # The modules are imported inside the function, so that only ranks load them.
     lines = ["def register():"]
     for reference in setup.split(","):
         module, _, function = reference.partition(":")
         lines.append(f"    import {module}{'' if function else '  # noqa: F401'}")
-        lines += ["", f"    {module}.{function}()"] if function else []
+        if function:
+            lines += ["", f"    {module}.{function}()"]
     if inherited:
-        # By another way than its module's name, which the import above may have made local.
+        # The inherited setup is a default argument, because an import inside the function may
+        # have made its module's name a local variable.
         lines[0] = f"def register(described={inherited}.setup):"
         lines.append("    described()")
     return "\n".join(lines)
@@ -67,6 +80,6 @@ def _declarations(unsupported: Sequence[str]) -> list[str]:
 
 
 def _comment(text: str) -> str:
-    """In ASCII, so that the file survives any console's encoding."""
+    """Returns the text as a wrapped comment, in ASCII so that any console's encoding has it."""
     line = wording.one_line(text, 500).encode("ascii", "backslashreplace").decode()
     return textwrap.fill(line, _WIDTH, initial_indent="# ", subsequent_indent="#   ")

@@ -1,4 +1,4 @@
-"""The one pytest run behind each command, whatever the current folder holds."""
+"""The pytest run behind each command, which ignores the current folder's pytest configuration."""
 
 import sys
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ SUITES = Path(__file__).parent / "suites"
 
 
 class Session:
-    """Stands in for pytest's terminal output, unless an option asks for something in that."""
+    """A command's pytest run, and the plugin that replaces pytest's terminal output in that run.
+
+    pytest's own output is kept if an option, such as `-v`, asks for something in it.
+    """
 
     def __init__(
         self,
@@ -31,18 +34,25 @@ class Session:
         counts: bool = True,
         baseline: tuple[Run, str] | None = None,
     ) -> None:
-        """`verbose` overrules the options. `counts` shows how many of the tests are done."""
-        self._console, self._command = console, tuple(command)
-        self._verbose, self._counts = verbose, counts
+        """Prepares a run of the command whose words are `command`.
+
+        `verbose` says whether to show pytest's own output, and None leaves that to pytest's
+        options. `counts` says whether to show how many of the tests are done.
+        """
+        self._console = console
+        self._command = tuple(command)
+        self._verbose = verbose
+        self._counts = counts
         self._baseline = baseline
-        self._done = self._failed = 0
+        self._done = 0
+        self._failed = 0
         self._meter: Meter | None = None
         self.run: Run | None = None
-        """None if pytest refused its arguments."""
+        """The record of the finished run. It stays None if pytest refused its arguments."""
         self.start = ""
         """How ranks are started, and why."""
         self.properties: dict[str, dict[str, object]] = {}
-        """What each test recorded, by its id."""
+        """The properties that each test recorded with `record_property`, by the test's id."""
 
     def main(
         self,
@@ -51,24 +61,26 @@ class Session:
         plugins: Sequence[object] = (),
         options: Sequence[str] = ("-p", "no:cacheprovider"),
     ) -> int:
-        arguments = [
-            *(f"{SUITES}/{name}" for name in tests),
-            *("-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"),
-            *("-p", "no:randomly", "-p", f"{__package__}.plugin", *options),
-            *([f"--c10d-backend={target.backend}"] if target.backend else []),
-            *([f"--c10d-setup={target.setup}"] if target.setup else []),
-            *([f"--command-device={target.device}"] if target.device else []),
-            LAST_OWN_ARGUMENT,
-            *target.pytest_args,
-        ]
+        """Runs pytest on `tests`, which are named within `suites/`, and returns its exit status."""
+        arguments = [f"{SUITES}/{name}" for name in tests]
+        arguments += ["-c", str(SUITES / "pytest.ini"), f"--rootdir={SUITES}", "--noconftest"]
+        arguments += ["-p", "no:randomly", "-p", f"{__package__}.plugin", *options]
+        if target.backend:
+            arguments.append(f"--c10d-backend={target.backend}")
+        if target.setup:
+            arguments.append(f"--c10d-setup={target.setup}")
+        if target.device:
+            arguments.append(f"--command-device={target.device}")
+        arguments += [LAST_OWN_ARGUMENT, *target.pytest_args]
         try:
             return pytest.main(arguments, plugins=[self, *plugins])
         finally:
             self._end_meter()
-            # A later hook may have failed it.
+            # The record is made again, because a later hook may have failed the run.
             self.run = self.run and self._recorder.run()
 
     def show_why_it_could_not_start(self) -> bool:
+        """Prints the error if the backend could not start, and tells whether there was one."""
         tests = self.run.tests if self.run else ()
         failure = next((test for test in tests if test.area == preflight.AREA), None)
         if self.run and failure:
@@ -83,7 +95,8 @@ class Session:
         config = session.config
         self.start = "{} ({})".format(*config.stash[SETTINGS].initial_start)
         self._recorder = recorder.of(config)
-        self._recorder.command, self._recorder.baseline = self._command, self._baseline
+        self._recorder.command = self._command
+        self._recorder.baseline = self._baseline
         self._recorder.listeners.append(self._finished)
         is_wanted = _asks_for_pytests_output(config) if self._verbose is None else self._verbose
         self._verbose = is_wanted and not is_follower()
@@ -118,7 +131,9 @@ class Session:
 
     def _finished(self, result: Result, reports: list[pytest.TestReport]) -> None:
         self.properties[result.id] = dict(reports[-1].user_properties)
-        self._done, self._failed = self._done + 1, self._failed + (result.outcome == "failed")
+        self._done += 1
+        if result.outcome == "failed":
+            self._failed += 1
 
     def _end_meter(self) -> None:
         if self._meter:

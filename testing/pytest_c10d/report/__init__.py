@@ -1,1 +1,1 @@
-"""A run's outcomes as plain records, and those as JSON, HTML, Markdown and terminal text."""
+"""A run's outcomes as plain records, and as JSON, HTML, Markdown, JUnit and terminal text."""

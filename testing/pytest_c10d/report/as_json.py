@@ -40,8 +40,11 @@ def render(run: Run) -> str:
 
 
 def parse(data: bytes) -> Run:
-    """A report of any release. Raises ValueError, with the reason, for anything else."""
-    # Only the commands that read reports pay for importing it.
+    """Returns the run in a JSON report of any release.
+
+    Raises ValueError, with the reason, if the data is not such a report.
+    """
+    # This import is late, so that only the commands that read reports pay for it.
     import msgspec
 
     document = json.loads(data)
@@ -63,13 +66,20 @@ def parse(data: bytes) -> Run:
 
 
 def _selection_in(command: Sequence[str]) -> tuple[str, ...]:
-    """Reads from its command what a report of an early release does not say."""
+    """Returns the options in a command that leave tests out.
+
+    A report from an early release has no `selection`, so its command is the only source.
+    """
     flags = (word if word.startswith("--") else word[:2] for word in command)
     return tuple(dict.fromkeys(flag for flag in flags if flag in _NARROWING))
 
 
 def _with_todays_kind(test: Result) -> Result:
-    """Early releases called a known failure that passed an error, and a blocked call wrong."""
+    """Returns the result with the kind of failure that this release would give it.
+
+    Early releases gave the kind "error" to a known failure that passed, and the kind "wrong" to a
+    blocked call.
+    """
     message = test.message or ""
     if test.outcome == "failed" and message.startswith(FIXED):
         return dataclasses.replace(test, kind="fixed")

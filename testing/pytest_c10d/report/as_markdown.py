@@ -16,8 +16,10 @@ def render(run: Run) -> str:
 
 
 def _blocks(run: Run) -> Iterator[str]:
+    """Yields the report's headings, paragraphs, lists and tables, in order."""
     yield f"# Conformance of {', '.join(map(_code, run.backends))}"
-    whole, narrowing = wording.headline(run), wording.narrowing(run)
+    whole = wording.headline(run)
+    narrowing = wording.narrowing(run)
     yield f"**{whole.removesuffix(narrowing)}**" + (f" {_code(narrowing)}" if narrowing else "")
     if not run.complete:
         yield f"> **This run is incomplete:** {_code(run.stopped_by)}"
@@ -28,9 +30,10 @@ def _blocks(run: Run) -> Iterator[str]:
     yield ", ".join(f"{_plain(name)} {_code(value)}" for name, value in run.environment.items())
     yield _code(" ".join(run.command))
     yield from (f"> {_code(note)}" for note in run.notes)
-    for title, changes in wording.changes(run.baseline).items() if run.baseline else ():
-        lines = [f"{_code(change.id)}: {wording.transition(change)}" for change in changes]
-        yield from _listing(title, lines)
+    if run.baseline:
+        for title, changes in wording.changes(run.baseline).items():
+            lines = [f"{_code(change.id)}: {wording.transition(change)}" for change in changes]
+            yield from _listing(title, lines)
     tables = support.tables(run)
     for table in tables:
         yield f"## {_plain(table.title)}"
@@ -56,6 +59,7 @@ def _failure(run: Run, test: Result) -> str:
 
 
 def _listing(title: str, lines: Sequence[str]) -> Iterator[str]:
+    """Yields a heading and a list of at most `_MOST_LISTED` lines, or nothing for no lines."""
     if lines:
         yield f"## {title}"
         yield "\n".join(f"- {line}" for line in lines[:_MOST_LISTED])
@@ -68,14 +72,20 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _code(text: object) -> str:
-    """A code span, the one place where no renderer makes links, mentions or emoji."""
+    """Returns the text as a code span, the one place where no renderer makes links or emoji.
+
+    A code span does not turn a name into a mention either.
+    """
     line = wording.one_line(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line or not line else f"{fence}{line}{fence}"
 
 
 def _plain(text: str) -> str:
-    """For a table's cell too, where a bar would end even a code span."""
+    """Returns harmless text as it is, and any other text as a code span.
+
+    Bars are escaped, because in a table's cell a bar would end even a code span.
+    """
     line = wording.one_line(text)
     is_harmless = re.fullmatch(r"[a-zA-Z0-9]+((_|:? |-)[a-zA-Z0-9]+)*", line)
     return line if is_harmless else _code(line).replace("|", "\\|")

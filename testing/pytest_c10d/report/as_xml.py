@@ -1,4 +1,7 @@
-"""The JUnit report, for a CI system's list of tests. It is red exactly when the run is."""
+"""The JUnit report, for a CI system's list of tests.
+
+It shows a failure exactly if the run fails.
+"""
 
 from xml.etree import ElementTree
 
@@ -16,8 +19,11 @@ def render(run: Run) -> str:
         _element(properties, "property", name=key, value=value)
     for test in run.tests:
         _add_test(suite, test, run)
-    # Such as a missing shard, which no test's entry shows.
-    if why := wording.problems(run) or ([wording.headline(run)] if run.verdict == "empty" else []):
+    # A problem of the whole run, such as a missing shard, is in no test's entry, so it gets one.
+    why = wording.problems(run)
+    if not why and run.verdict == "empty":
+        why = [wording.headline(run)]
+    if why:
         case = _element(suite, "testcase", classname="c10d", name=_WHOLE_RUN)
         _element(case, "error", message=" ".join(why))
     suite.set("tests", str(len(suite.findall("testcase"))))
@@ -53,6 +59,7 @@ def _add_test(suite: ElementTree.Element, test: Result, run: Run) -> None:
 def _element(
     parent: ElementTree.Element | None, tag: str, **attributes: object
 ) -> ElementTree.Element:
+    """Returns a new element with its attributes made safe for XML, added to `parent` if any."""
     made = ElementTree.Element(tag, {key: wording.visible(it) for key, it in attributes.items()})
     if parent is not None:
         parent.append(made)

@@ -1,4 +1,4 @@
-"""What has changed since an earlier run. Pure."""
+"""Finds what has changed since an earlier run, the baseline. This module does no I/O."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -11,7 +11,7 @@ _SKIPPED = ("skipped", "unsupported")
 
 
 def check_fits(backends: Collection[str], earlier: Run, file: str) -> None:
-    """Refuses the report of another backend, with which no test would be compared."""
+    """Raises `Misuse` if the baseline lacks one of the backends, whose tests it cannot judge."""
     if others := sorted(set(backends) - set(earlier.backends)):
         raise Misuse(
             f"the baseline {file} is a report of {', '.join(earlier.backends)}, and this run is of "
@@ -20,7 +20,7 @@ def check_fits(backends: Collection[str], earlier: Run, file: str) -> None:
 
 
 def compare(run: Run, earlier: Run, file: str) -> Run:
-    """The run, with its comparison to the earlier one that `file` holds."""
+    """Returns the run with its comparison to `earlier`, the run that was read from `file`."""
     before = {test.id: test for test in earlier.tests}
     pairs = [(before.get(test.id), test) for test in run.tests]
 
@@ -46,10 +46,16 @@ def compare(run: Run, earlier: Run, file: str) -> Run:
 
 
 def _is_newly_failing(was: Result | None, now: Result) -> bool:
-    """A failure of another kind is new: an error may have become silent corruption."""
+    """Tells whether a test fails in a way that it did not in the baseline.
+
+    A failure of another kind counts as new, since an error may have become silent corruption.
+    """
     if now.outcome == "known_failure":
-        has_failed = was is not None and was.state in (*_FAILING, "known_failure")
-        return bool(was and (was.kind != now.kind if has_failed else was.state in PASSING))
+        if was is None:
+            return False
+        if was.state in (*_FAILING, "known_failure"):
+            return was.kind != now.kind
+        return was.state in PASSING
     return now.state in _FAILING and (was is None or was.state != now.state)
 
 

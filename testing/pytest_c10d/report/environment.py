@@ -1,4 +1,4 @@
-"""What a reader must know of the machine to compare two reports."""
+"""The facts about the machine and its software that a reader needs to compare two reports."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from ..marks.options import Settings
 
 
 def versions() -> dict[str, object]:
+    """Returns the versions of the software, the platform and the number of CPUs."""
     return {
         "torch": machine.torch_version(),
         "python": platform.python_version(),
@@ -26,7 +27,10 @@ def versions() -> dict[str, object]:
 
 
 def of_the_backends(names: Sequence[str], settings: Settings) -> dict[str, object]:
-    """Gives their versions, under "backend_version". gloo has none apart from torch's."""
+    """Returns the backends' versions under the key "backend_version", if any are known.
+
+    gloo has no version apart from torch's.
+    """
     hooks = (settings.setup or "").split(",")
     sources = (registry.source_of(name) or "" for name in settings.backends)
     modules = (text.partition(":")[0].partition(".")[0] for text in (*hooks, *sources))
@@ -36,7 +40,10 @@ def of_the_backends(names: Sequence[str], settings: Settings) -> dict[str, objec
 
 @functools.cache
 def _version_of(name: str) -> str | None:
-    """Takes the name of a backend, or of a package that registers or describes one."""
+    """Returns a name with its version, or None if no version is known.
+
+    `name` is that of a backend, or of a package that registers or describes a backend.
+    """
     if name == "nccl" and machine.is_built_in(name):
         return f"nccl {'.'.join(map(str, machine.nccl_version()))}"
     if not name.isidentifier() or name in ("pytest_c10d", *registry.TORCH_BACKENDS):

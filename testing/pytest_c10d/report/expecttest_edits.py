@@ -11,12 +11,15 @@ from ..protocol.reports import InlineValue
 
 
 def write(values: Iterable[Sequence[Any]]) -> list[str]:
-    """Takes the fields of each `InlineValue`, and gives what could not be accepted."""
+    """Writes the values into the tests' files, and returns a message for each that it could not.
+
+    Each item of `values` holds the fields of an `InlineValue`.
+    """
     places: dict[tuple[str, int], list[InlineValue]] = {}
     for met in (InlineValue(*fields) for fields in values):
         places.setdefault((met.path, met.lineno), []).append(met)
     problems = []
-    # From the bottom up, so that no edit moves the line of another.
+    # Each file is edited from the bottom up, so that no edit moves the line of another.
     for (path, lineno), here in sorted(places.items(), reverse=True):
         if len({met.actual for met in here}) > 1:
             problems.append(

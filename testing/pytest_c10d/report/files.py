@@ -1,4 +1,4 @@
-"""Report files: which format a name means, reading one, and writing one whole or not at all."""
+"""Reads and writes report files. A name's extension picks the format, and writing is atomic."""
 
 import importlib
 import os
@@ -11,19 +11,20 @@ from ..errors import Misuse
 from . import as_json
 from .records import Run
 
-# Modules by name, so that jinja2 is imported only for a page.
+# The modules are named and not imported, so that jinja2 is imported only for an HTML report.
 _FORMATS = {".json": "as_json", ".html": "as_html", ".md": "as_markdown", ".xml": "as_xml"}
-# Only after an extension, since a file's name may hold a comma.
+# A comma separates names only after an extension, since a file's name may hold a comma.
 _SEPARATOR = re.compile(r"(?:(?<=\.json)|(?<=\.html)|(?<=\.md)|(?<=\.xml)),\s*", re.IGNORECASE)
 
 
 def paths_in(texts: Iterable[str], base: Path = Path()) -> list[Path]:
-    """The files that were typed, singly or with commas between them."""
+    """Returns the paths that were typed, singly or with commas between them, each path once."""
     names = (name for text in texts for name in _SEPARATOR.split(text) if name)
     return list(dict.fromkeys(base / os.path.expanduser(name) for name in names))
 
 
 def read(path: Path) -> Run:
+    """Returns the run in a JSON report, and raises `Misuse` if the file is no such report."""
     try:
         return as_json.parse(path.read_bytes())
     except OSError as error:
@@ -33,7 +34,10 @@ def read(path: Path) -> Run:
 
 
 def check_writable(path: Path) -> None:
-    """Find out before the tests run, not after."""
+    """Raises `Misuse` if a report cannot be written there, so that the user learns it early.
+
+    This check comes before the tests run.
+    """
     if path.suffix.lower() not in _FORMATS:
         raise _cannot_write(path, f"its name must end in one of {', '.join(_FORMATS)}")
     try:
@@ -49,8 +53,9 @@ def check_writable(path: Path) -> None:
 
 
 def write(path: Path, run: Run) -> None:
+    """Writes the report in the format that the path's extension names, whole or not at all."""
     text = importlib.import_module(f".{_FORMATS[path.suffix.lower()]}", __package__).render(run)
-    # Resolved, so that a symbolic link stays one.
+    # The path is resolved, so that a symbolic link is written through and not replaced.
     target = path.resolve()
     partial = _beside(target)
     try:
@@ -64,6 +69,7 @@ def write(path: Path, run: Run) -> None:
 
 
 def _beside(path: Path) -> Path:
+    """Returns a new name for a temporary file in the same folder as `path`."""
     return path.with_name(f".c10d-{uuid.uuid4().hex}.tmp")
 
 

@@ -1,4 +1,4 @@
-"""From pytest's reports of a test's phases to one result."""
+"""Folds pytest's reports of a test's phases into one `Result`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _BASES = "pytest_c10d.common."
 
 
 def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-    """Put on a report what only the item knows, since xdist sends on nothing but reports."""
+    """Adds to a report what only the item knows, since xdist passes on nothing but reports."""
     if call.excinfo and "kind" not in remarks_of(report):
         is_wrong = call.excinfo.errisinstance((AssertionError, pytest.fail.Exception))
         remark(report, kind="wrong" if is_wrong and call.when == "call" else "error")
@@ -27,8 +27,11 @@ def annotate(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
 
 
 def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
-    """None for a test that was cut short before anything was known."""
-    # A real failure, as of a teardown, matters more than that a known one is gone.
+    """Returns the result of a test, from the reports of its phases.
+
+    Returns None for a test that was cut short before its outcome was known.
+    """
+    # A real failure, in a teardown for example, matters more than a known failure that now passes.
     failures = (report for report in reports if report.failed)
     failed = min(failures, key=lambda report: _message(report).startswith(FIXED), default=None)
     skipped = next((report for report in reports if report.skipped), None)
@@ -43,7 +46,7 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
     if failed:
         return dataclasses.replace(result, outcome="failed", **_failure(failed, reports[-1]))
     phases = {report.when for report in reports}
-    # A skipped subtest leaves its test to go on.
+    # A test goes on after a skipped subtest, so it may have both a skipped and a passed report.
     called = any(report.when == "call" and report.passed for report in reports)
     if skipped and hasattr(skipped, "wasxfail"):
         reason = remarks_of(skipped).get("known_failure") or skipped.wasxfail
@@ -55,7 +58,7 @@ def fold(reports: Sequence[pytest.TestReport]) -> Result | None:
 
 
 def of_collector(report: pytest.CollectReport) -> Result:
-    """A file that could not be collected, or that skipped itself."""
+    """Returns the result for a file that could not be collected, or that skipped itself."""
     result = Result(report.nodeid, "failed", area=report.nodeid.partition("::")[0])
     if report.skipped:
         return _skip(result, report)
@@ -65,6 +68,7 @@ def of_collector(report: pytest.CollectReport) -> Result:
 
 
 def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> Result:
+    """Returns the result marked as unsupported or as skipped, with the report's reason."""
     told = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else report.longreprtext
     reason = told.removeprefix("Skipped: ")
     if lacking := remarks_of(report).get("unsupported"):
@@ -73,6 +77,7 @@ def _skip(result: Result, report: pytest.TestReport | pytest.CollectReport) -> R
 
 
 def _failure(report: pytest.TestReport, last: pytest.TestReport) -> dict[str, Any]:
+    """Returns the `kind`, `message` and `detail` of a failure. `last` has the captured output."""
     text = report.longreprtext
     output = [f"--- {title} ---\n{content.rstrip()}" for title, content in last.sections]
     # xdist names no phase when its worker died.
@@ -92,6 +97,7 @@ def _message(report: pytest.TestReport) -> str:
 
 
 def _labels(item: pytest.Item) -> Labels:
+    """Returns the values that place a test in a report's tables, such as its dtype."""
     labels = Labels(area=_area(item))
     given = item.callspec.params if hasattr(item, "callspec") else {}
     for name in ("operation", "dtype", "reduce_op"):
@@ -108,7 +114,7 @@ def _labels(item: pytest.Item) -> Labels:
 
 
 def _area(item: pytest.Item) -> str:
-    """The topic of a test of the bases, and the file of any other."""
+    """Returns a test's area: the topic for a test of the bases, and the file for any other."""
     module = getattr(getattr(item, "function", None), "__module__", None) or ""
     if not module.startswith(_BASES):
         return item.nodeid.partition("::")[0]

@@ -1,4 +1,7 @@
-"""`--c10d-report`. It imports neither torch nor rich, and jinja2 only to write a page."""
+"""The plugin behind `--c10d-report`.
+
+It imports neither torch nor rich, and imports jinja2 only to write an HTML report.
+"""
 
 import sys
 from pathlib import Path
@@ -12,6 +15,11 @@ from .records import Run
 
 
 def configure(config: pytest.Config, texts: list[str]) -> None:
+    """Starts recording the run, and has the reports named in `texts` written as it ends.
+
+    A path from the command line is relative to the current folder, and a path from the ini file is
+    relative to that file.
+    """
     recorder.of(config)
     if not (hasattr(config, "workerinput") or is_follower()):
         is_typed = config.getoption("c10d_report") or config.inipath is None
@@ -20,7 +28,7 @@ def configure(config: pytest.Config, texts: list[str]) -> None:
 
 
 class _Writer:
-    """Writes the report files as the session ends."""
+    """The plugin that writes the report files as the session ends."""
 
     def __init__(self, paths: list[Path]) -> None:
         try:
@@ -31,7 +39,7 @@ class _Writer:
         self._paths = paths
         self._written: list[Path] = []
 
-    # First, so that a second Ctrl-C during the clean-up of ranks finds the reports written.
+    # This hook runs first, so that a second Ctrl-C during the ranks' clean-up loses no report.
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._write(recorder.of(session.config).run())
@@ -39,9 +47,13 @@ class _Writer:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_unconfigure(self, config: pytest.Config) -> None:
-        """Corrects the reports of a run that a later hook has failed."""
-        if self._written and (run := recorder.of(config).run()).failed_by:
-            self._paths, self._written = self._written, []
+        """Writes the reports again if a later hook has failed the run."""
+        if not self._written:
+            return
+        run = recorder.of(config).run()
+        if run.failed_by:
+            self._paths = self._written
+            self._written = []
             self._write(run)
 
     def _write(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""Says how far the checks have reached, so that a pass claims no more than was looked at."""
+"""Says what the checks covered and left out, so that a pass claims no more than was checked."""
 
 import pytest
 
@@ -9,17 +9,22 @@ _NO_RANKS = "it started no ranks on this runner"
 
 
 class Reach:
-    """Goes by the reports, which under xdist is all that pytest's own process sees."""
+    """A tally of what the diagnosis and NCCL's rules have left out in each test.
+
+    It is made from reports alone, because under xdist pytest's own process sees nothing else.
+    """
 
     def __init__(self, *, wants_rules: bool) -> None:
         self._wants_rules = wants_rules
         self._gaps: dict[str, set[Gap]] = {}
-        """By test: what was left out, and whether only by the rules."""
+        """For each test, what the checks left out, and which of the checks did so."""
         self._why_no_rules: dict[str, set[str]] = {}
-        """By test, for each of its launches. It is empty where the rules held."""
+        """For each test, why NCCL's rules did not apply to its launches, or "" where they did."""
         self._ran: dict[str, str] = {}
+        """For each test that ran, why it was not adopted, or "" if no reason was given."""
 
     def add(self, report: pytest.TestReport) -> None:
+        """Notes what the report of one phase says about the checks."""
         test = report.nodeid
         if report.when == "call" and (not report.skipped or hasattr(report, "wasxfail")):
             self._ran[test] = ""
@@ -30,6 +35,7 @@ class Reach:
             self._gaps.setdefault(test, set()).update((what, by) for what, by in gaps)
 
     def lines(self) -> list[str]:
+        """Returns the summary's lines on what was not compared, and what NCCL's rules checked."""
         gaps = [
             (test, *gap) for test in self._ran for gap in sorted(self._gaps.get(test, ()), key=str)
         ]
@@ -50,6 +56,7 @@ class Reach:
         return lines + [f"not checked by the rules: {line}" for line in by_reason(missed)]
 
     def _reasons(self, test: str) -> list[str]:
+        """Returns the reasons why NCCL's rules did not apply to a test's launches."""
         if test not in self._why_no_rules:
             return [self._ran[test] or _NO_RANKS]
         return sorted(filter(None, self._why_no_rules[test]))

@@ -1,3 +1,5 @@
+"""Collects the results of a pytest session into a `Run`."""
+
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
 
@@ -14,13 +16,14 @@ NAME = "c10d-recorder"
 
 
 class Recorder:
-    """The plugin that follows a run and can tell, at any time, what has come of it."""
+    """The plugin that follows a session, and can return its results so far at any time."""
 
     _session: pytest.Session
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._started, self._since = datetime.now(timezone.utc), Real.monotonic()
+        self._started = datetime.now(timezone.utc)
+        self._since = Real.monotonic()
         self._running: dict[str, list[pytest.TestReport]] = {}
         self._results: list[Result] = []
         self._finished = 0
@@ -33,15 +36,16 @@ class Recorder:
         self.baseline: tuple[Run, str] | None = None
         """An earlier run to compare with, and the name of its file."""
         self.listeners: list[Callable[[Result, list[pytest.TestReport]], None]] = []
-        """Each is told of a test as it ends."""
+        """Functions that are called with each test's result and reports as the test ends."""
 
     def stop(self, why: str, result: Result) -> None:
-        """Note a failure, outside the selected tests, that ends the run."""
+        """Records a failure that ends the run, and that is not in one of the selected tests."""
         if self._stopped_by is None:
             self._stopped_by = why
             self._results.append(result)
 
     def run(self) -> Run:
+        """Returns the record of the run so far, compared with the baseline if there is one."""
         session = self._session
         cut_short = filter(None, map(folding.fold, self._running.values()))
         stopped_by = self._stopped_by
@@ -86,10 +90,13 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """Notes a failure that no test has reported, such as one that a session's hook sets."""
+        """Applies the baseline's excuses, and notes a failure that no test has reported.
+
+        A session's hook can cause such a failure, by raising or by setting the exit status.
+        """
         run = self.run()
         if run.is_accepted and run.failures:
-            # Before the other hooks, so that it can be seen whether one of them fails the run too.
+            # This comes before the other hooks, so that it shows if one of them fails the run too.
             reporting.excuse_failures(session)
         try:
             yield
@@ -106,6 +113,7 @@ class Recorder:
             self._results.append(folding.of_collector(report))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Gathers a test's reports, and folds them into a result after the last phase."""
         self._notes |= dict.fromkeys(remarks_of(report).get("notes", ()))
         if report.when == "setup":
             self._running[report.nodeid] = []
@@ -130,18 +138,25 @@ class Recorder:
 
 
 def _selection_of(config: pytest.Config) -> tuple[str, ...]:
+    """Returns the options and the test names that leave some tests out of the run."""
     option = config.option
-    chosen = [
-        *([f"-k {option.keyword!r}"] if option.keyword else []),
-        *([f"-m {option.markexpr!r}"] if option.markexpr else []),
-        *(["--deselect"] if option.deselect else []),
-        *(["--lf"] if getattr(option, "lf", False) else []),
-    ]
+    chosen = []
+    if option.keyword:
+        chosen.append(f"-k {option.keyword!r}")
+    if option.markexpr:
+        chosen.append(f"-m {option.markexpr!r}")
+    if option.deselect:
+        chosen.append("--deselect")
+    if getattr(option, "lf", False):
+        chosen.append("--lf")
     return (*chosen, *(arg.partition("::")[2] for arg in config.args if "::" in arg))
 
 
 def of(config: pytest.Config) -> Recorder:
-    """The run's recorder. Only a run that asks for one has one."""
+    """Returns the run's recorder, and registers it on the first call.
+
+    A run that never asks for a recorder has none.
+    """
     if not config.pluginmanager.has_plugin(NAME):
         config.pluginmanager.register(Recorder(config), NAME)
     recorder = config.pluginmanager.get_plugin(NAME)

@@ -1,4 +1,4 @@
-"""What a report is made from. docs/reports.md describes each field, as JSON has it."""
+"""The records that a report is made from. docs/reports.md describes each field as JSON has it."""
 
 import functools
 from collections import Counter
@@ -15,7 +15,7 @@ PASSING = ("passed", "fixed")
 
 @dataclass(frozen=True)
 class Result:
-    """One test, with its phases folded into one outcome."""
+    """The result of one test, with its phases folded into one outcome."""
 
     id: str
     outcome: Outcome
@@ -34,13 +34,15 @@ class Result:
 
     @property
     def name(self) -> str:
-        """Its id without the file."""
+        """Returns the test's id without the file."""
         return self.id.partition("::")[2] or self.id
 
     @property
     def state(self) -> str:
-        """The outcome, or for a failure its kind."""
-        return self.kind or "error" if self.outcome == "failed" else self.outcome
+        """Returns the kind of failure for a failed test, and the outcome for any other."""
+        if self.outcome == "failed":
+            return self.kind or "error"
+        return self.outcome
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    """How a run differs from an earlier one."""
+    """The differences between a run and an earlier run, its baseline."""
 
     file: str
     newly_failing: tuple[Change, ...]
@@ -78,14 +80,17 @@ class Comparison:
 
     @functools.cached_property
     def regressions(self) -> dict[str, Change]:
-        """Gives the changes that fail the run, by their tests' ids."""
+        """Returns the changes that fail the run, by their tests' ids.
+
+        These are the new failures, and the skips of tests that used to pass.
+        """
         lost = (change for change in self.newly_skipped if change.was in PASSING)
         return {change.id: change for change in (*self.newly_failing, *lost)}
 
 
 @dataclass(frozen=True)
 class Run:
-    """One whole run."""
+    """The results of a whole run, and the facts about how it was run."""
 
     backends: tuple[str, ...]
     tests: tuple[Result, ...]
@@ -105,16 +110,21 @@ class Run:
     """The options that have left tests out, apart from a shard."""
 
     def is_excused(self, test: Result) -> bool:
+        """Tells whether a test failed in the same way as in the baseline."""
         return test.outcome == "failed" and bool(self.baseline and test.id in self.baseline.excused)
 
     @property
     def failures(self) -> list[Result]:
-        """The failed tests, with wrong answers first, since only a test shows those."""
+        """Returns the failed tests, worst first.
+
+        Wrong results lead, because nothing but a test would reveal them.
+        """
         failed = (test for test in self.tests if test.outcome == "failed")
         return sorted(failed, key=lambda test: BY_SEVERITY.index(test.state))
 
     @property
     def verdict(self) -> str:
+        """Returns "passed", "failed", "incomplete" or "empty", without regard to a baseline."""
         counts = count(self.tests)
         if counts["failed"] or self.failed_by:
             return "failed"
@@ -124,7 +134,10 @@ class Run:
 
     @property
     def is_accepted(self) -> bool:
-        """Whether the run counts as green. A baseline excuses the failures that it has too."""
+        """Tells whether the run counts as a success.
+
+        A baseline excuses the failures that it shares with the run.
+        """
         if self.baseline is None:
             return self.verdict == "passed"
         is_sound = self.complete and self.verdict != "empty" and not self.failed_by
@@ -132,11 +145,20 @@ class Run:
 
 
 BY_SEVERITY = (
-    *("wrong", "crash", "hang", "error", "fixed"),
-    *("known_failure", "passed", "unsupported", "skipped"),
+    "wrong",
+    "crash",
+    "hang",
+    "error",
+    "fixed",
+    "known_failure",
+    "passed",
+    "unsupported",
+    "skipped",
 )
+"""Every state that a result can have, the worst first."""
 
 
 def count(tests: Iterable[Result]) -> dict[Outcome, int]:
+    """Returns the number of tests with each outcome."""
     counted = Counter(test.outcome for test in tests)
     return {outcome: counted[outcome] for outcome in OUTCOMES}

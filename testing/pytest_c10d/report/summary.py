@@ -1,3 +1,5 @@
+"""The lines that this plugin adds to pytest's terminal output."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,10 @@ from .reach import Reach
 
 
 class Summary:
-    """What the run says about itself, after collection and at the end. Not in xdist's workers."""
+    """The plugin that prints the run's settings after collection, and its notes at the end.
+
+    xdist's workers print none of these lines.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -22,16 +27,21 @@ class Summary:
             wants_rules=not NCCL_RULES.isdisjoint(config.stash[SETTINGS].rules or ())
         )
         self._shaken: dict[str, tuple[int, str]] = {}
-        """By test: how many variations have run, or why none could."""
+        """For each test, how many variations have run, or why none could."""
         self._pretended: set[str] = set()
         self._withheld: dict[str, str] = {}
-        self._has_described = self._has_used_ranks = False
+        self._has_described = False
+        self._has_used_ranks = False
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
-        """Not in the header, where it is not yet known whether the run uses ranks at all."""
+        """Returns the line of settings if a collected test uses ranks.
+
+        The line is not in pytest's header, which is printed before that is known.
+        """
         return self._describe() if any(map(marker.uses_ranks, items)) else []
 
     def _describe(self) -> list[str]:
+        """Returns the line of settings, unless it was shown already or the run is quiet."""
         is_quiet = self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header")
         if self._has_described or is_quiet:
             return []
@@ -65,7 +75,8 @@ class Summary:
         self._inline_values += remarks_of(report).get("inline_values", ())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        # Not before: a rank started after an edit would count the file's lines differently.
+        """Writes the values that expecttest should accept into the tests' files."""
+        # The edits wait until now, since a rank started after one would count lines differently.
         if self._inline_values and not hasattr(self._config, "workerinput"):
             from ..controller.telling import reporting
             from . import expecttest_edits
@@ -75,7 +86,7 @@ class Summary:
             reporting.fail_run(session, problems)
 
     def lines(self) -> list[str]:
-        """For a command that stands in for pytest's output."""
+        """Returns the summary's lines, for a command that replaces pytest's output."""
         return [*self._reach.lines(), *self._on_shaking(), *self._notes]
 
     def _on_pretending(self) -> list[str]:
@@ -90,9 +101,10 @@ class Summary:
         return [told, *(f"not shaken: {line}" for line in reasons)] if self._shaken else []
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        # xdist's controller collects nothing, so it learns only now.
-        for line in self._describe() if self._has_used_ranks else ():
-            terminalreporter.write_line(line)
+        # xdist's controller collects nothing, so it knows only now whether the run used ranks.
+        if self._has_used_ranks:
+            for line in self._describe():
+                terminalreporter.write_line(line)
         for line in (*self._reach.lines(), *self._on_shaking(), *self._on_pretending()):
             terminalreporter.write_line(f"c10d: {line}")
         for note in self._notes:

@@ -22,7 +22,7 @@ LEGEND = (
 
 
 class Table(NamedTuple):
-    """Operations against dtypes or reduce ops."""
+    """A support table, with a row for each operation and a column for each dtype or reduce op."""
 
     title: str
     columns: Sequence[str]
@@ -31,6 +31,7 @@ class Table(NamedTuple):
 
 
 def tables(run: Run) -> list[Table]:
+    """Returns each backend's tables by dtype and by reduce op, leaving out the empty ones."""
     found = []
     for backend in dict.fromkeys(test.backend for test in run.tests):
         tests = [test for test in run.tests if test.backend == backend and test.operation]
@@ -43,11 +44,13 @@ def tables(run: Run) -> list[Table]:
 
 
 def areas(run: Run) -> dict[str, dict[Outcome, int]]:
+    """Returns, for each area, the number of tests with each outcome."""
     names = sorted({test.area for test in run.tests})
     return {name: count(test for test in run.tests if test.area == name) for name in names}
 
 
 def _table(title: str, placed: list[tuple[str, Result]], usual_columns: Sequence[str]) -> Table:
+    """Builds a table from pairs of a column and a test. Each cell keeps its worst test."""
     worst_last = sorted(placed, key=lambda pair: BY_SEVERITY.index(pair[1].state), reverse=True)
     cells = {(test.operation or "", column): test for column, test in worst_last}
     columns = _in_order((column for _, column in cells), usual_columns)
@@ -57,5 +60,6 @@ def _table(title: str, placed: list[tuple[str, Result]], usual_columns: Sequence
 
 
 def _in_order(names: Iterable[str], usual: Sequence[str]) -> list[str]:
+    """Returns the distinct names: first those in `usual`, in its order, then the rest sorted."""
     present = set(names)
     return [name for name in usual if name in present] + sorted(present.difference(usual))

@@ -1,4 +1,7 @@
-"""The report for a terminal or a CI log. Foreign text goes in as `Text`, so it is never markup."""
+"""The report for a terminal or a CI log.
+
+Text from a test or a backend is given to rich as `Text`, so that it is never read as markup.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -27,6 +30,7 @@ _SHORTER = {"float8_": "", "e4m3fn": "e4m3", "float": "f", "complex": "c", "uint
 
 
 def show(run: Run, console: Console) -> None:
+    """Prints the support tables, the totals, the failures, the changes and the notes of a run."""
     tables = support.tables(run)
     for table in tables:
         say(console, f"\n{wording.one_line(table.title)}", "bold")
@@ -43,11 +47,12 @@ def show(run: Run, console: Console) -> None:
         kind = (f"{test.state:5}", _STYLES.get(test.state, _FAILED))
         told = f" {wording.one_line(test.name)}: {wording.failure(run, test)}"
         console.print(Text.assemble(kind, told), soft_wrap=True)
-    for title, changes in wording.changes(run.baseline).items() if run.baseline else ():
-        if changes:
-            say(console, f"\n{title}", "bold")
-        for change in changes:
-            say(console, f"{wording.one_line(change.id)}: {wording.transition(change)}")
+    if run.baseline:
+        for title, changes in wording.changes(run.baseline).items():
+            if changes:
+                say(console, f"\n{title}", "bold")
+            for change in changes:
+                say(console, f"{wording.one_line(change.id)}: {wording.transition(change)}")
     console.print()
     if version := run.environment.get("backend_version"):
         say(console, f"Backend: {wording.one_line(version)}")
@@ -56,10 +61,15 @@ def show(run: Run, console: Console) -> None:
 
 
 def show_verdict(run: Run, console: Console) -> None:
-    """Ends with the line that agrees with the exit status."""
+    """Prints the run's verdict and the baseline's. The last line agrees with the exit status."""
     lines = [(wording.headline(run), _STYLES.get(run.verdict, _FAILED))]
     if run.baseline:
-        style = _FAILED if run.baseline.regressed else "green" if run.is_accepted else "yellow"
+        if run.baseline.regressed:
+            style = _FAILED
+        elif run.is_accepted:
+            style = "green"
+        else:
+            style = "yellow"
         decides = run.is_accepted or run.baseline.regressed
         lines.insert(1 if decides else 0, (wording.against_baseline(run.baseline), style))
     for text, style in lines:
@@ -67,12 +77,12 @@ def show_verdict(run: Run, console: Console) -> None:
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """Unwrapped, so that a line can be copied and searched for."""
+    """Prints text without wrapping it, so that a line can be copied and searched for."""
     console.print(Text(wording.visible(text), style), soft_wrap=True)
 
 
 def _parts(table: support.Table, width: int) -> Iterator[Table]:
-    """The table, cut into as many as it takes to fit the width."""
+    """Yields the table, cut into as many parts as it takes to fit the width."""
     headings = list(table.columns)
     if len(_fitting(table, headings, width)) > 1:
         headings = [_shortened(heading) for heading in headings]
@@ -84,7 +94,7 @@ def _parts(table: support.Table, width: int) -> Iterator[Table]:
 
 
 def _fitting(table: support.Table, headings: list[str], width: int) -> list[list[int]]:
-    """The columns' indices, in groups that each fit the width."""
+    """Returns the columns' indices, in groups that each fit the width."""
     room = width - max(len(wording.one_line(name)) for name in table.rows)
     groups: list[list[int]] = [[]]
     left = room
@@ -99,8 +109,10 @@ def _fitting(table: support.Table, headings: list[str], width: int) -> list[list
 
 
 def _shortened(column: str) -> str:
-    for long, short in _SHORTER.items() if column in DTYPES else ():
-        column = column.replace(long, short)
+    """Returns a dtype's short name, such as "f32", and any other heading unchanged."""
+    if column in DTYPES:
+        for long, short in _SHORTER.items():
+            column = column.replace(long, short)
     return column
 
 

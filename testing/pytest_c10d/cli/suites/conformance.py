@@ -1,4 +1,4 @@
-"""What `c10d-test check` runs: a subclass of each base that tests a backend."""
+"""The suite that `c10d-test check` runs: a subclass of each base that tests a backend."""
 
 from pytest_c10d import common
 from pytest_c10d.marks.known_failures import CHECKED

@@ -12,17 +12,19 @@ from pytest_c10d.common import compat
 
 
 class Use(NamedTuple):
-    """One feature: how to use it, what that must give, and what it builds on."""
+    """How to use one feature, what the result must be, and what the feature builds on."""
 
     run: Callable[[World], object]
     wanted: object = None
     """What `run` returns on each rank."""
     operations: tuple[str, ...] = ()
-    """Those that it builds on, with float32 unless it says "+dtype"."""
+    """The operations that the feature builds on. Each is on float32 unless it ends in "+dtype"."""
     features: tuple[str, ...] = ()
+    """The other features that the feature builds on."""
 
 
 def _mine(world: World) -> torch.Tensor:
+    """Returns this rank's input: two elements, each equal to the rank plus one."""
     return torch.full((2,), world.rank + 1.0, device=world.device)
 
 
@@ -52,17 +54,19 @@ def _objects(world: World) -> object:
 
 def _tags(world: World) -> object:
     tensor = _mine(world)
-    (dist.send if world.rank else dist.recv)(tensor, 1 - world.rank, tag=7)
+    transfer = dist.send if world.rank else dist.recv
+    transfer(tensor, 1 - world.rank, tag=7)
     return tensor.tolist()
 
 
 def _any_source(world: World) -> object:
-    room, peer = torch.zeros(2, device=world.device), 1 - world.rank
+    room = torch.zeros(2, device=world.device)
+    peer = 1 - world.rank
     sending: Any = dist.isend(_mine(world), peer)
     try:
         dist.recv(room)
     except Exception:
-        # So that a refusal leaves no send waiting.
+        # The peer's message is received anyway, so that a refusal leaves no send waiting.
         dist.recv(room, peer)
         raise
     finally:
@@ -77,16 +81,18 @@ def _future(world: World) -> None:
 
 
 def _functional(name: str, *arguments: object) -> Use:
+    """Returns the use of the functional collective with the given name."""
+
     def run(world: World) -> None:
         import torch.distributed._functional_collectives as functional
 
-        # The sum waits for it. What it must be is for the suite to say.
+        # The sum waits for the collective. Checking the result is left to the conformance suite.
         compat.function(name, functional)(_mine(world), *arguments, dist.group.WORLD).sum()
 
     return Use(run, operations=(name,))
 
 
-def _ddp(world: World, hook: Any = None) -> object:
+def _ddp(world: World, hook: "dist.BuiltinCommHookType | None" = None) -> object:
     model = torch.nn.Linear(2, 1, bias=False, device=world.device)
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     if hook is not None:

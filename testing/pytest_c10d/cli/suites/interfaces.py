@@ -1,6 +1,7 @@
 """The smallest use of each optional interface on two ranks, for `discover`.
 
-Each starts with no group. Only an error that says "not supported" makes one unsupported.
+Each use starts with no process group. An interface counts as unsupported only if its use raises an
+error that says "not supported".
 """
 
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from pytest_c10d.common.devices import init_with_device_id, select_device
 
 
 def _started(world: World) -> Any:
+    """Makes the default group, runs one all_reduce on it, and returns the group."""
     world.init_group()
     _sum(world)
     return dist.group.WORLD
@@ -31,7 +33,11 @@ def _sum(world: World) -> None:
 
 
 def _abort(world: World) -> None:
-    """torch's default does nothing, and raises nothing. So a call has to be stuck to tell."""
+    """Checks that `abort` frees a call that is stuck.
+
+    torch's default `abort` does nothing and raises nothing, so only a stuck call shows whether a
+    backend has its own.
+    """
     group = _started(world)
     peers.meet(world, "connected")
     if world.rank == 0:
@@ -67,6 +73,7 @@ def _completion_hooks(world: World) -> None:
 
 
 def _bound(world: World) -> None:
+    """Makes a default group that is bound to this rank's device, and runs one all_reduce on it."""
     if world.backend.init or world.device.type == "cpu":
         raise NotImplementedError("torch binds only its own groups, and only to an accelerator")
     init_with_device_id(world, world.device)
@@ -75,12 +82,15 @@ def _bound(world: World) -> None:
 
 def _split(world: World) -> None:
     is_plain = world.device.type == "cpu" and machine.splits_on_a_cpu()
-    _started(world) if is_plain else _bound(world)
+    if is_plain:
+        _started(world)
+    else:
+        _bound(world)
     dist.distributed_c10d.split_group(None, [[0, 1]])
 
 
 def _shrink(world: World) -> None:
-    """Asks as torch does, since a real one would leave a rank out."""
+    """Asks the backend whether it can shrink, as torch does. A real shrink would drop a rank."""
     inner = _started(world)._get_backend(world.device)
     if not getattr(inner, "supports_shrinking", False):
         raise NotImplementedError("the backend says that it cannot shrink")

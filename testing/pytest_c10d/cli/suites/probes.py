@@ -1,7 +1,8 @@
-"""What `c10d-test discover` runs. A probe passes if the backend is right or refuses cleanly.
+"""The probes that `c10d-test discover` runs.
 
-It records each use, as capability names, that it saw work or saw refused. A probe of something
-that builds on another operation says nothing where that one is missing or broken.
+A probe passes if the backend gives the right result or refuses cleanly. The probe records each use
+that it saw work or saw refused, as capability names. A probe that builds on another operation
+records nothing if that operation is missing or broken.
 """
 
 import functools
@@ -10,7 +11,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
 
 import pytest
 
@@ -38,23 +38,27 @@ _NOT_A_REFUSAL = re.compile(
 
 
 class Prober:
-    """Tries uses of a backend, and notes which worked."""
+    """A helper that tries uses of a backend, and notes which of them worked."""
 
     def __init__(self, world: World) -> None:
         self.party = Party(world)
         self.seen: dict[str, bool] = {}
 
     def attempt(self, names: tuple[str, ...], action: Callable[[], object]) -> bool:
-        """Whether the action worked. If it did not and this returns, every rank refused it."""
+        """Runs the action, notes the result under `names`, and tells whether the action worked.
+
+        False means that every rank refused the action. An error on only some ranks is raised.
+        """
         __tracebackhide__ = True
         error = self.party.refusal(action)
         self._note(names, error)
         return error is None
 
     def call(self, names: tuple[str, ...], call: Call) -> bool:
+        """Makes the call, checks its result, and tells whether it worked, as `attempt` does."""
         __tracebackhide__ = True
         exchange = self.party.prepare(call)
-        # A peer that is late shows a call that is over too early.
+        # A late peer exposes a call that returns too early.
         self.party.let_be_late(1, 0.03 if call.operation == "batch_isend_irecv" else 0)
         error = self.party.refusal(exchange.finish)
         if error is None:
@@ -63,7 +67,10 @@ class Prober:
         return error is None
 
     def working(self, operation: str, dtypes: tuple[str, ...] = _USUAL_DTYPES) -> Call:
-        """A call that works. Whatever keeps it from that is for the operation's own probes."""
+        """Returns a call of the operation that works, or skips the probe if no dtype works.
+
+        Reporting why the operation does not work is left to the operation's own probes.
+        """
         __tracebackhide__ = True
         for call in (Call(operation, dtype) for dtype in dtypes):
             exchange = self.party.prepare(call)
@@ -78,6 +85,7 @@ class Prober:
         pytest.skip(f"needs {operation}")
 
     def _note(self, names: tuple[str, ...], error: Exception | None) -> None:
+        """Notes whether a use worked, and raises the error if it is not a refusal."""
         __tracebackhide__ = True
         # A timeout is a hang, and a lost peer is one rank's error, though every rank has raised.
         if error and (isinstance(error, TimeoutError) or _NOT_A_REFUSAL.search(str(error))):
@@ -87,6 +95,7 @@ class Prober:
 
 @pytest.fixture
 def prober(world: World, record_property: Callable[[str, object], None]) -> Iterator[Prober]:
+    """Provides a `Prober`, and afterwards records what it saw as the property "seen"."""
     prober = Prober(world)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -97,7 +106,7 @@ def prober(world: World, record_property: Callable[[str, object], None]) -> Iter
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_dtype(prober: Prober, operation: str, dtype: str) -> None:
-    names = (operation, dtype, *["SUM"] * (operation in REDUCTIONS))
+    names = (operation, dtype, "SUM") if operation in REDUCTIONS else (operation, dtype)
     prober.call(names, Call(operation, dtype, (1031,), root=1))
 
 
@@ -117,10 +126,12 @@ def test_reduce_op(prober: Prober, operation: str, reduce_op: str) -> None:
     "operation", ["all_gather", "all_to_all", "all_to_all_single", "reduce_scatter"]
 )
 def test_uneven(prober: Prober, operation: str) -> None:
-    by_source = operation == "all_gather"
-    rows = ((2, 2), (3, 3)) if by_source else ((2, 3), (2, 3))
-    if operation.startswith("all_to_all"):
+    if operation == "all_gather":
+        rows = ((2, 2), (3, 3))
+    elif operation.startswith("all_to_all"):
         rows = ((1, 2), (3, 4))
+    else:
+        rows = ((2, 3), (2, 3))
     prober.call((operation, "uneven"), prober.working(operation).but(shape=(9,), rows=rows))
 
 
@@ -134,7 +145,11 @@ def test_futures(prober: Prober, operation: str) -> None:
 
 
 def test_wait_timeout(prober: Prober) -> None:
-    """Only whether it takes one. A backend that ignores it hangs, which is no refusal."""
+    """`Work.wait` accepts a timeout, or refuses it cleanly.
+
+    The probe does not check that the timeout is obeyed: a backend that ignores it would hang, and a
+    hang is not a refusal.
+    """
     exchange = prober.party.prepare(prober.working("all_reduce").but(async_op=True))
     exchange.start()
     prober.attempt(("wait_timeout",), lambda: exchange.works[0].wait(timedelta(seconds=60)))
@@ -151,7 +166,7 @@ def test_feature(prober: Prober, world: World, feature: str) -> None:
     for name in use.features:
         if prober.party.refusal(functools.partial(features.USES[name].run, world)):
             pytest.skip(f"needs {name}")
-    results: list[Any] = []
+    results: list[object] = []
     if prober.attempt(tuple(feature.split("+")), lambda: results.append(use.run(world))):
         assert results[0] == use.wanted, f"{feature} gave {results[0]}"
 

@@ -1,4 +1,4 @@
-"""What `c10d-test doctor` runs."""
+"""The smoke test that `c10d-test doctor` runs on each backend."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The preflight's test."""
+"""The start-up test that `cli/preflight.py` runs before a command's other tests."""
 
 import pytest
 
@@ -6,4 +6,7 @@ import pytest
 # The first size that the backend and the machine allow is the only one that is run.
 @pytest.mark.ranks(2, 1, 3, 4)
 def test_backend_starts() -> None:
-    """The runner sets the backend up and makes its group before this, and destroys it after."""
+    """The backend can be set up, and its process group can be made and destroyed.
+
+    The body is empty, because the runner takes those steps around every test.
+    """
