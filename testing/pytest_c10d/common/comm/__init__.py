@@ -1,4 +1,4 @@
-"""Collectives, point-to-point calls, groups and handles."""
+"""`AbstractCommTest`, the base that tests collectives, transfers, groups and handles."""
 
 from collections.abc import Sequence
 
@@ -58,11 +58,24 @@ class AbstractCommTest(
     CollectiveTests,
     SupportTests,
 ):
-    """What torch.distributed promises of any backend. Subclass it and set `backend`."""
+    """Checks that a backend communicates as `torch.distributed` promises.
+
+    Subclass it under a name that starts with `Test`, and set `backend` to your `Backend` or to its
+    name. A subclass without `backend` runs on the backends that `--c10d-backend` gives.
+
+    The tests run on 1 to 8 ranks. They cover collectives, point-to-point calls, groups, the handles
+    of asynchronous calls, leaks, and the refusal of bad arguments. On an accelerator they also
+    cover streams, `device_id` and splits. Each test's docstring states the promise that it checks.
+
+    List what your backend lacks in the `unsupported` of its `Backend`. An operation, dtype or
+    reduce op that is listed there must raise, and a test that only depends on it is skipped. List
+    your backend's bugs in `known_failures`, on the `Backend` or on your subclass. Those entries add
+    to the entries of this class, which record defects of torch itself.
+    """
 
     backend: Backend | str | None = None
     known_failures: Sequence[KnownFailure] = (
-        # These lie in torch, above any backend.
+        # These defects are in torch itself, so every backend has them.
         KnownFailure(
             "AbstractCommTest::test_nn_functional_in_subgroup[*-broadcast]",
             "the source's global rank is compared with its group rank, so its gradient is zeroed",

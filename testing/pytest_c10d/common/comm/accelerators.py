@@ -1,3 +1,5 @@
+"""Tests of what only an accelerator has: streams, a current device and cached memory."""
+
 import functools
 
 import pytest
@@ -13,24 +15,27 @@ from .kit.party import Party
 
 
 class AcceleratorTests:
-    """Streams, the current device, and groups that are bound to one."""
+    """Tests of streams, of the current device, and of groups that are bound to a device."""
 
     @pytest.mark.ranks(1, 2, init=False)
     @needing("all_reduce", "device_id")
     @pytest.mark.parametrize("given_as", ["device", "index"])
     def test_init_with_device_id(self, world: World, given_as: str) -> None:
-        """`device_id` may be a device or its index. The group is bound to it, and works."""
+        """`device_id` may be a device or its index. The group is bound to the device, and works."""
         skip_on_cpu(world)
         init_with_device_id(world, world.device if given_as == "device" else world.device.index)
         assert dist.group.WORLD is not None
         assert dist.group.WORLD.bound_device_id == world.device
-        groups = [None, *([world.new_group()] if world.backend.supports("subgroups") else [])]
-        for party in (Party(world, group=group) for group in groups):
+        groups: list[dist.ProcessGroup | None] = [None]
+        if world.backend.supports("subgroups"):
+            groups.append(world.new_group())
+        for group in groups:
+            party = Party(world, group=group)
             party.check(party.call("all_reduce"))
 
     @needing("barrier")
     def test_barrier_with_device_ids(self, world: World) -> None:
-        """A barrier that is told its device holds each rank until all have come."""
+        """A barrier that is given `device_ids` holds each rank until all ranks have arrived."""
         skip_on_cpu(world)
         Party(world).let_be_late(1)
         world.store.set(f"arrived/{world.rank}", "")
@@ -41,9 +46,10 @@ class AcceleratorTests:
     @pytest.mark.ranks(isolation="none")
     @pytest.mark.parametrize("waits_on", ["same", "another"])
     def test_side_stream(self, world: World, waits_on: str) -> None:
-        """A call runs after what its stream has queued, and before what follows its wait."""
+        """A call runs after the work that its stream has queued, and before work after its wait."""
         skip_on_cpu(world)
-        party, is_async = Party(world), waits_on == "another"
+        party = Party(world)
+        is_async = waits_on == "another"
         starting = torch.Stream(world.device)
         waiting = torch.Stream(world.device) if is_async else starting
         for call in party.working(party.call(name, shape=(70001,)) for name in RETURNING_WORK):
@@ -64,7 +70,7 @@ class AcceleratorTests:
 
     @each(["all_reduce"])
     def test_thread_with_no_device_selected(self, world: World, operation: str) -> None:
-        """A call goes by its tensor's device, though a new thread's current one is the first."""
+        """A call uses its tensor's device, though a new thread's current device is the first."""
         skip_on_cpu(world)
         party = Party(world)
         party.check(party.call(operation))
@@ -75,7 +81,7 @@ class AcceleratorTests:
 
     @each(["all_gather"])
     def test_emptying_the_cache(self, world: World, operation: str) -> None:
-        """The memory of an input that only a pending call holds does not go to the next tensor."""
+        """The memory of an input that only a pending call holds is not given to a new tensor."""
         skip_on_cpu(world)
         party = Party(world)
         exchange = party.prepare(party.call(operation, shape=(2**20,)))
@@ -89,5 +95,8 @@ class AcceleratorTests:
 
 
 def _keep_busy(world: World) -> None:
-    """So that a backend which does not wait for the current stream gets ahead of it."""
+    """Queues slow work on the current stream.
+
+    A backend that does not wait for that stream then gets ahead of it.
+    """
     functools.reduce(torch.mm, [torch.eye(512, device=world.device)] * 8)

@@ -1,3 +1,5 @@
+"""Tests that a backend refuses bad arguments."""
+
 from typing import Any
 
 import pytest
@@ -16,10 +18,11 @@ _refusing = pytest.mark.ranks(diagnose=False, timeout=15)
 
 
 class _Caller:
-    """Makes wrong calls, on tensors with room around them for the damage."""
+    """A maker of wrong calls, whose tensors have guard elements around them to show any damage."""
 
     def __init__(self, world: World, operation: str) -> None:
-        self._party, self._operation = Party(world), operation
+        self._party = Party(world)
+        self._operation = operation
         self._party.check(self._party.call(operation))
         self._dtype = getattr(torch, self._party.call(operation).dtype)
         self._buffers: list[Guarded] = []
@@ -33,7 +36,10 @@ class _Caller:
         return [self.tensor() for _ in range(count)]
 
     def with_list(self, tensors: list[torch.Tensor] | None) -> list[Any]:
-        """The arguments around a list of one tensor per rank. Each rank is its own root."""
+        """Returns the operation's arguments, with `tensors` as its list of one tensor per rank.
+
+        Each rank names itself as the root.
+        """
         world = self._party.world
         if self._operation == "all_gather":
             return [tensors, self.tensor()]
@@ -43,8 +49,13 @@ class _Caller:
         return [self.tensor(), tensors, *root]
 
     def refuses(self, what: str, *arguments: object) -> Exception:
+        """Checks that the call raises on every rank and writes nothing outside its tensors.
+
+        Returns this rank's error.
+        """
         __tracebackhide__ = True
-        function, what = compat.function(self._operation), f"{self._operation} with {what}"
+        function = compat.function(self._operation)
+        what = f"{self._operation} with {what}"
         error = self._party.must_refuse(what, lambda: function(*arguments))
         for buffer in self._buffers:
             buffer.check(None, what, self._party.world.rank)
@@ -52,7 +63,7 @@ class _Caller:
 
 
 class ArgumentTests:
-    """Calls that are wrong in a way that a rank can see by itself."""
+    """Tests of calls that are wrong in a way that a rank can see by itself."""
 
     @_refusing
     @each(["broadcast", "reduce", "gather", "scatter"])
@@ -96,7 +107,8 @@ class ArgumentTests:
             tensors = [*caller.tensors(world.size - 1), caller.tensor(dtype=odd)]
             arguments = caller.with_list(tensors) if operation in _LISTS else [tensors]
         error = caller.refuses(f"{usual} and {odd}", *arguments)
-        # torch checks the other two in the backend, which chooses its own exception.
+        # torch leaves the check of all_gather_single and reduce_scatter_single to the backend,
+        # which chooses its own exception.
         assert isinstance(error, ValueError) or operation in _SINGLE[:2], f"raised {error!r}"
 
     @_refusing
@@ -128,8 +140,10 @@ class ArgumentTests:
 
 
 def _fitting_lengths(operation: str, size: int) -> tuple[int, int]:
-    """The lengths of an output and an input that fit each other."""
+    """Returns the lengths of an output and an input that fit each other."""
     whole = 4 * size
-    return {"all_gather_single": (whole, 4), "reduce_scatter_single": (4, whole)}.get(
-        operation, (whole, whole)
-    )
+    if operation == "all_gather_single":
+        return whole, 4
+    if operation == "reduce_scatter_single":
+        return 4, whole
+    return whole, whole

@@ -1,3 +1,5 @@
+"""Tests of `barrier`."""
+
 import pytest
 import torch.distributed as dist
 
@@ -8,12 +10,12 @@ from .kit.party import Party, subgroups
 
 
 class BarrierTests:
-    """Barriers."""
+    """Tests that a barrier holds each rank until all members of its group have arrived."""
 
     @pytest.mark.ranks(1, 2, 3, 4, isolation="none")
     @pytest.mark.c10d_needs("barrier")
     def test_barrier(self, world: World) -> None:
-        """Nobody leaves before everybody has arrived, whoever is last."""
+        """No rank leaves a barrier before all ranks have arrived, whichever rank is last."""
         _check_barrier(Party(world))
 
     @pytest.mark.ranks(4, isolation="none")
@@ -52,6 +54,7 @@ class BarrierTests:
 
 
 def _check_barrier(party: Party) -> None:
+    """Checks blocking and asynchronous barriers, with each member late in turn."""
     __tracebackhide__ = True
     for async_op in (False, True):
         for late in range(party.size):
@@ -61,6 +64,7 @@ def _check_barrier(party: Party) -> None:
 
 
 def _pass_barrier(party: Party, name: str, async_op: bool) -> None:
+    """Goes through one barrier, and checks that every member had arrived before this rank left."""
     __tracebackhide__ = True
     world = party.world
     peers.tell(world, f"{name}/{world.rank}")

@@ -1,3 +1,5 @@
+"""Tests of the basic promises that every operation makes."""
+
 import itertools
 import zlib
 
@@ -10,18 +12,18 @@ from .kit.call import COLLECTIVES, OPERATIONS, TRANSFERS
 from .kit.marks import each, selected_by
 from .kit.party import Party
 
-# Around the sizes at which backends change algorithm, start a new chunk or overflow a counter.
+# Near these lengths, backends change algorithm, start a new chunk or overflow a counter.
 _LENGTHS = (1, 2, 3, 4, 7, 12, 128, 255, 257, 1000, 1024, 4096, 4099, 32767, 65536, 65537)
 _WIDTHS = ("int64", "uint8", "float16")
 
 
 class CollectiveTests:
-    """What holds for every operation: any length, any root, any order of arrival."""
+    """Tests that each operation is right for any length, any root and any order of arrival."""
 
     @pytest.mark.ranks(1, 2, 3, 4)
     @each(COLLECTIVES)
     def test_collective(self, world: World, operation: str) -> None:
-        """The result is right for every root and length, and inputs and neighbours are unharmed."""
+        """The result is right for every root and length. Inputs and nearby memory are unharmed."""
         _check_lengths(Party(world), operation)
 
     @pytest.mark.ranks(2, 3)
@@ -33,7 +35,7 @@ class CollectiveTests:
     @selected_by(COLLECTIVES)
     @pytest.mark.ranks(7)
     def test_collectives_on_seven_ranks(self, world: World) -> None:
-        """Trees and rings are right where they are several levels deep, and not full."""
+        """Collectives are right where a backend's trees and rings are deep, and not full."""
         party = Party(world)
         calls = party.working(party.call(name) for name in COLLECTIVES)
         if not calls:
@@ -55,7 +57,7 @@ class CollectiveTests:
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_large(self, world: World, operation: str) -> None:
-        """A MiB and more arrives whole, be it a round number of chunks or not."""
+        """A tensor of a MiB or more arrives whole, be it a round number of chunks or not."""
         party = Party(world)
         party.check(party.call(operation, shape=(2**18,), root=2))
         dtype = party.dtypes(operation, ["float16"])[-1]
@@ -63,7 +65,11 @@ class CollectiveTests:
 
     @each(OPERATIONS)
     def test_very_large(self, world: World, operation: str) -> None:
-        """So do over 4 MiB, and over 16 MiB where DistributedDataParallel sends that much."""
+        """A tensor of over 4 MiB arrives whole.
+
+        The tensor has over 16 MiB in the operations with which DistributedDataParallel sends that
+        much.
+        """
         party = Party(world)
         length = 2**22 if operation in ("all_reduce", "broadcast") else 2**20
         party.check(party.call(operation, shape=(length + 1,), root=1))
@@ -89,7 +95,7 @@ class CollectiveTests:
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_inference_mode(self, world: World, operation: str) -> None:
-        """Tensors made in inference mode can be used there."""
+        """Tensors that were made in inference mode can be communicated in that mode."""
         party = Party(world)
         with torch.inference_mode():
             party.check(party.call(operation, root=1))
@@ -98,7 +104,7 @@ class CollectiveTests:
     @pytest.mark.ranks(3, 4)
     @each(["all_reduce"])
     def test_same_bits_on_every_rank(self, world: World, operation: str) -> None:
-        """torch documents that the result is bitwise identical in all processes."""
+        """The result of `all_reduce` is bitwise identical on all ranks, as torch documents."""
         party = Party(world)
         for length in (61, 40009):
             call = party.call(operation, shape=(length,))
@@ -108,6 +114,7 @@ class CollectiveTests:
 
 
 def _check_lengths(party: Party, operation: str) -> None:
+    """Checks the operation with each root, with many lengths, and in dtypes of several widths."""
     __tracebackhide__ = True
     usual, *others = party.dtypes(operation, _WIDTHS)
     for root, async_op in itertools.product(party.roots(operation), (False, True)):
@@ -115,7 +122,8 @@ def _check_lengths(party: Party, operation: str) -> None:
     lengths = [(length, usual) for length in _LENGTHS]
     lengths += itertools.product((1, 4099), others)
     for turn, (length, dtype) in enumerate(lengths):
-        root, async_op = turn % party.size, turn % 5 in (1, 3)
+        root = turn % party.size
+        async_op = turn % 5 in (1, 3)
         party.check(
             party.call(operation, dtype=dtype, shape=(length,), root=root, async_op=async_op)
         )

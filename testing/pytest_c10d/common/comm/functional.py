@@ -1,6 +1,9 @@
+"""Tests of torch's functional collectives, and of `torch.distributed.nn.functional`."""
+
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,10 +21,10 @@ class _Case(NamedTuple):
     """One functional collective, and what it must give."""
 
     needs: tuple[str, ...]
-    run: Callable[[Any, Tensor, Party], Tensor]
-    """From torch's module and this rank's input, which has a row for each rank."""
+    run: Callable[[ModuleType, Tensor, Party], Tensor]
+    """Makes the call, given torch's module and this rank's input, which has a row for each rank."""
     meaning: Callable[[Tensor, int], Tensor]
-    """A rank's output, from all the ranks' inputs in one tensor."""
+    """Computes a rank's output, given all the ranks' inputs in one tensor."""
 
 
 def _root(party: Party) -> int:
@@ -29,25 +32,33 @@ def _root(party: Party) -> int:
 
 
 def _on_root(value: Tensor, is_root: bool) -> Tensor:
+    """Returns the value on the root, and zeros on the other ranks."""
     return value * is_root
 
 
-def _named(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], Tensor]:
+def _named(name: str, *arguments: object) -> Callable[[ModuleType, Tensor, Party], Tensor]:
+    """Returns a `_Case.run` that calls the module's function of this name."""
     return lambda module, x, party: compat.function(name, module)(x, *arguments, party.group)
 
 
-def _coalesced(name: str, *arguments: object) -> Callable[[Any, Tensor, Party], Tensor]:
-    """Passes the input as two tensors of different widths, and joins the results."""
+def _coalesced(name: str, *arguments: object) -> Callable[[ModuleType, Tensor, Party], Tensor]:
+    """Returns a `_Case.run` for a coalesced function.
 
-    def run(module: Any, x: Tensor, party: Party) -> Tensor:
+    That run passes the input as two tensors of different widths, and joins the results.
+    """
+
+    def run(module: ModuleType, x: Tensor, party: Party) -> Tensor:
         parts = [part.contiguous() for part in x.tensor_split(2, dim=1)]
         return torch.cat(compat.function(name, module)(parts, *arguments, party.group), dim=1)
 
     return run
 
 
-def _all_to_the_last(module: Any, x: Tensor, party: Party) -> Tensor:
-    """Each rank keeps its first row, and sends the others to the last rank."""
+def _all_to_the_last(module: ModuleType, x: Tensor, party: Party) -> Tensor:
+    """Runs an uneven `all_to_all_single` in which each rank keeps only its first row.
+
+    The other rows go to the last rank.
+    """
     last = party.size - 1
     splits = [
         [(to == rank) + (to == last) * last for to in range(party.size)]
@@ -58,10 +69,12 @@ def _all_to_the_last(module: Any, x: Tensor, party: Party) -> Tensor:
 
 
 def _on_the_last(xs: Tensor, rank: int) -> Tensor:
+    """Returns the output that `_all_to_the_last` must give on a rank."""
     return torch.cat([*xs[:-1, 1:], xs[-1]]) if rank == len(xs) - 1 else xs[rank, :1]
 
 
-_GATHERS, _SCATTERS = "all_gather_single", "reduce_scatter_single"
+_GATHERS = "all_gather_single"
+_SCATTERS = "reduce_scatter_single"
 _FUNCTIONAL = {
     "all_reduce": _Case(("all_reduce",), _named("all_reduce", "sum"), lambda xs, _: xs.sum(0)),
     "broadcast": _Case(("broadcast",), _named("broadcast", 1), lambda xs, _: xs[1]),
@@ -151,6 +164,7 @@ _NN = {
 
 
 def _each(cases: dict[str, _Case], *needs: str) -> pytest.MarkDecorator:
+    """Returns a mark that parametrizes `function`, and skips the cases that the backend lacks."""
     return pytest.mark.parametrize(
         "function",
         [
@@ -165,22 +179,23 @@ _three_ranks = pytest.mark.ranks(3, isolation="none", timeout=120)
 
 
 class FunctionalTests:
-    """Collectives that return their result, take part in autograd, or are traced."""
+    """Tests of collectives that return their result, take part in autograd, or are traced."""
 
     @_three_ranks
     @pytest.mark.c10d_needs("functional", "float32")
     @pytest.mark.parametrize("function", _FUNCTIONAL | _WITH_OTHER_ARGUMENTS)
     def test_functional(self, world: World, function: str) -> None:
-        """A functional collective returns the result and leaves its input, in subgroups too.
+        """A functional collective returns the result and keeps its input, in subgroups too.
 
-        It reaches other methods than its plain twin. If the backend lacks that twin, the
-        functional one is right or is refused.
+        It reaches other methods of the backend than its twin, the plain collective, does. If the
+        backend lacks that twin, the functional collective is right or is refused.
         """
         import torch.distributed._functional_collectives as functional
 
-        case, backend = (_FUNCTIONAL | _WITH_OTHER_ARGUMENTS)[function], world.backend
+        case = (_FUNCTIONAL | _WITH_OTHER_ARGUMENTS)[function]
+        backend = world.backend
         everyone = Party(world, group=dist.group.WORLD, name="first try")
-        # The twin's name alone, or with float32, says nothing of the functional call.
+        # A backend that lacks the twin, at all or in float32, may still have the functional call.
         of_the_twin = {"+".join(sorted([case.needs[0], *more])) for more in ([], ["float32"])}
         rest = set(backend.unsupported) - of_the_twin
         if entry := capabilities.lacking(rest, ["functional", "float32", *case.needs]):
@@ -195,7 +210,7 @@ class FunctionalTests:
     @_three_ranks
     @_each(_FUNCTIONAL_AUTOGRAD, "functional")
     def test_functional_autograd(self, world: World, function: str) -> None:
-        """Its `_autograd` form gives the gradients of the same computation in one process."""
+        """A collective's `_autograd` form gives the gradients that a single process computes."""
         import torch.distributed._functional_collectives as functional
 
         for party in _world_and_subgroup(world):
@@ -204,7 +219,7 @@ class FunctionalTests:
     @_three_ranks
     @_each(_NN)
     def test_nn_functional(self, world: World, function: str) -> None:
-        """So do the collectives of `torch.distributed.nn.functional`."""
+        """The collectives of `nn.functional` give the gradients that a single process computes."""
         import torch.distributed.nn.functional as nn
 
         party = Party(world, group=dist.group.WORLD)
@@ -215,7 +230,10 @@ class FunctionalTests:
     @_each({name: case for name, case in _NN.items() if name not in ("gather", "scatter")})
     @pytest.mark.c10d_needs("subgroups")
     def test_nn_functional_in_subgroup(self, world: World, function: str) -> None:
-        """They do in a group without rank 0 too, with the root named by its global rank."""
+        """The collectives of `nn.functional` give the right gradients in a group without rank 0.
+
+        The root is named by its global rank.
+        """
         import torch.distributed.nn.functional as nn
 
         for party in subgroups(world, (1, 2)):
@@ -226,7 +244,8 @@ class FunctionalTests:
     def test_all_reduce_traced(self, world: World) -> None:
         """A collective gives its eager result under torch.compile and torch.export."""
         inputs = _whole_numbers((world.size, 7), seed=0)
-        mine, wanted = inputs[world.rank].to(world.device), (2 * inputs).sum(0) + 1
+        mine = inputs[world.rank].to(world.device)
+        wanted = (2 * inputs).sum(0) + 1
         with warnings.catch_warnings():
             # The tracers use torch's own deprecated functions.
             warnings.simplefilter("ignore")
@@ -241,7 +260,8 @@ class FunctionalTests:
         """Each functional collective gives its eager result in a graph of torch.compile."""
         import torch.distributed._functional_collectives as functional
 
-        party, backend = Party(world, group=dist.group.WORLD), world.backend
+        party = Party(world, group=dist.group.WORLD)
+        backend = world.backend
         cases = {
             n: case
             for n, case in _FUNCTIONAL.items()
@@ -280,25 +300,29 @@ def _world_and_subgroup(world: World) -> list[Party]:
 
 
 def _whole_numbers(shape: tuple[int, ...], seed: int) -> Tensor:
-    """Values that add up exactly in any order."""
+    """Returns floats that are whole numbers, and so add up exactly in any order."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(-999, 999, shape, generator=generator).float()
 
 
-def _check(party: Party, name: str, module: object, case: _Case, gradients: bool) -> None:
-    """Compare with one process, whose loss is the sum of the ranks' losses."""
+def _check(party: Party, name: str, module: ModuleType, case: _Case, gradients: bool) -> None:
+    """Compares a case's output, and its gradient if asked, with what a single process computes.
+
+    The loss of that process is the sum of the ranks' losses.
+    """
     __tracebackhide__ = True
     everyone = _whole_numbers((party.size, party.size, 5), seed=0).requires_grad_()
     outputs = [case.meaning(everyone, rank) for rank in range(party.size)]
     weights = [_whole_numbers(out.shape, seed) for seed, out in enumerate(outputs, 1)]
     [wanted] = torch.autograd.grad(outputs, everyone, weights)
 
-    device, name = party.world.device, f"{name} in group {list(party.members)}"
+    device = party.world.device
+    name = f"{name} in group {list(party.members)}"
     rtol = max(party.world.backend.tolerance("float32"), 1e-7)
     mine = everyone[party.rank].detach().to(device, copy=True).requires_grad_(gradients)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*deprecated")
-        # The product waits for a functional collective.
+        # Multiplying by 1 waits for the result of a functional collective.
         output = case.run(module, mine, party) * 1
         if gradients:
             output.backward(weights[party.rank].to(device))

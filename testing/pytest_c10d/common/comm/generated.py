@@ -1,3 +1,5 @@
+"""Tests that run random programs of calls."""
+
 import pytest
 import torch.distributed as dist
 
@@ -15,7 +17,7 @@ _STEPS_OF_EACH = 15
 
 
 class GeneratedTests:
-    """Programs drawn from fixed seeds, for the combinations that no hand-written test has."""
+    """Tests of programs drawn from fixed seeds, for combinations that no other test has."""
 
     @selected_by(OPERATIONS)
     @pytest.mark.ranks(2, 3, 4, timeout=120)
@@ -23,7 +25,7 @@ class GeneratedTests:
     def test_generated_program(
         self, world: World, request: pytest.FixtureRequest, seed: int
     ) -> None:
-        """Every call of a random program is right. `c10d-test fuzz` shrinks one that fails."""
+        """Every call of a random program is right. `c10d-test fuzz` shrinks a failing program."""
         scope = scope_of(world.backend, request.node)
         program = drawing.draw(seed, world.size, STEPS, scope)
         if not program.steps:
@@ -35,7 +37,7 @@ class GeneratedTests:
     def test_generated_programs_leave_nothing_behind(
         self, world: World, request: pytest.FixtureRequest
     ) -> None:
-        """After each, a group's members agree on its sequence number, and nothing has leaked."""
+        """After each program, a group's members agree on its sequence number, and nothing leaks."""
         scope = scope_of(world.backend, request.node)
         in_the_world: set[str] = set()
 
@@ -48,9 +50,8 @@ class GeneratedTests:
             if scope.counts_alike(in_the_world):
                 everyone.check_sequence_numbers(f"program {seed}")
             for party in others:
-                if scope.counts_alike(
-                    {s.call.operation for s in steps if s.group == party.members}
-                ):
+                in_the_group = {s.call.operation for s in steps if s.group == party.members}
+                if scope.counts_alike(in_the_group):
                     party.check_sequence_numbers(f"program {seed}")
             everyone.share()
             for party in others:

@@ -1,3 +1,5 @@
+"""Tests of the life of a process group."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,7 @@ from .kit.party import Party
 
 
 class GroupTests:
-    """Making, describing and destroying groups."""
+    """Tests of making, describing and destroying groups."""
 
     @pytest.mark.ranks(1, 3, init=False)
     def test_init_process_group(self, world: World) -> None:
@@ -23,7 +25,10 @@ class GroupTests:
         Party(world).share()
 
     def test_destroy_process_group(self, world: World) -> None:
-        """Afterwards nothing is initialised, and a collective is a ValueError."""
+        """After the default group is destroyed, nothing is initialised.
+
+        A collective then raises ValueError.
+        """
         Party(world).share()
         world.destroy_group()
         assert not dist.is_initialized()
@@ -33,7 +38,7 @@ class GroupTests:
     @pytest.mark.ranks(init=False)
     @needing("all_reduce")
     def test_init_process_group_again(self, world: World) -> None:
-        """After a destroy, a default group on a new store or prefix starts afresh."""
+        """A default group on a new store or prefix starts afresh after the last is destroyed."""
         party = Party(world)
         stores: list[dist.Store] = [dist.PrefixStore(name, world.store) for name in "ab"]
         if world.hosts == 1:
@@ -48,9 +53,14 @@ class GroupTests:
     @pytest.mark.ranks(3)
     @needing("all_reduce", "subgroups")
     def test_destroy_process_group_with_subgroups(self, world: World) -> None:
-        """Destroying a group spares the others. Destroying the world ends all, used or not."""
+        """Destroying a subgroup spares the other groups.
+
+        Destroying the default group ends all groups, whether or not they were used.
+        """
         everyone = Party(world)
-        doomed, kept = (Party(world, group=world.new_group()) for _ in range(2))
+        doomed = Party(world, group=world.new_group())
+        kept_group = world.new_group()
+        kept = Party(world, group=kept_group)
         unused = world.new_group([1, 2])
         for party in (doomed, kept):
             party.check(party.call("all_reduce"))
@@ -62,14 +72,15 @@ class GroupTests:
         everyone.share()
         world.destroy_group()
         assert not dist.is_initialized()
-        for group in [kept.group, unused] if world.rank else [kept.group]:
+        own_groups = [kept_group, unused] if world.rank else [kept_group]
+        for group in own_groups:
             with pytest.raises(ValueError):
                 dist.get_global_rank(group, 0)
 
     @pytest.mark.ranks(3)
     @pytest.mark.c10d_needs("subgroups")
     def test_get_group_rank_and_get_global_rank(self, world: World) -> None:
-        """Global and group ranks convert both ways, and one outside the group is a ValueError."""
+        """Global and group ranks convert both ways. A rank outside the group raises ValueError."""
         members = [1, 2]
         group = world.new_group(members)
         if world.rank in members:
@@ -89,8 +100,9 @@ class GroupTests:
 
     @pytest.mark.c10d_needs("subgroups")
     def test_group_desc(self, world: World) -> None:
-        """A group keeps its description or gets the default, and its name rises with creation."""
-        described, plain = world.new_group(group_desc="stage one"), world.new_group()
+        """A group keeps its description or gets the default. Later groups get higher names."""
+        described = world.new_group(group_desc="stage one")
+        plain = world.new_group()
         assert dist.group.WORLD is not None
         groups = [dist.group.WORLD, described, plain]
         assert [group.group_desc for group in groups] == ["default_pg", "stage one", "undefined"]

@@ -1,3 +1,5 @@
+"""Tests of the parts of `torch.distributed` that fewer programs use."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +18,11 @@ from .splits import split, splittable
 
 
 def unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
-    """Every rank may say that it lacks this. If it is a capability, that must be declared too."""
+    """Returns the action's result, or ends the test as unsupported if every rank refuses it.
+
+    The error must say that the backend lacks the feature. If `what` is a capability, the backend's
+    description must declare it unsupported too, or the test fails.
+    """
     __tracebackhide__ = True
     results: list[Any] = []
     if error := party.refusal(lambda: results.append(action())):
@@ -30,12 +36,12 @@ def unless_refused(party: Party, what: str, action: Callable[[], Any]) -> Any:
 
 
 class InterfaceTests:
-    """The less travelled ways to make groups, issue calls and read handles."""
+    """Tests of the less common ways to make groups, issue calls and read handles."""
 
     @pytest.mark.ranks(4)
     @needing("all_reduce", "subgroups")
     def test_all_reduce_in_new_subgroups(self, world: World) -> None:
-        """`new_subgroups` cuts the world into blocks, and its enumerating form as it is told."""
+        """`new_subgroups` cuts the world into blocks, and its enumerating form into given parts."""
         if world.backend.new_group:
             Party(world).end_unsupported("groups from torch's own new_group")
         blocks, _ = dist.new_subgroups(group_size=2)
@@ -54,8 +60,10 @@ class InterfaceTests:
     @needing("all_reduce", "split")
     def test_all_reduce_in_split_group(self, world: World) -> None:
         """`split_group` gives each rank its part, and leaves the parent usable."""
-        everyone, parts = splittable(world), [[0, 3], [1, 2]]
-        part = Party(world, next(one for one in parts if world.rank in one), split(None, parts))
+        everyone = splittable(world)
+        parts = [[0, 3], [1, 2]]
+        members = next(one for one in parts if world.rank in one)
+        part = Party(world, members, split(None, parts))
         for seed, party in enumerate([part, everyone, part]):
             party.check(party.call("all_reduce", seed=seed))
         everyone.share()
@@ -63,11 +71,13 @@ class InterfaceTests:
     @needing("all_reduce", "subgroups")
     def test_all_reduce_after_abort(self, world: World) -> None:
         """Aborting an idle group returns, and spares the other groups."""
-        everyone, doomed = Party(world), Party(world, group=world.new_group())
+        everyone = Party(world)
+        group = world.new_group()
+        doomed = Party(world, group=group)
         for party in (everyone, doomed):
             party.check(party.call("all_reduce"))
         everyone.share()
-        unless_refused(everyone, "abort", doomed.group.abort)
+        unless_refused(everyone, "abort", group.abort)
         for seed, party in enumerate([everyone, Party(world, group=world.new_group())], 1):
             party.check(party.call("all_reduce", seed=seed))
         everyone.share()
@@ -79,7 +89,7 @@ class InterfaceTests:
         fresh=("all_reduce", "all_gather_single", "reduce_scatter_single"),
     )
     def test_coalescing_manager(self, world: World, operation: str) -> None:
-        """Calls of different lengths that the manager issues as one are each right."""
+        """Calls of different lengths are each right when the coalescing manager combines them."""
         party = Party(world)
         party.check(party.call(operation))
         exchanges = [party.prepare(party.call(operation, shape=(n,))) for n in (5, 4099, 1)]
@@ -96,14 +106,16 @@ class InterfaceTests:
 
     @needing("all_reduce", "subgroups", "sequence_numbers")
     def test_sequence_numbers(self, world: World) -> None:
-        """Each collective raises its own group's number, by as much on every rank."""
-        parties = [Party(world, group=group) for group in (dist.group.WORLD, world.new_group())]
+        """A collective raises only its own group's sequence number, by as much on every rank."""
+        groups: list[Any] = [dist.group.WORLD, world.new_group()]
+        parties = [Party(world, group=group) for group in groups]
         for turn, party in enumerate([*parties, *parties]):
-            before = [one.group._get_sequence_number_for_group() for one in parties]
+            before = [group._get_sequence_number_for_group() for group in groups]
             party.check(party.call("all_reduce", seed=turn))
-            after = [one.group._get_sequence_number_for_group() for one in parties]
+            after = [group._get_sequence_number_for_group() for group in groups]
             steps = [new - old for old, new in zip(before, after, strict=True)]
-            own, other = steps[turn % 2], steps[1 - turn % 2]
+            own = steps[turn % 2]
+            other = steps[1 - turn % 2]
             assert own > 0 == other, f"all_reduce moved its group by {own}, and another by {other}"
             told = parties[0].share(str(after))
             assert len(set(told.values())) == 1, f"the numbers by rank differ: {told}"
@@ -111,7 +123,10 @@ class InterfaceTests:
     @pytest.mark.ranks(3)
     @each(OPERATIONS, "sequence_numbers", fresh=TRANSFERS)
     def test_members_agree_on_the_sequence_number(self, world: World, operation: str) -> None:
-        """They do after any call, also one in which some have done more than others."""
+        """A group's members agree on its sequence number after any call.
+
+        They agree even after a call in which some members have done more than others.
+        """
         party = Party(world)
         for async_op in (False, True):
             party.check(party.call(operation, root=1, async_op=async_op))
@@ -119,8 +134,9 @@ class InterfaceTests:
 
     @needing("all_reduce", "completion_hooks")
     def test_completion_hook(self, world: World) -> None:
-        """The hook is called once for each call, and only when that has completed."""
-        party, told = Party(world), list[object]()
+        """A completion hook runs once for each call, and only after that call has completed."""
+        party = Party(world)
+        told: list[object] = []
         group: Any = dist.group.WORLD
         group._enable_collectives_timing()
         group._register_on_completion_hook(told.append)
@@ -143,11 +159,12 @@ class InterfaceTests:
 
     @each(["all_reduce", "broadcast"])
     def test_work_result(self, world: World, operation: str) -> None:
-        """After a wait, `Work.result` is the call's tensor, or is refused."""
+        """`Work.result` returns the call's tensor after a wait, or is refused."""
         party = Party(world)
         exchange = party.prepare(party.call(operation, async_op=True))
         exchange.start()
-        [work], [tensor] = exchange.works, exchange.tensors()
+        [work] = exchange.works
+        [tensor] = exchange.tensors()
         exchange.wait()
         [result] = unless_refused(party, "Work.result", work.result)
         assert_values(result, tensor, f"{exchange}, the handle's result")
@@ -156,7 +173,7 @@ class InterfaceTests:
     @each(["all_reduce"])
     @pytest.mark.filterwarnings("ignore:.*Work::exception.*deprecated")
     def test_work_exception(self, world: World, operation: str) -> None:
-        """After a call that went well, `Work.exception` is None, or is refused."""
+        """`Work.exception` returns None after a call that went well, or is refused."""
         party = Party(world)
         exchange = party.prepare(party.call(operation, async_op=True))
         exchange.start()

@@ -1,3 +1,5 @@
+"""Tests of how a call's tensors are shaped, and how they lie in memory."""
+
 from collections.abc import Callable
 
 import pytest
@@ -11,12 +13,13 @@ from .kit.marks import each
 from .kit.party import Party
 
 _SINGLE = ("all_gather_single", "reduce_scatter_single")
-# Every rank has inputs and outputs apart, so that a refusal of either comes on all of them.
+# In these collectives every rank has separate inputs and outputs, so a backend that refuses the
+# layout of either refuses it on all ranks.
 _TWO_SIDED = tuple(
     name for name in COLLECTIVES if name not in ROOTED and not name.startswith("all_reduce")
 )
 
-# How many rows a source has for a target.
+# Such a function tells how many rows a source rank has for a target rank.
 _Rows = Callable[[int, int], int]
 _BY_SOURCE: list[_Rows] = [lambda s, _: (5, 9, 2)[s], lambda s, _: (0, 4, 1)[s]]
 _BY_TARGET: list[_Rows] = [lambda _, t: (2, 9, 5)[t], lambda _, t: (4, 0, 8)[t]]
@@ -37,12 +40,12 @@ _UNEVEN = {
 
 
 class LayoutTests:
-    """Shapes, offsets and strides."""
+    """Tests of tensors with unusual shapes, offsets and strides."""
 
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_contiguous(self, world: World, operation: str) -> None:
-        """Any number of dimensions works, at any offset into a storage or filling it."""
+        """A tensor may have any number of dimensions, and fill its storage or lie at an offset."""
         party = Party(world)
         shapes = [(5,), (3, 3), (1, 7), (6, 1), (2, 3, 5), (2, 1, 3, 1, 2), (67, 129)]
         for turn, shape in enumerate(shapes):
@@ -52,7 +55,7 @@ class LayoutTests:
 
     @each(name for name in OPERATIONS if name not in _SINGLE)
     def test_zero_dim(self, world: World, operation: str) -> None:
-        """A tensor with no dimensions works as one with a single element does."""
+        """A tensor with no dimensions works like a tensor with a single element."""
         party = Party(world)
         for root in party.roots(operation):
             party.check(party.call(operation, shape=(), root=root))
@@ -66,7 +69,7 @@ class LayoutTests:
 
     @each(_SINGLE)
     def test_stacked(self, world: World, operation: str) -> None:
-        """torch documents that the pieces may be stacked along a new first dimension."""
+        """The pieces may be stacked along a new first dimension, as torch documents."""
         party = Party(world)
         for shape in [(5,), (3, 4)]:
             party.check(party.call(operation, shape=shape, stacked=True))
@@ -106,7 +109,7 @@ class LayoutTests:
 
     @each(["all_reduce", "broadcast"])
     def test_memory_order_differs_by_rank(self, world: World, operation: str) -> None:
-        """A backend that takes column-major tensors pairs them rightly with row-major ones."""
+        """A backend that takes column-major tensors pairs them rightly with row-major tensors."""
         party = Party(world)
         row_major = party.call(operation, shape=(4, 6))
         party.check(row_major)
@@ -139,8 +142,9 @@ class LayoutTests:
     @pytest.mark.ranks(3)
     @each(_UNEVEN)
     def test_uneven(self, world: World, operation: str) -> None:
-        """Pieces may differ in length and be empty, or that is declared and refused."""
-        party, ranks = Party(world), range(world.size)
+        """Pieces may differ in length and be empty, or the backend declares and refuses that."""
+        party = Party(world)
+        ranks = range(world.size)
         other_width = party.dtypes(operation, ["int64"])[-1]
         for turn, rows_for in enumerate(_UNEVEN[operation]):
             rows = tuple(tuple(rows_for(source, target) for target in ranks) for source in ranks)
@@ -150,6 +154,7 @@ class LayoutTests:
 
 
 def _check_or_refuse(party: Party, calls: list[Call]) -> None:
+    """Checks that each call either gives the right result or is refused."""
     __tracebackhide__ = True
     if calls[0].operation not in ("send", "recv"):
         # A refusal may leave half a batch posted, so a batch gets one try.

@@ -1,3 +1,5 @@
+"""Tests for leaks, and `check_flat`, which measures what a repeated action leaves behind."""
+
 import ctypes
 import gc
 import sys
@@ -17,12 +19,12 @@ from .kit.party import Party
 
 _WARM_UP = 3
 _MIB = 2**20
-# Leaves room for a backend that is slow to make a group.
+# This timeout leaves room for a backend that is slow to make a group.
 _many_groups = pytest.mark.ranks(timeout=120)
 
 
 class LeakTests:
-    """What calls and groups leave behind."""
+    """Tests that calls and groups leave no descriptors, threads, memory or tensors behind."""
 
     @_many_groups
     @needing("all_reduce", "subgroups")
@@ -45,7 +47,7 @@ class LeakTests:
     @pytest.mark.ranks(init=False)
     @needing("all_reduce")
     def test_init_process_group_leaks_nothing(self, world: World) -> None:
-        """The same holds for default groups."""
+        """Descriptors, threads and memory stay flat while default groups come and go."""
         party = Party(world)
 
         def cycle(seed: int) -> None:
@@ -59,7 +61,8 @@ class LeakTests:
     @each(OPERATIONS)
     def test_calls_leak_nothing(self, world: World, operation: str) -> None:
         """Calls that are over hold no tensors, and repeating them opens nothing new."""
-        party, count = Party(world), 24
+        party = Party(world)
+        count = 24
         party.check(party.call(operation))
         storages = []
 
@@ -79,22 +82,27 @@ class LeakTests:
 
     @each([name for name in calls.NAMES if name != "barrier"], "float32")
     def test_changing_lengths_leak_nothing(self, world: World, operation: str) -> None:
-        """Nothing is kept for each length that a call has had."""
+        """The backend does not keep a buffer for each length that a call has had."""
 
         def cycle(seed: int) -> None:
-            # Shrinking, so that one buffer which grows to the longest is no leak.
+            # The lengths shrink, so that a single buffer that grows to the longest is no leak.
             calls.complete(operation, world, length=_MIB // 2 - 64 * seed)
 
         check_flat(world, f"calls of {operation}, on about 2 MiB", 44, cycle)
 
     @needing("all_reduce", "float32")
     def test_all_reduce_leaks_no_memory(self, world: World) -> None:
-        """Nor does a call keep a copy of its tensor."""
+        """An `all_reduce` that is over keeps no copy of its tensor."""
         tensor = torch.zeros(_MIB // 2, device=world.device)
         check_flat(world, "calls on 2 MiB", 48, lambda _: dist.all_reduce(tensor))
 
 
 def check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], object]) -> None:
+    """Checks that descriptors, threads and memory stay flat over `cycles` runs of `cycle`.
+
+    `cycle` gets a new seed each time. A few more runs come first as a warm-up, and are not
+    measured. `what` names the runs in the failure's message.
+    """
     __tracebackhide__ = True
     for seed in range(_WARM_UP):
         cycle(seed)
@@ -112,6 +120,7 @@ def check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], obje
 
 
 def _settles(condition: Callable[[], bool]) -> bool:
+    """Tells whether the condition holds now, or soon after a garbage collection."""
     if condition():
         return True
     gc.collect()
@@ -119,12 +128,18 @@ def _settles(condition: Callable[[], bool]) -> bool:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps freed blocks resident when others lie above them, which looks like a leak."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    """Has glibc give freed memory back to the system.
+
+    glibc keeps freed blocks resident when other blocks lie above them, which looks like a leak.
+    """
+    if sys.platform == "linux":
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        if trim:
+            trim(0)
 
 
 def _usage(world: World) -> dict[str, int]:
+    """Returns how many threads and descriptors this process has, and how much memory."""
     _return_freed_memory()
     process = psutil.Process()
     usage = {"threads": process.num_threads(), "MiB of memory": process.memory_info().rss // _MIB}

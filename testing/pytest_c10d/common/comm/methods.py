@@ -1,3 +1,5 @@
+"""Tests of methods and arguments that most programs leave alone."""
+
 import inspect
 from datetime import timedelta
 from typing import Any
@@ -17,7 +19,7 @@ _MINUTE = timedelta(minutes=1)
 
 
 class MethodTests:
-    """The methods of groups and handles, and arguments that most programs leave alone."""
+    """Tests of the methods of groups and handles, and of rarely used arguments."""
 
     @pytest.mark.ranks(3)
     @each(["all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter"], "float32")
@@ -31,16 +33,17 @@ class MethodTests:
         op = dist.ReduceOp.MAX if has_max else dist.ReduceOp.SUM
         reduced = everyone.amax(0) if has_max else everyone.sum(0)
         pieces = list(everyone.flip(0).to(world.device)) if is_root else []
-        # For each: the method, its arguments, and what must then be in which tensors.
+        gathered = slots if is_root else []
+        # Each entry has the method, its arguments, its output tensors, and what they must hold.
         method, arguments, outputs, wanted = {
             "all_reduce": ("allreduce", (mine, op), [mine], reduced),
             "reduce": ("reduce", (mine, 1, op), [mine] if is_root else [], reduced),
             "broadcast": ("broadcast", (mine, 1), [mine], everyone[1]),
             "all_gather": ("allgather", (slots, mine), slots, everyone),
-            "gather": ("gather", (slots * is_root, mine, 1), slots * is_root, everyone),
+            "gather": ("gather", (gathered, mine, 1), gathered, everyone),
             "scatter": ("scatter", (mine, pieces, 1), [mine], everyone[-1 - world.rank]),
         }[operation]
-        # Through torch's class, which makes the options that a backend's own method takes.
+        # The method comes from torch's class, which makes the options that a backend takes.
         short_form = getattr(dist.ProcessGroup, method)
         unless_refused(
             Party(world), method, lambda: short_form(dist.group.WORLD, *arguments).wait()
@@ -51,9 +54,10 @@ class MethodTests:
     @pytest.mark.ranks(3, isolation="none")
     @needing("gather", "float32", "subgroups")
     def test_gather_single(self, world: World) -> None:
-        """The root gets every rank's tensor in one, or all ranks refuse the call."""
+        """`gather_single` gives the root all ranks' tensors in one tensor, or all ranks refuse."""
         everyone = Party(world)
-        if not (gather_single := getattr(dist, "gather_single", None)):
+        gather_single = getattr(dist, "gather_single", None)
+        if not gather_single:
             pytest.skip("this torch has no gather_single")
         for party in [everyone, *subgroups(world, (1, 2))]:
             wanted = torch.arange(party.size * 5.0)
@@ -62,7 +66,11 @@ class MethodTests:
                 output = torch.zeros_like(wanted, device=world.device) if world.rank == 2 else None
                 how = {"group": party.group, "async_op": async_op, **root}
 
-                def gather(output: Any = output, mine: Any = mine, how: Any = how) -> None:
+                def gather(
+                    output: torch.Tensor | None = output,
+                    mine: torch.Tensor = mine,
+                    how: dict[str, Any] = how,
+                ) -> None:
                     if work := gather_single(mine, output, **how):
                         work.wait()
 
@@ -88,7 +96,7 @@ class MethodTests:
 
     @needing("all_reduce")
     def test_work_future_result(self, world: World) -> None:
-        """The future that tells how a call has gone says that it has gone well."""
+        """The future of `Work.get_future_result` reports success after a call that went well."""
         party = Party(world)
         exchange = party.prepare(party.call("all_reduce", async_op=True))
         exchange.start()
@@ -102,7 +110,7 @@ class MethodTests:
     @needing("recv", "any_source", "float32")
     @pytest.mark.filterwarnings("ignore:.*Work::.*deprecated")
     def test_work_source_rank(self, world: World) -> None:
-        """The handle of a receive from any rank tells who has sent."""
+        """The handle of a receive from any rank tells which rank has sent the message."""
         tensor = torch.full((2,), float(world.rank), device=world.device)
         for sender in (2, 1):
             if world.rank == sender:
@@ -152,7 +160,7 @@ class MethodTests:
     @pytest.mark.ranks(3, isolation="none")
     @pytest.mark.c10d_needs("monitored_barrier", "subgroups")
     def test_monitored_barrier_in_subgroup(self, world: World) -> None:
-        """It waits for the group's members alone, whether or not it is to name all the absent."""
+        """A monitored barrier waits only for its group, with or without `wait_all_ranks`."""
         for party in subgroups(world, (1, 2)):
             for wait_all_ranks in (False, True):
                 party.let_be_late(1)

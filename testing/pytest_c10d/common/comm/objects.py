@@ -1,3 +1,5 @@
+"""Tests of the functions that communicate pickled objects."""
+
 import inspect
 import random
 from collections.abc import Callable
@@ -9,12 +11,13 @@ import torch.distributed as dist
 from ... import World
 from .kit.party import Party, subgroups
 
-# From "src" or "dst" and a rank of the group to the argument that names that rank.
+# Such a function takes "src" or "dst" and a rank of the group, and returns the arguments that name
+# that rank.
 _Naming = Callable[[str, int], dict[str, Any]]
 
 
 def _object(rank: int, index: int = 0) -> object:
-    """Each one pickles to another length, from a few bytes to 100 KiB."""
+    """Returns an object to send. The objects' pickles vary from a few bytes to 100 KiB."""
     length = (0, 100_003, 257, 9)[(rank + index) % 4]
     return {"rank": rank, "index": index, "bytes": random.Random(rank).randbytes(length)}
 
@@ -67,7 +70,7 @@ def _send_object_list(party: Party, root: int, naming: _Naming) -> None:
     _expect(f"recv_object_list from {root}", got, [_object(owner, index) for index in range(2)])
 
 
-# With the operations that torch builds each one from.
+# Each entry has a function's check, and the operations that torch builds the function from.
 _FUNCTIONS = {
     "all_gather_object": (_all_gather_object, ["all_gather"]),
     "gather_object": (_gather_object, ["all_gather", "gather"]),
@@ -85,7 +88,7 @@ _each_function = pytest.mark.parametrize(
 
 
 class ObjectTests:
-    """Collectives and transfers of Python objects."""
+    """Tests of collectives and transfers of Python objects."""
 
     @pytest.mark.ranks(3, isolation="none")
     @_each_function
@@ -97,13 +100,17 @@ class ObjectTests:
     @pytest.mark.c10d_needs("subgroups")
     @_each_function
     def test_objects_in_subgroup(self, world: World, function: str) -> None:
-        """The same holds in a group without rank 0, with roots named by global or group rank."""
+        """Objects reach the right ranks in a group without rank 0.
+
+        A root may be named by its global rank or by its group rank.
+        """
         for party in subgroups(world, (1, 2)):
             _check(party, function)
         Party(world).share()
 
 
 def _check(party: Party, function: str) -> None:
+    """Checks the function from every root, named first by global rank and then by group rank."""
     __tracebackhide__ = True
     check = _FUNCTIONS[function][0]
     others: dict[str, Any] = {}

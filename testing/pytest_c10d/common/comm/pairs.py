@@ -1,3 +1,5 @@
+"""Tests that run the calls which `kit/rows.py` chooses to cover pairs of argument values."""
+
 import itertools
 from collections.abc import Iterator
 
@@ -15,17 +17,25 @@ _SECONDS = 120
 _ALL_KNOWN = "each of its calls would meet the known failure of another test"
 _LAYOUTS = ("transposed", "channels_last", "gaps")
 # A world also tries the smaller sizes, in subgroups, down to the size of the world before it.
-_WORLDS, _FEW_WORLDS = (2, 4, 8), (2, 8)
+_WORLDS = (2, 4, 8)
+_FEW_WORLDS = (2, 8)
 _few_worlds = pytest.mark.ranks(*_FEW_WORLDS, timeout=_SECONDS)
 
 
 class PairTests:
-    """Every two values of an operation's arguments, together. A failure names the whole call."""
+    """Tests that try every two values of an operation's arguments together.
+
+    A failure names the whole call.
+    """
 
     @pytest.mark.ranks(*_WORLDS, timeout=_SECONDS)
     @each(OPERATIONS)
     def test_pairs(self, world: World, request: pytest.FixtureRequest, operation: str) -> None:
-        """Dtype, reduce op, size, offset, root, world size, async and a batch's length combine."""
+        """A call is right for every pair of values of its arguments.
+
+        The arguments are the dtype, reduce op, size, offset, root, world size, `async_op` and the
+        length of a batch.
+        """
         _check_rows(world, request, _WORLDS, operation)
 
     @_few_worlds
@@ -33,7 +43,7 @@ class PairTests:
     def test_pairs_with_uneven_pieces(
         self, world: World, request: pytest.FixtureRequest, operation: str
     ) -> None:
-        """Pieces of different lengths go with each of those."""
+        """Pieces of different lengths are right with each value of the other arguments."""
         _check_rows(world, request, _FEW_WORLDS, operation, uneven=True)
 
     @_few_worlds
@@ -48,7 +58,10 @@ class PairTests:
     def test_pairs_with_coalescing(
         self, world: World, request: pytest.FixtureRequest, operation: str, form: str
     ) -> None:
-        """So do 1 to 1,000 calls that torch's coalescing manager issues as one."""
+        """From 1 to 1,000 calls are right when torch's coalescing manager issues them as one.
+
+        The batches are tried with each value of the other arguments.
+        """
         _check_rows(world, request, _FEW_WORLDS, operation, coalescing=form)
 
     @pytest.mark.ranks(timeout=_SECONDS)
@@ -57,7 +70,7 @@ class PairTests:
     def test_pairs_with_layout(
         self, world: World, request: pytest.FixtureRequest, operation: str, layout: str
     ) -> None:
-        """With each of all those, a tensor that is not contiguous is right or is refused."""
+        """A non-contiguous tensor is right or refused, with each value of the other arguments."""
         if not _calls(Party(world), request, operation, layout=layout):
             pytest.skip(_ALL_KNOWN)
         for party in _parties(world, _FEW_WORLDS):
@@ -69,7 +82,7 @@ class PairTests:
     def test_pairs_of_layout_and_world_size(
         self, world: World, request: pytest.FixtureRequest, operation: str
     ) -> None:
-        """So it is on three to eight ranks."""
+        """A non-contiguous tensor is right or is refused in groups of three to eight ranks."""
         for party, layout in itertools.product(_parties(world, _FEW_WORLDS), _LAYOUTS):
             if not _check_layout(party, _calls(party, request, operation, layout=layout)):
                 return
@@ -79,12 +92,16 @@ class PairTests:
     def test_repeated_with_one_change(
         self, world: World, request: pytest.FixtureRequest, operation: str
     ) -> None:
-        """A call is right after one that differs only in dtype, shape, op, root or waiting."""
+        """A call is right after a call that differs only in dtype, shape, op, root or waiting."""
         check_with_each_change(world, scope_of(world.backend, request.node), operation)
 
 
 def _parties(world: World, worlds: tuple[int, ...]) -> Iterator[Party]:
-    """The world, then each smaller group that this rank is in. They are made of the last ranks."""
+    """Yields the world's party, and then a party for each smaller group that has this rank.
+
+    The smaller groups are made of the last ranks. Their sizes lie between this world's size and the
+    next smaller size in `worlds`.
+    """
     everyone = Party(world)
     yield everyone
     before = max(size for size in (0, *worlds) if size < world.size)
@@ -107,6 +124,7 @@ def _check_rows(
     operation: str,
     **twist: object,
 ) -> None:
+    """Makes and checks the operation's calls, in the world and in each smaller group."""
     __tracebackhide__ = True
     for party in _parties(world, worlds):
         calls = _calls(party, request, operation, **twist)
@@ -121,19 +139,25 @@ def _check_rows(
 
 
 def _check_layout(party: Party, calls: list[Call]) -> bool:
-    """Tells whether the rank can go on. A refused batch may stay open, for all of its groups."""
+    """Checks that each call is right or is refused, and tells whether this rank can go on.
+
+    A rank cannot go on after a refused batch, which may stay open for all of the rank's groups.
+    """
     __tracebackhide__ = True
     for call in calls:
         if call.operation in ("send", "recv"):
             party.transfer_or_refuse(call)
         elif _refusal_of(party, call) and (call is calls[0] or call.operation in TRANSFERS):
-            # It takes no such tensor at all, or has left half a batch posted.
+            # The backend takes no such tensor at all, or has left half a batch posted.
             return call.operation not in TRANSFERS
     return True
 
 
 def _refusal_of(party: Party, call: Call) -> Exception | None:
-    """Judges the call, unless every member refuses it."""
+    """Makes the call, and returns the error if every member refuses it.
+
+    Otherwise it checks the result, and returns None.
+    """
     __tracebackhide__ = True
     exchange = party.prepare(call)
 
@@ -145,5 +169,8 @@ def _refusal_of(party: Party, call: Call) -> Exception | None:
             raise RuntimeError(f"{exchange} raised {error!r}") from error
 
     error = party.refusal(finish, in_step=False)
-    exchange.check_guards() if error else exchange.check()
+    if error:
+        exchange.check_guards()
+    else:
+        exchange.check()
     return error

@@ -1,3 +1,5 @@
+"""Tests of `send`, `recv` and `batch_isend_irecv`."""
+
 import itertools
 from typing import Any
 
@@ -12,12 +14,12 @@ from ..seeded import Wanted, seeded
 from .kit.marks import needing
 from .kit.party import Party, subgroups
 
-# Equal in their low 8, 15 or 16 bits, or as a prefix of their digits.
+# Some of these tags are equal in their low 8, 15 or 16 bits, or start with the same digits.
 _TAGS = (0, 1, 11, 256, 257, 2**15 + 1, 2**16, 2**16 + 1)
 
 
 class _Mail:
-    """Messages that both ends can rebuild from a name."""
+    """One rank's messages, whose contents both ends can rebuild from a message's name."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -26,15 +28,18 @@ class _Mail:
         self._sent: list[torch.Tensor] = []
 
     def message(self, name: str, length: int = 19) -> torch.Tensor:
+        """Returns the tensor to send under this name, and keeps it alive."""
         self._sent.append(seeded(self._dtype, (length,), name).to(self._world.device))
         return self._sent[-1]
 
     def room_for(self, name: str, length: int = 19) -> torch.Tensor:
+        """Returns a tensor to receive the named message in, which `check` later examines."""
         wanted = seeded(self._dtype, (length,), name)
         self._expected.append((name, Guarded(poison(wanted), self._world.device), wanted))
         return self._expected[-1][1].tensor
 
     def check(self, works: Any = ()) -> None:
+        """Waits for the handles, and checks that each expected message has arrived."""
         __tracebackhide__ = True
         for work in works:
             work.wait()
@@ -43,14 +48,15 @@ class _Mail:
 
 
 class PointToPointTests:
-    """Which receive gets which message."""
+    """Tests of which receive gets which message."""
 
     @pytest.mark.ranks(4)
     @needing("send")
     def test_isend_irecv_all_pairs(self, world: World) -> None:
         """Every rank can have a transfer in flight to and from every other."""
-        mail, works = _Mail(world), []
-        # One order for all ranks, which a backend that runs them on a stream needs.
+        mail = _Mail(world)
+        works = []
+        # All ranks use one order, which a backend that runs transfers on a stream needs.
         for source, target in itertools.permutations(range(world.size), 2):
             name = f"the message from {source} to {target}"
             if world.rank == source:
@@ -63,7 +69,8 @@ class PointToPointTests:
     @needing("send")
     def test_recv_picks_its_source(self, world: World) -> None:
         """A receive takes the named rank's message, though another rank's came earlier."""
-        party, mail = Party(world), _Mail(world)
+        party = Party(world)
+        mail = _Mail(world)
         for first, second in [(1, 2), (2, 1)]:
             names = {rank: f"rank {rank}'s message when {first} is late" for rank in (1, 2)}
             party.let_be_late(first)
@@ -76,10 +83,12 @@ class PointToPointTests:
 
     @needing("send", "tags")
     def test_recv_picks_its_tag(self, world: World) -> None:
-        """Tags select messages in any order, and those of one tag keep theirs."""
-        mail, works = _Mail(world), []
+        """A receive selects messages by tag in any order. Messages of one tag keep their order."""
+        mail = _Mail(world)
+        works = []
+        tags = _TAGS[::-1] if world.rank else _TAGS
         for turn in range(2):
-            for tag in reversed(_TAGS) if world.rank else _TAGS:
+            for tag in tags:
                 name = f"message {turn} with tag {tag}"
                 if world.rank:
                     works.append(dist.irecv(mail.room_for(name), 0, tag=tag))
@@ -90,7 +99,9 @@ class PointToPointTests:
     @needing("batch_isend_irecv", "tags")
     def test_batch_isend_irecv_tags(self, world: World) -> None:
         """Each transfer of a batch keeps its own tag."""
-        party, mail, peer = Party(world), _Mail(world), 1 - world.rank
+        party = Party(world)
+        mail = _Mail(world)
+        peer = 1 - world.rank
         ops = [
             dist.P2POp(dist.isend, mail.message(f"tag {tag} from {world.rank}"), peer, tag=tag)
             for tag in (1, 2, 3)
@@ -105,7 +116,8 @@ class PointToPointTests:
     @needing("batch_isend_irecv")
     def test_batch_isend_irecv_one_way(self, world: World) -> None:
         """A batch of receives alone waits for a late sender, with no send to hold it back."""
-        party, mail = Party(world), _Mail(world)
+        party = Party(world)
+        mail = _Mail(world)
         for sender in range(world.size):
             names = [f"part {part} from rank {sender}" for part in range(2)]
             if world.rank == sender:
@@ -118,9 +130,11 @@ class PointToPointTests:
     @pytest.mark.ranks(3)
     @needing("batch_isend_irecv")
     def test_batch_isend_irecv_ring(self, world: World) -> None:
-        """After the waits the data is there, in order, whichever rank of a ring is late."""
-        party, mail = Party(world), _Mail(world)
-        before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+        """A batch's data is there in order after its waits, whichever rank of a ring is late."""
+        party = Party(world)
+        mail = _Mail(world)
+        before = (world.rank - 1) % world.size
+        after = (world.rank + 1) % world.size
         for late in range(world.size):
             ops = []
             for part, length in enumerate([19, 19, 70001]):
@@ -148,7 +162,8 @@ class PointToPointTests:
     @needing("send", "any_source", "tags")
     def test_recv_from_any_source_picks_its_tag(self, world: World) -> None:
         """A receive without a source still leaves the messages of other tags alone."""
-        party, mail = Party(world), _Mail(world)
+        party = Party(world)
+        mail = _Mail(world)
         party.let_be_late(2)
         if world.rank:
             dist.send(mail.message(f"tag {world.rank}"), 0, tag=world.rank)
@@ -160,7 +175,7 @@ class PointToPointTests:
     @pytest.mark.ranks(4)
     @needing("send", "any_source", "subgroups")
     def test_recv_from_any_source_in_subgroup(self, world: World) -> None:
-        """The rank that it returns is the global one."""
+        """A receive without a source returns its sender's global rank, even in a subgroup."""
         for party in subgroups(world, (1, 2, 3)):
             _check_any_source(party)
         Party(world).share()
@@ -168,10 +183,11 @@ class PointToPointTests:
     @needing("send", "subgroups")
     def test_send_stays_in_its_group(self, world: World) -> None:
         """Two groups of the same ranks do not take each other's messages."""
-        party, mail = Party(world), _Mail(world)
+        party = Party(world)
+        mail = _Mail(world)
         groups = {"the first group": world.new_group(), "the second group": world.new_group()}
         for group in groups.values():
-            # Connects, which a backend may block for.
+            # This call connects the ranks, for which a backend may block.
             Party(world, group=group).check(party.call("send"))
         if world.rank:
             mail.check([dist.irecv(mail.room_for(n), 0, groups[n]) for n in reversed(groups)])
@@ -182,7 +198,8 @@ class PointToPointTests:
     @needing("send", "all_reduce")
     def test_send_between_collectives(self, world: World) -> None:
         """Transfers that leave a rank out do not put the ranks' collectives out of step."""
-        party, mail = Party(world), _Mail(world)
+        party = Party(world)
+        mail = _Mail(world)
         for source, target in [(0, 1), (0, 1), (2, 1)]:
             name = f"the message from {source} to {target}"
             if world.rank == source:
@@ -195,8 +212,9 @@ class PointToPointTests:
     @pytest.mark.ranks(diagnose=False)
     @needing("send")
     def test_send_peer_is_checked(self, world: World) -> None:
-        """Sending to oneself, naming no peer, or naming one in both ways is a ValueError."""
-        tensor, peer = _Mail(world).message("refused"), 1 - world.rank
+        """Sending to oneself, naming no peer, or naming a peer in both ways raises ValueError."""
+        tensor = _Mail(world).message("refused")
+        peer = 1 - world.rank
         both = {"dst": peer, "group_dst": peer}
         for arguments in ({"dst": world.rank}, {"group_dst": world.rank}, {}, both):
             with pytest.raises(ValueError):
@@ -206,8 +224,10 @@ class PointToPointTests:
 
 
 def _check_any_source(party: Party) -> None:
+    """Checks that receives without a source get each message, and name its sender."""
     __tracebackhide__ = True
-    world, mail = party.world, _Mail(party.world)
+    world = party.world
+    mail = _Mail(party.world)
     first, receiver, last = party.members
     for turn, sender in enumerate([last, first, last]):
         name = f"message {turn}, from rank {sender}"

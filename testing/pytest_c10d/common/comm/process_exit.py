@@ -1,3 +1,5 @@
+"""A test that runs a backend in a new interpreter, and the program of that interpreter."""
+
 import dataclasses
 import subprocess
 import sys
@@ -15,16 +17,16 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it
 
 
 class ProcessExitTests:
-    """How a process that has used the backend ends."""
+    """Tests of how a process that has used the backend ends."""
 
     @pytest.mark.ranks(init=False, timeout=300)
     @needing("all_reduce")
     def test_interpreter_exits_cleanly(self, world: World) -> None:
-        """After `destroy_process_group`, no destructor crashes and no thread holds up the exit.
+        """No destructor crashes and no thread holds up the exit after `destroy_process_group`.
 
-        This takes a new interpreter, since a forked rank ends without running destructors.
+        The test needs a new interpreter, since a forked rank ends without running destructors.
         """
-        # A copy has not opened the store yet.
+        # This sends a copy of the world, since a copy has not opened the store yet.
         sent = pickling.dumps(dataclasses.replace(world))
         command = [sys.executable, "-Xfaulthandler", "-c", _PROGRAM, *sys.path]
         status = subprocess.run(command, input=sent).returncode
@@ -35,6 +37,7 @@ class ProcessExitTests:
 
 
 def use_the_backend() -> None:
+    """Makes, uses and destroys a group in the new interpreter, whose `World` comes on stdin."""
     keep_gloo_on_loopback()
     try:
         world, _ = pickling.loads(sys.stdin.buffer.read())

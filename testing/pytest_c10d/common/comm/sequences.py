@@ -1,3 +1,5 @@
+"""Tests of sequences of calls."""
+
 import itertools
 import random
 
@@ -12,11 +14,14 @@ _MOST_USED = ("all_reduce", "broadcast", "all_gather", "reduce", "gather", "scat
 
 
 class SequenceTests:
-    """Many calls in a row, and many in flight."""
+    """Tests of many calls in a row, and of many calls in flight together."""
 
     @each(OPERATIONS)
     def test_long_sequence(self, world: World, operation: str) -> None:
-        """Each of many hundred calls gets its own result. The first index is the call's."""
+        """Each of many hundred calls in a row gets its own result.
+
+        In a failure's message, the first index of the wrong element is the number of the call.
+        """
         party = Party(world)
         party.check(party.call(operation))
         runs = [(1030, True), (130, False)] if operation in _MOST_USED else [(260, True)]
@@ -41,14 +46,15 @@ class SequenceTests:
         party.let_be_late(1)
         for exchange in exchanges:
             exchange.start()
-        for exchange in exchanges if party.rank == 2 else reversed(exchanges):
+        order_of_waits = exchanges if party.rank == 2 else exchanges[::-1]
+        for exchange in order_of_waits:
             exchange.wait()
             exchange.check()
 
     @pytest.mark.ranks(3)
     @each(OPERATIONS)
     def test_reused_tensors(self, world: World, operation: str) -> None:
-        """A call reads and writes its tensors afresh, also if the last call had the same ones."""
+        """A call reads and writes its tensors afresh, even if the last call used those tensors."""
         party = Party(world)
         previous = party.check(party.call(operation, root=1))
         for seed in range(1, 4):
@@ -61,8 +67,9 @@ class SequenceTests:
     @selected_by(COLLECTIVES)
     @pytest.mark.ranks(3, isolation="none")
     def test_mixed_sequence(self, world: World) -> None:
-        """Different collectives in flight together, blocking ones among them, stay apart."""
-        party, shuffler = Party(world), random.Random(0)
+        """Different collectives in flight together do not mix, even if some of them block."""
+        party = Party(world)
+        shuffler = random.Random(0)
         variants = [party.call("all_reduce", reduce_op="MAX"), Call("all_reduce", "int64")]
         calls = party.working([*map(party.call, COLLECTIVES), *variants])
         if not calls:

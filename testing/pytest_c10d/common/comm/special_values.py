@@ -1,3 +1,5 @@
+"""Tests of reductions on infinities, NaNs and sparse tensors, and with meaningless reduce ops."""
+
 import math
 
 import pytest
@@ -15,7 +17,7 @@ _three_ranks = pytest.mark.ranks(3, isolation="none")
 
 
 class SpecialValueTests:
-    """Reductions of values and tensors that are out of the ordinary."""
+    """Tests of reductions of values and tensors that are out of the ordinary."""
 
     @_three_ranks
     @pytest.mark.parametrize(
@@ -23,12 +25,17 @@ class SpecialValueTests:
     )
     @needing("all_reduce", "float32")
     def test_all_reduce_non_finite(self, world: World, op: str) -> None:
-        """One rank's infinity counts, and so does its NaN in a sum. Loss scaling relies on it."""
+        """One rank's infinity reaches the result, and so does its NaN in a sum.
+
+        Loss scaling relies on that.
+        """
         inputs = reducible(torch.float32, op, (world.size, 40), "non-finite")
         for rank in range(world.size):
-            inputs[rank, rank], inputs[rank, 10 + rank] = math.inf, -math.inf
+            inputs[rank, rank] = math.inf
+            inputs[rank, 10 + rank] = -math.inf
             inputs[rank, 20 + rank] = math.nan if op == "SUM" else 0.0
-        inputs[:, 30], inputs[:, 31] = math.inf, -math.inf
+        inputs[:, 30] = math.inf
+        inputs[:, 31] = -math.inf
         wanted, error = reduced(inputs, op, world.backend.tolerance("float32"))
         got = _all_reduce(world, inputs, op)
         assert_values(got, wanted, f"all_reduce({op})", atol=0.0 if error is None else error)
@@ -36,12 +43,15 @@ class SpecialValueTests:
     @_three_ranks
     @needing("all_reduce", "float32", "min_max_keep_nan")
     def test_all_reduce_min_max_of_nan(self, world: World) -> None:
-        """A NaN disturbs no other element. Whether it survives is the backend's choice."""
+        """In MIN and MAX a NaN disturbs no other element. The backend may keep or drop the NaN."""
         kept = True
-        for op in filter(lambda op: world.backend.supports("all_reduce", op), ("MIN", "MAX")):
+        for op in ("MIN", "MAX"):
+            if not world.backend.supports("all_reduce", op):
+                continue
             inputs = reducible(torch.float32, op, (world.size, 40), "nan")
             inputs.fill_diagonal_(math.nan)
-            got, wanted = _all_reduce(world, inputs, op), reduced(inputs, op).values
+            got = _all_reduce(world, inputs, op)
+            wanted = reduced(inputs, op).values
             assert_values(got[world.size :], wanted[world.size :], f"all_reduce({op})")
             kept &= bool(got[: world.size].isnan().all())
         _report(world, "min_max_keep_nan", kept)
@@ -60,7 +70,7 @@ class SpecialValueTests:
     @_three_ranks
     @needing("reduce", "reduce_keeps_inputs")
     def test_reduce_off_the_root(self, world: World) -> None:
-        """The root gets the result. Whether the others' tensors change is the backend's choice."""
+        """The root of a `reduce` gets the result. The backend may change the others' tensors."""
         party = Party(world)
         exchange = party.prepare(party.call("reduce", shape=(1031,), root=1))
         [tensor] = exchange.tensors()
@@ -77,8 +87,9 @@ class SpecialValueTests:
         party = Party(world)
         party.check(party.call(operation))
         cases = [("float32", "BAND"), ("float32", "BOR"), ("float32", "BXOR")]
-        # torch itself refuses these, for the functions that take complex tensors apart.
-        cases += [("complex64", "MAX"), ("complex64", "PRODUCT")] * (operation == "all_reduce")
+        if operation == "all_reduce":
+            # torch itself refuses these ops in the functions that take complex tensors apart.
+            cases += [("complex64", "MAX"), ("complex64", "PRODUCT")]
         for dtype, op in cases:
             exchange = party.prepare(Call(operation, dtype))
             exchange.replace_arguments(op=getattr(dist.ReduceOp, op))
@@ -90,8 +101,9 @@ class SpecialValueTests:
         """COO tensors with any number of entries add up, or are declared and refused."""
         party = Party(world)
         if not world.backend.supports("all_reduce", "sparse"):
-            # It may be the device that has no sparse tensors.
-            mine, names = _sparse(world.rank, 1, 0, torch.float32), ["all_reduce", "sparse"]
+            # The device itself may lack sparse tensors, so the move to it is part of the action.
+            mine = _sparse(world.rank, 1, 0, torch.float32)
+            names = ["all_reduce", "sparse"]
             party.confirm_unsupported(names, lambda: dist.all_reduce(mine.to(world.device)))
         for sparse_dims in (1, 2, 3):
             for dense_dims in (0, 1, 2, 3):
@@ -117,7 +129,10 @@ def _all_reduce(world: World, inputs: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def _report(world: World, capability: str, seen: bool) -> None:
-    """torch promises nothing here, so a backend without it is reported and not failed."""
+    """Ends the test as unsupported unless every rank has seen the capability.
+
+    torch promises nothing here, so a backend without the capability is reported and not failed.
+    """
     __tracebackhide__ = True
     party = Party(world)
     if not all(party.share("seen" if seen else "").values()):
@@ -125,8 +140,13 @@ def _report(world: World, capability: str, seen: bool) -> None:
 
 
 def _sparse(rank: int, sparse_dims: int, dense_dims: int, dtype: torch.dtype) -> torch.Tensor:
-    """Rank 0 has no entries. The others' overlap and repeat, and are whole so as to add exactly."""
-    generator, entries = torch.Generator().manual_seed(rank), 5 * rank
+    """Returns a rank's sparse input.
+
+    Rank 0 has no entries. The entries of the other ranks overlap and repeat, and are whole numbers
+    so that they add up exactly.
+    """
+    generator = torch.Generator().manual_seed(rank)
+    entries = 5 * rank
     indices = torch.randint(3, (sparse_dims, entries), generator=generator)
     values = torch.randint(-99, 99, (entries, *[2] * dense_dims), generator=generator).to(dtype)
     shape = [3] * sparse_dims + [2] * dense_dims

@@ -1,3 +1,5 @@
+"""Tests of groups other than the default group."""
+
 import warnings
 from datetime import timedelta
 
@@ -16,11 +18,11 @@ _TO_CONNECT = timedelta(seconds=0.9)
 
 
 class SubgroupTests:
-    """Operations in groups other than the world."""
+    """Tests of making subgroups, and of operations in them."""
 
     @selected_by(["all_reduce", "broadcast"])
     def test_new_group(self, world: World) -> None:
-        """Groups of everyone and of one rank run collectives, or are declared and refused."""
+        """Groups of all ranks and of one rank work, or the backend declares and refuses them."""
         party = Party(world)
         calls = party.working(party.call(name) for name in ("all_reduce", "broadcast"))
 
@@ -40,7 +42,10 @@ class SubgroupTests:
     @pytest.mark.ranks(4)
     @each(OPERATIONS, "subgroups")
     def test_in_subgroup(self, world: World, operation: str) -> None:
-        """Just the members take part, in group order, with roots named by global or group rank."""
+        """Only a group's members take part in its calls, and they do so in group order.
+
+        A root may be named by its global rank or by its group rank.
+        """
         # Two groups run side by side, and overlap with a third.
         parties = subgroups(world, (1, 2, 3), (0, 2), (1, 3))
         for party in parties:
@@ -62,7 +67,7 @@ class SubgroupTests:
     @pytest.mark.ranks(3)
     @each(["all_reduce", "broadcast"], "subgroups")
     def test_groups_in_flight_together(self, world: World, operation: str) -> None:
-        """Like calls on the world and on groups of the same or other ranks do not mix."""
+        """Similar calls in flight on several groups do not mix, even with the same members."""
         parties = [Party(world), *subgroups(world, (0, 1, 2), (1, 2), (1, 2))]
         for party in parties:
             party.check(party.call(operation))
@@ -100,7 +105,7 @@ class SubgroupTests:
     @pytest.mark.c10d_needs("subgroups")
     @selected_by(COLLECTIVES)
     def test_non_member(self, world: World, level: str) -> None:
-        """A collective on a group that one is not in warns and leaves the tensors alone."""
+        """On a rank outside the group, a collective warns and leaves the tensors alone."""
         if error := Party(world).refusal(world.init_group):
             if level != "DETAIL":
                 raise error
@@ -127,7 +132,10 @@ class SubgroupTests:
     @pytest.mark.ranks(3)
     @needing("all_reduce", "subgroups")
     def test_local_synchronization(self, world: World) -> None:
-        """Only the members need to make such a group. Its ranks are sorted, and two do not mix."""
+        """With `use_local_synchronization`, only a group's members need to make the group.
+
+        The group's ranks are sorted, and two such groups do not mix.
+        """
         if world.rank == 0:
             outside = world.new_group([2, 1], use_local_synchronization=True)
             assert outside in (None, dist.GroupMember.NON_GROUP_MEMBER)
@@ -143,7 +151,7 @@ class SubgroupTests:
     @pytest.mark.ranks(timeout=10)
     @needing("all_reduce", "subgroups")
     def test_local_synchronization_after_partial_group(self, world: World) -> None:
-        """Ranks that belong to different numbers of groups can still make one together."""
+        """Ranks that belong to different numbers of groups can still make a group together."""
         world.new_group([0])
         party = Party(world)
         party.share()

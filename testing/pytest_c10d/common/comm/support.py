@@ -1,3 +1,5 @@
+"""Tests that compare what a backend does with what its description declares."""
+
 import functools
 from collections.abc import Sequence
 
@@ -12,12 +14,12 @@ from .kit.call import DEFINED_ON, OPERATIONS, REDUCTIONS, TRANSFERS, Call
 from .kit.marks import each, needing, reusing_ranks
 from .kit.party import Party
 
-# Few backends compute with these, so that only their own cells try to.
+# Few backends compute with these dtypes, so only their own cases of `test_dtype` try to.
 _RARE = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
 
 
 class SupportTests:
-    """The support tables: each operation with each dtype, and with each reduce op."""
+    """Tests that fill the support tables: each operation with each dtype and each reduce op."""
 
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize(
@@ -25,7 +27,8 @@ class SupportTests:
     )
     def test_dtype(self, world: World, operation: str, dtype: str) -> None:
         """The operation is right over the dtype's whole range, or is declared and refused."""
-        party, call = Party(world), Call(operation, dtype, (1031,), root=1)
+        party = Party(world)
+        call = Call(operation, dtype, (1031,), root=1)
         if operation in TRANSFERS and not party.supports(call):
             _confirm_transfer_unsupported(party, call)
         party.check_or_confirm_unsupported(call)
@@ -60,11 +63,12 @@ class SupportTests:
 
     @each(REDUCTIONS, "PREMUL_SUM", "float32")
     def test_premul_sum_with_a_tensor_factor(self, world: World, operation: str) -> None:
-        """The factor may be a tensor of one element. Each rank's input is scaled by its own."""
+        """PREMUL_SUM takes a one-element tensor, and scales each input by its own rank's factor."""
         party = Party(world)
-        # Powers of two, so that the products are the very values of the plain sum.
+        # The factors are powers of two, so the products are exactly the values of the plain sum.
         for seed, factors in enumerate([(2.0, 0.5), (-1.0, 2.0)]):
-            exchange, factor = party.prepare(Call(operation, seed=seed)), factors[party.rank]
+            exchange = party.prepare(Call(operation, seed=seed))
+            factor = factors[party.rank]
             op = compat.premul_sum(torch.tensor([factor], device=world.device))
             exchange.replace_arguments(op=op)
             exchange.scale_inputs(1 / factor)
@@ -73,7 +77,7 @@ class SupportTests:
 
 
 def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Sequence[str]) -> Call:
-    """Gives the call with the first dtype that the backend declares."""
+    """Checks a reduce op on each dtype, and returns the call with the first declared dtype."""
     __tracebackhide__ = True
     base = Call(operation, shape=(263,), reduce_op=reduce_op, root=party.size - 1)
     calls = [base.but(dtype=name, async_op=bool(i % 2)) for i, name in enumerate(dtypes)]
@@ -87,16 +91,23 @@ def _check_reduce_op(party: Party, operation: str, reduce_op: str, dtypes: Seque
             continue
         if not party.supports(call):
             party.must_refuse(f"{call}, declared unsupported,", party.prepare(call).finish)
+            continue
+        error = party.right_or_refused(call)
         # Where the plain sum is refused too, the fault is the dtype's, which has its own test.
-        elif (error := party.right_or_refused(call)) and party.working([plain_sum]):
+        if error and party.working([plain_sum]):
             raise error
     return usual
 
 
 def _confirm_transfer_unsupported(party: Party, call: Call) -> None:
-    """Every rank makes the one call that is declared unsupported, so that none is left waiting."""
+    """Ends the test of a send or recv as unsupported, without leaving a rank waiting.
+
+    If the call's own operation is declared unsupported with the dtype, every rank makes that one
+    call, which must raise. For such a batch this returns, and leaves the check to the caller.
+    """
     __tracebackhide__ = True
-    world, names = party.world, [call.operation, call.dtype]
+    world = party.world
+    names = [call.operation, call.dtype]
     if world.backend.supports(*names):
         party.end_unsupported(f"send and recv of {call.dtype}")
     if call.operation != "batch_isend_irecv":

@@ -1,8 +1,10 @@
+"""Tests of `Work`, the handle that an asynchronous call returns."""
+
 from datetime import timedelta
-from typing import Any
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from ... import World
 from .. import peers
@@ -16,7 +18,7 @@ _SECONDS_TO_COMPLETE = 0.7
 
 
 class WorkTests:
-    """The handles of asynchronous calls."""
+    """Tests of waiting for a handle, polling it, using its future, and abandoning it."""
 
     @each([*RETURNING_WORK, *TRANSFERS])
     def test_is_completed_waits_for_peer(self, world: World, operation: str) -> None:
@@ -25,7 +27,7 @@ class WorkTests:
         exchange = _warmed_up(party, operation)
         party.share()
         if party.rank == 1:
-            # Not for ever, since a backend may block even in an asynchronous call.
+            # This wait has a limit, since a backend may block rank 0 even in an asynchronous call.
             peers.hear(world, "looked", seconds=0.2)
             peers.tell(world, "coming")
         exchange.start()
@@ -50,7 +52,7 @@ class WorkTests:
 
     @each([*RETURNING_WORK, "recv"])
     def test_is_completed_by_polling(self, world: World, operation: str) -> None:
-        """`is_completed()` comes true without a `wait()`, and then the outputs are final."""
+        """`is_completed()` becomes true without a `wait()`, and the outputs are then final."""
         party = Party(world)
         exchange = _warmed_up(party, operation)
         party.let_be_late(1)
@@ -76,7 +78,8 @@ class WorkTests:
         exchange.check()
         for work in works:
             # A wait that would block fails by this timeout and not by the test's deadline.
-            work.wait(*[timedelta(seconds=0.5)] if world.backend.supports("wait_timeout") else [])
+            timeout = [timedelta(seconds=0.5)] if world.backend.supports("wait_timeout") else []
+            work.wait(*timeout)
         exchange.check_left_alone()
 
     @pytest.mark.ranks(isolation="none")
@@ -96,7 +99,8 @@ class WorkTests:
         outputs = [buffer.tensor for buffer in exchange.outputs]
         future = work.get_future().then(lambda _: [tensor.clone() for tensor in outputs])
         seen = future.then(lambda earlier: earlier.value()).wait()
-        # On a GPU a future with no tensors, as off the root, does not wait for the inputs' use.
+        # A rank that is not the root may get a future with no tensors. On a GPU such a future does
+        # not wait until the inputs have been used.
         exchange.wait()
         exchange.check()
         for tensor, buffer in zip(seen, exchange.outputs, strict=True):
@@ -129,14 +133,17 @@ class WorkTests:
 
 
 def _warmed_up(party: Party, operation: str) -> Exchange:
-    """An asynchronous call in which rank 0 needs rank 1, on a connection that is already made."""
+    """Prepares an asynchronous call in which rank 0 needs data from rank 1.
+
+    It first makes the same call synchronously, so that the ranks are already connected.
+    """
     __tracebackhide__ = True
     call = party.call(operation, root=int(operation in FROM_ROOT))
     party.check(call)
     return party.prepare(call.but(async_op=True))
 
 
-def _completed(works: list[Any]) -> bool:
+def _completed(works: list[dist.Work]) -> bool:
     return all(work.is_completed() for work in works)
 
 

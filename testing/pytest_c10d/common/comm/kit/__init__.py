@@ -1,1 +1,6 @@
-"""What the communication tests are made of: calls as data, and the means to make and judge them."""
+"""The parts that the communication tests share: calls as data, and code to make and check them.
+
+A test describes a `Call`, and gives it to a `Party`, which stands for the ranks of one group. The
+party has `plans.py` fill in an `Exchange`, which makes the call on this rank and checks the
+buffers.
+"""

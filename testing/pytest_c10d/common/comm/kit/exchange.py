@@ -1,4 +1,29 @@
-"""One rank's side of a call: its buffers, what they must hold afterwards, and the call itself."""
+"""One rank's side of a call: its buffers, what they must hold afterwards, and the call itself.
+
+Every rank can rebuild all ranks' inputs from the `Call`, so a rank knows the right result without
+asking its peers. An `Exchange` goes through four stages:
+
+1. Plan. The operation's function in `plans.py` makes buffers with `input`, `scratch` and `output`.
+   It then records the torch calls, named *steps*, with `collective`, `transfer` or `batch`. Nothing
+   is sent yet, so a test can still change the arguments or swap the tensors.
+2. `start` runs the steps. A step gets a function that turns its buffers into tensors, so the same
+   step can use whole buffers, the slice of one repeat, or the slices of all repeats as a list.
+3. `wait` waits for the handles that the steps returned. Unless the call is asynchronous, `start`
+   has waited already.
+4. `check` copies every buffer, overwrites it as a caller now may, and then judges the copies.
+   Outputs must be right, inputs unchanged, and the guard elements around each tensor untouched.
+
+All buffers are copied before any is judged, so a result that comes late has little time to arrive.
+Since the buffers are overwritten, a backend that still reads an input sends wrong data, and
+`check_left_alone` can later see whether the backend has written to a buffer again.
+
+For example:
+
+    exchange = party.prepare(party.call("all_reduce", async_op=True))
+    exchange.start()
+    exchange.wait()
+    exchange.check()
+"""
 
 import functools
 import itertools
@@ -18,11 +43,19 @@ _FILLER = 0x5A
 
 
 class Exchange:
-    """`plans` fills it in. Then `start`, `wait` and `check`."""
+    """One call on one rank. A plan fills it in, and a test calls `start`, `wait` and `check`.
 
-    def __init__(self, call: Call, world: World, members: tuple[int, ...], group: Any) -> None:
-        self.call, self.members, self.group = call, members, group
-        self.rank, self.size = members.index(world.rank), len(members)
+    `members` holds global ranks, while `rank` and `peers` are ranks of the group.
+    """
+
+    def __init__(
+        self, call: Call, world: World, members: tuple[int, ...], group: dist.ProcessGroup | None
+    ) -> None:
+        self.call = call
+        self.members = members
+        self.group = group
+        self.rank = members.index(world.rank)
+        self.size = len(members)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self.is_root = self.rank == call.root
         self.outputs: list[Guarded] = []
@@ -33,19 +66,24 @@ class Exchange:
         self._steps: list[Callable[[Callable[[Any], Any]], Any]] = []
 
     def table(self, pieces: int = 1) -> Table:
+        """Returns every rank's inputs to the call, with `pieces` pieces for each rank."""
         tolerance = self._world.backend.tolerance(self.call.dtype)
         return Table(self.call, self.members, pieces, tolerance)
 
     def input(self, values: torch.Tensor) -> Guarded:
-        """A buffer that must come back unchanged."""
+        """Adds an input buffer, which must come back unchanged."""
         return self._buffer(values, Wanted(values), self.call.inputs, "input (must not change)")
 
     def scratch(self, values: torch.Tensor) -> Guarded:
-        """An input that the backend may overwrite."""
+        """Adds an input buffer that the backend may overwrite."""
         return self._buffer(values, None, self.call.inputs, "input")
 
     def output(self, wanted: Wanted | torch.Tensor, start: torch.Tensor | None = None) -> Guarded:
-        """A buffer that must end up as `wanted`. It starts poisoned, unless it is an input too."""
+        """Adds a buffer that must end up as `wanted`.
+
+        A buffer that is an input too begins with the values of `start`. Any other begins poisoned,
+        which means that it differs from `wanted` in every bit.
+        """
         wanted = wanted if isinstance(wanted, Wanted) else Wanted(wanted)
         if start is None:
             start = poison(wanted.values.to(getattr(torch, self.call.dtype)))
@@ -54,7 +92,7 @@ class Exchange:
         return self.outputs[-1]
 
     def naming(self, keyword: str, rank: int) -> dict[str, int]:
-        """The argument that names a rank of the group, such as `src` or `group_src`."""
+        """Returns the argument that names a rank of the group, such as `src` or `group_src`."""
         if self.call.by_group_rank:
             return {f"group_{keyword}": rank}
         return {keyword: self.members[rank]}
@@ -66,29 +104,32 @@ class Exchange:
         return getattr(dist.ReduceOp, self.call.reduce_op)
 
     def collective(self, *buffers: object, **arguments: object) -> None:
+        """Records the step that calls the collective with these buffers and arguments."""
         function = compat.function(self.call.operation)
         arguments |= {"group": self.group, "async_op": self.call.async_op}
         self._arguments = arguments
         self._steps.append(lambda tensors: function(*tensors(list(buffers)), **arguments))
 
     def replace_arguments(self, **arguments: object) -> None:
-        """Make the collective other than planned."""
+        """Replaces keyword arguments of the collective that the plan has recorded."""
         self._arguments.update(arguments)
 
     def scale_inputs(self, factor: float) -> None:
-        """For a reduction that is to undo it."""
+        """Multiplies the inputs by `factor`, for a reduction that is to undo the scaling."""
         for index, (buffer, wanted, role) in enumerate(self._buffers):
             buffer.tensor.mul_(factor)
             if wanted and buffer not in self.outputs:
                 self._buffers[index] = (buffer, Wanted(wanted.values * factor), role)
 
     def transfer(self, name: str, buffer: Guarded, peer: int) -> None:
+        """Records a step that transfers one buffer. `name` is "send" or "recv"."""
         function = getattr(dist, f"i{name}" if self.call.async_op else name)
         arguments = {"group": self.group, **self.naming("dst" if name == "send" else "src", peer)}
         self._steps.append(lambda tensors: function(tensors(buffer), **arguments))
 
-    def batch(self, transfers: list[tuple[Any, Guarded, int]]) -> None:
-        ops: list[tuple[Any, Guarded, dict[str, Any]]] = [
+    def batch(self, transfers: list[tuple[Callable[..., Any], Guarded, int]]) -> None:
+        """Records a `batch_isend_irecv`. Each transfer is a function, a buffer and a peer."""
+        ops: list[tuple[Callable[..., Any], Guarded, dict[str, Any]]] = [
             (how, buffer, {"group": self.group, **self.naming("peer", peer)})
             for how, buffer, peer in transfers
         ]
@@ -103,15 +144,19 @@ class Exchange:
         )
 
     def tensors(self) -> list[torch.Tensor]:
+        """Returns the tensors of all buffers, in the order in which the plan added them."""
         return [buffer.tensor for buffer, _, _ in self._buffers]
 
     def move_into(self, earlier: "Exchange") -> None:
-        """Use the very tensors of an earlier call, as many as it had."""
+        """Moves this call's values into the very tensors of an earlier call, as far as they go."""
         for (mine, _, _), (theirs, _, _) in zip(self._buffers, earlier._buffers, strict=False):
             mine.move_into(theirs)
 
     def drop_tensors(self) -> None:
-        """Keep only the handles, and take as much memory again, which the call must leave alone."""
+        """Lets go of the tensors of a call in flight, and keeps only its handles.
+
+        It then allocates as much memory again, which the call must leave alone.
+        """
         lengths = [buffer.nbytes for buffer, _, _ in self._buffers]
         for held in (self._buffers, self.outputs, self._steps):
             held.clear()
@@ -122,21 +167,28 @@ class Exchange:
             )
 
     def start(self, repeat: int | None = None) -> None:
+        """Makes the call, and waits for it unless it is asynchronous.
+
+        With `repeat`, the call uses only that entry of each buffer's dimension 0.
+        """
         __tracebackhide__ = True
         if self.call.coalescing in COALESCED:
             return self._start_coalesced()
         pick = _unbound if self.call.coalescing else functools.partial(_tensors, repeat)
         for step in self._steps:
             result = step(pick)
-            if self.call.async_op or isinstance(result, list):
-                self.works += result if isinstance(result, list) else [result]
+            if isinstance(result, list):
+                self.works += result
+            elif self.call.async_op:
+                self.works.append(result)
         if not self.call.async_op:
             self.wait()
 
     def _start_coalesced(self) -> None:
+        """Makes all repeats of the call inside torch's coalescing manager."""
         __tracebackhide__ = True
         device = self._world.device if self.call.coalescing == "device_coalescing" else None
-        # Only the manager's handle counts, and nothing may wait before it has ended.
+        # Only the manager's handle counts, and no call may wait before the manager has ended.
         self._arguments["async_op"] = device is not None
         manage = dist.distributed_c10d._coalescing_manager
         with manage(self.group, device, self.call.async_op) as manager:
@@ -146,35 +198,40 @@ class Exchange:
             self.works.append(manager)
 
     def wait(self) -> None:
+        """Waits for each handle that the call has returned, and forgets the handles."""
         __tracebackhide__ = True
-        works, self.works = self.works, []
+        works = self.works
+        self.works = []
         for work in works:
             assert work is not None, f"{self} on rank {self._world.rank} returned no handle"
             work.wait()
 
     def finish(self) -> None:
-        """Start and wait."""
+        """Starts the call and waits for it."""
         __tracebackhide__ = True
         self.start()
         self.wait()
 
     def recycle(self) -> None:
+        """Saves what each buffer holds for the checks, and then overwrites the buffer."""
         for buffer, _, _ in self._buffers:
             buffer.take()
 
     def check(self) -> None:
-        """Judge the buffers as they are at this instant, and recycle them."""
+        """Checks the buffers as they are at this instant, and recycles them."""
         __tracebackhide__ = True
         self.recycle()
         for buffer, wanted, role in self._buffers:
             buffer.check(wanted, f"{self}, {role}", self._world.rank)
 
     def check_guards(self) -> None:
+        """Checks that nothing has written outside the tensors, whatever values they hold."""
         __tracebackhide__ = True
         for buffer, _, role in self._buffers:
             buffer.check(None, f"{self}, {role}", self._world.rank)
 
     def check_left_alone(self) -> None:
+        """Checks that nothing has written to the buffers since they were recycled."""
         __tracebackhide__ = True
         for buffer, _, role in self._buffers:
             buffer.check_left_alone(f"{self}, {role}", self._world.rank)
@@ -192,14 +249,14 @@ class Exchange:
 
 
 def _tensors(repeat: int | None, argument: Any) -> Any:
-    """The argument with each buffer replaced by its tensor."""
+    """Returns the argument with each buffer replaced by its tensor, or by one repeat's slice."""
     if isinstance(argument, Guarded):
         return argument.tensor if repeat is None else argument.tensor[repeat]
     return [_tensors(repeat, one) for one in argument] if isinstance(argument, list) else argument
 
 
 def _unbound(argument: list[Any]) -> list[Any]:
-    """The list with each buffer replaced by the tensors of all its repeats."""
+    """Returns the list with each buffer replaced by the tensors of all its repeats."""
     parts = (
         one.tensor.unbind() if isinstance(one, Guarded) else [_unbound(one)] for one in argument
     )

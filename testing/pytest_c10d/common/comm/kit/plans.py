@@ -1,4 +1,8 @@
-"""What each operation means: which buffers a rank passes, and what each must hold afterwards."""
+"""What each operation means: which buffers a rank passes, and what each must hold afterwards.
+
+A plan is a function with the name of its operation. It adds buffers and steps to an `Exchange`, and
+communicates nothing itself.
+"""
 
 from collections.abc import Callable
 
@@ -12,6 +16,7 @@ PLANS: dict[str, Callable[[Exchange], None]] = {}
 
 
 def _plan(function: Callable[[Exchange], None]) -> Callable[[Exchange], None]:
+    """Adds a function to `PLANS` under its own name."""
     PLANS[function.__name__] = function
     return function
 
@@ -77,7 +82,8 @@ def all_gather_single(x: Exchange) -> None:
 
 @_plan
 def all_gather_coalesced(x: Exchange) -> None:
-    table, indices = x.table(_count(x)), range(_count(x))
+    table = x.table(_count(x))
+    indices = range(_count(x))
     pieces = [[_cut(x, table.piece(rank, i), i) for i in indices] for rank in range(x.size)]
     outputs = [[x.output(piece) for piece in of_rank] for of_rank in pieces]
     x.collective(outputs, [x.input(piece) for piece in pieces[x.rank]])
@@ -92,7 +98,8 @@ def gather(x: Exchange) -> None:
 
 @_plan
 def scatter(x: Exchange) -> None:
-    table, root = x.table(x.size), x.call.root
+    table = x.table(x.size)
+    root = x.call.root
     inputs = [x.input(table.piece(root, to)) for to in range(x.size)] if x.is_root else None
     x.collective(x.output(table.piece(root, x.rank)), inputs, **x.naming("src", root))
 
@@ -109,25 +116,31 @@ def all_to_all_single(x: Exchange) -> None:
     table = x.table(x.size)
     received = [table.piece(rank, x.rank) for rank in range(x.size)]
     sent = [table.piece(x.rank, to) for to in range(x.size)]
-    splits = [[len(piece) for piece in side] for side in (received, sent) if x.call.rows]
+    splits = []
+    if x.call.rows:
+        splits = [[len(piece) for piece in side] for side in (received, sent)]
     x.collective(x.output(table.joined(received)), x.input(table.joined(sent)), *splits)
 
 
 @_plan
 def send(x: Exchange) -> None:
-    table, root = x.table(x.size), x.call.root
+    table = x.table(x.size)
+    root = x.call.root
     if not x.is_root:
         x.transfer("recv", x.output(table.piece(root, x.rank)), root)
-    for peer in x.peers if x.is_root else ():
+        return
+    for peer in x.peers:
         x.transfer("send", x.input(table.piece(root, peer)), peer)
 
 
 @_plan
 def recv(x: Exchange) -> None:
-    table, root = x.table(), x.call.root
+    table = x.table()
+    root = x.call.root
     if not x.is_root:
         x.transfer("send", x.input(table.piece(x.rank)), root)
-    for peer in reversed(x.peers) if x.is_root else ():
+        return
+    for peer in reversed(x.peers):
         x.transfer("recv", x.output(table.piece(peer)), peer)
 
 
@@ -140,12 +153,15 @@ def batch_isend_irecv(x: Exchange) -> None:
 
 
 def _count(x: Exchange) -> int:
-    """How many buffers a coalesced call has. In a batch, each is a tensor for every repeat."""
+    """Returns how many buffers a coalesced call has.
+
+    In a batch, each buffer holds one tensor for every repeat.
+    """
     return 2 if x.call.coalescing else 3
 
 
 def _cut(x: Exchange, piece: torch.Tensor, index: int) -> torch.Tensor:
-    """Gives the tensors of a coalesced call different lengths, in no order of size."""
+    """Cuts a piece so that a coalesced call's tensors differ in length, in no order of size."""
     if not x.call.shape:
         return piece
     length = x.call.shape[-1]

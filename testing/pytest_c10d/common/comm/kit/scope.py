@@ -1,4 +1,4 @@
-"""Which calls a backend can be asked for: those it supports, and is not known to get wrong."""
+"""Decides which calls to try on a backend: those that it supports and is not known to get wrong."""
 
 import functools
 import math
@@ -22,42 +22,52 @@ _LAYOUT_TESTS = {
 
 
 class Scope:
-    """A backend's description, read as a filter on calls."""
+    """A filter on calls, made from a backend's capabilities and known failures."""
 
     def __init__(
         self, backend: Backend, known: Sequence[KnownFailure] = (), scopes: frozenset[str] = _SCOPES
     ) -> None:
-        self.backend, self._scopes = backend, scopes
+        self.backend = backend
+        self._scopes = scopes
         self._known = (*backend.known_failures, *known)
         self._fails = functools.cache(self._is_known_to_fail)
 
     def allows(
         self, call: Call, size: int, *, in_subgroup: bool = False, reused: bool = False
     ) -> bool:
-        backend, op = self.backend, call.reduce_op
+        """Tells whether the call may be tried in a group of `size` ranks.
+
+        `reused` says that the call gets the tensors of the call before it.
+        """
+        backend = self.backend
+        op = call.reduce_op
+        needs = (*call.needs, "subgroups") if in_subgroup else call.needs
         return (
             (call.operation not in REDUCTIONS or op == "SUM" or call.dtype in DEFINED_ON[op])
-            and backend.supports(*call.needs, *["subgroups"] * in_subgroup)
+            and backend.supports(*needs)
             and (backend.world_sizes is None or size in backend.world_sizes)
             and not any(self._fails(*test) for test in _tests_like(call, size, reused))
         )
 
     def counts_alike(self, operations: Collection[str]) -> bool:
-        """Tells whether a group's members must have one sequence number after these."""
+        """Tells whether a group's members must agree on its sequence number after these calls."""
         test = "test_members_agree_on_the_sequence_number"
-        # A batch is made of sends, which need not be as many on each rank.
-        names = {*operations, *(["send"] if "batch_isend_irecv" in operations else [])}
+        names = set(operations)
+        if "batch_isend_irecv" in operations:
+            # A batch is made of sends, and the ranks need not make equally many.
+            names.add("send")
         is_known_not_to = any(self._fails(test, f"3-{name}") for name in names)
         return self.backend.supports("sequence_numbers") and not is_known_not_to
 
     def _is_known_to_fail(self, test: str, case: str) -> bool:
+        """Tells whether a known failure covers this case of a test, on this torch and platform."""
         name = known_failures.Name(self._scopes, test, f"[{self.backend}-{case}]")
         matching = (entry for entry in self._known if known_failures.matches(entry, name))
         return any(entry.applies(torch.__version__, sys.platform) for entry in matching)
 
 
 def scope_of(backend: Backend, item: pytest.Function) -> Scope:
-    """With the known failures of the test's class."""
+    """Returns the backend's scope, with the known failures of the test's class added."""
     return _scope(
         backend, known_failures.entries_for(item, None), known_failures.name_of(item).scopes
     )
@@ -67,9 +77,12 @@ _scope = functools.cache(Scope)
 
 
 def _tests_like(call: Call, size: int, reused: bool) -> Iterator[tuple[str, str]]:
-    """The hand-written tests, with their parameters, whose known failure the call would share."""
+    """Yields the hand-written tests whose known failures the call would share.
+
+    Each test comes as its name and the id of its parameters.
+    """
     operation = call.operation
-    length = math.prod(call.shape) * getattr(torch, call.dtype).itemsize
+    nbytes = math.prod(call.shape) * getattr(torch, call.dtype).itemsize
     yield "test_dtype", f"2-{operation}-{call.dtype}"
     yield "test_transfer" if operation in TRANSFERS else "test_collective", f"{size}-{operation}"
     if operation in REDUCTIONS:
@@ -80,8 +93,8 @@ def _tests_like(call: Call, size: int, reused: bool) -> Iterator[tuple[str, str]
         )
     traits = {
         "test_uneven": bool(call.rows),
-        "test_empty": length == 0,
-        "test_large": length >= _LARGE,
+        "test_empty": nbytes == 0,
+        "test_large": nbytes >= _LARGE,
         "test_contiguous": len(call.shape) > 1 or "unaligned" in (call.inputs, call.outputs),
         "test_waits_in_any_order": call.async_op,
         "test_late_rank": True,
@@ -89,7 +102,7 @@ def _tests_like(call: Call, size: int, reused: bool) -> Iterator[tuple[str, str]
         "test_coalescing_manager": call.coalescing in COALESCED,
     }
     yield from ((test, f"3-{operation}") for test, has in traits.items() if has)
-    if length >= 4 * _LARGE:
+    if nbytes >= 4 * _LARGE:
         yield "test_very_large", f"2-{operation}"
     if call.inputs in _LAYOUT_TESTS:
         yield _LAYOUT_TESTS[call.inputs], f"2-{operation}"

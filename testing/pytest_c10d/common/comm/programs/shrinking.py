@@ -32,14 +32,17 @@ def shrink(program: Program, scope: Scope, fails: Callable[[Program], bool]) -> 
             if candidate.steps and is_allowed and candidate not in tried:
                 tried.add(candidate)
                 if fails(candidate):
-                    yield (program := candidate)
+                    program = candidate
+                    yield program
                     break
         else:
             return
 
 
 def _smaller(program: Program) -> Iterator[Program]:
-    steps, size = program.steps, program.size
+    """Yields the programs to try: with fewer steps, then fewer ranks, then plainer steps."""
+    steps = program.steps
+    size = program.size
     width = len(steps) // 2
     while width:
         for start in reversed(range(0, len(steps), width)):
@@ -47,9 +50,9 @@ def _smaller(program: Program) -> Iterator[Program]:
         width //= 2
     for fewer in range(2, size):
         yield Program(fewer, tuple(_on_fewer(step, fewer) for step in steps))
-    # All steps together first: a cache trips only while they stay alike.
-    everyone = range(len(steps))
-    for chosen in (everyone, *([at] for at in everyone)):
+    # All steps change together first, since a bug in a cache shows only while they stay alike.
+    all_steps = range(len(steps))
+    for chosen in (all_steps, *([at] for at in all_steps)):
         for plainer in _changes([steps[at] for at in chosen]):
             changed = (
                 step.but(**plainer) if at in chosen else step for at, step in enumerate(steps)
@@ -58,6 +61,7 @@ def _smaller(program: Program) -> Iterator[Program]:
 
 
 def _on_fewer(step: Step, size: int) -> Step:
+    """Returns the step with its group, root and rows cut down to a world of `size` ranks."""
     group = tuple(range(min(len(step.group), size)))
     members = len(group) or size
     rows = tuple(row[:members] for row in step.call.rows[:members])
@@ -65,6 +69,7 @@ def _on_fewer(step: Step, size: int) -> Step:
 
 
 def _changes(steps: list[Step]) -> Iterator[dict[str, Any]]:
+    """Yields changes that make the steps plainer, then changes that shrink a shape they share."""
     yield from _PLAINEST
     if len({step.call.shape for step in steps}) > 1:
         return

@@ -1,3 +1,5 @@
+"""`Step` and `Program`, which describe a program of calls as data."""
+
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,22 +14,27 @@ class Step:
 
     call: Call
     group: tuple[int, ...] = ()
-    """The members of a subgroup, or none for the default group."""
+    """The members of the subgroup that makes the call. It is empty for the default group."""
     buffers: Literal["fresh", "reused", "dropped"] = "fresh"
-    """`reused` are the last call's very tensors, resized to fit. `dropped` ones are let go while
-    the call is in flight, by every member but the call's root."""
+    """Which tensors the call uses.
+
+    "fresh" tensors are new. "reused" tensors are the last call's very tensors, resized to fit.
+    "dropped" tensors are let go while the call is in flight, by every member but the call's root.
+    """
     thread: bool = False
     """Whether a new thread makes the call."""
     then: Literal["go on", "wait", "wait backwards"] = "go on"
-    """What becomes of the calls in flight. The program's end waits for them too."""
+    """Whether the rank then waits for the calls in flight. The program's end always waits."""
 
     def but(self, **changes: Any) -> "Step":
-        """With other values for fields of its own or of its call."""
+        """Returns a copy with other values for fields of the step or of its call."""
         own = {name: changes.pop(name) for name in list(changes) if name in _FIELDS}
         return dataclasses.replace(self, call=self.call.but(**changes), **own)
 
     def is_within(self, scope: Scope, world_size: int) -> bool:
-        size, reused = len(self.group) or world_size, self.buffers == "reused"
+        """Tells whether the scope allows this step in a world of `world_size` ranks."""
+        size = len(self.group) or world_size
+        reused = self.buffers == "reused"
         is_usual = self.call.operation not in REDUCTIONS or self.call.dtype in DEFINED_ON["SUM"]
         return is_usual and scope.allows(
             self.call, size, in_subgroup=bool(self.group), reused=reused
@@ -43,12 +50,13 @@ _FIELDS = [field.name for field in dataclasses.fields(Step)]
 
 @dataclass(frozen=True)
 class Program:
-    """Steps, and the number of ranks that they are for."""
+    """A list of steps, and the number of ranks that the steps are for."""
 
     size: int
     steps: tuple[Step, ...]
 
 
 def _unusual(value: Call | Step) -> list[str]:
+    """Returns `name=value` for each field after the first that differs from its default."""
     given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value)[1:])
     return [f"{field.name}={one!r}" for field, one in given if one != field.default]
