@@ -1,1 +1,1 @@
-"""pytest's own process: it gives each ranked test its ranks, and reports the verdict."""
+"""The code for pytest's own process, which gives each test its ranks and reports the verdict."""

@@ -1,3 +1,5 @@
+"""The plugin that takes over the tests that use ranks, and ends the ranks with the session."""
+
 import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -33,7 +35,7 @@ _MARKED = pytest.StashKey[MarkedItem]()
 
 
 class Controller:
-    """The plugin that a run has once it needs ranks. It owns them between tests."""
+    """The plugin that is registered once a run needs ranks. It owns the ranks between tests."""
 
     _largest_world = 0
 
@@ -44,8 +46,9 @@ class Controller:
         path: list[str],
         set_while_collecting: Callable[[], Mapping[str, str]],
     ) -> None:
-        """`environment` and `path` are as they were when the session started."""
-        self._config, settings = config, config.stash[SETTINGS]
+        """Takes the variables (`environment`) and the `sys.path` of the session's start."""
+        self._config = config
+        settings = config.stash[SETTINGS]
         self.workspace_maker = WorkspaceMaker(config, environment, path)
         self._launcher = LocalLauncher(settings, self._make_workspace)
         early = EarlyVariables(set_while_collecting, has_packages=bool(settings.preload))
@@ -55,15 +58,20 @@ class Controller:
         config.add_cleanup(self.pools.close)
 
     def warm_up(self) -> None:
-        """Begins to start the servers of two ranks. If that fails, the first test says why."""
+        """Begins to start the fork servers for two ranks.
+
+        If that fails, the first test says why.
+        """
         if not torchrun_env.launch():
             with contextlib.suppress(OSError, StartError):
                 self._launcher.warm_up([Seat(0), Seat(1)])
 
     def mind_session_hooks(self, session: pytest.Session) -> None:
+        """Starts to receive what ranks report about the state that the session's hooks read."""
         self._config.stash[reporting.RECEIVER] = Receiver(session)
 
     def keep_ranks_for(self, items: Iterable[pytest.Item]) -> None:
+        """Chooses the tests that kept ranks will collect, and notes the largest world size."""
         ranked = list(filter(marker.is_ranked, items))
         self.pools.selection = Selection(None, names_of(ranked))
         # A worker of xdist may never get the largest world, and its cores are busy.
@@ -71,7 +79,11 @@ class Controller:
             self._largest_world = max(map(marker.size_of, ranked), default=0)
 
     def take_over(self, item: Any) -> MarkedItem | None:
-        """Before the setup of any item that uses ranks."""
+        """Makes a ranked item run its phases on ranks, and returns the item's `MarkedItem`.
+
+        Call it before the setup of any item that uses ranks. It returns None for an item that is
+        not ranked itself, such as a user of `run_ranks`, and under `--setup-plan`.
+        """
         if reporting.RECEIVER not in self._config.stash:
             self.mind_session_hooks(item.session)
         is_due = marker.is_ranked(item) and not self._config.getoption("setupplan", False)
@@ -82,7 +94,7 @@ class Controller:
         return item.stash.get(_MARKED, None)  # type: ignore[no-any-return]
 
     def admit(self, item: pytest.Item) -> None:
-        """Skip the item if this machine cannot run it, or refuse it if it is written wrongly."""
+        """Skips the item if this machine cannot run it, or fails it if it is written wrongly."""
         __tracebackhide__ = True
         is_marked = _MARKED in item.stash
         try:
@@ -98,7 +110,10 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        """Settles the session's hooks of a run that is cut short, while they can be refused."""
+        """Settles which session hooks to refuse, even in a run that is cut short.
+
+        Once the session has begun to finish, it is too late to refuse a hook.
+        """
         try:
             return (yield)
         finally:
@@ -111,7 +126,10 @@ class Controller:
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, item: Any, nextitem: pytest.Item | None) -> Generator[None]:
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        """Tells the item which test comes next, and afterwards ends the ranks that must go."""
         __tracebackhide__ = True
         if _MARKED in item.stash:
             item.stash[_MARKED].next_item = nextitem
@@ -122,8 +140,13 @@ class Controller:
                 self._tidy(item, is_last=nextitem is None)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, Any]:
-        """The innermost wrapper, so that other plugins see the verdict in the report."""
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Writes the verdict, and any problems and notes of the pools, into the report.
+
+        This wrapper is the innermost, so that other plugins see the verdict in the report.
+        """
         report = yield
         wants_debugger = any(self._config.getoption(name, False) for name in ("usepdb", "trace"))
         if reporting.amend(item, call, report) and wants_debugger:
@@ -140,8 +163,11 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """Ranks are left only if the run was cut short."""
-        # A second Ctrl-C ends them at once, and the summary still follows.
+        """Ends any ranks that are left, and fails the run for problems that no test has reported.
+
+        Ranks are left at this point only if the run was cut short.
+        """
+        # A second Ctrl-C ends the ranks at once, and the summary still follows.
         with contextlib.suppress(KeyboardInterrupt):
             self._tidy(session, is_last=True, seconds=CLEAN_UP_SECONDS)
         if self.pools.problems:
@@ -151,6 +177,7 @@ class Controller:
     def _tidy(
         self, node: pytest.Item | pytest.Session, *, is_last: bool, seconds: float | None = None
     ) -> None:
+        """Ends the kept ranks that cannot serve again, or all processes after the last test."""
         try:
             if self.pools.is_patient:
                 kept_ranks.retire(node, self.pools, everything=is_last, seconds=seconds)
@@ -168,5 +195,6 @@ class Controller:
             self.pools.problems += receiver.settle()
 
     def _make_workspace(self) -> Workspace:
-        leader, maker = self.pools.leader, self.workspace_maker
+        leader = self.pools.leader
+        maker = self.workspace_maker
         return leader.make_workspace(maker) if leader else maker.make()

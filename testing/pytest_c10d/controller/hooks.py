@@ -1,4 +1,4 @@
-"""The hooks of every run. What runs ranks is imported only once a test needs it."""
+"""The hooks that every pytest run has. The code that runs ranks is imported only when needed."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Hooks:
-    """Hands a pytest run's ranked tests to the `Controller`."""
+    """The plugin that hands a pytest run's ranked tests to the `Controller`."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -29,19 +29,29 @@ class Hooks:
         self.current: pytest.Item | None = None
         """The test that is being set up, called or torn down."""
         self.environment = dict(os.environ)
-        """As it was after collection."""
+        """The environment variables as they were after collection."""
 
     @functools.cached_property
     def controller(self) -> "Controller":
+        """Returns the run's `Controller`, which is imported and registered on first use."""
         from .controller import Controller
 
-        made = Controller(self._config, *self.at_the_start, self._set_while_collecting)
+        made = Controller(
+            self._config,
+            self._environment_at_start,
+            self._path_at_start,
+            self._set_while_collecting,
+        )
         self._config.pluginmanager.register(made, "c10d-controller")
         return made
 
     def changed_variables(self) -> Environment:
-        """Gives what a rank must set or remove, before and after it collects, to be like us now."""
-        earlier = (self.at_the_start[0], self.environment)
+        """Returns the variables that a rank must set or remove to match this process as it is now.
+
+        They cover what differs from the start of the session, and what differs from the end of
+        collection, so the rank matches both before and after it collects.
+        """
+        earlier = (self._environment_at_start, self.environment)
         names = {name for one in earlier for name, _ in one.items() ^ os.environ.items()}
         names |= XDIST_VARIABLES.keys() - os.environ.keys()
         return tuple(
@@ -49,15 +59,16 @@ class Hooks:
         )
 
     def _set_while_collecting(self) -> dict[str, str]:
-        return dict(self.environment.items() - self.at_the_start[0].items())
+        return dict(self.environment.items() - self._environment_at_start.items())
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        self.at_the_start = dict(os.environ), [os.path.abspath(entry) for entry in sys.path]
+        self._environment_at_start = dict(os.environ)
+        self._path_at_start = [os.path.abspath(entry) for entry in sys.path]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_pycollect_makeitem(self, name: str) -> Generator[None, Any, Any]:
-        """Sees every parameter of a test, even when the command line picks one by its id."""
+        """Records every case of a test, even when the command line picks one case by its id."""
         made = yield
         several = made if isinstance(made, list) else [made]
         for node in filter(None, several):
@@ -85,7 +96,7 @@ class Hooks:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """In xdist's controller: passes on what the ranks of a worker have handed over."""
+        """Passes on, in xdist's controller, the output that a worker's ranks have handed over."""
         if outputs := getattr(node, "workeroutput", {}).get("c10d_ranks"):
             from ..session_state.receiver import tell_listeners
 
@@ -93,6 +104,7 @@ class Hooks:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Checks the backend options and the known failures before the first test runs."""
         settings = self._config.stash[SETTINGS]
         tests = [
             t for t in self._collected if marker.is_ranked(t) or hasattr(t.cls, "known_failures")
@@ -105,7 +117,10 @@ class Hooks:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
-        """pytest-timeout's limit becomes the deadline, whose report has the ranks' stacks."""
+        """Makes pytest-timeout's limit a ranked test's deadline, in place of that plugin's timer.
+
+        The report of a missed deadline has the ranks' stacks.
+        """
         if marker.is_ranked(item) and (marked := self.controller.take_over(item)):
             marked.outer_timeout = settings.timeout
             return True
@@ -119,7 +134,10 @@ class Hooks:
         return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """After pytest's own skip marks, and before the item is set up."""
+        """Skips or refuses a test that cannot run here.
+
+        This hook runs after pytest has applied its own skip marks, and before the item is set up.
+        """
         __tracebackhide__ = True
         has_world = "world" in getattr(item, "fixturenames", ())
         if has_world or marker.uses_ranks(item) or gates.are_on(item):

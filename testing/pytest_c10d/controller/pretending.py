@@ -1,11 +1,14 @@
-"""Asks for pretend GPUs, labels the results, and withholds those that needed a real GPU."""
+"""The controller's side of pretend GPUs.
+
+It asks for pretend GPUs, labels the results of the tests that had them, and turns a result into a
+skip if the test needed a real GPU.
+"""
 
 import dataclasses
 import os
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -21,7 +24,7 @@ _NAME = "c10d-pretending"
 
 
 class Pretending:
-    """The plugin of a run in which some test has pretend GPUs."""
+    """The plugin that is registered when some test of the run has pretend GPUs."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -31,10 +34,13 @@ class Pretending:
         config.add_cleanup(lambda: self._refusals.unlink(missing_ok=True))
         self._is_for_all = False
         self._tests: dict[str, bool] = {}
-        """Whether each test that has launched ranks has had pretend GPUs."""
+        """By node id, whether a test that has launched ranks has had pretend GPUs."""
 
     def begin_for_all(self) -> None:
-        """Gives them to this process and all below it, since gates and plain tests ask here."""
+        """Gives pretend GPUs to this process and to all the processes that it starts.
+
+        This process needs them too, since gates and unranked tests look for GPUs here.
+        """
         self._is_for_all = True
         changes = pytest.MonkeyPatch()
         changes.setenv(PRETEND, self._machine(pretence.GPUS_OF_A_WHOLE_MACHINE))
@@ -43,14 +49,14 @@ class Pretending:
         pretend_if_asked()
 
     def give(self, item: pytest.Item, case: Case, gpus: int) -> Case:
-        """Gives the case with the variable that makes its ranks pretend, or keeps them from it."""
+        """Returns the case with the variable that turns its ranks' pretend GPUs on or off."""
         self._tests[item.nodeid] = bool(self._tests.get(item.nodeid) or case.pretend_gpus)
         machine = self._machine(gpus) if case.pretend_gpus else ""
         return dataclasses.replace(case, env={**case.env, PRETEND: machine})
 
-    # Before anybody counts or sends the report.
+    # The report must be changed before any other plugin counts it or sends it on.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_logreport(self, report: Any) -> Generator[None]:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         is_from_a_worker = hasattr(report, "node")
         if self._tests.get(report.nodeid, self._is_for_all) and not is_from_a_worker:
             remark(report, pretend_gpus=True)
@@ -65,6 +71,7 @@ class Pretending:
         return (yield)
 
     def _withhold_if_refused(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        """Turns the report into a skip if the test has met a limit of pretend GPUs."""
         with unpatched():
             refused = self._refusals.read_text("utf-8").partition("\n")[0]
             if refused:
@@ -78,13 +85,15 @@ class Pretending:
             reporting.withhold(report, cut(why, 300))
 
     def _machine(self, gpus: int) -> str:
-        # The machine has the GPUs that the user's own list names.
+        """Returns the value of the variable that asks for at least this many pretend GPUs."""
+        # The pretend machine must have every GPU that the user's CUDA_VISIBLE_DEVICES names.
         listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
         count = max([gpus, *(int(name) + 1 for name in listed if name.isdecimal())])
         return str(pretence.Machine(count, str(self._refusals)))
 
 
 def of(config: pytest.Config) -> Pretending:
+    """Returns the run's `Pretending` plugin, which is registered on first use."""
     if not config.pluginmanager.has_plugin(_NAME):
         config.pluginmanager.register(Pretending(config), _NAME)
     plugin: Pretending = config.pluginmanager.getplugin(_NAME)

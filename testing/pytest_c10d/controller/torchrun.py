@@ -1,3 +1,5 @@
+"""Runs ranked tests under `torchrun -m pytest`, where one process leads and the rest follow."""
+
 import io
 import os
 import signal
@@ -27,9 +29,10 @@ _NO_XDIST = (
 
 
 class TorchrunSession:
-    """Gives a pytest process under torchrun its part, once ranked tests are known to be selected.
+    """The plugin that makes a pytest process under torchrun the leader or a follower.
 
-    Until then, and for good if none is, pytest runs as it would without us.
+    It does so once collection shows that ranked tests are selected. Until then, and for good if
+    none is selected, pytest runs as it would without this plugin.
     """
 
     def __init__(self, config: pytest.Config, launch: torchrun_env.TorchrunLaunch) -> None:
@@ -42,23 +45,27 @@ class TorchrunSession:
         self._terminal: Any = None
         self._is_refused = False
         self.has_stepped_back = False
-        """This process reports nothing, since that of rank 0 reports for all."""
+        """Whether this process reports nothing, since the process of rank 0 reports for all."""
 
     def exit_status(self) -> int:
+        """Returns the exit status of a process that has stepped back.
+
+        A follower first waits until the leader's process has ended.
+        """
         return self._follower.linger() if self._follower else 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         self._session = session
         if not (self._is_first or self._is_under_xdist):
-            # If this turns out to be a follower, it has nothing to say.
+            # The output is held back, since this process must print nothing if it is a follower.
             self._terminal = pytest_api.redirect_terminal(self._config, self._held_output)
             self._config.add_cleanup(self._release_output)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        """Has `-m ranks` select the tests that ask for ranks as they run, too."""
+        """Makes `-m ranks` also select the tests that ask for ranks only as they run."""
         asking = [item for item in items if marker.uses_ranks(item) and not marker.is_ranked(item)]
         mark = pytest.mark.ranks.mark
         for item in asking:
@@ -71,6 +78,7 @@ class TorchrunSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Decides whether this process leads, follows, refuses the run, or is a plain pytest."""
         plain = [item for item in session.items if not marker.uses_ranks(item)]
         if len(plain) == len(session.items):
             self._release_output()
@@ -84,7 +92,10 @@ class TorchrunSession:
         else:
             try:
                 handshake.check_secret(self._launch)
-                (self._lead if self._is_first else self._follow)()
+                if self._is_first:
+                    self._lead()
+                else:
+                    self._follow()
             except StartError as error:
                 raise pytest.UsageError(str(error)) from None
 
@@ -118,7 +129,9 @@ class TorchrunSession:
         return hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")
 
     def _lead(self) -> None:
-        config, controller = self._config, self._config.stash[HOOKS].controller
+        """Makes this process the leader, which runs the tests and reports for all processes."""
+        config = self._config
+        controller = self._config.stash[HOOKS].controller
         folder = controller.workspace_maker.new_folder()
         self._leader = leader = Leader(self._launch, config.stash[SETTINGS].start_timeout, folder)
         config.stash[torchrun_env.CLUSTER] = leader.cluster
@@ -137,24 +150,30 @@ class TorchrunSession:
         leader.welcome(seed_of(config), chosen_options(config))
 
     def _follow(self) -> None:
+        """Makes this process a follower, which starts ranks at the leader's request."""
         maker = self._config.stash[HOOKS].controller.workspace_maker
         self._follower = followers.Follower(self._config, self._launch, maker)
         self._step_back()
         self._follower.serve()
 
     def _step_back(self) -> None:
-        self.has_stepped_back, self._terminal = True, None
+        """Silences this process, and leaves the session's end to the process of rank 0."""
+        self.has_stepped_back = True
+        self._terminal = None
         pytest_api.silence_terminal(self._config)
         finish_hooks.leave_the_end_to_others(self._config, finish_hooks.of(self._session))
 
     def _release_output(self) -> None:
-        terminal, self._terminal = self._terminal, None
+        """Prints the output that was held back while this process might have become a follower."""
+        terminal = self._terminal
+        self._terminal = None
         if terminal:
             pytest_api.redirect_terminal(self._config, terminal)
             self._config.get_terminal_writer().write(self._held_output.getvalue(), flush=True)
 
 
 def _both_kinds(config: pytest.Config, plain: list[pytest.Item]) -> str:
+    """Returns the message that refuses a run with both ranked and unmarked tests."""
     chosen = config.getoption("markexpr")
     commands = (
         as_typed([*config.invocation_params.args, "-m", f"({chosen}) and {one}" if chosen else one])
@@ -169,6 +188,7 @@ def _both_kinds(config: pytest.Config, plain: list[pytest.Item]) -> str:
 
 
 def _end_with_a_report(number: int, frame: FrameType | None) -> None:
+    """Turns torchrun's SIGTERM into an interrupt, so that pytest prints its results so far."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     raise KeyboardInterrupt(
         "torchrun is ending this launch, as it does when one of its processes is lost; "

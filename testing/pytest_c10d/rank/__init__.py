@@ -1,1 +1,1 @@
-"""A rank's process."""
+"""The code that runs in a rank's process."""

@@ -1,4 +1,8 @@
-"""What an exception says about whose fault it is."""
+"""Tells whether an exception is the test's own, or comes from communication with other ranks.
+
+It also finds a test's exception that has not reached pytest, because the clean-up after it is stuck
+or has raised another.
+"""
 
 import ast
 import dis
@@ -23,7 +27,10 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def source_of(error: BaseException) -> Source:
-    """An exception that wraps an error of communication counts as such an error too."""
+    """Returns where an exception comes from: the test, communication, or a lost peer.
+
+    An exception that wraps an error of communication counts as such an error too.
+    """
     if isinstance(members := getattr(error, "exceptions", None), tuple) and members:
         sources = set(map(source_of, members))
         return sources.pop() if len(sources) == 1 else "test"
@@ -34,17 +41,27 @@ def source_of(error: BaseException) -> Source:
 
 
 def unwinding(thread: int) -> list[BaseException]:
-    """The exceptions that are on their way up another thread."""
+    """Returns the test's exception that is still on its way up another thread's stack.
+
+    The list has that one exception, or is empty.
+    """
     lines = dict(traceback.walk_stack(sys._current_frames()[thread]))
     return _unwinding(python_api.handled_exception(thread), lines)
 
 
 def displaced_by(error: BaseException) -> list[BaseException]:
-    """The exceptions that were on their way up when their clean-up raised this one."""
+    """Returns the test's exception that was on its way up when its clean-up raised `error`.
+
+    The list has that one exception, or is empty.
+    """
     return _unwinding(error.__context__, dict(traceback.walk_tb(error.__traceback__)))
 
 
 def _unwinding(handled: BaseException | None, lines: dict[FrameType, int]) -> list[BaseException]:
+    """Returns the first of the test's own exceptions in `handled`'s chain that is not caught.
+
+    `lines` has the line that each frame of the stack has reached.
+    """
     found = []
     for error in _chain(handled):
         if (head := error.__traceback__) and head.tb_frame in lines:
@@ -57,7 +74,10 @@ def _unwinding(handled: BaseException | None, lines: dict[FrameType, int]) -> li
 
 
 def _is_caught(frame: FrameType, came_from: int, now_at: int) -> bool:
-    """Whether the frame is in an `except` block for it, and one that does not raise."""
+    """Tells whether the frame is in an `except` block that has no `raise`.
+
+    The block must belong to a `try` around the line `came_from`, where the exception arose.
+    """
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     except (SyntaxError, ValueError):
@@ -81,6 +101,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_of_communication(error: BaseException) -> bool:
+    """Tells whether the exception was raised in `torch.distributed` or in a backend."""
     last = error.__traceback__
     dist = sys.modules.get("torch.distributed")
     if not (isinstance(error, RuntimeError) and last and dist):
@@ -92,7 +113,7 @@ def _is_of_communication(error: BaseException) -> bool:
             return True
     while last.tb_next:
         last = last.tb_next
-    # DDP's reducer and untraced waits raise from C++, at any line.
+    # DDP's reducer and untraced waits raise from C++, at any line, but never by a `raise`.
     if last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE:
         return False
     return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))

@@ -1,1 +1,1 @@
-"""Whether a test can run here, decided before any rank starts."""
+"""Decides whether a test can run on this machine, before any rank starts."""

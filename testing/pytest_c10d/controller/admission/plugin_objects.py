@@ -1,4 +1,7 @@
-"""Plugins that were given to `pytest.main` as objects. Only a module's name reaches the ranks."""
+"""Refuses ranked tests that would need a plugin which was given to `pytest.main` as an object.
+
+Such an object cannot reach the ranks. Only a plugin that is given by its module's name can.
+"""
 
 import inspect
 
@@ -7,17 +10,27 @@ import pytest
 from ..._compat import pytest_api
 from ...errors import Misuse
 
-# A plugin with none of these only follows the run, as an editor's does, and loses nothing.
+# A plugin with none of these hooks only follows the run, as an editor's plugin does, so the ranks
+# can do without it.
 _HOOKS_THAT_SHAPE_A_TEST = (
-    *("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call"),
-    *("pytest_runtest_teardown", "pytest_runtest_makereport", "pytest_pyfunc_call"),
-    *("pytest_fixture_", "pytest_assertion_pass", "pytest_generate_tests", "pytest_pycollect_"),
-    *("pytest_itemcollected", "pytest_collection_modifyitems"),
+    "pytest_runtest_protocol",
+    "pytest_runtest_setup",
+    "pytest_runtest_call",
+    "pytest_runtest_teardown",
+    "pytest_runtest_makereport",
+    "pytest_pyfunc_call",
+    "pytest_fixture_",
+    "pytest_assertion_pass",
+    "pytest_generate_tests",
+    "pytest_pycollect_",
+    "pytest_itemcollected",
+    "pytest_collection_modifyitems",
 )
 _NEEDED = pytest.StashKey[list[str]]()
 
 
 def check_none_is_needed(config: pytest.Config) -> None:
+    """Raises `Misuse` if a plugin object has fixtures, or hooks that shape a test."""
     if _NEEDED not in config.stash:
         config.stash[_NEEDED] = [
             f"{_name(plugin)} has {' and '.join(parts)}"
@@ -33,7 +46,10 @@ def check_none_is_needed(config: pytest.Config) -> None:
 
 
 def _given(config: pytest.Config) -> list[object]:
-    """Those objects, and any that they have registered, which are known by their module."""
+    """Returns the plugin objects given to `pytest.main`, and any that those have registered.
+
+    A plugin counts as registered by a given object if both come from the same module.
+    """
     given = [one for one in config.invocation_params.plugins or () if not isinstance(one, str)]
     homes = {_home(one) for one in given if not _home(one).startswith("pytest_c10d.")}
     return [
@@ -45,6 +61,7 @@ def _given(config: pytest.Config) -> list[object]:
 
 
 def _parts_in_a_test(config: pytest.Config, plugin: object) -> list[str]:
+    """Names the parts of a plugin that affect a test: "fixtures", and any such hooks."""
     hooks = [caller.name for caller in config.pluginmanager.get_hookcallers(plugin) or ()]
     fixtures = ["fixtures"] if pytest_api.has_fixtures(plugin) else []
     return [*fixtures, *(name for name in hooks if name.startswith(_HOOKS_THAT_SHAPE_A_TEST))]

@@ -1,4 +1,4 @@
-"""Whether a test can run on this machine, decided before any rank starts."""
+"""Checks a test's gates, backend and devices against this machine, before any rank starts."""
 
 import inspect
 import sys
@@ -23,21 +23,24 @@ _RUN_PROBLEM = pytest.StashKey[str]()
 
 
 class SkipReason(NamedTuple):
-    """A reason to skip. It names the backend or devices lacking, for `--c10d-require`."""
+    """A reason to skip a test. It names the missing backend or devices, for `--c10d-require`."""
 
     reason: str
     backend: Backend | None = None
     devices_needed: int = 0
     unsupported: bool = False
+    """Whether the backend does not support the test, on this or any other machine."""
 
     @property
     def can_be_pretended(self) -> bool:
+        """Tells whether pretend GPUs would supply what is missing."""
         return self.backend.device == "cuda" if self.backend else bool(self.devices_needed)
 
 
 def check_run(session: pytest.Session, tests: Sequence[pytest.Function]) -> None:
-    """End the run before its first test if an option or a known failure cannot be met."""
-    config, is_worker = session.config, hasattr(session.config, "workerinput")
+    """Ends the run before its first test if an option or a known failure cannot be met."""
+    config = session.config
+    is_worker = hasattr(session.config, "workerinput")
     try:
         if not (is_worker or session.testsfailed):
             _check_options(config)
@@ -46,27 +49,35 @@ def check_run(session: pytest.Session, tests: Sequence[pytest.Function]) -> None
     except (Misuse, StartError) as error:
         if not is_worker:
             raise pytest.UsageError(str(error)) from None
-        # A worker of xdist cannot end the run with a usage error, so its tests carry it.
+        # A worker of xdist cannot end the run with a usage error, so its tests report the problem.
         config.stash[_RUN_PROBLEM] = str(error)
 
 
 @unpatched()
 def skip_if_lacking(item: pytest.Item, case: Case | None) -> None:
-    """Raises Misuse in place of the skip if an option demands what is lacking."""
+    """Skips the test if this machine or the backend lacks something that the test needs.
+
+    It raises `Misuse` in place of the skip if an option demands what is lacking.
+    """
     __tracebackhide__ = True
     if _RUN_PROBLEM in item.config.stash:
         raise Misuse(item.config.stash[_RUN_PROBLEM])
     settings = item.config.stash[SETTINGS]
     pretends = marker.pretends(case, settings)
-    for name in settings.required if pretends else ():
-        if settings.describe(name).device != "cpu":
-            raise Misuse(f"--c10d-require {name} promises real GPUs, and this test pretends them")
+    if pretends:
+        for name in settings.required:
+            if settings.describe(name).device != "cpu":
+                raise Misuse(
+                    f"--c10d-require {name} promises real GPUs, and this test pretends them"
+                )
     for lack in _reasons_to_skip(item, case):
         if pretends and lack.can_be_pretended:
             continue
         if refusal := refusal_to_skip(lack, settings):
             raise Misuse(refusal)
-        raise (gates.unsupported if lack.unsupported else make_skip)(lack.reason, at_item=True)
+        if lack.unsupported:
+            raise gates.unsupported(lack.reason, at_item=True)
+        raise make_skip(lack.reason, at_item=True)
 
 
 def _reasons_to_skip(item: pytest.Item, case: Case | None) -> Iterator[SkipReason]:
@@ -88,7 +99,7 @@ def _reasons_to_skip(item: pytest.Item, case: Case | None) -> Iterator[SkipReaso
                 yield lack
             yield SkipReason(f"{case.backend} has no {lacking}", unsupported=True)
     cluster = item.config.stash.get(CLUSTER, None)
-    slots = (cluster.local_ranks if cluster else case.backend.device_slots)(case.size)
+    slots = cluster.local_ranks(case.size) if cluster else case.backend.device_slots(case.size)
     shares = item.config.stash[SETTINGS].share_gpu and not cluster
     if lack := lack_for(case.backend, 1 if shares else max(slots) + 1):
         yield lack
@@ -100,12 +111,13 @@ def _reasons_to_skip(item: pytest.Item, case: Case | None) -> Iterator[SkipReaso
 
 
 def gated_gpus(item: pytest.Item) -> int:
-    """The most GPUs that an admitted item's gates ask for."""
+    """Returns the largest number of GPUs that an admitted item's gates ask for."""
     marks = item.iter_markers("skip_if_lt_x_gpu")
     return max((n for mark in marks for n in (*mark.args, *mark.kwargs.values())), default=0)
 
 
 def lack_for(backend: Backend, needed: int = 1) -> SkipReason | None:
+    """Returns why the backend cannot run here on `needed` devices, or None if it can."""
     if not machine.has_distributed():
         return SkipReason("this build of torch has no torch.distributed", backend)
     for name in backend.torch_backends:
@@ -114,7 +126,7 @@ def lack_for(backend: Backend, needed: int = 1) -> SkipReason | None:
     if backend.device == "cpu":
         return None
     found = machine.device_count(backend.device)
-    # A setup hook may be what brings a device type of its own; then only the rank can count.
+    # A backend's setup hook may register a new device type, whose devices only a rank can count.
     is_unknown = not found and backend.setup and backend.device not in ("cuda", "xpu")
     if found >= needed or is_unknown:
         return None
@@ -124,14 +136,19 @@ def lack_for(backend: Backend, needed: int = 1) -> SkipReason | None:
 
 
 def refusal_to_skip(lack: SkipReason, settings: Settings) -> str | None:
-    """The message of the failure that this skip becomes, if an option demands what it lacks."""
+    """Returns the message of the failure that replaces a skip, or None if the skip stands.
+
+    A skip becomes a failure when an option demands the backend or the devices that are lacking.
+    """
     is_beyond_a_promise = False
     for name, promised in settings.required.items():
         if _bears_on(lack, settings.describe(name)):
             if promised is None or lack.devices_needed <= promised:
                 return f"--c10d-require {name}: {lack.reason}"
             is_beyond_a_promise = True
-    for name in () if is_beyond_a_promise else settings.typed_backends:
+    if is_beyond_a_promise:
+        return None
+    for name in settings.typed_backends:
         if lack.backend and lack.backend.name == registry.resolve(name).name:
             return (
                 f"--c10d-backend {name}: {lack.reason}. To skip the tests that need more "
@@ -141,6 +158,7 @@ def refusal_to_skip(lack: SkipReason, settings: Settings) -> str | None:
 
 
 def _bears_on(lack: SkipReason, required: Backend) -> bool:
+    """Tells whether the reason to skip concerns a backend that the user has required."""
     if lack.backend is None:
         return bool(lack.devices_needed) and required.device != "cpu"
     return bool(set(required.torch_backends) & set(lack.backend.torch_backends))
@@ -158,7 +176,9 @@ def _check_options(config: pytest.Config) -> None:
         registry.check_known(backend)
         if lack := lack_for(backend, promised or 1):
             raise Misuse(f"--c10d-require {name}: {lack.reason}")
-    for name in () if config.getoption("collectonly") else settings.typed_backends:
+    if config.getoption("collectonly"):
+        return
+    for name in settings.typed_backends:
         lack = lack_for(settings.describe(name))
         if lack and not (settings.pretend_gpus and lack.can_be_pretended):
             raise Misuse(
@@ -168,6 +188,7 @@ def _check_options(config: pytest.Config) -> None:
 
 
 def _ask(mark: pytest.Mark) -> SkipReason | None:
+    """Evaluates a gate's mark, and returns its reason to skip, if it has one."""
     gate = _GATES[mark.name]
     try:
         inspect.signature(gate).bind(*mark.args, **mark.kwargs)
@@ -195,7 +216,8 @@ def _requires_nccl_version(version: object, reason: str = "") -> SkipReason | No
         raise Misuse(f"requires_nccl_version takes a tuple such as (2, 18); got {version!r}")
     if lack := lack_for(NCCL):
         return lack
-    wanted, found = (".".join(map(str, parts)) for parts in (version, machine.nccl_version()))
+    wanted = ".".join(map(str, version))
+    found = ".".join(map(str, machine.nccl_version()))
     return _skip_if(machine.nccl_version() < version, f"needs NCCL {wanted}, found {found}", reason)
 
 

@@ -1,1 +1,1 @@
-"""Which devices a test gets, and keeping other runs off them."""
+"""Chooses the devices that a test gets, and keeps other pytest runs off those devices."""

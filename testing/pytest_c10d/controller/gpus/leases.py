@@ -1,6 +1,7 @@
-"""Leases on devices, between all the pytest processes of a machine. It knows only their names.
+"""Leases that share a machine's devices among all of its pytest processes.
 
-A lease is a set of file locks, which the system frees when their holder dies.
+A lease is a set of file locks, which the system frees when their holder dies. This module knows a
+device only by its name.
 """
 
 import contextlib
@@ -22,19 +23,23 @@ _IS_WINDOWS = sys.platform == "win32"
 
 
 def default_folder() -> Path:
-    """The same for every run on the machine. PYTEST_C10D_LEASE_DIR names another."""
+    """Returns the folder of the lock files, which is the same for every run on the machine.
+
+    The variable PYTEST_C10D_LEASE_DIR names another folder.
+    """
     chosen = os.environ.get("PYTEST_C10D_LEASE_DIR")
     if chosen:
         return Path(chosen)
-    # Not the temp folder, which differs between users and between jobs.
+    # The usual temp folder will not do, since it differs between users and between jobs.
     for_all = os.environ.get("PROGRAMDATA", "C:/ProgramData") if _IS_WINDOWS else SHORT_TEMP
     return Path(for_all, "pytest-c10d-leases")
 
 
 class Lease:
-    """Waits until `count` of the named devices are free, and holds them until released.
+    """An exclusive hold on `count` of the named devices, which lasts until `release`.
 
-    Others who wait are told of `purpose`. This one's own waiting is told to `say`.
+    The constructor waits until that many devices are free. If the wait is long, it calls `say` with
+    a message. Other processes that wait for this lease are shown its `purpose`.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class Lease:
                 ) from None
             raise
         self.indices = tuple(sorted(self._held))
+        """The positions in `names` of the devices that are held."""
 
     def release(self) -> None:
         while self._held:
@@ -69,30 +75,37 @@ class Lease:
     def _gather(
         self, folder: Path, names: Sequence[str], count: int, say: Callable[[str], None]
     ) -> None:
+        """Waits for its turn in the queue, and then takes devices until it holds `count`."""
         # Only the head of the queue holds a part of what it needs, so no two can deadlock,
         # and small leases cannot starve a large one.
-        queue, locks = _lock(folder, "queue"), [_lock(folder, f"device-{name}") for name in names]
+        queue = _lock(folder, "queue")
+        locks = [_lock(folder, f"device-{name}") for name in names]
         speak_at = time.monotonic() + _SILENT_SECONDS
         told = ""
         try:
             while True:
                 is_head = queue.is_held or queue.take(self._holder)
-                for index, lock in enumerate(locks if is_head else ()):
-                    if len(self._held) < count and not lock.is_held and lock.take(self._holder):
-                        self._held[index] = lock
+                if is_head:
+                    for index, lock in enumerate(locks):
+                        if len(self._held) < count and not lock.is_held and lock.take(self._holder):
+                            self._held[index] = lock
                 if len(self._held) == count:
                     return
                 ahead = [lock for lock in locks if not lock.is_held] if is_head else [queue]
                 if not told and time.monotonic() > speak_at:
                     holders = " and ".join(dict.fromkeys(map(Lock.holder, ahead)))
-                    say(told := f"{self._holder} is waiting for {count} GPU(s), behind {holders}")
+                    told = f"{self._holder} is waiting for {count} GPU(s), behind {holders}"
+                    say(told)
                 time.sleep(_POLL)
         finally:
             queue.release()
 
 
 def _prepare(folder: Path) -> None:
-    """Other users' runs lease here too, and the sticky bit keeps them from removing our locks."""
+    """Makes the folder of the lock files, and refuses a folder that other users could abuse.
+
+    Other users' runs lease here too, and the sticky bit keeps them from removing this run's locks.
+    """
     with contextlib.suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o1777)

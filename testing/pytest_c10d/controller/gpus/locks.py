@@ -16,19 +16,21 @@ class Lock:
     """A lock that the system frees when its holder dies."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._note = path, path.with_suffix(".holder")
+        self._path = path
+        self._note = path.with_suffix(".holder")
         self._held = contextlib.ExitStack()
         self.is_held = False
 
     def take(self, holder: str) -> bool:
-        """Returns at once, with whether it got the lock."""
+        """Tries to take the lock without waiting, and tells whether that has succeeded."""
         try:
             with contextlib.ExitStack() as taking:
                 _acquire(self._path, taking)
-                self._held, self.is_held = taking.pop_all(), True
+                self._held = taking.pop_all()
+                self.is_held = True
         except (BlockingIOError, Timeout):
             return False
-        # A courtesy, which a note left by another user's killed run does not allow.
+        # The note is only a courtesy. It cannot be written if another user's killed run left one.
         with contextlib.suppress(OSError):
             self._note.unlink(missing_ok=True)
             with self._note.open("x", encoding="utf-8", errors="replace") as file:
@@ -43,6 +45,7 @@ class Lock:
         self._held.close()
 
     def holder(self) -> str:
+        """Returns a description of who holds the lock, from the note that the holder has left."""
         text = ""
         with contextlib.suppress(OSError), open(os.open(self._note, _AS_IT_IS), "rb") as file:
             text = (file.read(_LONGEST_NOTE) or b"").decode(errors="replace")
@@ -50,6 +53,7 @@ class Lock:
 
 
 def _acquire(path: Path, release: contextlib.ExitStack) -> None:
+    """Locks the file without waiting, and adds the steps that unlock it to `release`."""
     if sys.platform == "win32":
         release.enter_context(FileLock(path).acquire(blocking=False))
         return
@@ -58,9 +62,9 @@ def _acquire(path: Path, release: contextlib.ExitStack) -> None:
 
     with contextlib.suppress(FileExistsError), path.open("xb") as made:
         os.fchmod(made.fileno(), 0o666)
-    # For writing, which a lock on a network file system needs.
+    # The file is opened for writing, because a lock on a network file system needs that.
     descriptor = os.open(path, os.O_RDWR | _AS_IT_IS)
     release.callback(os.close, descriptor)
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    # A child that was forked meanwhile has the descriptor too.
+    # Closing may not unlock the file, since a child that was forked meanwhile has the descriptor.
     release.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)

@@ -1,4 +1,7 @@
-"""Which device each rank of a test gets. It calls no device; `machine` names them."""
+"""Chooses the device of each rank of a test.
+
+This module makes no call on a device. It gets the devices' names from `machine`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,33 +17,36 @@ _NCCL_SHARES_NATIVELY = (2, 30)
 
 @dataclass
 class Placement:
-    """Where each of a test's ranks computes."""
+    """The devices on which a test's ranks compute, and the lease that reserves them."""
 
     devices: tuple[int, ...] = ()
-    """By rank; empty on CPU."""
+    """The index of each rank's device. It is empty for a backend on the CPU."""
     env: tuple[dict[str, str], ...] = ()
-    """By rank; empty unless ranks share devices."""
+    """The variables that each rank needs to share a device. It is empty if no ranks share one."""
     lease: leases.Lease | None = field(default=None, repr=False)
     uncounted: int = 0
-    """How many devices it needs, of a type that only a rank can count."""
+    """How many devices the test needs, if they are of a type that only a rank can count."""
     is_required: bool = False
-    """Whether the test fails, and is not skipped, if the rank counts too few."""
+    """Whether the test fails, and is not skipped, if a rank counts too few devices."""
 
 
 def place(
     case: Case, gated_gpus: int, share: bool, test: str, say: Callable[[str], None]
 ) -> Placement:
-    """Waits for a lease on the test's devices. `gated_gpus` is what skip_if_lt_x_gpu asked for."""
+    """Waits for a lease on the test's devices, and returns each rank's device.
+
+    `gated_gpus` is the number of GPUs that `skip_if_lt_x_gpu` has asked for.
+    """
     backend = case.backend
     take = functools.partial(leases.Lease, leases.default_folder(), purpose=test, say=say)
     if backend.device == "cpu":
-        # Such a test picks its GPUs by number, so it must get the first ones.
+        # A test on a CPU backend picks any GPUs by number, so it must get the first ones.
         names = machine.devices()[:gated_gpus] if gated_gpus else ()
         return Placement(lease=take(names, len(names)) if names else None)
     slots = backend.device_slots(case.size)
     names = machine.devices(backend.device)
     if not names:
-        # A device type that only the backend's setup hook knows.
+        # Only the backend's setup hook knows this device type, so there is nothing to lease.
         return Placement(slots, uncounted=1 if share else max(slots) + 1)
     count = min(max(max(slots) + 1, gated_gpus), len(names))
     # A test that makes its own group, or has a LOCAL_RANK, may pick its devices by number.
@@ -53,6 +59,7 @@ def place(
 
 
 def _sharing(rank: int) -> dict[str, str]:
+    """Returns the variables with which NCCL accepts several ranks on one GPU."""
     if machine.nccl_version() >= _NCCL_SHARES_NATIVELY and not machine.is_rocm():
         return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
     # NCCL takes each rank for another machine, and talks over sockets.

@@ -1,1 +1,1 @@
-"""Which processes a test gets, and what each is told."""
+"""Decides which processes a test gets, and what each process is told."""

@@ -1,8 +1,10 @@
+"""Builds what each rank is told: a `Seat` to start its process, and a `Job` to join a test."""
+
 import contextlib
 import os
 import shutil
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...early.script import PRETEND
 from ...launch.agent import Agent
@@ -16,28 +18,38 @@ from ..gpus.placement import Placement
 _READ_BY_LIBRARIES = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS_")
 _READ_AT_START = (*_READ_BY_LIBRARIES, "LD_", "DYLD_", "PYTHON")
 _READ_LATER = (
-    *("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DIST_INIT_"),
-    # A rank has torch read it again.
+    "TORCH_NCCL_",
+    "TORCH_GLOO_",
+    "TORCH_DIST_INIT_",
+    # A rank makes torch read this variable again.
     "TORCH_DISTRIBUTED_DEBUG",
-    # Importing torch._dynamo sets it.
+    # Importing torch._dynamo sets this variable.
     "TORCHINDUCTOR_CACHE_DIR",
 )
 
 
 class EarlyVariables(NamedTuple):
-    """Picks the variables that a fork server must have, because it is too late after the fork."""
+    """The rules for which variables a fork server must have, since after the fork is too late."""
 
     set_while_collecting: Callable[[], Mapping[str, str | None]]
+    """Returns the variables that the controller's collection has set."""
     has_packages: bool
+    """Whether `c10d_preload` names any package."""
 
     def of(self, variables: Mapping[str, str | None], declared: Collection[str]) -> Environment:
-        """A conftest may set some for torch. A preloaded package may read any `declared` one."""
+        """Returns the variables that the fork server of a test must have as it starts.
+
+        They come from the test's `variables`, and from those that a conftest has set for torch. If
+        packages are preloaded, they include every `declared` name, since a package may read any.
+        """
         collected = self.set_while_collecting()
         names = {name for name in collected if name.startswith(_READ_BY_LIBRARIES)}
         names |= {name for name in variables if name.startswith(_READ_AT_START)}
-        names.update(declared if self.has_packages else ())
-        # The run's usual servers are pretending, which cannot be undone.
-        names.update([PRETEND] if variables.get(PRETEND) == "" else ())
+        if self.has_packages:
+            names.update(declared)
+        if variables.get(PRETEND) == "":
+            # The run's usual fork servers have pretend GPUs, which a fork cannot undo.
+            names.add(PRETEND)
         values = {**collected, **variables}
         return tuple(
             (name, values[name]) for name in sorted(names) if not name.startswith(_READ_LATER)
@@ -45,7 +57,7 @@ class EarlyVariables(NamedTuple):
 
 
 class Jobs:
-    """Tells each rank its place in one test's world, and owns the stores in which they meet."""
+    """The seats and jobs of one test's ranks, and the owner of the stores in which they meet."""
 
     def __init__(
         self,
@@ -55,14 +67,16 @@ class Jobs:
         workspace: Workspace,
         leader: Leader | None,
     ) -> None:
-        """`common` has what is the same for all ranks."""
-        self.common, self._case, self._leader = common, case, leader
+        """Takes as `common` a job with the fields that are the same for all ranks."""
+        self.common = common
+        self._case = case
+        self._leader = leader
         self.folder = workspace.new_path("world")
         self.placement = placement
         self.has_tags = case.backend.supports("tags") or bool(case.pretend_gpus)
         self.body: Body = common.body
         self.variables = {**dict(self.body.variables), **case.env}
-        """The test's own, which are the same for all ranks."""
+        """The test's own environment variables, which are the same for all ranks."""
         self.agent = (
             Agent(self._nodes(), leader.listen() if leader else None) if case.torchrun_env else None
         )
@@ -71,10 +85,22 @@ class Jobs:
     def give_seats(
         self, isolation: Isolation, launch: int, early: EarlyVariables, for_the_kept: Selection
     ) -> None:
-        """Says how each rank is to be started. `launch` counts the test's earlier ones."""
-        body, is_fresh = self.body, isolation == "process"
+        """Fills `seats`, which say how each rank is to be started.
+
+        `launch` is the number of the test's earlier launches. `for_the_kept` is the selection of
+        tests that kept ranks collect.
+        """
+        body = self.body
+        is_fresh = isolation == "process"
+        kind: Literal["kept", "fresh", "script"]
+        if body.is_a_script:
+            kind = "script"
+        elif is_fresh:
+            kind = "fresh"
+        else:
+            kind = "kept"
         common = Seat(
-            kind="script" if body.is_a_script else "fresh" if is_fresh else "kept",
+            kind=kind,
             early=early.of(self.variables, self._case.env),
             session=body.session,
             only=body.only if is_fresh or body.session else for_the_kept,
@@ -85,7 +111,9 @@ class Jobs:
         ]
 
     def of(self, rank: int, seconds: float) -> Job:
-        placement, leader = self.placement, self._leader
+        """Returns the job of one rank, which gets `seconds` to make the group."""
+        placement = self.placement
+        leader = self._leader
         return self.common._replace(
             rank=rank,
             seconds=seconds,
@@ -100,14 +128,19 @@ class Jobs:
         )
 
     def close(self, *, has_left: bool) -> None:
-        """A group that is kept still needs its store."""
+        """Closes the agent, and removes the launch's files.
+
+        The stores' files stay unless the ranks have left their group, since a kept group still
+        needs its store.
+        """
         if self.agent:
             self.agent.close()
         if self.common.shake:
             shutil.rmtree(self.common.shake.folder, ignore_errors=True)
-        for kind in ("store", "agent") if has_left else ():
-            with contextlib.suppress(OSError):
-                os.unlink(f"{self.folder}.{kind}")
+        if has_left:
+            for kind in ("store", "agent"):
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self.folder}.{kind}")
 
     def _env(self, rank: int) -> Environment:
         launched = self.agent.variables(rank) if self.agent else {}
@@ -115,16 +148,18 @@ class Jobs:
         return tuple({**self.variables, **launched, **placed, **self._case.env}.items())
 
     def _number(self, rank: int, launch: int) -> int:
+        """Returns the number of a rank's seat, which picks the seeds of its process."""
         if self._leader:
             # Each launched process has seeds of its own.
             return 0
         shake = self.common.shake
         shift = shake.variation.number if shake and shake.variation.kind == "seed" else 0
-        # With each launch the ranks change places, so that none has the hashes of its last one.
+        # The ranks change seats with each launch, so that no rank has its last launch's hash seed.
         place = (0 if self.body.is_from_a_fork_server else rank) + launch
         return place % max(self._case.size, 2) + shift
 
     def _nodes(self) -> list[int]:
+        """Returns the number of the real or pretend machine that each rank is on."""
         case = self._case
         if case.nodes is None and self._leader:
             return [position.host for position in self._leader.cluster.positions_for(case.size)]

@@ -1,3 +1,5 @@
+"""Numbers the launches of each test and fixture, so that each launch has seeds of its own."""
+
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -5,10 +7,10 @@ import pytest
 
 
 class Launch(NamedTuple):
-    """One start of ranks. Its seeds are made from this."""
+    """The identity of one start of ranks, from which the ranks' seeds are made."""
 
     owner: str
-    """The test or the fixture that has asked for it."""
+    """The test or the fixture that has asked for the launch."""
     number: int = 0
 
     @property
@@ -17,10 +19,10 @@ class Launch(NamedTuple):
 
 
 class Launches:
-    """Counts the launches of each test, so that each has seeds of its own.
+    """The plugin that counts each test's launches, so that each launch has seeds of its own.
 
-    A fixture that outlives a test counts for itself. Otherwise a test's seeds would depend on
-    whether it was the one to set that fixture up.
+    A fixture that outlives a test has a count of its own. Otherwise a test's seeds would depend on
+    whether that test was the one to set the fixture up.
     """
 
     def __init__(self) -> None:
@@ -28,6 +30,10 @@ class Launches:
         self._of_fixtures: list[Launch] = []
 
     def next(self, test: str) -> Launch:
+        """Counts a new launch, and returns it.
+
+        The launch belongs to `test`, unless a fixture of a wider scope is being set up.
+        """
         if self._of_fixtures:
             last = self._of_fixtures.pop()
             self._of_fixtures.append(last._replace(number=last.number + 1))

@@ -1,4 +1,4 @@
-"""Which ranks a test gets: those that were kept from earlier tests, or new ones."""
+"""Gives a test its ranks: either ranks that were kept from earlier tests, or new ones."""
 
 import collections
 import dataclasses
@@ -19,56 +19,58 @@ _MOST_POOLS = 4
 
 
 World = tuple[Backend, int]
+"""A backend and a world size."""
 
 
 @dataclass(eq=False)
 class Pool:
-    """Ranks that were started alike. A test takes as many of a kept pool's as it needs."""
+    """A set of ranks that were started alike. A test takes as many of them as it needs."""
 
     ranks: list[RankProcess]
     start: tuple[object, ...] = ()
-    """What a test must share with the pool's earlier ones, since a process cannot undo it."""
+    """The settings that all tests of the pool must share, since a process cannot undo them."""
     group: World | None = None
-    """The default group that its first ranks still have, if they do."""
+    """The backend and size of the default group that the pool's first ranks still have, if any."""
     fixtures_are_for: World | None = None
-    """Where its fixtures of a wider scope were set up, if it has any."""
+    """The world in which the pool's fixtures of a wider scope were set up, if it has any."""
     last_tests: dict[int, str] = field(default_factory=dict)
-    """By rank, the id of the last test that it ran."""
+    """The id of the last test that each rank ran."""
     ended: int = 0
-    """How many ranks have gone with a test which did not need the whole pool."""
+    """How many of the first ranks have ended, with a test that did not need the whole pool."""
 
 
 class Pools:
-    """The run's rank processes."""
+    """The owner of all the run's rank processes."""
 
     def __init__(self, local: LocalLauncher, console: Console, early: EarlyVariables) -> None:
         self._local = local
         self.console = console
         self.early_variables = early
         self.selection = Selection(None)
-        """What kept ranks collect."""
+        """The tests that kept ranks collect."""
         self.launches = Launches()
         self._kept: list[Pool] = []
-        """The most recently used is the last."""
+        """The pools that may serve another test, with the most recently used pool last."""
         self._remains: list[Pool] = []
+        """The pools that will serve no other test, and whose ranks have yet to be retired."""
         self._slow_imports: collections.Counter[str] = collections.Counter()
         self.leaving: list[RankProcess] = []
-        """Those that nobody needs any more, until `reap`."""
+        """The processes that nobody needs any more, and that `reap` will end."""
         self.leader: Leader | None = None
-        """Under torchrun, the way to the other launched processes."""
+        """The connection to the other launched processes, under torchrun."""
         self.notes = local.notes
-        """What the summary should say, and has not been told yet."""
+        """The lines for the summary that no report has carried yet."""
         self.problems: list[str] = []
-        """What went wrong outside any test, and has not failed the run yet."""
+        """The errors from outside any test that have not failed the run yet."""
         self.is_patient = True
-        """False after a second Ctrl-C, when no rank is waited for any more."""
+        """Whether ranks get time to end by themselves. A second Ctrl-C makes it False."""
 
     @property
     def workspace(self) -> Workspace:
         return self._local.workspace
 
     def start_afresh(self) -> None:
-        """Ends all processes, since they write to files that are gone."""
+        """Makes the removed temp folder again, and ends all processes, whose files are gone."""
         self.notes.append(f"the temp folder {self.workspace.folder} was removed, and made again")
         self.workspace.make_folders()
         self.close()
@@ -77,7 +79,7 @@ class Pools:
         """Begins to start the ranks of a world, from the rank `first` on."""
         if not self.leader:
             return self._local.start(seats[first:])
-        # These first, so that their servers start while this process waits for its own.
+        # Remote ranks go first, so that their servers start while this process waits for its own.
         others = range(max(first, 1), len(seats))
         remote = [self.leader.start_remote(len(seats), rank, seats[rank]) for rank in others]
         return [*self._local.start(seats[first:1]), *remote]
@@ -85,10 +87,13 @@ class Pools:
     def take_kept(
         self, start: tuple[object, ...], group: World | None, fixtures: World | None
     ) -> Pool:
-        """Gives the pool for a test that keeps this `group`, and has `fixtures` of a wider scope.
+        """Returns a kept pool that fits a test, or a new and empty pool.
+
+        `start` must equal the pool's. `group` is the world whose default group the test keeps, if
+        it keeps one. `fixtures` is the test's world, if the test has fixtures of a wider scope.
 
         Such fixtures may have made calls or noted the world's size, so they cannot serve another
-        world. They may hold on to a group that is kept, so that must stay too.
+        world. They may also hold on to a kept group, so that group must stay too.
         """
 
         def fits(pool: Pool) -> bool:
@@ -101,7 +106,10 @@ class Pools:
         return pool
 
     def note_slow_imports(self, modules: Collection[str]) -> None:
-        """Counts those of one launch. Preloading pays only from a module's second launch."""
+        """Counts the modules that one launch was slow to import, and suggests preloading them.
+
+        The suggestion comes at a module's second launch, since preloading pays only from then on.
+        """
         self._slow_imports.update(modules)
         self.notes += (
             f"fresh ranks are slow to import {name}. To import it once, add "
@@ -111,7 +119,11 @@ class Pools:
         )
 
     def take_pools(self, *, everything: bool) -> list[Pool]:
-        """Gives up those that cannot serve again: broken ones, and the least recently used."""
+        """Removes and returns the pools that are due to be retired, or with `everything` all.
+
+        A pool is due if it was set aside, if one of its ranks has died or sent a message between
+        tests, or if there are too many pools and it is the least recently used.
+        """
         taken = self._remains
         self._remains = []
         for pool in self._kept.copy():
@@ -125,12 +137,12 @@ class Pools:
         return taken
 
     def release(self, backend: Backend) -> None:
-        """Leaves the ranks that were started for this backend alone to be retired."""
+        """Sets aside the pools that were started only for this backend, to be retired."""
         self._remains += (pool for pool in self._kept if backend in pool.start)
         self._kept = [pool for pool in self._kept if pool not in self._remains]
 
     def dismiss(self, pool: Pool, count: int) -> None:
-        """Is done with a pool's first ranks. The rest are left to be retired."""
+        """Marks a pool's first `count` ranks as leaving, and sets the rest aside to be retired."""
         self._kept = [one for one in self._kept if one is not pool]
         self.leaving += pool.ranks[pool.ended : count]
         if len(pool.ranks) > count:
@@ -138,7 +150,8 @@ class Pools:
 
     def reap(self) -> None:
         """Makes sure that dismissed ranks are gone, with whatever they held."""
-        leaving, self.leaving = self.leaving, []
+        leaving = self.leaving
+        self.leaving = []
         for rank in leaving:
             rank.kill()
         for rank in leaving:
@@ -146,6 +159,7 @@ class Pools:
             rank.files.discard()
 
     def close(self) -> None:
+        """Ends all ranks and fork servers at once, with no teardown."""
         for pool in self.take_pools(everything=True):
             self.dismiss(pool, len(pool.ranks))
         self._local.close()

@@ -1,4 +1,4 @@
-"""What one launch is given, whether it is of ranks or of a script, and what is told of it after."""
+"""Prepares one launch, of ranks or of a script, and afterwards reports on it and frees it."""
 
 import zlib
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from ...marks.marker import Case, is_testcase, pretends
 from ...marks.options import DEFAULT_TIMEOUT, SETTINGS, seed_of
 from ...protocol.orders import Isolation, Job
 from ...protocol.pretence import GPUS_OF_A_WHOLE_MACHINE
+from ...protocol.remarks import Gap
 from ...protocol.rules import NCCL_RULES
 from ...verdict.events import Plan
 from ..admission import requirements
@@ -25,7 +26,7 @@ from . import kept_ranks
 
 
 class Arrangement:
-    """A launch's plan, seeds, variables and devices. To make one may mean to wait for devices."""
+    """A launch's plan, seeds, variables and devices. The constructor may wait for devices."""
 
     def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
         self._item = item
@@ -61,33 +62,42 @@ class Arrangement:
         )
 
     def warn(self, watch: Watch) -> list[str]:
-        """Gives the diagnosis's new warnings, and returns those that filters have made errors."""
+        """Issues the diagnosis's new warnings, and returns those that filters have made errors."""
         errors = reporting.warn_of_harms(watch)
-        for key, (send, receive) in watch.log.oversized.items() if self.plan.is_diagnosed else ():
+        if not self.plan.is_diagnosed:
+            return errors
+        for key, (send, receive) in watch.log.oversized.items():
             if key not in self._warnings_given:
                 self._warnings_given.add(key)
                 errors += reporting.warn(wording.oversized(send, receive), receive.call.line)
         return errors
 
-    def release(self, gaps: Sequence[tuple[str, bool | None]] | None, *, has_left: bool) -> None:
-        """Frees it all. `gaps` are what the checks could not look at, if there were any ranks."""
+    def release(self, gaps: Sequence[Gap] | None, *, has_left: bool) -> None:
+        """Frees the launch's stores, dismissed ranks and devices.
+
+        `gaps` lists what the checks could not look at. It is None if the launch never had ranks.
+        `has_left` says whether the ranks have left their group.
+        """
         self.jobs.close(has_left=has_left)
         if gaps is not None:
             reach = (self._why_no_rules(), list(gaps))
             self._item.stash.setdefault(reporting.REACH, []).append(reach)
-        # Before the lease ends, since its next holder needs the memory that ending ranks have.
+        # The ranks must be gone before the lease ends, since its next holder needs their memory.
         self._pools.reap()
         if self._placement.lease:
             self._placement.lease.release()
 
     def _place(self) -> Placement:
-        item, case, settings = self._item, self._case, self._item.config.stash[SETTINGS]
+        item = self._item
+        case = self._case
+        settings = self._item.config.stash[SETTINGS]
         if leader := self._pools.leader:
             return Placement(leader.cluster.local_ranks(case.size))
         if self._pretends:
             each = case.size // (case.nodes or 1)
             return Placement(tuple(slot % each for slot in case.backend.device_slots(case.size)))
-        gpus, say = requirements.gated_gpus(item), self._pools.console.say
+        gpus = requirements.gated_gpus(item)
+        say = self._pools.console.say
         placement = place(case, gpus, settings.share_gpu, item.nodeid, say)
         if placement.uncounted:
             lack = requirements.SkipReason("", case.backend, placement.uncounted)
@@ -95,7 +105,7 @@ class Arrangement:
         return placement
 
     def _why_no_rules(self) -> str:
-        """Says why NCCL's rules do not hold the test, or nothing if they do."""
+        """Returns why NCCL's rules do not apply to the test, or an empty string if they do."""
         if NCCL_RULES.isdisjoint(self._case.rules or ()):
             return "it turns the rules off"
         is_on_the_cpu = self._case.backend.device == "cpu" or self._pretends
@@ -103,6 +113,7 @@ class Arrangement:
 
 
 def _with_its_pretend_gpus(item: pytest.Item, case: Case, body: Body) -> Case:
+    """Returns the case with its pretend GPUs turned on or off, if the test or the run has any."""
     if case.pretend_gpus is None or not (
         case.pretend_gpus or item.config.stash[SETTINGS].pretend_gpus
     ):
@@ -115,25 +126,29 @@ def _with_its_pretend_gpus(item: pytest.Item, case: Case, body: Body) -> Case:
 
 
 def _plan(item: pytest.Function, case: Case, body: Body) -> Plan:
-    settings, backends = item.config.stash[SETTINGS], case.backend.torch_backends
+    """Builds the state machine's `Plan` from the test's marks, its body and the run's options."""
+    settings = item.config.stash[SETTINGS]
+    backends = case.backend.torch_backends
     expected = reporting.expected_of(item, case.backend)
     if body.scope == "part of the call":
-        # A known failure is of a whole test: one part of several need not show it.
+        # A known failure describes a whole test, so one launch of several need not show it.
         expected = expected._replace(known=())
     # The marker turns the checks off; only the option also spares the cost of the trace.
     is_diagnosed = settings.diagnose if case.diagnose is None else case.diagnose
     is_traced = settings.diagnose or is_diagnosed or bool(case.rules or body.recording)
     limits = (case.timeout or settings.timeout or DEFAULT_TIMEOUT, settings.start_timeout)
-    # Its failure would cost the kept ranks, and what they have imported and set up.
+    # A known failure gets fresh ranks. It would end the kept ranks, and so lose all that they have
+    # imported and set up.
     isolation = "process" if expected.known else _isolation(item, case)
     plan = Plan(case.size, *limits, expected, isolation, body.exits, is_traced, is_diagnosed)
-    # Gloo refuses cleanly.
+    # A call that gloo refuses leaves its group usable.
     if body.session or backends == ("gloo",):
         return plan
     return plan._replace(refusal_spoils="destroying" if "nccl" in backends else "reuse")
 
 
 def _isolation(item: pytest.Function, case: Case) -> Isolation:
+    """Returns the isolation that the marker asks for, or else the option's, or else the default."""
     # Libraries remember for good what a launcher has told them.
     is_fresh = case.torchrun_env or is_testcase(item)
     default: Isolation = "process" if is_fresh else "group"

@@ -1,3 +1,5 @@
+"""Supervises ranks from another thread, while the test's own code goes on in the controller."""
+
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,16 +10,18 @@ from .ranked_test import RankedTest
 
 
 class BackgroundTest(RankedTest):
-    """Processes that run while the test goes on, and that end in their call."""
+    """A launch whose processes run beside the test's own code, and exit in their call phase."""
 
     _verdict: "Future[Verdict]"
 
     def start(self, on_exit: Callable[[int, Exited], None], on_end: Callable[[bool], None]) -> None:
-        """After `set_up`. Both are called from another thread.
+        """Starts the call phase on another thread. Call it after `set_up`.
 
+        Both callbacks are called from that thread. `on_exit` gets each rank's number and exit.
         `on_end` is called once no rank is left, and is told whether the test has to fail.
         """
-        self.supervisor.on_exit, self._verdict = on_exit, Future()
+        self.supervisor.on_exit = on_exit
+        self._verdict = Future()
 
         def watch() -> None:
             try:
@@ -34,7 +38,7 @@ class BackgroundTest(RankedTest):
             rank.kill()
 
     def finish(self) -> Verdict:
-        """Once they have ended."""
+        """Returns the call's verdict and frees the launch. Call it once the ranks have ended."""
         try:
             return self._run("call", self._verdict.result)
         finally:

@@ -16,19 +16,23 @@ from .supervisor import Supervisor
 def retire(
     node: pytest.Item | pytest.Session, pools: Pools, everything: bool, seconds: float | None = None
 ) -> None:
-    """Ends the pools that cannot serve again, or all of them. Adds to `pools.problems`."""
+    """Ends the pools that cannot serve again, or with `everything` all pools.
+
+    Whatever goes wrong in their ranks is added to `pools.problems`.
+    """
     # A pool is empty if its ranks could not be started.
     due = [pool for pool in pools.take_pools(everything=everything) if pool.ranks]
     try:
         while due:
-            _ask_for("teardown", node, pools, due[-1], len(due.pop().ranks), seconds)
+            pool = due.pop()
+            _ask_for("teardown", node, pools, pool, len(pool.ranks), seconds)
     finally:
         for pool in due:
             pools.dismiss(pool, len(pool.ranks))
 
 
 def leave_group(item: pytest.Item, pools: Pools, pool: Pool) -> None:
-    """Has all members of a pool's kept group destroy it. If that goes wrong, the pool is lost."""
+    """Makes the members of a pool's kept group destroy it. If that fails, the pool is lost."""
     assert pool.group is not None
     _ask_for("leave", item, pools, pool, pool.group[1])
     pool.group = None
@@ -42,6 +46,7 @@ def _ask_for(
     size: int,
     seconds: float | None = None,
 ) -> None:
+    """Runs a phase on a pool's first `size` ranks outside any test, and notes any problem."""
     timeout = node.config.stash[SETTINGS].timeout or DEFAULT_TIMEOUT
     supervisor = Supervisor(pools, pool, Plan(size, timeout, timeout, leave_timeout=seconds))
     try:

@@ -1,3 +1,5 @@
+"""Replaces the phases of a marked test in the controller, so that they run on ranks."""
+
 import dataclasses
 
 import pytest
@@ -16,10 +18,11 @@ from .ranked_test import RankedTest
 
 
 class MarkedItem:
-    """Stands in for the setup, call and teardown of an item that has the `ranks` marker."""
+    """The stand-in for the setup, call and teardown of an item that has the `ranks` marker."""
 
     def __init__(self, item: pytest.Function, pools: Pools) -> None:
-        self._item, self._pools = item, pools
+        self._item = item
+        self._pools = pools
         self._ranked: RankedTest | None = None
         self.outer_timeout: float | None = None
         """pytest-timeout's limit for this test."""
@@ -55,17 +58,22 @@ class MarkedItem:
 
     @property
     def _next_test(self) -> TestKey | None:
-        """While the test is shaken, what comes next is the test itself."""
+        """Returns the key of the test that comes next, if there is one.
+
+        While the test is shaken, what comes next is the test itself.
+        """
         following = self._item if self.next_item is self._item.parent else self.next_item  # type: ignore[comparison-overlap]
         return key_of(following) if following else None
 
     def _tear_down(self) -> None:
         __tracebackhide__ = True
-        ranked, self._ranked = self._ranked, None
+        ranked = self._ranked
+        self._ranked = None
         if ranked and (verdict := ranked.tear_down(self._next_test)):
             reporting.end_phase(self._item, verdict)
 
     def _case_of(self, item: pytest.Function) -> marker.Case:
+        """Returns the item's case, with the shorter of its own timeout and pytest-timeout's."""
         case = marker.case_of(item)
         limits = (case.timeout or item.config.stash[SETTINGS].timeout, self.outer_timeout)
         return dataclasses.replace(case, timeout=min(filter(None, limits), default=None))

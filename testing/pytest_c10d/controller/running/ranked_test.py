@@ -1,3 +1,5 @@
+"""Gets the ranks for one test's body, and runs the body's phases on them."""
+
 import traceback
 from collections.abc import Callable
 
@@ -19,24 +21,34 @@ from .supervisor import Supervisor
 
 
 class RankedTest:
-    """One body on its ranks. It runs a phase when asked, and hands the ranks' output to pytest."""
+    """One run of a body on its ranks.
+
+    It runs each phase when asked, and hands the ranks' output to pytest.
+    """
 
     supervisor: Supervisor
     _arranged: Arrangement | None = None
 
     def __init__(self, item: pytest.Function, pools: Pools, case: Case, body: Body) -> None:
-        self._item, self._pools, self._case, self._body = item, pools, case, body
+        self._item = item
+        self._pools = pools
+        self._case = case
+        self._body = body
         self._has_debugged = self._has_ranks = False
         item.stash[reporting.HAS_USED_RANKS] = True
 
     def set_up(self) -> Verdict:
+        """Gets the ranks, has them make the group and run the setup, and returns the verdict."""
         return self._run("setup", self._start)
 
     def call(self) -> Verdict:
         return self._run("call", lambda: self.supervisor.run("call"))
 
     def tear_down(self, next_test: TestKey | None = None) -> Verdict | None:
-        """None if there was nothing left to do."""
+        """Runs the teardown, frees the launch, and returns the verdict.
+
+        It returns None if the ranks had nothing left to do.
+        """
         try:
             if self._has_ranks and self.supervisor.state.stage != "over":
                 return self._run("teardown", lambda: self.supervisor.run("teardown", next_test))
@@ -45,13 +57,16 @@ class RankedTest:
             self._release()
 
     def run_whole(self) -> Verdict:
-        """All three phases, for an item whose own call has asked for them."""
+        """Runs setup, call and teardown in one go, and returns the worst of their verdicts.
+
+        This is for an item that asks for ranks during its own call.
+        """
         try:
             setup = self.set_up()
             call = self.call() if setup.outcome == "passed" else None
         finally:
             teardown = self.tear_down()
-        # If all have passed, the call's has what the ranks returned.
+        # The call's verdict comes first: if all have passed, it has what the ranks returned.
         return worst([call, setup, teardown])
 
     def _start(self) -> Verdict:
@@ -63,7 +78,10 @@ class RankedTest:
         return self.supervisor.run("setup")
 
     def _take_ranks(self, arranged: Arrangement) -> Pool:
-        case, jobs, isolation = self._case, arranged.jobs, arranged.plan.isolation
+        """Returns a pool with enough ranks: new ones, or kept ones if the isolation allows."""
+        case = self._case
+        jobs = arranged.jobs
+        isolation = arranged.plan.isolation
         if isolation == "process":
             return Pool(self._pools.start(jobs.seats))
         world = (case.backend, case.size)
@@ -73,13 +91,19 @@ class RankedTest:
         start = (jobs.variables, jobs.placement.devices, launched, own)
         group = world if isolation == "none" else None
         fixtures = world if pytest_api.has_wider_fixtures(self._item) else None
-        while (pool := self._pools.take_kept(start, group, fixtures)).group not in (None, group):
+        pool = self._pools.take_kept(start, group, fixtures)
+        while pool.group not in (None, group):
             kept_ranks.leave_group(self._item, self._pools, pool)
+            pool = self._pools.take_kept(start, group, fixtures)
         pool.ranks += self._pools.start(jobs.seats, len(pool.ranks))
         return pool
 
     @unpatched()
     def _run(self, when: When, phases: Callable[[], Verdict]) -> Verdict:
+        """Calls `phases`, passes the ranks' output on to pytest, and returns the verdict.
+
+        If the runner itself fails, the ranks are abandoned, and the verdict describes the error.
+        """
         __tracebackhide__ = True
         try:
             verdict = phases()
@@ -111,7 +135,9 @@ class RankedTest:
         return self.supervisor.state.verdicts[when]
 
     def _debug(self, verdict: Verdict) -> None:
-        console, pool = self._pools.console, self.supervisor.pool
+        """Opens the debugger in a rank after the test's first failure, under `--pdb`."""
+        console = self._pools.console
+        pool = self.supervisor.pool
         is_due = console.debugging.after_failure and verdict.outcome == "failed" and verdict.causes
         if is_due and not (self._has_debugged or console.has_quit):
             self._has_debugged = True
@@ -123,8 +149,10 @@ class RankedTest:
 
     @unpatched()
     def _release(self) -> None:
+        """Records what the launch has left behind, and frees its stores and devices."""
         if self._arranged and self._has_ranks:
-            # A command's tests are ours, and it reads no ini file of the user's.
+            # The advice to preload is of no use under a front end such as `c10d-test`, which runs
+            # this package's own tests and reads no ini file of the user's.
             if rerun.FRONT_END not in self._item.config.stash:
                 self._pools.note_slow_imports(self.supervisor.slow_imports)
             gaps = [(one.what, one.by_the_rules) for one in self.supervisor.watch.unchecked()]

@@ -21,6 +21,7 @@ from ...launch.script import SECONDS_FOR_TORCH
 from ...marks.body import Body
 from ...marks.marker import Case
 from ...protocol.orders import Program, Signal
+from ...protocol.remarks import Gap
 from ...protocol.reports import Exited, Failure
 from ...protocol.trace import NEW_GROUP
 from ...unpatched import unpatched
@@ -38,19 +39,20 @@ from .arrangement import Arrangement
 
 _TICK = 0.05
 _SECONDS_TO_END = 30.0
-"""As under torchrun: how long ranks have after a signal, before they are killed."""
+"""How long ranks have after a signal, before they are killed. torchrun allows the same."""
 _LONGEST_TIMEOUT_AWAITED = 300.0
-"""A wait that only torch's default timeout would end is a deadlock, even with no deadline."""
+"""The longest timeout of a call that is waited for. A wait that only torch's default timeout would
+end is thus a deadlock, even in a test with no deadline."""
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _NO_GROUP = ("anything, since the script's ranks made no call on a process group of them all", None)
 
 FORMED_A_WORLD = pytest.StashKey[bool]()
-"""On an item: whether the ranks of its last script have all been in one group."""
+"""The stash key for whether the ranks of an item's last script have all been in one group."""
 
 
 @dataclass(frozen=True)
 class Script(Body):
-    """A file to run as a program."""
+    """A test's body that is a file to run as a program."""
 
     scope = "part of the call"
     is_a_script = True
@@ -58,7 +60,7 @@ class Script(Body):
 
 
 class _Launched(Member):
-    """One of the processes that the runner has started."""
+    """A process of the script that the runner has started itself, as a member of a world."""
 
     def __init__(self, process: RankProcess) -> None:
         super().__init__(process.files.trace)
@@ -81,14 +83,14 @@ class ScriptRun:
         self._case = case
         self._ranks: Sequence[RankProcess] = ()
         self._ends: dict[int, End] = {}
-        """In the order of their exits."""
+        """How each rank has ended, by rank and in the order of the exits."""
         self._signals: list[int] = []
         self._arrivals: Arrivals | None = None
         item.stash[reporting.HAS_USED_RANKS] = True
 
     @unpatched()
     def run(self) -> tuple[Verdict, list[tuple[str, str]]]:
-        """Gives the verdict, and each rank's stdout and stderr."""
+        """Runs the script to its end, and returns the verdict and each rank's stdout and stderr."""
         self._arranged = arranged = Arrangement(self._item, self._pools, self._case, self._body)
         gaps = None
         try:
@@ -108,11 +110,15 @@ class ScriptRun:
 
     @property
     def _worlds(self) -> Sequence[World[Member]]:
-        """A script of size 1 may start worlds of its own, and only they are of interest."""
+        """Returns the worlds to diagnose.
+
+        A script of size 1 may start worlds of its own, and then only those are of interest.
+        """
         return self._arrivals.worlds if self._arrivals else [self._launched]
 
     def _start(self) -> None:
-        plan, jobs = self._arranged.plan, self._arranged.jobs
+        plan = self._arranged.plan
+        jobs = self._arranged.jobs
         self._ranks = self._pools.start(jobs.seats)
         for number, rank in enumerate(self._ranks):
             rank.send(jobs.of(number, 0)._replace(body=self._body.program))
@@ -124,13 +130,21 @@ class ScriptRun:
             )
 
     def _watch(self) -> tuple[Finding | None, float | None]:
-        """Waits until the launch is over. Gives any finding, and the deadline if that passed."""
-        timeout, clock = self._arranged.plan.timeout, time.monotonic
-        deadline, given_up_at = clock() + timeout + SECONDS_FOR_TORCH, math.inf
+        """Waits until the launch is over, and returns the diagnosis's finding and the timeout.
+
+        The finding is None if there was none, and the timeout is None unless it has run out.
+        """
+        timeout = self._arranged.plan.timeout
+        clock = time.monotonic
+        deadline = clock() + timeout + SECONDS_FOR_TORCH
+        given_up_at = math.inf
         loading = list(self._ranks)
         while self._tend() and not self._signals:
-            if loading and not (loading := [r for r in loading if not r.files.whole("loaded")]):
-                deadline = clock() + timeout
+            if loading:
+                loading = [rank for rank in loading if not rank.files.whole("loaded")]
+                if not loading:
+                    # The script's own time begins once every rank has imported torch.
+                    deadline = clock() + timeout
             if (left := processes.seconds_left_to_the_rest([*self._ends.values()])) is not None:
                 given_up_at = min(given_up_at, clock() + left)
             if clock() >= min(given_up_at, deadline):
@@ -145,7 +159,10 @@ class ScriptRun:
     def _tend(self) -> bool:
         """Notes the exits, serves the store and shows the output. Tells whether any rank runs."""
         for number, rank in enumerate(self._ranks):
-            if number not in self._ends and isinstance(exited := rank.receive(), Exited):
+            if number in self._ends:
+                continue
+            exited = rank.receive()
+            if isinstance(exited, Exited):
                 self._ends[number] = End(number, exited, self._failure_of(rank), rank.files.stack())
         self._pools.workspace.check_exists()
         if agent := self._arranged.jobs.agent:
@@ -157,13 +174,15 @@ class ScriptRun:
         return len(self._ends) < len(self._ranks)
 
     def _judge(self, found: Finding | None, expired: float | None) -> Verdict:
+        """Returns the verdict on the launch, from the exits, the traces and what `_watch` found."""
         running = {n: rank for n, rank in enumerate(self._ranks) if n not in self._ends}
         stacks = stacks_of(running) if expired else {}
         ends = [*self._ends.values()]
         ends += (End(n, None, self._failure_of(r), stacks.get(n, "")) for n, r in running.items())
         concluded = [world.conclude() for world in self._worlds]
         last = (self._worlds or [self._launched])[-1]
-        statuses, plan = last.watch.statuses(), self._arranged.plan
+        statuses = last.watch.statuses()
+        plan = self._arranged.plan
         stderr = "".join(rank.files.peek("stderr") for rank in self._ranks)
         why = unproven.explain(statuses, last.watch.log) if plan.is_diagnosed else ""
         waits = (world.wait_for_the_finished() for world in self._worlds)
@@ -177,10 +196,12 @@ class ScriptRun:
         )
         if verdict.causes:
             notes = [*dict.fromkeys(rank.files.whole("notes") for rank in self._ranks)]
-            notes += processes.notes_on(last.tracebacks) if len(last.members) > plan.size else ()
+            if len(last.members) > plan.size:
+                notes += processes.notes_on(last.tracebacks)
             verdict = verdict._replace(notes=notes)
-        for text in (text for world in self._worlds for text in self._arranged.warn(world.watch)):
-            verdict = warned(verdict, text)
+        for world in self._worlds:
+            for text in self._arranged.warn(world.watch):
+                verdict = warned(verdict, text)
         if attempt := self._arranged.attempt:
             attempt.take_notes(self._arranged.jobs.common, verdict)
             if len(last.members) > plan.size:
@@ -190,7 +211,11 @@ class ScriptRun:
         return verdict
 
     def _end_the_rest(self) -> None:
-        """Sends the signal that the runner has got, or else SIGTERM. A further one kills them."""
+        """Signals the ranks that still run, and waits for them to end.
+
+        They get the signal that the runner has received, or else SIGTERM. A further signal to the
+        runner ends the wait, and the ranks are then killed.
+        """
         known = len(self._signals[:1])
         for rank in self._ranks:
             rank.send(Signal([*self._signals, signal.SIGTERM][0]))
@@ -201,10 +226,12 @@ class ScriptRun:
             output.echo(self._ranks, unfinished=True)
 
     def _failure_of(self, rank: RankProcess) -> Failure | None:
+        """Returns the exception that has ended a rank, if any, noting whether xfail covers it."""
         if not (text := rank.files.whole("failure")):
             return None
         fields, classes = json.loads(text)
-        failure, mark = Failure(*fields), pytest_api.evaluated_xfail(self._item)
+        failure = Failure(*fields)
+        mark = pytest_api.evaluated_xfail(self._item)
         if mark is None or self._item.config.getoption("runxfail"):
             return failure
         named = mark.raises if isinstance(mark.raises, tuple) else (mark.raises or BaseException,)
@@ -212,11 +239,15 @@ class ScriptRun:
         return failure._replace(expected=mark.reason if is_expected else None)
 
     def _has_formed_a_world(self) -> bool:
-        """A script of size 1 may start a world of any size."""
+        """Tells whether all ranks have made a default group of the launch's size.
+
+        For a script of size 1, a world of any size counts.
+        """
         sizes = {rank.files.whole("world") for rank in self._ranks}
         return sizes == {str(len(self._ranks))} or (len(self._ranks) == 1 and any(sizes))
 
-    def _gaps(self) -> list[tuple[str, bool | None]]:
+    def _gaps(self) -> list[Gap]:
+        """Returns what the diagnosis and the rules could not check in this launch."""
         calls = (call for w in self._worlds for some in w.watch.log.last_calls for call in some)
         if self._has_formed_a_world() and any(call.op != NEW_GROUP for call in calls):
             return [gap for world in self._worlds for gap in world.gaps()]
@@ -224,7 +255,10 @@ class ScriptRun:
 
     @contextlib.contextmanager
     def _passing_signals_on(self) -> Iterator[None]:
-        """Holds back the signals that torchrun passes on. This process gets them afterwards."""
+        """Holds back the signals that torchrun passes on to its ranks.
+
+        When the block ends, this process gets the first signal that was held back.
+        """
         is_main = threading.current_thread() is threading.main_thread()
         numbers = [
             getattr(signal, name) for name in _PASSED_ON if is_main and hasattr(signal, name)

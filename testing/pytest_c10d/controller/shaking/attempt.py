@@ -1,4 +1,4 @@
-"""What one run of a test shares with its launches, while the test is being shaken."""
+"""The record that one run of a shaken test shares with the launches that it makes."""
 
 import math
 import zlib
@@ -23,38 +23,42 @@ from ...verdict.events import Plan
 _LEAST_FOR_HOLDS = 10.0
 
 WHY_NOT = pytest.StashKey[str]()
-"""On an item whose ranks cannot be shaken."""
+"""The stash key for the reason why an item's ranks cannot be shaken."""
 
 
 @dataclass
 class Attempt:
-    """One run of the test."""
+    """One run of a test under one variation, and what came of that run."""
 
     variation: Variation
     is_a_rerun: bool = False
     seconds: float = math.inf
-    """A deadline, if it is to be shorter than the test's own."""
+    """An upper limit on the timeout, for a run that is to have less time than the test's own."""
     is_wanted: bool = False
-    """One of the test's launches has asked to be shaken."""
+    """Whether one of the test's launches has asked to be shaken."""
     notes: Notes = field(default_factory=Notes)
     has_diverged: bool = False
     failure: str | None = None
     report: pytest.TestReport | None = None
-    """Of its first failing phase."""
+    """The report of the run's first failing phase."""
     sandbox: Sandbox | None = None
-    """Has what its calls of `run_ranks` have written."""
+    """The sandbox that tracks the files which the run's calls of `run_ranks` have written."""
     earlier_runs: tuple[float, float] = (0, 0)
-    """From when until when they have run."""
+    """The times between which the test's earlier runs have launched and run their ranks."""
     launched_at: float = math.inf
     obstacle: str = ""
-    """Why it says nothing of the test."""
+    """The reason why this run proves nothing about the test, if there is one."""
 
     @property
     def places(self) -> list[str]:
+        """Returns the places at which the late rank was held."""
         return list(self.notes.places)
 
     def vary(self, plan: Plan, job: Job, folder: Path) -> tuple[Plan, Job]:
-        """Changes one launch as the variation says. The ranks leave their notes in `folder`."""
+        """Returns a launch's plan and job, changed as the variation says.
+
+        The ranks will leave their notes in `folder`.
+        """
         variation = self.variation
         folder.mkdir()
         Board.create(folder, plan.size)
@@ -69,25 +73,25 @@ class Attempt:
         return plan._replace(is_traced=True, timeout=timeout), job
 
     def sandbox_in(self, workspace: Workspace) -> str:
-        """Gives the variable that tells a launch of the sandbox."""
+        """Returns the value of the variable that names the sandbox, which is made on first use."""
         if self.sandbox is None:
             self.sandbox = Sandbox.make(workspace.new_path("sandbox"))
             self.launched_at = Real.time()
         return self.sandbox.variable(*self.earlier_runs)
 
     def take_notes(self, job: Job, verdict: Verdict) -> None:
-        """Reads what the ranks have noted, after each phase."""
+        """Reads what the ranks have noted. Call it after each phase."""
         assert job.shake is not None
         self.notes.read(Path(job.shake.folder), job.size)
         self.has_diverged |= shaken.shows_divergence(verdict, self.notes.raised)
 
 
 ATTEMPT = pytest.StashKey[Attempt]()
-"""On an item, for as long as the loop runs it."""
+"""The stash key for an item's present `Attempt`, for as long as the shaking loop runs the item."""
 
 
 def attempt_for(item: pytest.Item, case: Case, *, is_under_torchrun: bool) -> Attempt | None:
-    """Gives the run that a launch of the test's own belongs to, if it is to be shaken."""
+    """Returns the `Attempt` that a test's launch belongs to, or None if it is not to be shaken."""
     settings = item.config.stash[SETTINGS]
     if not (settings.variation or (settings.shake if case.shake is None else case.shake)):
         return None

@@ -23,12 +23,18 @@ _DEBUGGING = "the debugger would open in each run; use --c10d-variation"
 
 
 class ShakingLoop:
-    """The plugin. A test stays one line in pytest's report, since only its first run is logged."""
+    """The plugin that runs a passing test again under each variation.
+
+    A test stays one line in pytest's report, since only its first run is logged.
+    """
 
     def __init__(self, launches: Launches) -> None:
         self._launches = launches
 
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: Any) -> bool | None:
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        """Runs a test that may be shaken, and leaves any other test to pytest."""
         settings = item.config.stash[SETTINGS]
         if item.config.getoption("setupshow", False) or not (
             marker.uses_ranks(item) or settings.adopt
@@ -36,7 +42,7 @@ class ShakingLoop:
             return None
         is_marked = any(mark.kwargs.get("shake") for mark in item.iter_markers("ranks"))
         if not (is_marked or settings.shake or settings.variation):
-            # A call of `run_ranks` may still ask, as the test runs.
+            # A call of `run_ranks` may still ask to be shaken, as the test runs.
             if marker.RUN_RANKS not in getattr(item, "fixturenames", ()):
                 return None
             if pytest_api.run_by_another_plugin(item, nextitem, self):
@@ -47,7 +53,9 @@ class ShakingLoop:
         return True
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """Tells the summary of a test that should have been shaken, and cannot be."""
         report = yield
         is_due = item.config.stash[SETTINGS].shake or marker.uses_ranks(item)
@@ -55,8 +63,8 @@ class ShakingLoop:
             remark(report, shaken=(0, item.stash[WHY_NOT]))
         return report
 
-    def _go_on(self, item: pytest.Item, report: Any, first: Attempt) -> None:
-        """Takes each report of the first run, before it is logged."""
+    def _go_on(self, item: pytest.Item, report: pytest.TestReport, first: Attempt) -> None:
+        """Amends each report of the first run before it is logged, and shakes a passing call."""
         if not first.is_wanted:
             return
         if first.variation.kind != "plain":
@@ -70,8 +78,9 @@ class ShakingLoop:
             else:
                 self._shake(item, report, first)
 
-    def _shake(self, item: pytest.Item, report: Any, first: Attempt) -> None:
-        # Each run has a deadline of its own.
+    def _shake(self, item: pytest.Item, report: pytest.TestReport, first: Attempt) -> None:
+        """Tears the first run down, tries the variations, and writes the result into `report`."""
+        # pytest-timeout's timer must not span the reruns, which each have a deadline of their own.
         getattr(item.config.hook, "pytest_timeout_cancel_timer", lambda item: None)(item=item)
         ending = pytest_api.run_phase(item, "teardown", nextitem=item.parent)
         failures: dict[Variation, Attempt] = {}
@@ -104,6 +113,7 @@ class ShakingLoop:
     def _run_again(
         self, item: pytest.Item, variation: Variation, first: Attempt, seconds: float
     ) -> Attempt:
+        """Runs the test once more, unlogged. `seconds` is how long its first call took."""
         item.stash[ATTEMPT] = attempt = Attempt(variation, is_a_rerun=True)
         attempt.earlier_runs = (first.launched_at, Real.time())
         if variation.kind == "clock":
@@ -125,7 +135,7 @@ class ShakingLoop:
 
 
 def _carry_over(unlogged: Remarks, report: pytest.TestReport) -> None:
-    """Adds to a report what the summary needs of another, which pytest will never log."""
+    """Copies into `report` what the summary needs of a report that pytest will never log."""
     own = remarks_of(report)
     remark(report, reach=own.get("reach", []) + unlogged.get("reach", []))
     remark(report, notes=own.get("notes", []) + unlogged.get("notes", []))
@@ -135,8 +145,10 @@ def _is_a_pass(report: pytest.TestReport) -> bool:
     return report.when == "call" and report.passed and not hasattr(report, "wasxfail")
 
 
-def _fail(item: pytest.Item, report: Any, variation: Variation, run: Attempt, failed: Any) -> None:
-    """Makes `report` that of the failure, under a headline that names the variation."""
+def _fail(
+    item: pytest.Item, report: pytest.TestReport, variation: Variation, run: Attempt, failed: Any
+) -> None:
+    """Turns `report` into the failure that `failed` has, under a headline naming the variation."""
     told = failed.longreprtext.partition(reporting.REPRODUCE)[0].strip()
     command = reporting.REPRODUCE + rerun.rerun_command(item, variation.name)
     headline = plan.describe(variation, run.notes)
@@ -149,7 +161,9 @@ def _fail(item: pytest.Item, report: Any, variation: Variation, run: Attempt, fa
 
 
 def _check_it_applied(attempt: Attempt) -> tuple[int, str]:
-    variation, notes = attempt.variation, attempt.notes
+    """Returns how many variations the run has really tried, 1 or 0, and the reason for a 0."""
+    variation = attempt.variation
+    notes = attempt.notes
     has_rank = variation.kind == "seed" or variation.number < notes.size
     found = notes.places if variation.kind == "late" else notes.threads.get(variation.number, {})
     is_met = has_rank and all(place in found for place in variation.where)

@@ -1,3 +1,5 @@
+"""The controller's terminal: messages to the user, and the relay for a rank's debugger."""
+
 import contextlib
 import functools
 import math
@@ -20,26 +22,30 @@ from ...verdict.decision import Verdict
 from . import reporting
 
 _STEP_SECONDS = 2.0
-"""A step that takes longer may need a rank that is waiting for its turn."""
+"""How long a rank keeps the terminal after a debugger's step. A step that takes longer may need
+another rank, which is waiting for its own turn in the debugger."""
 
 
 class Console:
-    """The user's terminal, which it lends to one rank's debugger at a time."""
+    """The user's terminal, which is lent to one rank's debugger at a time."""
 
     def __init__(self, config: pytest.Config, notes: list[str]) -> None:
-        self._config, self._notes = config, notes
+        self._config = config
+        self._notes = notes
         self._paused = 0.0
         self.has_quit = False
         self.is_live = config.getoption("capture") == "no"
-        """The ranks' output is shown as they write it."""
+        """Whether the ranks' output is shown as they write it, as it is with `-s`."""
 
     def clock(self) -> float:
-        """The time that deadlines go by. It stands still while a debugger is open."""
+        """Returns the time that deadlines go by, which stands still while a debugger is open."""
         return Real.monotonic() - self._paused
 
     @functools.cached_property
     def debugging(self) -> Debugging:
-        at_start, after_failure = (self._config.getoption(n, False) for n in ("trace", "usepdb"))
+        """Returns when the ranks should open a debugger, or the reason why they cannot."""
+        at_start = self._config.getoption("trace", False)
+        after_failure = self._config.getoption("usepdb", False)
         if hasattr(self._config, "workerinput"):
             obstacle = "xdist's workers have no terminal; run without -n"
         else:
@@ -57,8 +63,12 @@ class Console:
             return self._relay(number, rank, said)
 
     def post_mortem(self, verdict: Verdict, ranks: Mapping[int, RankProcess]) -> bool:
-        """Open the debugger on the first cause, or else on a rank that it held up, if any can."""
-        cause, result = verdict.causes[0], verdict.result
+        """Opens the debugger after a failure, and tells whether any rank could open it.
+
+        It tries the ranks that raised the first cause, and then any that failed or were still busy.
+        """
+        cause = verdict.causes[0]
+        result = verdict.result
         places = [(n, it.message) for n, it in cause.failures] if isinstance(cause, Raised) else []
         troubled = sorted(one.rank for one in result.ranks if outcome_of(one) in ("busy", "failed"))
         for number, message in (*places, *((rank, None) for rank in troubled)):
@@ -73,15 +83,16 @@ class Console:
         return False
 
     def say(self, text: str) -> None:
-        """At once, and on stderr, which xdist's workers share with the terminal."""
+        """Prints a message at once, to stderr, which xdist's workers share with the terminal."""
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\nc10d: {text}", file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def _lent(self, title: str, text: str = "") -> Iterator[None]:
+        """Gives a debugger the terminal for the length of the block, and stops the clock."""
         began = time.monotonic()
-        # pytest-timeout and pytest's faulthandler stop their timers on this.
+        # pytest-timeout and pytest's faulthandler stop their timers when this hook is called.
         self._config.hook.pytest_enter_pdb(config=self._config, pdb=pdb.Pdb(readrc=False))
         try:
             with pytest_api.at_the_terminal(self._config):

@@ -10,6 +10,7 @@ from ...launch.files import STREAMS, label
 
 
 def echo(ranks: Sequence[RankProcess], *, unfinished: bool = False) -> None:
+    """Prints the ranks' new lines, labelled by rank. `unfinished` includes a partial last line."""
     for number, rank in enumerate(ranks):
         for stream, target in (("stdout", sys.stdout), ("stderr", sys.stderr)):
             if rank.started and (text := rank.files.take_lines(stream, unfinished=unfinished)):
@@ -19,8 +20,11 @@ def echo(ranks: Sequence[RankProcess], *, unfinished: bool = False) -> None:
 
 
 def add_sections(item: pytest.Item, when: str, ranks: Sequence[RankProcess]) -> None:
-    if is_live := item.config.getoption("capture") == "no":
+    """Adds the ranks' new output to the report of a phase. With `-s` it adds only their log."""
+    is_live = item.config.getoption("capture") == "no"
+    if is_live:
         echo(ranks, unfinished=True)
-    for stream in ("log",) if is_live else STREAMS:
+    streams = ("log",) if is_live else STREAMS
+    for stream in streams:
         texts = (label(number, rank.files.take(stream)) for number, rank in enumerate(ranks))
         item.add_report_section(when, stream, "".join(texts))

@@ -1,4 +1,4 @@
-"""Tells pytest a verdict: as the exception that stops its protocol, and then in its report."""
+"""Tells pytest a verdict: first as the exception that ends a phase, then in that phase's report."""
 
 import builtins
 import copy
@@ -27,10 +27,11 @@ from . import rerun
 
 HAS_USED_RANKS = pytest.StashKey[bool]()
 RECEIVER = pytest.StashKey[Receiver]()
-"""On the config, once a run that uses ranks has collected."""
+"""The config's stash key for the `Receiver`, which is set once a run with ranks has collected."""
 REPRODUCE = "Reproduce with: "
 REACH = pytest.StashKey[list[LaunchReach]]()
-"""For each launch since the item's last report: why no rules held, and what was left unchecked."""
+"""The stash key for how far the checks reached in each launch since the item's last report: why
+NCCL's rules did not apply, and what was left unchecked."""
 HAS_OWN_RULES = "its backend is not on the CPU, and has rules of its own"
 """A reason in `REACH`. The summary counts tests by their reason, so it has one wording."""
 _VERDICT = pytest.StashKey[Verdict | None]()
@@ -39,9 +40,11 @@ _OPT_INS: dict[str, type[RankFailure]] = {"crash": RankCrash, "hang": RankHang}
 
 
 def expected_of(item: pytest.Function, backend: Backend) -> Expected:
+    """Returns the failures that the item's xfail mark and the backend's known failures allow."""
     if item.config.getoption("runxfail"):
         return Expected()
-    known, version = known_failures.covering(item, backend), machine.torch_version()
+    known = known_failures.covering(item, backend)
+    version = machine.torch_version()
     if (mark := pytest_api.evaluated_xfail(item)) is None:
         return Expected(known=known, torch_version=version)
     named = mark.raises if isinstance(mark.raises, tuple) else (mark.raises,)
@@ -50,21 +53,28 @@ def expected_of(item: pytest.Function, backend: Backend) -> Expected:
 
 
 def end_phase(item: pytest.Item, verdict: Verdict) -> None:
-    """Raise as the verdict says. The item's next report will have it, whoever catches that."""
+    """Ends a phase by raising the failure or the skip that the verdict calls for, if any.
+
+    The item's next report will have the verdict, even if something catches the exception.
+    """
     __tracebackhide__ = True
     item.stash[_VERDICT] = verdict
     if verdict.outcome == "failed":
         raise _OPT_INS.get(_kind(verdict), RankFailure)(explain(verdict)[0])
     if verdict.outcome in ("skipped", "xfailed"):
-        # Not pytest.xfail, which --runxfail disables.
+        # pytest.xfail would not do, since --runxfail disables it.
         raise _skip(verdict)
 
 
 def exception_for(verdict: Verdict, config: pytest.Config, note: str = "") -> BaseException | None:
-    """For a test that may catch it. If it reaches pytest, it brings the verdict along."""
+    """Returns the verdict as an exception that a test may catch, or None for a pass.
+
+    The exception carries the verdict, which goes into the report if the exception reaches pytest.
+    """
     if verdict.outcome in ("passed", "xpassed"):
         return None
-    verdict, error = verdict._replace(notes=(*verdict.notes, note)), _skip(verdict)
+    error = _skip(verdict)
+    verdict = verdict._replace(notes=(*verdict.notes, note))
     if verdict.outcome != "skipped":
         error = _OPT_INS.get(_kind(verdict), RankFailure)(as_text(verdict, config))
     vars(error)["c10d_verdict"] = verdict
@@ -72,15 +82,20 @@ def exception_for(verdict: Verdict, config: pytest.Config, note: str = "") -> Ba
 
 
 def as_text(verdict: Verdict, config: pytest.Config) -> str:
+    """Returns the verdict's whole explanation, with its tracebacks, as plain text."""
     summary, parts = explain(verdict)
     shown = pytest_api.join_tracebacks([_revive(config, part) for part in parts], "", 0, summary)
     return str(shown).strip()
 
 
-def amend(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> bool:
-    """Correct the report that pytest has made of a phase. False if ranks had no part in it."""
+def amend(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> bool:
+    """Corrects the report that pytest has made of a phase, and tells whether it had a verdict.
+
+    A phase has no verdict if ranks had no part in it.
+    """
     verdict = getattr(call.excinfo and call.excinfo.value, "c10d_verdict", None)
-    verdict, item.stash[_VERDICT] = verdict or item.stash.get(_VERDICT, None), None
+    verdict = verdict or item.stash.get(_VERDICT, None)
+    item.stash[_VERDICT] = None
     if values := item.stash.get(_INLINE_VALUES, None):
         remark(report, inline_values=[(*value,) for value in dict.fromkeys(values)])
         values.clear()
@@ -124,16 +139,17 @@ def apply(verdict: Verdict, item: pytest.Item, report: Any) -> None:
     )
 
 
-def withhold(report: Any, why: str) -> None:
+def withhold(report: pytest.TestReport | pytest.CollectReport, why: str) -> None:
     """Turns a report into a skip, since its test has needed what pretend GPUs lack."""
     vars(report).pop("wasxfail", None)
     path, line, _ = getattr(report, "location", (report.nodeid, 0, ""))
-    report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, f"Skipped: {why}")
+    report.outcome = "skipped"
+    report.longrepr = (path, (line or 0) + 1, f"Skipped: {why}")
     remark(report, withheld=why)
 
 
 def warn(text: str, line: Line) -> list[str]:
-    """Gives pytest a warning, and returns it if a filter has made it an error."""
+    """Issues a warning at `line`. Returns its text in a list if a filter has made it an error."""
     try:
         warnings.warn_explicit(text, RuntimeWarning, *line[:2])
     except RuntimeWarning:
@@ -142,13 +158,13 @@ def warn(text: str, line: Line) -> list[str]:
 
 
 def warn_of_harms(watch: Watch) -> list[str]:
-    """Gives pytest the new warnings of the rules of training, and returns those that are errors."""
+    """Issues the new warnings of the rules of training, and returns those that became errors."""
     harms, watch.warnings = watch.warnings, []
     return [error for harm in harms for error in warn("\n".join(describe(harm)), harm.line)]
 
 
 def fail_run(session: pytest.Session, problems: Sequence[str]) -> None:
-    """Writes the verdict on problems that no test can report."""
+    """Sets the session's exit status for the problems that no test can report."""
     session.exitstatus = run.exit_status(session.exitstatus, problems)
 
 
@@ -158,7 +174,11 @@ def excuse_failures(session: pytest.Session) -> None:
 
 
 def pass_on(item: pytest.Item, by_rank: list[tuple[int, Report]], *, accept: bool = False) -> None:
-    """Give pytest what else the reports have, each distinct thing once, and empty the list."""
+    """Gives pytest the warnings, properties and session state in the ranks' reports.
+
+    A warning or a property that several ranks have is given once. With `accept`, expecttest's
+    values are passed on too. `by_rank` is left empty.
+    """
     reports = [report for _, report in sorted(by_rank, key=lambda pair: pair[0])]
     by_rank.clear()
     for gathered in filter(None, (report.gathered for report in reports)):
@@ -199,6 +219,10 @@ def _warning_message(warning: RecordedWarning) -> warnings.WarningMessage:
 
 
 def _revive(config: pytest.Config, part: Any) -> Any:
+    """Turns a traceback that a rank has serialized back into pytest's object.
+
+    Text stays as it is.
+    """
     if not isinstance(part, dict):
         return part
     blank = pytest.TestReport("", ("", 0, ""), {}, "failed", None, "call")

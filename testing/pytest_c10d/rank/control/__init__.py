@@ -1,1 +1,1 @@
-"""A rank's loop: it takes the controller's orders, answers them, and ends."""
+"""A rank's main loop and its channel, by which it takes the controller's orders and answers."""

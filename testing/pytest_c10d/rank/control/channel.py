@@ -26,14 +26,16 @@ from ...protocol.reports import DebuggerOutput, Report
 from ...unpatched import Real
 
 Held = Job | RunPhase | Leave | PostMortem
+"""The orders that wait in the inbox until the rank is free to take them."""
 
 _INTERVAL = 0.01
-# Bound now, since tests mock them.
-_truncate, _pickle = os.ftruncate, pickle.dumps
+# These functions are bound at import, since tests may mock them.
+_truncate = os.ftruncate
+_pickle = pickle.dumps
 
 
 class Inbox:
-    """Receives the controller's orders, and hears the urgent ones even while the rank is busy."""
+    """The receiver of the controller's orders. It hears urgent ones even while the rank is busy."""
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class Inbox:
         self._reading = threading.Lock()
         self._has_order: Callable[[int], object] = connection.poll
         if sys.platform != "win32":
-            # Unlike the connection's own, this reads no clock that a test may have mocked.
+            # Unlike the connection's `poll`, this poller reads no clock that a test may mock.
             poller = select.poll()
             poller.register(connection, select.POLLIN)
             self._has_order = poller.poll
@@ -54,11 +56,15 @@ class Inbox:
         Real.start_thread(gc_pause.repeat_unnoticed, (self._listen,))
 
     def close(self) -> None:
-        """Lets go of the rank's objects. A thread that outlasts Python would keep them alive."""
+        """Drops the inbox's reference to the rank's objects.
+
+        The listening thread outlasts Python's exit, and would keep those objects from being freed.
+        """
         self._on_urgent = lambda order: None
 
     def take(self) -> Held:
-        # Read in the caller's thread, since a hand-over would add a third to a small test.
+        """Waits for the next order that is not urgent, and returns it."""
+        # The caller's own thread reads, since a hand-over would add a third to a small test's time.
         with self._reading:
             while not self.held:
                 self._read()
@@ -71,6 +77,7 @@ class Inbox:
         return self._typed.popleft()
 
     def _listen(self) -> None:
+        """Reads the orders that have arrived, unless `take` is reading. Another thread calls it."""
         if self._reading.acquire(False):
             try:
                 while self._has_order(0):
@@ -93,7 +100,10 @@ class Inbox:
 
 
 class Outbox:
-    """Sends one report for each phase, and leaves the rank's stack in a file if that is late."""
+    """The sender of a rank's reports, one for each phase.
+
+    If a phase passes its deadline, the rank's stack is left in a file for the controller.
+    """
 
     def __init__(self, connection: "Connection[Any, Any]", stack_file: int) -> None:
         self._connection = connection
@@ -103,22 +113,27 @@ class Outbox:
         self.phase_ends = 0.0
 
     def begin(self, phase: Phase, seconds: float) -> None:
-        # A rank that has only just met an earlier deadline has left its stack of then.
+        """Notes that the phase's report is owed, and sets the timer that dumps the stack."""
+        # A rank that has only just met an earlier deadline may have dumped its stack then.
         _truncate(self._stack_file, 0)
         self.dump_stack_in(seconds)
         self.phase_ends = Real.monotonic() + seconds
         self._owed.append(phase)
 
     def dump_stack_in(self, seconds: float) -> None:
-        """Sets a timer that works even while a C call holds the GIL."""
+        """Sets a timer that dumps the rank's stack, even while a C call holds the GIL."""
         faulthandler.dump_traceback_later(min(max(seconds, 1e-3), 1e6), file=self._stack_file)
 
     def extend(self, seconds: float) -> None:
+        """Sets the stack's timer anew after a pause for a debugger, if a phase is running."""
         if self._owed:
             self.dump_stack_in(seconds)
 
     def claim(self) -> Phase | None:
-        """Takes the phase that has yet to be reported. The thread that gets it must report it."""
+        """Takes and returns the phase whose report is still owed, or None if none is.
+
+        Only one thread can get the phase, and that thread must report it.
+        """
         try:
             return self._owed.pop()
         except IndexError:
@@ -130,12 +145,14 @@ class Outbox:
             self.send(report)
 
     def send(self, report: Report) -> None:
+        """Cancels the stack's timer and sends the report, whether or not one is owed."""
         faulthandler.cancel_dump_traceback_later()
         self.transmit(report)
 
     def transmit(self, message: Report | DebuggerOutput) -> None:
+        """Flushes the rank's output and sends a message. Exits if the controller is gone."""
         for stream in (sys.__stdout__, sys.__stderr__):
-            # A full disk is the controller's to name.
+            # If the disk is full, the controller finds that out and says so.
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()  # type: ignore[union-attr]
         try:

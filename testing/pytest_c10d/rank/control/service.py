@@ -1,3 +1,5 @@
+"""A rank's main loop, from its first report to the end of its process."""
+
 import dataclasses
 import faulthandler
 import os
@@ -5,7 +7,7 @@ import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import pytest
 
@@ -30,14 +32,14 @@ _PLUGIN = "c10d-rank"
 
 
 class Service:
-    """A rank's loop: it takes the controller's orders, has them run, and sends the reports."""
+    """The loop that takes the controller's orders, has them run, and sends the reports."""
 
     _inbox: Inbox
     _outbox: Outbox
     _may_skip_torch = _was_stopped = False
     _last_order: Leave
     _farewell: Report | None = None
-    """Its report of leaving, which waits until pytest's session has ended."""
+    """The rank's report of its leave phase, which is held until pytest's session has ended."""
 
     def __init__(
         self,
@@ -62,10 +64,14 @@ class Service:
 
     @property
     def has_left(self) -> bool:
+        """Tells whether the rank has carried out the order to leave and exit."""
         return self._farewell is not None
 
     def serve(self, connection: "Connection[Any, Any]", *, may_skip_torch: bool) -> None:
-        """Takes orders until one says to exit. pytest then ends its session, and `end` follows."""
+        """Takes orders until one says to exit. pytest then ends its session, and `end` follows.
+
+        `may_skip_torch` allows the rank to end quickly, without freeing torch.
+        """
         self._may_skip_torch = may_skip_torch
         if hasattr(os, "register_at_fork"):
             # A child of the test must never report in this rank's name.
@@ -74,7 +80,7 @@ class Service:
         faulthandler.enable(stack_file)
         self._outbox = Outbox(connection, stack_file)
         self._inbox = Inbox(connection, self._on_urgent)
-        # So that the session's hooks hear of it even if it is lost in its first test.
+        # With `gathered`, the session's hooks hear of this rank even if its first test loses it.
         self._outbox.send(Report("start", gathered=self._sender.take()))
         self._take_orders()
 
@@ -84,7 +90,7 @@ class Service:
             if isinstance(order, Job):
                 self._run(order)
             elif isinstance(order, RunPhase):
-                # This thread stands in for one that is stuck.
+                # Only a thread that stands in for a stuck main thread gets a phase's order here.
                 self._outbox.report(self._run_phase(order))
             else:
                 self._leave(order)
@@ -92,6 +98,7 @@ class Service:
                     return
 
     def _run(self, job: Job) -> None:
+        """Loads a job's test, and runs it inside the wrappers of pytest's protocol hook."""
         try:
             item = self._runner.load(job)
         except Misuse as error:
@@ -103,14 +110,16 @@ class Service:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self) -> bool:
+        """Joins the world, and then runs each phase of the test as the controller orders it."""
         self._outbox.begin("join", self._runner.job.seconds)
         report = self._runner.join()
         while report.phase != "teardown":
             self._outbox.report(report)
-            if isinstance(order := self._receive(), RunPhase):
+            order = self._receive()
+            if isinstance(order, RunPhase):
                 report = self._run_phase(order)
                 continue
-            # Told to leave at once, by a controller that listens to nothing else.
+            # The controller has told the rank to leave at once, and waits for no other report.
             assert isinstance(order, Leave)
             report = self._run_phase(RunPhase("teardown", order.seconds))
             self._outbox.claim()
@@ -136,7 +145,8 @@ class Service:
 
     def end(self, problem: str = "", gathered: Gathered | None = None) -> NoReturn:
         """Sends the last report, with what came of pytest's session, and ends the process."""
-        report, order = self._farewell, self._last_order
+        report = self._farewell
+        order = self._last_order
         assert report is not None
         is_a_program = bool(self._runner.item and self._runner.job.body.is_a_program)
         has_ended_well = report.outcome == "passed" and not self._was_stopped
@@ -161,11 +171,15 @@ class Service:
         ending.end_quickly(0, is_sound=is_sound)
 
     def exit_python(self, status: int) -> NoReturn:
+        """Stops the runner's own threads, and ends the process by Python's own exit."""
         self._stop_own_threads()
         ending.end_as_python(status)
 
     def conclude(self) -> None:
-        """For a body that ends its process itself, and has made its last call."""
+        """Reports the call phase as passed, for a body that will end its process itself.
+
+        The body calls this once it has made its last `torch.distributed` call.
+        """
         if not self._outbox.claim():
             return
         if sampler := self._runner.sampler:
@@ -180,17 +194,23 @@ class Service:
             self._runner.sampler.end()
 
     def _depart(self, how: Departure) -> None:
-        """Any thread may call it, between phases too."""
+        """Tells the controller that this rank is about to die or freeze on purpose.
+
+        Any thread may call it, and it may be called between phases too.
+        """
         phase = self._outbox.claim()
         failures = self._runner.recorder.failed_subtests() if phase else ()
         if self._runner.sampler:
             self._runner.sampler.end_phase()
         ending.save_coverage()
-        outcome: Any = "failed" if failures else "passed"
+        outcome: Literal["failed", "passed"] = "failed" if failures else "passed"
         self._outbox.send(Report(phase or "leave", outcome, failures, departure=how))
 
     def _on_urgent(self, order: orders.Urgent) -> None:
-        """The thread that calls this must stay free for further orders."""
+        """Carries out an urgent order: to hang up, to extend the phase's time, or to stop.
+
+        Whatever may block goes to a new thread, since the caller must stay free for further orders.
+        """
         if isinstance(order, orders.HangUp):
             Real.start_thread(torch_api.hang_up, ())
         elif isinstance(order, orders.Extend):
@@ -201,8 +221,13 @@ class Service:
             Real.start_thread(self._stop, (phase,))
 
     def _stop(self, phase: Phase) -> None:
+        """Reports the phase as stopped, and interrupts the main thread.
+
+        If the main thread is stuck, this thread takes the further orders in its place.
+        """
         failures: tuple[Failure, ...] = ()
-        item, recorder = self._runner.item, self._runner.recorder
+        item = self._runner.item
+        recorder = self._runner.recorder
         try:
             if item and phase in ("setup", "call", "teardown"):
                 failures = recorder.failures_so_far(item, phase, self._interrupter.main)
@@ -212,18 +237,22 @@ class Service:
             self._take_orders()
 
     def _receive(self) -> Job | RunPhase | Leave:
+        """Waits for the next order to carry out, and opens the debugger meanwhile if asked to."""
         self._interrupter.come_back()
         if sampler := self._runner.sampler:
             sampler.finished = True
         try:
-            while isinstance(order := self._inbox.take(), orders.PostMortem):
+            order = self._inbox.take()
+            while isinstance(order, orders.PostMortem):
                 self._debugger.post_mortem(self._place_of(order.message))
+                order = self._inbox.take()
             return order
         finally:
             if sampler:
                 sampler.finished = False
 
     def _place_of(self, message: str | None) -> BaseException | FrameType | None:
+        """Returns where the debugger should open: an exception, or the stuck thread's frame."""
         raised = self._runner.recorder.raised
         if message not in raised and Real.thread_id() != self._interrupter.main:
             return sys._current_frames()[self._interrupter.main]
@@ -231,6 +260,7 @@ class Service:
 
 
 def of(config: pytest.Config) -> Service:
+    """Returns the `Service` of the rank whose pytest run has this config."""
     found = config.pluginmanager.get_plugin(_PLUGIN)
     assert isinstance(found, Service)
     return found

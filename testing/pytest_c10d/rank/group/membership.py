@@ -1,7 +1,9 @@
+"""Makes a rank join each test's world, and leave it again."""
+
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,6 +15,9 @@ from ...protocol.orders import Invocation, Job
 from ...protocol.reports import Departure
 from . import stores
 from . import world as worlds
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Membership:
@@ -29,6 +34,10 @@ class Membership:
         self._group: object = None
 
     def join(self, job: Job, case: Case) -> None:
+        """Sets up the backend, the device and the `World`, makes the group, and seeds the rank.
+
+        A group that was kept from the last test is used again. With `init=False`, no group is made.
+        """
         __tracebackhide__ = True
         import torch.distributed as dist
 
@@ -44,28 +53,35 @@ class Membership:
             self._set_up.add(case.backend)
         _check_devices(case.backend, job)
         if job.world_name != self._world_name:
-            self._world, self._world_name = self._make_world(job, case), job.world_name
+            self._world = self._make_world(job, case)
+            self._world_name = job.world_name
         assert self._world is not None
         worlds.set_current(self._world)
         if case.init and not self.group_is_intact():
             self._world.init_group()
             self._group = dist.group.WORLD
-        # By rank: equal random numbers would let a test of a broadcast pass without one.
+        # Ranks get different seeds, or a test of a broadcast could pass without any broadcast.
         generators.seed(job.seed + job.rank)
 
     def notes(self) -> tuple[str, ...]:
+        """Returns what the stand-in for torchrun's store knows that may explain a failure."""
         return self._agent.notes if self._agent else ()
 
     def group_is_intact(self) -> bool:
+        """Tells whether the default group is still the one that `join` has made."""
         dist = sys.modules["torch.distributed"]
         return self._group is not None and dist.group.WORLD is self._group
 
     def group_calls(self) -> int | None:
+        """Returns how many calls the backend has counted on the default group, if that is known."""
         return None if self._group is None else torch_api.sequence_number(self._group)
 
     def leave(self) -> None:
+        """Destroys the default group, and forgets the world."""
         __tracebackhide__ = True
-        world, self._world, self._group = self._world, None, None
+        world = self._world
+        self._world = None
+        self._group = None
         try:
             if world:
                 world.destroy_group()
@@ -87,15 +103,21 @@ class Membership:
 
 
 def _check_devices(backend: Backend, job: Job) -> None:
-    """Counts devices of a type that only the backend's setup brings, unlike the controller."""
+    """Skips or fails the test if there are too few devices of a type that only a rank can count.
+
+    The backend's setup hook registers such a type, and the controller never runs that hook.
+    """
     if job.devices_wanted:
         found = sys.modules["torch"].get_device_module(backend.device).device_count()
         if found < job.devices_wanted:
             lack = f"{backend} needs {job.devices_wanted} GPU(s) ({backend.device}), found {found}"
-            (pytest.fail if job.devices_are_required else pytest.skip)(lack)
+            if job.devices_are_required:
+                pytest.fail(lack)
+            pytest.skip(lack)
 
 
-def _select_device(backend: Backend, job: Job) -> Any:
+def _select_device(backend: Backend, job: Job) -> "torch.device":
+    """Makes the rank's device the current one, and returns it."""
     import torch
 
     if backend.device == "cpu" or job.device is None:

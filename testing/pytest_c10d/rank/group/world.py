@@ -1,4 +1,4 @@
-"""What a test knows about the ranks it runs on."""
+"""The `World`, which tells a test about the ranks that it runs on."""
 
 from __future__ import annotations
 
@@ -26,14 +26,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class World:
-    """One rank's view of a test. The `world` fixture gives it; tests do not make one."""
+    """One rank's view of the test that it runs: its number, its device, and what the ranks share.
+
+    A test gets its `World` from the `world` fixture, or as `self.world` in a
+    `MultiProcessTestCase`. Tests do not make one themselves.
+    """
 
     rank: int
+    """This rank's number, from 0 to `size - 1`."""
     size: int
+    """The number of ranks that run the test."""
     device: torch.device
+    """The `torch.device` on which this rank should make its tensors."""
     backend: Backend
+    """The `Backend` that describes the backend under test."""
     hosts: int
-    """How many machines the ranks are on: 1, except under torchrun."""
+    """The number of machines that the ranks are on. It is 1, except under torchrun."""
     _make_store: Callable[[], Store] = field(repr=False)
     _make_shared_dir: Callable[[], Path] = field(repr=False)
     _group_timeout: timedelta = field(repr=False)
@@ -42,18 +50,25 @@ class World:
 
     @functools.cached_property
     def store(self) -> Store:
-        """A store that this test's ranks share, and no other test."""
+        """A `torch.distributed.Store` that this test's ranks share, and that no other test uses."""
         return self._make_store()
 
     @functools.cached_property
     def shared_dir(self) -> Path:
-        """A folder that this test's ranks on one host share. `tmp_path` is private to a rank."""
+        """A folder that this test's ranks share, unlike `tmp_path`, which is private to a rank.
+
+        Under torchrun, only the ranks on one host are sure to share it.
+        """
         return self._make_shared_dir()
 
     def init_group(self, *, store: Store | None = None, timeout: timedelta | None = None) -> None:
-        """Make the default group as the backend's description says, for `init=False` tests.
+        """Makes the default process group, as the `Backend` describes it.
 
-        It can be repeated after `destroy_group`, if every rank does so.
+        Most tests start with the group ready. Call this on every rank if the test has no group:
+        under `ranks(init=False)`, or after `destroy_group()`.
+
+        `store` is the store in which the ranks meet, and defaults to `world.store`. `timeout` is
+        the group's timeout, and by default is longer than the test's deadline.
         """
         import torch.distributed as dist
 
@@ -78,7 +93,12 @@ class World:
         )
 
     def new_group(self, ranks: Sequence[int] | None = None, **arguments: Any) -> Any:
-        """`torch.distributed.new_group`, with the backend's options or through its factory."""
+        """Makes a subgroup of `ranks`, or of all ranks, and returns it.
+
+        This is `torch.distributed.new_group`, and takes the same keyword arguments. It adds the
+        `Backend`'s options unless you give `pg_options`, and it calls the `Backend`'s own
+        `new_group` if there is one.
+        """
         import torch.distributed as dist
 
         if self.backend.options and "pg_options" not in arguments:
@@ -87,7 +107,11 @@ class World:
         return factory(None if ranks is None else list(ranks), **arguments)
 
     def destroy_group(self) -> None:
-        """Destroy the default group, if there is one, and all its subgroups."""
+        """Destroys the default group, if there is one, and all its subgroups.
+
+        The `Backend`'s `teardown` hook runs first. A test need not call this to clean up, since the
+        runner does so after the test.
+        """
         dist = sys.modules["torch.distributed"]
         if not dist.is_initialized():
             return
@@ -99,27 +123,43 @@ class World:
                 dist.destroy_process_group()
 
     def die(self) -> NoReturn:
-        """End this rank at once, as SIGKILL does. The other ranks' results decide the test."""
+        """Ends this rank at once, as SIGKILL does, to test how the other ranks cope.
+
+        On gloo, the other ranks' calls with this rank raise at once, or on Windows at the group's
+        timeout. Their results decide the test, which fails if no rank is left.
+
+        This rank tears down no fixtures, and `run_ranks` returns `None` for it.
+        """
         with unpatched():
             self._announce("died")
             psutil.Process().kill()
         Real.exit(1)
 
     def freeze(self) -> NoReturn:
-        """Stop all of this rank's threads for good, with its connections open, as SIGSTOP does."""
+        """Stops this rank for good, as SIGSTOP does, to test how the other ranks cope.
+
+        All of its threads stop, and its connections stay open. On gloo, the other ranks' calls with
+        this rank raise at the group's timeout. Their results decide the test. Waiting for a frozen
+        rank counts as a deadlock only if no timeout ends the wait before the test's deadline.
+
+        This rank is killed before teardown, so it tears down no fixtures, and `run_ranks` returns
+        `None` for it.
+        """
         with unpatched():
             self._announce("froze")
             while True:
                 psutil.Process().suspend()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process is no rank, and has no controller to tell."""
+        """Leaves the link to the controller out of a pickle, since a copy is not a rank."""
         return vars(self) | {"_depart": None}
 
     def _needs_device_id(self) -> bool:
-        """From torch 2.15 NCCL ignores `set_device`, and would take a GPU by the rank's number.
+        """Tells whether `init_process_group` must be given this rank's device.
 
-        Before that, giving one would turn the lazy communicators that users get into eager ones.
+        From torch 2.15, NCCL ignores `set_device`, and would take a GPU by the rank's number.
+        Before that, giving a device would turn the lazy communicators that users get into eager
+        ones.
         """
         is_nccl = any(name.startswith("nccl") for name in self.backend.torch_backends)
         return is_nccl and self.device.type == "cuda" and machine.release() >= (2, 15)
@@ -133,7 +173,7 @@ _current: World | None = None
 
 
 def current() -> World | None:
-    """The world of the test that this process is running as a rank, if it is."""
+    """Returns the world of the test that this process runs as a rank, or None if there is none."""
     return _current
 
 

@@ -1,4 +1,4 @@
-"""pdb in a rank. The controller relays its text to the terminal, and the user's lines back."""
+"""Runs pdb in a rank. The controller relays pdb's text to the terminal, and typed lines back."""
 
 import functools
 import pdb
@@ -20,12 +20,13 @@ _CONTINUES = -1
 
 
 class Line:
-    """The debugger's stdin and stdout."""
+    """The debugger's stdin and stdout, which both go through the channel to the controller."""
 
     encoding = "utf-8"
 
     def __init__(self, send: Callable[[DebuggerOutput], None], receive: Callable[[], str]) -> None:
-        self._send, self._receive = send, receive
+        self._send = send
+        self._receive = receive
         self._written: list[str] = []
         self.in_use = threading.RLock()
 
@@ -34,7 +35,7 @@ class Line:
         return len(text)
 
     def flush(self) -> None:
-        """Text goes with the next prompt, so that ranks never interrupt each other."""
+        """Does nothing. Text is sent with the next prompt, so ranks never interrupt each other."""
 
     def isatty(self) -> bool:
         return False
@@ -44,24 +45,27 @@ class Line:
         return self._receive()
 
     def say(self, then: Literal["prompt", "step", "continue", "quit"]) -> None:
+        """Sends the text that was written so far, and says what the debugger does next."""
         text, self._written = "".join(self._written), []
         self._send(DebuggerOutput(text, then))
 
 
 class Debugger:
-    """A rank's ways into pdb."""
+    """The ways into pdb in a rank: `breakpoint()`, `--trace`, `--pdb` and torch's breakpoint."""
 
     def __init__(self, line: Line) -> None:
         self._line = line
         self._open: list[_Pdb] = []
         self.rank = 0
         self.obstacle: str | None = None
-        """Why the user cannot be reached, if they cannot."""
-        # breakpoint() calls this one, unless PYTHONBREAKPOINT says otherwise.
+        """The reason why the debugger cannot reach the user, or None if it can."""
+        # breakpoint() calls pdb.set_trace, unless PYTHONBREAKPOINT says otherwise.
         vars(pdb)["set_trace"] = vars(pytest)["set_trace"] = self._set_trace
         patches.replace_debugger(functools.partial(self._make, _AtOnce))
 
     def from_the_start(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a test function so that the debugger stops at its first line, for `--trace`."""
+
         @functools.wraps(function)
         def traced(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -70,6 +74,10 @@ class Debugger:
         return traced
 
     def post_mortem(self, place: BaseException | FrameType | None) -> None:
+        """Opens the debugger on an exception or a frame.
+
+        With None, it tells the controller to go on.
+        """
         if isinstance(place, FrameType):
             _AfterFailure(self._line, self.rank).open(place, None)
         elif place is not None:
@@ -78,7 +86,7 @@ class Debugger:
             self._line.say("continue")
 
     def end_stepping(self) -> None:
-        """Call it as a phase ends."""
+        """Removes the trace function of any debugger that is stepping. Call it as a phase ends."""
         while self._open:
             if getattr(sys.gettrace(), "__self__", None) is self._open.pop():
                 sys.settrace(None)
@@ -99,7 +107,7 @@ class Debugger:
 
 
 class _Pdb(pdb.Pdb):
-    """Talks over the line, and keeps out of the runner's frames."""
+    """A pdb that talks over the `Line`, and keeps out of the runner's frames."""
 
     def __init__(self, line: Any, rank: int) -> None:
         super().__init__(stdin=line, stdout=line, nosigint=True)
@@ -119,7 +127,7 @@ class _Pdb(pdb.Pdb):
     def stop_here(self, frame: FrameType) -> bool:
         if not super().stop_here(frame) or is_plumbing(frame.f_code.co_filename):
             return False
-        # The runner also calls the standard library.
+        # The runner also calls the standard library, so the test must be somewhere on the stack.
         return any(_is_of_the_test(one) for one, _ in traceback.walk_stack(frame))
 
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
@@ -131,6 +139,7 @@ class _Pdb(pdb.Pdb):
         return stack, len(stack) - 1
 
     def _steps(self) -> bool:
+        """Tells whether the user's last command was a step of some kind, and not `continue`."""
         return self.stoplineno != _CONTINUES or self.stopframe is not self.botframe
 
     def _end_the_test(self) -> None:
@@ -140,7 +149,10 @@ class _Pdb(pdb.Pdb):
 
 
 class _AtOnce(_Pdb):
-    """For `torch.distributed.breakpoint`: in the user's frame, while the other ranks wait."""
+    """The pdb for `torch.distributed.breakpoint`.
+
+    It opens at once in the user's frame, while the other ranks wait.
+    """
 
     def message(self, text: str) -> None:
         if "Type 'up'" not in text:
@@ -159,7 +171,7 @@ class _AtOnce(_Pdb):
 
 
 class _AfterFailure(_Pdb):
-    """Opens in the user's innermost frame."""
+    """The pdb for `--pdb`, which opens in the innermost frame of the user's own code."""
 
     def open(self, frame: FrameType | None, trace: Any) -> None:
         self.reset()
@@ -175,7 +187,7 @@ class _AfterFailure(_Pdb):
         return False
 
     def _end_the_test(self) -> None:
-        """It has ended."""
+        """Does nothing, since the test has ended already."""
 
 
 def _is_of_the_test(frame: FrameType) -> bool:

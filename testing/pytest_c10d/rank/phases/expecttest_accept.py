@@ -1,4 +1,4 @@
-"""With EXPECTTEST_ACCEPT, a rank notes what it saw; only the controller edits files."""
+"""Records expecttest's values under EXPECTTEST_ACCEPT, so that only the controller edits files."""
 
 import functools
 import os
@@ -13,7 +13,10 @@ _seen: list[InlineValue] = []
 
 
 def intercept() -> None:
-    """Must run before any test module imports the function by name."""
+    """Replaces `assert_expected_inline` with a version that records values and edits no file.
+
+    It must run before any test module imports that function by name.
+    """
     original = expecttest.assert_expected_inline
 
     @functools.wraps(original)
@@ -34,6 +37,7 @@ def intercept() -> None:
 
 
 def take() -> tuple[InlineValue, ...]:
+    """Returns the distinct values that were recorded since the last call, and forgets them."""
     seen = tuple(dict.fromkeys(_seen))
     _seen.clear()
     return seen

@@ -9,7 +9,7 @@ from types import FrameType
 
 from ...unpatched import Real
 
-# One that programs seldom handle, and that does no harm if a test has reset it.
+# Programs seldom handle this signal, and it does no harm if a test has reset its handler.
 if sys.platform == "win32":
     _SIGNAL = signal.SIGBREAK
 else:
@@ -18,11 +18,14 @@ _ATTEMPT_SECONDS = (0.1, 0.7, 0.2)
 
 
 class Stopped(BaseException):
-    """Raised in the test. Not a KeyboardInterrupt, after which unittest skips `tearDown`."""
+    """The exception that interrupts a test.
+
+    It is not a `KeyboardInterrupt`, after which unittest would skip `tearDown`.
+    """
 
 
 class Interrupter:
-    """Raises `Stopped` in the main thread, in which it must be made."""
+    """The means to raise `Stopped` in the main thread. It must be made in that thread."""
 
     def __init__(self) -> None:
         self.main = Real.thread_id()
@@ -32,6 +35,7 @@ class Interrupter:
         signal.signal(_SIGNAL, self._on_signal)
 
     def run(self, action: Callable[[], object]) -> None:
+        """Calls `action`, and allows `Stopped` to be raised for as long as that runs."""
         __tracebackhide__ = True
         self._is_in_phase = True
         try:
@@ -40,13 +44,16 @@ class Interrupter:
             self._is_in_phase = False
 
     def expect_stop(self) -> None:
+        """Notes that the phase is to be stopped. Call it before `interrupt`."""
         self._is_back.clear()
         self._is_stopping, self._has_raised = True, False
 
     def interrupt(self, free: Callable[[], None]) -> bool:
-        """From another thread. True if the main thread is stuck in C, so the caller takes over.
+        """Signals the main thread until it leaves the phase, and tells whether it is stuck.
 
-        `free` is a cruder way to end a wait in C.
+        Call it from another thread. True means that the main thread is stuck in C, and that the
+        caller must take over its work. `free` is a cruder way to end a wait in C, which is tried if
+        the first signal does not help.
         """
         for attempt, seconds in enumerate(_ATTEMPT_SECONDS):
             if attempt == 1:
@@ -64,7 +71,10 @@ class Interrupter:
             return self._is_replaced
 
     def come_back(self) -> None:
-        """The main thread calls this between phases. It never returns once it was replaced."""
+        """Notes that the main thread is out of the phase. Call it between phases.
+
+        If another thread has taken over meanwhile, the call never returns in the main thread.
+        """
         if self._is_stopping and Real.thread_id() == self.main:
             with self._lock:
                 self._is_stopping = False
@@ -74,7 +84,7 @@ class Interrupter:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
-        # The clean-up that this begins is left alone until the last attempt.
+        # `Stopped` begins the test's clean-up, which is not interrupted until the last attempt.
         if self._is_in_phase and self._is_stopping and not self._has_raised:
             self._has_raised = True
             raise Stopped

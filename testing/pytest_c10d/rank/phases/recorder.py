@@ -1,3 +1,5 @@
+"""Gathers what happens during a rank's phase, and makes the phase's report of it."""
+
 import dataclasses
 import warnings
 from collections.abc import Callable, Generator, Iterable
@@ -16,7 +18,7 @@ from . import expecttest_accept, reporting
 
 
 class PhaseRecorder:
-    """The hooks that gather what happens in a rank's phase, and the report made of that."""
+    """The plugin that records a phase's subtests, warnings and exceptions for its report."""
 
     def __init__(self, files: RankFiles) -> None:
         self.files = files
@@ -24,14 +26,16 @@ class PhaseRecorder:
         self._warnings: list[RecordedWarning] = []
         self._keeps_exceptions = False
         self.raised: dict[str, BaseException] = {}
-        """For --pdb, the last phase's exceptions by message."""
+        """The last phase's exceptions by their messages, which are kept only for `--pdb`."""
 
     def begin(self, *, keep_exceptions: bool) -> None:
+        """Forgets the last phase's subtests and exceptions, as a new phase begins."""
         self._keeps_exceptions = keep_exceptions
         self._subtests.clear()
         self.raised.clear()
 
     def report(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Report:
+        """Returns the report of a setup, call or teardown, made through pytest's hooks."""
         when = cast("When", call.when)
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         record = reporting.to_record(when, report, self._subtests)
@@ -46,7 +50,10 @@ class PhaseRecorder:
     def report_privately(
         self, item: pytest.Item, phase: Phase, call: pytest.CallInfo[None]
     ) -> Report:
-        """The report of join or leave. They are not pytest's phases, so no plugin is told."""
+        """Returns the report of a join or a leave.
+
+        These are not pytest's phases, so no plugin is told of them.
+        """
         if call.excinfo is None:
             return Report(phase)
         report = pytest.TestReport.from_item_and_call(item, call)
@@ -57,7 +64,7 @@ class PhaseRecorder:
         return reporting.of_subtests(self._subtests)
 
     def failures_so_far(self, item: pytest.Item, when: When, thread: int) -> tuple[Failure, ...]:
-        """The failures of a phase that `thread` has not finished yet."""
+        """Returns the failures of a phase that `thread` has not finished yet."""
         errors = pytest_api.recorded_errors(item) + exceptions.unwinding(thread)
         return self.failed_subtests() + _failures(item, when, errors)
 
@@ -82,7 +89,7 @@ class PhaseRecorder:
         shared.refuse_to_run(fixturedef)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """A rank logs no report of its own, so this is a subtest's."""
+        """Records a subtest's report. No other report is logged in a rank."""
         self._subtests.append(report)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
@@ -93,7 +100,7 @@ class PhaseRecorder:
 def _failures(
     item: pytest.Item, when: When, errors: Iterable[BaseException]
 ) -> tuple[Failure, ...]:
-    """For exceptions that never reached pytest, the failures that they would have been."""
+    """Returns the failures that these exceptions would have been, had they reached pytest."""
     calls = (pytest.CallInfo.from_call(_raising(error), when) for error in errors)
     reports = (item.ihook.pytest_runtest_makereport(item=item, call=call) for call in calls)
     failures = filter(None, map(reporting.failure_of, reports))

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -19,7 +19,11 @@ from ...protocol.text import LONGEST_TEXT, cut
 from ...unpatched import unpatched
 from .. import exceptions
 
-_FAILURE, _UNSUPPORTED = "c10d_failure", "c10d_unsupported"
+if TYPE_CHECKING:
+    from ...backends.known_failure import Kind
+
+_FAILURE = "c10d_failure"
+_UNSUPPORTED = "c10d_unsupported"
 _XPASS_STRICT = "[XPASS(strict)] "
 _LONGEST_MESSAGE = 4000
 
@@ -27,7 +31,10 @@ _LONGEST_MESSAGE = 4000
 def annotate(
     config: pytest.Config, report: pytest.TestReport, call: pytest.CallInfo[Any], files: RankFiles
 ) -> None:
-    """Note on a report what only its exception can tell. A subtest's report inherits it."""
+    """Notes on a report the facts that only its exception can tell.
+
+    A subtest's report inherits these notes.
+    """
     expected = getattr(report, "wasxfail", None)
     setattr(report, _UNSUPPORTED, gates.unsupported_in(call))
     if report.passed or (report.skipped and expected is None):
@@ -62,12 +69,14 @@ def annotate(
 
 
 def failure_of(report: pytest.TestReport) -> Failure | None:
+    """Returns the failure that a report stands for, or None if it has none."""
     failure: Failure | None = getattr(report, _FAILURE, None)
-    # A plugin has then failed the report after we saw it.
+    # A failed report has no noted failure if a plugin has failed it after `annotate` saw it.
     return failure or (Failure("error", cut(str(report.longrepr))) if report.failed else None)
 
 
 def of_subtests(reports: Sequence[pytest.TestReport]) -> tuple[Failure, ...]:
+    """Returns the failures in the subtests' reports, each with its subtest's name."""
     failed = ((report, failure_of(report)) for report in reports)
     return tuple(
         failure._replace(subtest=_subtest_name(report))
@@ -79,6 +88,7 @@ def of_subtests(reports: Sequence[pytest.TestReport]) -> tuple[Failure, ...]:
 def to_record(
     phase: Phase, report: pytest.TestReport, subtests: Sequence[pytest.TestReport] = ()
 ) -> Report:
+    """Turns pytest's report of a phase, and its subtests' reports, into a `Report` to send."""
     failures = list(of_subtests(subtests))
     if hasattr(report, _FAILURE):
         failures.append(getattr(report, _FAILURE))
@@ -98,6 +108,7 @@ def to_record(
 
 
 def plain_properties(item: pytest.Item) -> tuple[tuple[str, object], ...]:
+    """Returns the item's user properties, with any value that is not plain turned into text."""
     plain = (str, int, float, bool, type(None))
     return tuple(
         (str(name), value if type(value) in plain else str(value))
@@ -106,6 +117,7 @@ def plain_properties(item: pytest.Item) -> tuple[tuple[str, object], ...]:
 
 
 def plain_warning(warning: warnings.WarningMessage) -> RecordedWarning:
+    """Returns a warning as a record that the controller can read without the warning's class."""
     category = warning.category
     base = next(cls for cls in category.__mro__ if getattr(builtins, cls.__name__, None) is cls)
     return RecordedWarning(
@@ -141,6 +153,7 @@ def _shorten_lines(lines: Sequence[str]) -> Sequence[str]:
 
 @unpatched()
 def _keep(text: str, files: RankFiles) -> str | None:
+    """Appends a whole traceback to the rank's file, and returns the path, or None on an error."""
     path = files.path("exception")
     with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
         file.write(f"{text}\n")
@@ -148,7 +161,7 @@ def _keep(text: str, files: RankFiles) -> str | None:
     return None
 
 
-def _kind(error: BaseException | None) -> Any:
+def _kind(error: BaseException | None) -> "Kind":
     if isinstance(error, SystemExit):
         return "crash"
     if isinstance(error, Blocked):

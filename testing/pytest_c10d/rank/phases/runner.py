@@ -1,3 +1,5 @@
+"""Runs the phases of a test in a rank: join, pytest's setup, call and teardown, and leave."""
+
 import contextlib
 import dataclasses
 import logging
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Runs the phases of a rank's tests, and gives a report of each. It knows no channel."""
+    """The part of a rank that runs each phase and returns its report. It never uses the channel."""
 
     job: Job
     _case: Case
@@ -54,26 +56,31 @@ class Runner:
         self.sampler: Sampler | None = None
         self._shaker: Shaker | None = None
         self._is_set_up = False
-        """pytest's hooks have begun to set the item up, and not yet to tear it down."""
+        """Whether pytest's hooks have begun to set the item up, and not yet to tear it down."""
         self.recorder = PhaseRecorder(files)
-        # Last, so that its hooks are the outermost.
+        # The recorder is registered last, so that its hooks are the outermost.
         self._session.config.pluginmanager.register(self.recorder)
         _keep_log(self._session.config, files)
         if self._session.config.stash[SETTINGS].diagnose:
             self._trace()
 
     def load(self, job: Job) -> pytest.Item:
+        """Applies a job's variables, and returns the item that the job is to run."""
         variables.apply(job.env)
         item, self._case = job.body.load(self._collected)
-        self.job, self.item = job, item
-        self._debugger.rank, self._debugger.obstacle = job.rank, job.debugging.obstacle
+        self.job = job
+        self.item = item
+        self._debugger.rank = job.rank
+        self._debugger.obstacle = job.debugging.obstacle
         self._sender.begin(item, is_a_test=job.body.scope == "test")
         return item  # type: ignore[no-any-return]
 
     def join(self) -> Report:
+        """Runs the join phase, which makes the test's group, and returns its report."""
+
         def join() -> None:
             __tracebackhide__ = True
-            # Left from a test that the controller expected to come next.
+            # Fixtures may have been kept for another test, which the controller expected next.
             pytest_api.tear_down_for(self._session, self.item)
             self._enter(self.job, self._case)
             self._shake(self.job)
@@ -83,6 +90,7 @@ class Runner:
         return dataclasses.replace(self._attempt("join", join), own_parameters=own)
 
     def run_phase(self, order: RunPhase) -> Report:
+        """Runs pytest's setup, call or teardown of the item, and returns its report."""
         item = self.item
         assert isinstance(item, pytest.Function)
         if order.phase == "teardown":
@@ -96,11 +104,12 @@ class Runner:
     def _tear_down(self, item: pytest.Function, next_test: TestKey | None) -> Report:
         following: Any = self._collected.get(next_test) if next_test else None
         if next_test and (following is None or next_test == self.job.body.test):
-            # It is no test for ranks, or this one again. The fixtures that the two share stay.
+            # The next test does not run on ranks, or is this test again. The fixtures that the two
+            # tests share stay.
             following = shared_collector(item, next_test)
         if self._is_set_up:
             return self._run_hooks(item, "teardown", nextitem=following)
-        # The fixtures of earlier tests may be due.
+        # This item was never set up, but fixtures of earlier tests may be due for teardown.
         return self._attempt("teardown", lambda: pytest_api.tear_down_for(self._session, following))
 
     def _run_hooks(self, item: pytest.Function, when: When, **arguments: object) -> Report:
@@ -127,17 +136,19 @@ class Runner:
         return self.recorder.report(item, call)
 
     def with_notes(self, report: Report) -> Report:
+        """Adds the store's notes to a report that was stopped or has an error of communication."""
         is_about_joining = report.outcome == "stopped" or any(
             one.source != "test" for one in report.failures
         )
-        return (
-            dataclasses.replace(report, notes=self._membership.notes())
-            if is_about_joining
-            else report
-        )
+        if is_about_joining:
+            return dataclasses.replace(report, notes=self._membership.notes())
+        return report
 
     def complete(self, teardown: Report) -> Report:
-        """Adds what is known only once pytest's protocol has ended, such as the warnings."""
+        """Returns the teardown's report with what is known only once pytest's protocol has ended.
+
+        That is the warnings, the user properties, and the state of the session and of the group.
+        """
         assert self.item is not None
         return dataclasses.replace(
             self._with_leftovers(teardown),
@@ -147,6 +158,12 @@ class Runner:
         )
 
     def leave(self, order: Leave) -> Report:
+        """Runs the leave phase, and returns its report.
+
+        It tears down the remaining fixtures if the rank is to exit, and destroys the group if the
+        order says so.
+        """
+
         def leave() -> None:
             __tracebackhide__ = True
             try:
@@ -171,6 +188,7 @@ class Runner:
             self._membership.join(job, case)
 
     def _shake(self, job: Job) -> None:
+        """Closes the last test's `Shaker`, and makes a new one if this job is shaken."""
         if self._shaker:
             self._shaker.close()
             self._shaker = None
@@ -180,10 +198,12 @@ class Runner:
             self._shaker = Shaker(job.shake, job.rank, job.size, self.sampler.tracer)
 
     def _with_leftovers(self, report: Report) -> Report:
-        warnings, gathered = self.recorder.take_warnings(), self._sender.take()
+        warnings = self.recorder.take_warnings()
+        gathered = self._sender.take()
         return dataclasses.replace(report, warnings=warnings, gathered=gathered)
 
     def _attempt(self, phase: Phase, action: Callable[[], None]) -> Report:
+        """Runs an action outside pytest's hooks, and returns its outcome as the phase's report."""
         assert self.item is not None
         call: pytest.CallInfo[None] = pytest.CallInfo.from_call(
             lambda: self.interrupter.run(action), "setup" if phase == "join" else "teardown"
@@ -192,15 +212,16 @@ class Runner:
         return self.recorder.report_privately(self.item, phase, call)
 
     def _trace(self) -> None:
+        """Starts to trace this rank's calls, unless that has begun already."""
         if self.sampler is None and sys.modules["torch.distributed"].is_available():
-            # It imports torch, which a spawned rank's conftest must be the first to do.
+            # The sampler imports torch, which a spawned rank's conftest must be the first to do.
             from ...tracing.sampler import Sampler
 
             self.sampler = Sampler(self.recorder.files.path("trace"))
 
 
 def _keep_log(config: pytest.Config, files: RankFiles) -> None:
-    """Writes log records to a file. pytest's are in memory, and would die with a killed rank."""
+    """Sends log records to a file, since pytest's copy in memory would die with a killed rank."""
     if found := pytest_api.log_formatter(config):
         formatter, level = found
         handler = logging.FileHandler(files.path("log"), "a", "utf-8", delay=True, errors="replace")

@@ -1,1 +1,1 @@
-"""What is added to a script's interpreter. None of it imports pytest."""
+"""The code that the runner adds to a script's interpreter. None of it imports pytest."""

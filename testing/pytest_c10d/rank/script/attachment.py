@@ -1,4 +1,4 @@
-"""Gives a script its store, its trace, its recording and its variation, once it has torch."""
+"""Gives a script its store, trace, recording and variation, once the script has imported torch."""
 
 import faulthandler
 import pickle
@@ -13,7 +13,10 @@ from ..group.stores import AgentStore
 
 
 def attach(stem: str, stack_file: int | None) -> None:
-    """Without `stack_file` this is a child of the script, which needs only the store."""
+    """Patches torch in this process, as the job in the rank's files (`stem`) says.
+
+    If `stack_file` is None, this process is a child of the script, and needs only the store.
+    """
     if not sys.modules["torch.distributed"].is_available():
         return
     try:
@@ -40,6 +43,7 @@ def attach(stem: str, stack_file: int | None) -> None:
 
 
 def _set_up_the_backend(program: Program) -> None:
+    """Runs the backend's `setup` hook, with the `sys.path` that is needed to unpickle it."""
     if program.setup:
         own = sys.path.copy()
         sys.path += program.setup[0]

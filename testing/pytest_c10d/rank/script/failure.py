@@ -16,7 +16,10 @@ _PRETENDING = str(Path(__file__).parents[2] / "pretend")
 
 
 def write(stem: str, error: BaseException) -> None:
-    """Writes the failure, and the names of its classes, by which an `xfail` mark is matched."""
+    """Writes the failure to the rank's file, with the names of the exception's classes.
+
+    The controller matches those names against an `xfail` mark.
+    """
     told = _told(error)
     last = told.stack[-1:]
     failure = Failure(
@@ -34,7 +37,7 @@ def write(stem: str, error: BaseException) -> None:
 
 
 def show_if_shorter(error: BaseException) -> bool:
-    """Prints a traceback that has frames to leave out. Tells whether it has."""
+    """Prints a shortened traceback, if frames should be left out. Tells whether it printed."""
     is_shorter = bool(os.environ.get(PRETEND)) or _is_for_want_of_a_gpu(error)
     if is_shorter:
         print("".join(_told(error).format()), end="", file=sys.stderr)
@@ -42,7 +45,11 @@ def show_if_shorter(error: BaseException) -> bool:
 
 
 def _told(error: BaseException) -> traceback.TracebackException:
-    """Leaves out the frames of pretend GPUs, and for a missing GPU all but the script's last."""
+    """Returns the exception's traceback as the user should see it.
+
+    The frames of pretend GPUs are left out. If the error is a missing GPU, only the script's own
+    last frame stays.
+    """
     told = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in told.stack if not frame.filename.startswith(_PRETENDING)]
     if _is_for_want_of_a_gpu(error):

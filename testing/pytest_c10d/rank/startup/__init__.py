@@ -1,1 +1,1 @@
-"""How a process becomes a rank, or a server that ranks are forked from."""
+"""Turns a new process into a rank, or into a server that ranks are forked from."""

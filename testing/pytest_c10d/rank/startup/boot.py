@@ -1,4 +1,7 @@
-"""Where a fork server or a spawned rank begins. A rank then repeats the controller's pytest run."""
+"""The entry point of a fork server or a spawned rank.
+
+A rank goes on from here to repeat the controller's pytest run.
+"""
 
 import faulthandler
 import os
@@ -19,6 +22,7 @@ from .session import RankPlugin
 
 
 def main() -> NoReturn:
+    """Runs this process as a fork server or as a rank, as its command line says."""
     role, handle = sys.argv[1:]
     connection = _inherit(int(handle))
     faulthandler.enable()
@@ -26,7 +30,7 @@ def main() -> NoReturn:
     first = connection.recv()
     seed = first.seed if role == "server" else first.load_seed
     if os.environ.get("PYTHONHASHSEED") == str(seed):
-        # It has done its work, and the processes that a test starts must not share it.
+        # Python has read the hash seed, and the processes that a test starts must not share it.
         del os.environ["PYTHONHASHSEED"]
     generators.take_over(seed)
     if role == "server":
@@ -38,7 +42,10 @@ def main() -> NoReturn:
     _be_a_rank(connection, first, is_forked=False)
 
 
-def _be_a_rank(connection: Any, run: Invocation, *, is_forked: bool) -> NoReturn:
+def _be_a_rank(
+    connection: "connections.Connection[Any, Any]", run: Invocation, *, is_forked: bool
+) -> NoReturn:
+    """Applies the rank's variables and seeds, runs pytest with `RankPlugin`, and exits."""
     variables.apply((*run.seat.env, *run.xdist_variables.items()))
     tempfile.tempdir = None
     script.pretend_if_asked()
@@ -57,6 +64,7 @@ def _be_a_rank(connection: Any, run: Invocation, *, is_forked: bool) -> NoReturn
 
 
 def _inherit(handle: int) -> Any:
+    """Returns the connection to the controller, and keeps child processes from inheriting it."""
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, False)
         return connections.PipeConnection(handle)

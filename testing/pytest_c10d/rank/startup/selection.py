@@ -1,4 +1,4 @@
-"""Has a rank collect only what it runs, so that its cost does not grow with the suite."""
+"""Makes a rank collect only the tests that it runs, so its cost does not grow with the suite."""
 
 import glob
 import unittest
@@ -21,6 +21,7 @@ class Selector:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Narrows the run's arguments to the selected files."""
         config = session.config
         if self._only.files is not None:
             config.args[:] = [str(config.rootpath / file) for file in self._only.files]
@@ -29,7 +30,10 @@ class Selector:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: object) -> Generator[None, Any, Any]:
-        """Has other tests look like helpers, which is something that every plugin allows for."""
+        """Collects only the selected names of a module or a class.
+
+        The other tests are made to look like helpers, which every plugin allows for.
+        """
         if self._only.names is None or not isinstance(collector, pytest.Module | pytest.Class):
             return (yield)
         wanted = self._only.names.get(place_of(collector), ())
@@ -52,7 +56,10 @@ class Selector:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
-        """Keeps all of a function's cases if the id stands for other parameters in this process."""
+        """Keeps only the selected case of a parametrized function.
+
+        It keeps all cases if the selected id stands for other parameters in this process.
+        """
         yield
         if self._only.case:
             name, fingerprint = self._only.case

@@ -1,4 +1,7 @@
-"""A fork server. It never loads the user's code, so its forks share nothing of that."""
+"""The fork server, which imports torch once and then forks ranks on request.
+
+It never loads the user's code, so the ranks inherit no state of that code.
+"""
 
 import contextlib
 import gc
@@ -22,12 +25,15 @@ from ...launch.files import RankFiles
 from ...protocol.orders import Invocation
 from ...protocol.server import Kill, Load, Ready, Reaped
 
-# What every rank would otherwise import for itself.
+# Every rank would otherwise import these modules for itself.
 _ALWAYS = ("torch", "numpy.random", "pytest_c10d.plugin", "pytest_c10d.run_ranks.bodies")
 
 
 def serve(control: "Connection[Any, Any]", load: Load) -> tuple["Connection[Any, Any]", Invocation]:
-    """Forks a rank for each request. It returns only in those, with the channel and the request."""
+    """Forks a rank for each request.
+
+    It returns only in a forked rank, with that rank's channel and its request.
+    """
     _import(load)
     control.send(Ready(_hazard()))
     wakeup = keeper.wake_on_child_exit()
@@ -48,7 +54,8 @@ def serve(control: "Connection[Any, Any]", load: Load) -> tuple["Connection[Any,
                 keeper.kill_tree(pid)
             continue
         channel = _receive_descriptor(control)
-        if not (pid := _fork()):
+        pid = _fork()
+        if pid == 0:
             break
         os.close(channel)
         ranks[pid] = str(request.stem)
@@ -73,11 +80,12 @@ def _import(load: Load) -> None:
             importlib.import_module(name)
         except ImportError as error:
             sys.exit(f"c10d_preload names {name!r}, which cannot be imported: {error}")
-    # As Python's manual advises before a fork, whose first collection would copy every page.
+    # Python's manual advises this, since a fork's first garbage collection would copy every page.
     gc.freeze()
 
 
 def _hazard() -> str | None:
+    """Returns the reason why this process is not safe to fork, or None if it is safe."""
     torch = sys.modules["torch"]
     cause = "importing torch and the packages of c10d_preload"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -92,7 +100,10 @@ def _hazard() -> str | None:
 
 
 def _has_opened_a_gpu() -> bool:
-    """Sees what `torch.cuda.is_available()` does, which `is_initialized()` does not show."""
+    """Tells whether this process has a GPU driver's device file open.
+
+    `torch.cuda.is_available()` opens the driver, which `is_initialized()` does not show.
+    """
     for descriptor in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
             if os.readlink(descriptor).startswith(("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")):
@@ -115,6 +126,7 @@ def _fork() -> int:
 
 
 def _become_rank(files: RankFiles) -> None:
+    """Puts a new fork in a POSIX process group of its own, and sends its output to its files."""
     os.setpgid(0, 0)
     for target, stream in ((1, "stdout"), (2, "stderr")):
         descriptor = files.open(stream)
@@ -123,6 +135,7 @@ def _become_rank(files: RankFiles) -> None:
 
 
 def _reap(ranks: dict[int, str], control: "Connection[Any, Any]") -> None:
+    """Reports each rank that has exited, after killing the rest of its POSIX process group."""
     for pid in list(ranks):
         has_ended, status = os.waitpid(pid, os.WNOHANG)
         if has_ended:

@@ -19,7 +19,7 @@ from ..control.service import Service
 from .selection import Selector
 from .slow_imports import SlowImports
 
-# Options that would make this process repeat, undo or wait for what the controller does.
+# A rank resets these options, which would have it repeat, undo or wait for the controller's work.
 _RESET: dict[str, Any] = {
     **dict.fromkeys(("basetemp", "debug", "htmlpath", "pastebin", "report_log", "xmlpath")),
     **dict.fromkeys(("cacheclear", "collectonly", "json_report", "trace", "usepdb"), False),
@@ -29,7 +29,7 @@ _RESET: dict[str, Any] = {
     **dict.fromkeys(("maxfail", "numprocesses"), 0),
     "log_file": os.devnull,
     "tx": [],
-    # It would give every rank the same random numbers.
+    # pytest-randomly would otherwise give every rank the same random numbers.
     "randomly_reset_seed": False,
 }
 _FOR_A_BARE_START = (
@@ -40,7 +40,10 @@ _FOR_A_BARE_START = (
 
 
 class RankPlugin:
-    """Lets pytest start and collect as usual, and then serves the controller as its test loop."""
+    """The plugin that lets pytest start and collect as usual, and then serves the controller.
+
+    The `Service` takes the place of pytest's test loop.
+    """
 
     __name__ = identity.RANK_PLUGIN
     _collected: CollectedTests
@@ -56,14 +59,17 @@ class RankPlugin:
         if self._is_a_fresh_fork and not run.seat.session:
             ending.leave_out_the_servers_destructors()
         self.problems: list[str] = []
-        """What has gone wrong in pytest's own run, whose terminal is silenced."""
+        """The errors of this rank's own pytest run, which its silenced terminal does not show."""
         changes = _FOR_A_BARE_START if run.seat.session else ()
         self._once_started = tuple((name, os.environ.get(name)) for name, _ in changes)
         variables.apply(changes)
         pytest_api.accept_imported_plugins()
 
     def end(self, status: int) -> None:
-        """Ends the process, once pytest has returned. It returns if that never got to serve."""
+        """Sends the last report and ends the process. Call it once pytest has returned.
+
+        If the rank never got as far as the order to exit, it prints the problems and returns.
+        """
         if self._service and self._service.has_left:
             if status and not self.problems:
                 self.problems.append(f"a hook ended its session with the exit status {int(status)}")
@@ -93,13 +99,13 @@ class RankPlugin:
             config.pluginmanager.unregister(reruns)
             config.addinivalue_line("markers", "flaky: rerun by the controller")
         if getattr(config.option, "hypothesis_seed", "") is None:
-            # Not by its option, for which its plugin would import Hypothesis in every rank.
+            # Setting the option would make Hypothesis's plugin import Hypothesis in every rank.
             import_hooks.when_imported("hypothesis.core", self._seed_hypothesis)
         config.pluginmanager.register(Selector(self._run.seat.only))
         return (yield)
 
     def _seed_hypothesis(self, core: Any) -> None:
-        """Has all ranks draw the same examples. A fixed seed also turns the database off."""
+        """Makes all ranks draw the same examples. A fixed seed also turns the database off."""
         core.global_force_seed = self._run.seed
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -113,7 +119,7 @@ class RankPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.pluginmanager.has_plugin("randomly"):
-            # It has given every process's global generators one seed.
+            # pytest-randomly has given the global generators the same seed in every process.
             generators.seed(self._run.load_seed)
         try:
             return (yield)
@@ -129,7 +135,7 @@ class RankPlugin:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
-        """Leaves it to the controller to keep the time."""
+        """Keeps pytest-timeout from setting a timer, since the controller keeps the deadline."""
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -141,6 +147,7 @@ class RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        """Serves the controller's orders, in place of running the collected tests."""
         import torch.distributed as dist
 
         if dist.is_available():
@@ -149,7 +156,7 @@ class RankPlugin:
             self._collected, self._run, self._sender, lambda: tuple(self._slow_imports.found)
         )
         self._service.serve(self._connection, may_skip_torch=self._is_a_fresh_fork)
-        # A launch of `run_ranks` does without these, and the hooks that finish go by them.
+        # A launch of `run_ranks` removes xdist's variables, but the session's last hooks read them.
         os.environ.update(self._run.xdist_variables)
         # The tests are the controller's to count, so any status but 0 is a hook's doing.
         session.testsfailed = 0

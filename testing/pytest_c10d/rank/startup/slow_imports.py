@@ -1,4 +1,4 @@
-"""Notes the installed modules that a fresh rank waits for, which `c10d_preload` would spare it."""
+"""Finds the installed modules that a fresh rank is slow to import, which `c10d_preload` helps."""
 
 import os
 import sys
@@ -12,7 +12,10 @@ _SLOW_SECONDS = 0.3
 
 
 class SlowImports:
-    """A finder that finds nothing. It takes the time of each import, and leaves no frame in it."""
+    """An import finder that only times each import.
+
+    It finds no module itself, and so adds no frame to the stack while a module loads.
+    """
 
     def __init__(self, root: Path) -> None:
         self._project = os.path.join(root, "")
@@ -24,9 +27,10 @@ class SlowImports:
             weakref.finalize(lock, self._end, name, Real.monotonic()).atexit = False
 
     def _end(self, name: str, began: float) -> None:
+        """Notes a module whose import has just ended, if it was slow and is not the project's."""
         if Real.monotonic() - began < _SLOW_SECONDS or name.startswith("pytest_c10d"):
             return
-        # Not by getattr, which lazy modules answer by importing.
+        # Asking for the attribute itself would make a lazy module import more.
         path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         is_installed = path and path.startswith(python_api.PACKAGE_FOLDERS)
         is_a_test = name.rpartition(".")[2].startswith(("test_", "conftest"))
