@@ -1,5 +1,5 @@
 """Code that runs as an interpreter starts, before the user's program.
 
-It imports only built-in modules. Any other would hide a namesake that lies beside a script, and
-the script would then pass here and fail under torchrun.
+This package imports only built-in modules. Any other import would hide a module of the same name
+that lies beside a script, and the script would then pass here and fail under torchrun.
 """

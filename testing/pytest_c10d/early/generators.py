@@ -1,4 +1,7 @@
-"""Seeds the generators that the OS would have seeded, so that they differ by rank and repeat."""
+"""Seeds the random generators that the OS would have seeded.
+
+Their numbers then differ from rank to rank, and can be repeated in another run.
+"""
 
 import os
 import sys
@@ -11,12 +14,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _counts: dict[str, int] = {}
-"""By line, how many generators it has made since the last `seed`."""
+"""How many generators each source line has made since the last call of `seed`."""
 _seed = _pid = 0
 
 
 def take_over(value: int) -> None:
-    """Seeds each library as it loads, and each generator that is made with no seed."""
+    """Seeds random, numpy and torch as each loads, and each generator that is made with no seed."""
     seed(value)
     when_imported("random", _take_over_python)
     when_imported("numpy.random", _take_over_numpy)
@@ -36,7 +39,7 @@ def seed(value: int) -> None:
 
 
 def _seed_torch(torch: "Any") -> None:
-    # Pretend GPUs have a version too.
+    # Pretend GPUs set one of these versions too.
     if torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None):
         torch.manual_seed(_seed)
     else:
@@ -64,11 +67,15 @@ def _take_over_numpy(numpy: "Any") -> None:
 
 
 def _seed_for(frame: "FrameType") -> int | None:
-    """Gives a seed that depends on the line which makes a generator. None leaves it to the OS."""
+    """Returns a seed that depends on the line which makes a generator.
+
+    None means that the OS is to seed the generator as usual.
+    """
     while frame.f_back and frame.f_globals.get("__name__") == "random":
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
-    # Python's own, as in tempfile, must not repeat. Nor must those of a rank's children.
+    # The standard library's generators, as in tempfile, must not repeat their numbers. Nor must
+    # the generators of a rank's child processes.
     if module.partition(".")[0] in sys.stdlib_module_names or os.getpid() != _pid:
         return None
     line = f"{module}:{frame.f_lineno}"

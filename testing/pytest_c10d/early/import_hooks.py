@@ -9,7 +9,11 @@ if TYPE_CHECKING:
 
 
 def when_imported(name: str, action: "Callable[[Any], object]") -> None:
-    """Calls `action` with the module. To import it here would be too early for its variables."""
+    """Calls `action` with the named module once the program has imported it, or now if it has.
+
+    Importing the module here would be too early, since the program may yet set environment
+    variables that the module reads.
+    """
     if name in sys.modules:
         action(sys.modules[name])
     else:
@@ -17,12 +21,12 @@ def when_imported(name: str, action: "Callable[[Any], object]") -> None:
 
 
 def come_first() -> None:
-    """Moves the waiting hooks ahead of pytest's finder, which keeps some modules to itself."""
+    """Moves the waiting hooks ahead of pytest's finder, which loads some modules by itself."""
     sys.meta_path.sort(key=lambda finder: not isinstance(finder, _AfterLoading))
 
 
 class _AfterLoading:
-    """A finder that has one module loaded as usual, and then acts on it."""
+    """An import finder that lets one module load as usual, and then calls an action with it."""
 
     def __init__(self, name: str, action: "Callable[[Any], object]") -> None:
         self._name = name

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     Kind = Literal["read", "replace", "change", "log", "make", "remove", "move"]
 
 SANDBOX = "PYTEST_C10D_SANDBOX"
-"""Has the times between which earlier launches ran, and the sandbox's folder."""
+"""The variable with the two times between which earlier launches ran, and the sandbox's folder."""
 
-# For each of Python's audit events: what is done, to which argument, and which has its dir_fd.
+# Each of Python's audit events lists its changes. A change is its kind, the index of the argument
+# with the path, and the index of the argument with that path's dir_fd.
 _EVENTS: "dict[str, list[tuple[Kind, int, int | None]]]" = {
     "os.mkdir": [("make", 0, 2)],
     "os.remove": [("remove", 0, 1)],
@@ -33,7 +34,7 @@ _busy: set[int] = set()
 
 
 def watch() -> None:
-    """Does nothing in a launch that has no sandbox."""
+    """Starts telling the launch's sandbox of file uses. It does nothing if there is no sandbox."""
     if SANDBOX not in os.environ:
         return
     *times, folder = os.environ[SANDBOX].split(" ", 2)
@@ -49,7 +50,7 @@ def watch() -> None:
 
 
 def hear_of(before: "Callable[[Kind, object], None]") -> None:
-    """Has `before` called ahead of each use of a file, for as long as the process lives."""
+    """Arranges for `before` to be called ahead of each use of a file, until the process ends."""
 
     def hear(event: str, args: "tuple[Any, ...]") -> None:
         if event == "open":
@@ -59,7 +60,7 @@ def hear_of(before: "Callable[[Kind, object], None]") -> None:
                 before(kind, args[at])
 
     def wrap(owner: object, name: str, at: int) -> None:
-        """These open their files outside Python, so no event tells of it."""
+        """Wraps a function that opens its file outside Python, where no audit event is raised."""
         write = getattr(owner, name)
 
         def told(*args: "Any", **kwargs: "Any") -> "Any":
@@ -75,6 +76,7 @@ def hear_of(before: "Callable[[Kind, object], None]") -> None:
 
 
 def _kind_of_opening(path: object, flags: int) -> "Kind":
+    """Returns what opening a file with these `os.open` flags does to the file."""
     if not flags & (os.O_WRONLY | os.O_RDWR):
         return "read"
     if flags & os.O_EXCL:
@@ -89,7 +91,8 @@ def _tell(folder: str, kind: "Kind", path: str) -> None:
         return
     _busy.add(_thread.get_ident())
     try:
-        # Only now, when its imports can no longer hide a namesake that lies beside the script.
+        # The sandbox is imported only now, when its own imports can no longer hide a module of the
+        # same name that lies beside the script.
         sandbox = __import__("pytest_c10d.tracing.files.sandbox", fromlist=["before"])
         sandbox.before(folder, kind, path)
     finally:

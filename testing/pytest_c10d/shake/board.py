@@ -1,4 +1,4 @@
-"""A mapped file in which each rank posts what it is doing, for a held rank to see at once.
+"""A memory-mapped file in which each rank posts what it is doing, for a held rank to see at once.
 
 The trace's statuses are sampled 20 times a second, which is too seldom for a hold at each call.
 """
@@ -16,21 +16,25 @@ _HEAD = struct.Struct("II")
 
 
 class Post(NamedTuple):
-    """What a rank's main thread is doing."""
+    """A rank's statement of what its main thread is doing."""
 
     pid: int
     phase: int
     state: Literal["running", "waiting", "maybe waiting", "finished"] = "running"
-    """It may be waiting after a call from C++, since Python does not see the wait for that."""
+    """The state is "maybe waiting" after a call from C++, whose wait Python does not see."""
     needs: tuple[Any, ...] = ()
-    """Of that call: the group's digest, the operation and ends of a transfer, and its number."""
+    """The call that the rank needs a peer to make, or nothing if that is not known.
+
+    The tuple has the group's digest, then for a transfer its operation and its two ends, and last
+    the call's number.
+    """
     since: float = 0.0
     urgent_at: float = math.inf
-    """From then on a hold might run out the wait's timeout."""
+    """The time after which holding a peer any longer might make this wait time out."""
 
 
 class Board:
-    """Of one launch."""
+    """The board of one launch, which has a slot for each rank's latest post."""
 
     def __init__(self, folder: Path, size: int) -> None:
         with (folder / "board").open("r+b") as file:
@@ -38,6 +42,7 @@ class Board:
 
     @staticmethod
     def create(folder: Path, size: int) -> None:
+        """Creates the board's file, with an empty slot for each of `size` ranks."""
         (folder / "board").write_bytes(bytes(size * _SLOT_BYTES))
 
     def post(self, rank: int, post: Post) -> None:
@@ -46,7 +51,7 @@ class Board:
         self._map[rank * _SLOT_BYTES : rank * _SLOT_BYTES + len(data)] = data
 
     def read(self, rank: int) -> Post | None:
-        """None if the rank has posted nothing yet, or is just doing so."""
+        """Returns a rank's latest post, or None if the rank has none yet or is just writing one."""
         slot = self._map[rank * _SLOT_BYTES : (rank + 1) * _SLOT_BYTES]
         length, checksum = _HEAD.unpack_from(slot)
         data = slot[_HEAD.size : _HEAD.size + length]

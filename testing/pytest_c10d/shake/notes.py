@@ -1,4 +1,4 @@
-"""What the ranks of one launch have seen, which decides the plan and names a failure."""
+"""Notes of what the ranks have seen, which decide the plan of variations and describe a failure."""
 
 import json
 import math
@@ -11,20 +11,22 @@ Kind = Literal["timeout", "thread", "held", "raised"]
 
 @dataclass
 class Notes:
-    """Of all launches of one run of a test."""
+    """The notes of all ranks, from all launches of one run of a test."""
 
     size: int = 0
-    """The largest."""
+    """The largest world size among the launches."""
     shortest_timeout: float = math.inf
     threads: dict[int, dict[str, None]] = field(default_factory=dict)
-    """By rank, the names of those that made calls."""
+    """The names of the threads that made calls, by rank."""
     places: dict[str, str] = field(default_factory=dict)
-    """Those at which the late rank was held, in order, each with its description."""
+    """The places at which the late rank was held, in order, each with its description."""
     raised: set[int] = field(default_factory=set)
     """The ranks of the last launch in which a call or a wait has raised."""
 
     def read(self, folder: Path, size: int) -> None:
-        self.size, self.raised = max(self.size, size), set()
+        """Adds the notes that the ranks of one launch have written in `folder`."""
+        self.size = max(self.size, size)
+        self.raised = set()
         for rank in range(size):
             path = _path(folder, rank)
             # A rank that has begun its next phase may be in the middle of a line.
@@ -44,13 +46,14 @@ class Notes:
 
 
 class Writer:
-    """A rank's end. Each note is written at once, since the rank may be killed."""
+    """The writer of one rank's notes. Each note is written at once, as the rank may be killed."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._file = _path(folder, rank).open("ab", buffering=0)
         self._written: set[object] = set()
 
     def note(self, kind: Kind, value: object = None) -> None:
+        """Writes a note, unless the same note has been written before."""
         if (kind, value) not in self._written:
             self._written.add((kind, value))
             self._file.write(json.dumps([kind, value]).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""Tells the checker of each read and write of a tensor, and of what completes a call."""
+"""Tells the rule checker of each read and write of a tensor, and of whatever completes a call."""
 
 import contextlib
 import functools
@@ -16,18 +16,21 @@ from .rules.arguments import tensors_in
 from .rules.checker import RuleChecker
 from .tracer import Tracer
 
-# They take a tensor only for its shape, or give a view without saying so.
+# Operators with these prefixes take a tensor only for its shape, or return an undeclared view.
 _NO_ACCESS = ("new_", "sym_", "is_", "record_stream", "_unsafe_view", "unsafe_", "wait_tensor")
-# They touch only the elements that an index picks.
+# Operators with these prefixes touch only the elements that an index picks.
 _PARTLY = ("index", "_index", "embedding", "gather", "scatter_", "take", "masked_", "put_")
-# These reach the memory without the dispatcher.
+# These methods read a tensor's memory without passing through torch's dispatcher.
 _READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 _FUTURE_USES = ("then", "add_done_callback", "value", "done", "wait")
 
 
 @contextlib.contextmanager
 def watched(tracer: Tracer) -> Iterator[None]:
-    """In this thread, and in the backward passes that it starts."""
+    """Reports tensor accesses to the checker, in this thread and the backward passes it starts.
+
+    Nothing is reported unless the rule `in-flight` is on.
+    """
     checker = tracer.checker
     if checker is None or "in-flight" not in checker.rules:
         yield
@@ -35,21 +38,23 @@ def watched(tracer: Tracer) -> Iterator[None]:
     _install(tracer)
 
     def observe(operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        # Otherwise it is the backend, at work on its call.
-        if (now := tracer.checker) and now.flights and Real.thread_id() not in tracer.waits:
-            _observe(now, operator, args, kwargs, result)
+        current = tracer.checker
+        # An access from inside a traced call is the backend's own work on that call.
+        if current and current.flights and Real.thread_id() not in tracer.waits:
+            _observe(current, operator, args, kwargs, result)
 
     with dispatcher.observing(observe):
         yield
 
 
 def _observe(checker: RuleChecker, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Tells the checker which tensors one operator has read or written."""
     name, uses = dispatcher.uses(operator)
     if name.startswith(_NO_ACCESS) or name.endswith("_like"):
         return
     for position, keyword, use in uses:
         tensors = tensors_in(args[position] if position < len(args) else kwargs.get(keyword))
-        # reshape, contiguous and `to` copy when they have to.
+        # A view reads nothing, but `reshape`, `contiguous` and `to` copy when they have to.
         if tensors and not (use == "view" and dispatcher.is_view_of(result, tensors[0])):
             partly = position == 0 and name.startswith(_PARTLY)
             checker.on_access(name, tensors, writes=use == "write", partly=partly)
@@ -57,6 +62,8 @@ def _observe(checker: RuleChecker, operator: Any, args: Any, kwargs: Any, result
 
 @functools.cache
 def _install(tracer: Tracer) -> None:
+    """Wraps the methods that read a tensor without the dispatcher, or that complete a call."""
+
     def telling(tell: Callable[..., None], *, before: bool = False) -> Wrap:
         def wrap(method: Method) -> Method:
             @functools.wraps(method)
@@ -85,10 +92,13 @@ def _install(tracer: Tracer) -> None:
     def gave_future(checker: RuleChecker, work: Any, result: Any) -> None:
         if call := tracer.call_of(work):
             # A communication hook hands its future to DDP, which waits for it in C++.
-            (checker.on_wait if dispatcher.is_in_backward() else checker.on_future)(call)
+            if dispatcher.is_in_backward():
+                checker.on_wait(call)
+            else:
+                checker.on_future(call)
 
     def used_future(checker: RuleChecker, future: Any) -> None:
-        # Futures get chained and collected, so any of them may stand for any such call.
+        # Futures get chained and collected, so any future may stand for any call that gave one.
         checker.complete(lambda flight: flight.has_future)
 
     def synchronized(checker: RuleChecker, *device: Any) -> None:

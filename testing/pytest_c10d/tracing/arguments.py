@@ -10,18 +10,22 @@ import torch.distributed as dist
 from ..protocol.trace import ANY_SOURCE
 
 Details = dict[str, Any]
-"""Fields of a `TracedCall`. Roots and peers are still ranks within the group."""
+"""Fields of a `TracedCall`, by name. Roots and peers are still ranks within the group."""
 
 _UNSET = timedelta(0)
 
 
 def _whole(value: Any) -> Details:
-    """Most methods take a tensor, or a list of tensors, wrapped in a list of one."""
+    """Returns the shape, size and dtype of a tensor, or of the first tensor in a list.
+
+    Most methods take a tensor, or a list of tensors, wrapped in a list of one.
+    """
     tensor = value if isinstance(value, torch.Tensor) else value[0]
     return {"shape": tuple(tensor.shape), "size": tensor.numel(), "dtype": str(tensor.dtype)[6:]}
 
 
 def _each(tensors: Any) -> Details:
+    """Returns the shape and dtype of the first tensor in a list, and the size of each tensor."""
     if not isinstance(tensors[0], torch.Tensor):
         tensors = tensors[0]
     return _whole(tensors) | {"size": tuple(tensor.numel() for tensor in tensors)}
@@ -48,7 +52,8 @@ def _reduce(tensors: Any, options: Any = None, op: Any = None, *_: Any) -> Detai
 
 
 def _all_to_all(outputs: Any, inputs: Any, *_: Any) -> Details:
-    sent, expected = _each(inputs)["size"], _each(outputs)["size"]
+    sent = _each(inputs)["size"]
+    expected = _each(outputs)["size"]
     return _whole(inputs) | {"size": None, "exchange": (sent, expected)}
 
 
@@ -68,7 +73,7 @@ def _transfer(tensors: Any, peer: Any, tag: Any = 0, *_: Any) -> Details:
 
 Reader = Callable[..., Details]
 
-# Each operation, how to read it, and its methods' names across torch releases.
+# Each operation has the reader of its arguments, and the names of its method across torch releases.
 _TABLE: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "all_reduce": (lambda t, o=None, *_: _whole(t) | _reduce_op(o), ("allreduce",)),
     "all_reduce_coalesced": (
@@ -113,7 +118,10 @@ METHODS: dict[str, tuple[str, Reader]] = {
 
 
 def own_timeout(arguments: tuple[Any, ...]) -> float | None:
-    """A timeout among the arguments, in seconds. torch marks an unset one with 0 or less."""
+    """Returns the first timeout among the arguments, in seconds, or None if there is none.
+
+    torch marks an unset timeout with 0 or less.
+    """
     for argument in arguments:
         timeout = getattr(argument, "timeout", argument)
         if isinstance(timeout, timedelta) and timeout > _UNSET:

@@ -1,4 +1,4 @@
-"""The tracing of a process that no runner drives."""
+"""Traces a process that is not driven by the runner, such as a script."""
 
 import atexit
 import contextlib
@@ -12,11 +12,12 @@ from .sampler import Sampler
 
 
 class Attachment:
-    """Lasts until its process ends."""
+    """The tracing of one process, which lasts until that process ends."""
 
     def __init__(self, path: str, rules: Collection[Rule]) -> None:
         gc_pause.hide_pauses()
-        self.sampler, self.pid = Sampler(path), os.getpid()
+        self.sampler = Sampler(path)
+        self.pid = os.getpid()
         self.at_exit = contextlib.ExitStack()
         self.sampler.apply_rules(rules)
         self.at_exit.enter_context(self.sampler.watching_accesses())

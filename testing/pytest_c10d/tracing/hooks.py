@@ -1,3 +1,5 @@
+"""Wraps the methods of torch's groups, handles and stores, so that the tracer hears of calls."""
+
 import functools
 import inspect
 import itertools
@@ -14,14 +16,17 @@ from .operators import Operators
 from .tracer import Tracer
 
 WORK_OVERRIDES: dict[str, Wrap] = {}
-"""What else to wrap on a handle's class that is written in Python."""
+"""The wrappers, by method name, that a handle class written in Python gets besides `wait`'s."""
 _STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
 _STORE_WAITS = ("barrier", "get", "multi_get", "queue_pop", "wait")
 
 
 @functools.cache
 def install() -> Tracer:
-    """Wrap the methods, once in a process and its forks."""
+    """Returns the process's tracer, and wraps torch's methods on the first call.
+
+    Forks inherit both.
+    """
     tracer = Tracer()
     _Hooks(tracer).install()
     Operators(tracer).install()
@@ -30,11 +35,12 @@ def install() -> Tracer:
 
 @functools.cache
 def install_for_the_rules() -> None:
+    """Wraps `get_backend`, so that a backend name which the program passes on can be recognised."""
     patches.watch_get_backend(install().name_backend)
 
 
 class _Hooks:
-    """Wraps the methods through which every call from Python passes, and every wait."""
+    """The wrappers of the methods through which every call from Python passes, and every wait."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -58,6 +64,7 @@ class _Hooks:
         patches.watch_group_making(self._tracer.begin_group, self._end_making)
 
     def _wrap_overrides(self, cls: type, methods: dict[str, Wrap]) -> None:
+        """Wraps those of `methods` that `cls` or its bases override in Python, once per class."""
         for ancestor in cls.__mro__:
             if ancestor in self._seen:
                 continue
@@ -67,12 +74,13 @@ class _Hooks:
                     patches.replace(ancestor, name, functools.partial(_wrapped, wrap))
 
     def _traced_call(self, op: str, read: Reader, method: Method) -> Method:
-        tracer, seen = self._tracer, self._seen
+        tracer = self._tracer
+        seen = self._seen
 
         def traced(group: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             given = (*args, *kwargs.values()) if kwargs else args
-            # With several keywords their order says nothing of their meaning.
+            # Readers go by position, so a call with several keywords in any order is not read.
             wait = tracer.begin_call(group, op, read if len(kwargs) < 2 else lambda *_: {}, given)
             if wait is None:
                 return method(group, *args, **kwargs)
@@ -114,7 +122,10 @@ class _Hooks:
         return traced
 
     def _traced_future(self, method: Method) -> Method:
-        """Its frame also shows the sampler that the thread is inside torch."""
+        """Wraps `Future.wait`, to tell the tracer when a future raises.
+
+        The wrapper's frame also shows the sampler that the thread is inside torch.
+        """
 
         def wait(future: Any) -> Any:
             __tracebackhide__ = True

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code behind a call, and what the libraries between made it for."""
+"""Finds the line of the user's code behind a call, and the purpose for which a library made it."""
 
 import functools
 import inspect
@@ -15,6 +15,7 @@ from ..protocol.trace import NOWHERE, Line, Purpose
 from . import purposes
 
 Owner = Literal["c10d", "plumbing", "torch", "library", "runner", "user"]
+"""Whose code a file is. "plumbing" only passes calls on, and "runner" is this package."""
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -38,6 +39,7 @@ _READING_AND_WRITING = ("torch.distributed.checkpoint", "torch.distributed.elast
 
 @functools.cache
 def owner_of(path: str) -> Owner:
+    """Returns whose code the source file at `path` is."""
     for prefix, owner in _OWNERS.items():
         if path.startswith(prefix):
             return owner
@@ -47,7 +49,7 @@ def owner_of(path: str) -> Owner:
 
 
 def is_the_tracers(frame: FrameType | None) -> bool:
-    """Tells whether the tracer's own code runs in a frame, or the standard library for it."""
+    """Tells whether a frame runs tracing code, or standard library code that tracing has called."""
     while frame is not None and frame.f_code.co_filename.startswith(_PYTHON):
         if any(folder in frame.f_code.co_filename for folder in _INSTALLED):
             break
@@ -56,7 +58,10 @@ def is_the_tracers(frame: FrameType | None) -> bool:
 
 
 def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
-    """The outermost `torch.distributed` function called, if any, the user's line, and why."""
+    """Returns the name, the user's line and the purpose of the call that `frame` is making.
+
+    The name is that of the outermost `torch.distributed` function on the way, or is empty.
+    """
     name = ""
     between: list[FrameType] = []
     while frame is not None:
@@ -79,13 +84,15 @@ def locate(frame: FrameType | None) -> tuple[str, Line, Purpose | None]:
         # The test itself is in an installed package, or the thread is a library's.
         owners = [owner_of(one.f_code.co_filename) for one in between]
         if "library" in owners:
-            frame, between = between[owners.index("library")], between[: owners.index("library")]
+            innermost = owners.index("library")
+            frame = between[innermost]
+            between = between[:innermost]
     line = (frame.f_code.co_filename, frame.f_lineno, _entry(between)) if frame else NOWHERE
     return name, line, purposes.of(between)
 
 
 def fsdp_module(frame: FrameType | None) -> str | None:
-    """For a call that FSDP has made."""
+    """Returns the name of the module for which FSDP is making the call in `frame`."""
     below = []
     while frame and owner_of(frame.f_code.co_filename) in ("c10d", "plumbing", "torch"):
         below.append(frame)
@@ -94,7 +101,7 @@ def fsdp_module(frame: FrameType | None) -> str | None:
 
 
 def _entry(between: list[FrameType]) -> str:
-    """The library's function that the user called, past its decorators and dispatchers."""
+    """Names the library function that the user called, skipping its decorators and dispatchers."""
     for frame in reversed(between):
         code = frame.f_code
         name: str = getattr(code, "co_qualname", code.co_name)
@@ -105,7 +112,7 @@ def _entry(between: list[FrameType]) -> str:
 
 
 def in_c10d(function: str) -> FrameType | None:
-    """The frame of this `torch.distributed` function, if it has led to the present call."""
+    """Returns the frame of the named `torch.distributed` function, if it made the present call."""
     frame: FrameType | None = sys._getframe(1)
     while frame and owner_of(frame.f_code.co_filename) in ("c10d", "plumbing"):
         if frame.f_code.co_name == function and owner_of(frame.f_code.co_filename) == "c10d":
@@ -115,9 +122,10 @@ def in_c10d(function: str) -> FrameType | None:
 
 
 def may_wait_for_a_peer(frame: FrameType) -> bool:
-    """Whether C++ that this frame of torch has called is of the kind that waits for collectives.
+    """Tells whether this frame may have called C++ of torch that waits for collectives.
 
-    Anywhere else in torch, as in `save` or `load`, a rank that stands still waits for its disk.
+    Anywhere else in torch, as in `save` or `load`, a rank that stands still is waiting for its
+    disk.
     """
     module = str(frame.f_globals.get("__name__"))
     if module == "torch._ops":

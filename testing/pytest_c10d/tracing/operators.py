@@ -1,7 +1,7 @@
-"""Sees the calls that C++ makes, where they pass through torch's dispatcher.
+"""Traces the calls that C++ makes, at the point where they pass through torch's dispatcher.
 
-That also slows Python's calls by a few microseconds, so it begins only with a process's first
-DDP model or functional collective.
+Tracing there also slows Python's calls by a few microseconds, so it begins only with a process's
+first DDP model or functional collective.
 """
 
 import functools
@@ -15,25 +15,35 @@ from ..unpatched import Real, unpatched
 from .arguments import METHODS
 from .tracer import Tracer
 
-# Without its last underscore, each is the name of a `ProcessGroup` method with the same arguments.
+# Each name, without a trailing underscore, is also a `ProcessGroup` method with the same arguments.
 _OPERATORS = (
-    *("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_"),
-    *("allgather_into_tensor_coalesced_", "_reduce_scatter_base_"),
-    *("reduce_scatter_tensor_coalesced_", "alltoall_base_", "send", "recv_"),
+    "allreduce_",
+    "allreduce_coalesced_",
+    "broadcast_",
+    "allgather_",
+    "_allgather_base_",
+    "allgather_into_tensor_coalesced_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+    "alltoall_base_",
+    "send",
+    "recv_",
 )
 _OPTIONS = ("reduce_op", "root_rank", "sparse_indices", "root_tensor", "async_op", "timeout")
 
 
 class Operators:
-    """The tracer's kernels."""
+    """The kernels that are added to torch's dispatcher to tell the tracer of calls from C++."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._waiting = {n: op for n, op in dispatcher.operators("c10d").items() if n in _OPERATORS}
+        """The operators that have not been given a kernel yet, by name."""
         self._functional: set[int] = set()
         """The threads that are inside a functional collective."""
 
     def install(self) -> None:
+        """Arranges for tracing to begin at the first functional collective or DDP model."""
         for name, operator in dispatcher.operators("_c10d_functional").items():
             if name != "wait_tensor":
                 dispatcher.add_kernel(operator, self._around_functional)
@@ -59,7 +69,8 @@ class Operators:
         self, name: str, parameters: list[str], proceed: Callable[[], Any], args: tuple[Any, ...]
     ) -> Any:
         __tracebackhide__ = True
-        tracer, thread = self._tracer, Real.thread_id()
+        tracer = self._tracer
+        thread = Real.thread_id()
         if thread in tracer.waits:
             return proceed()
         given = dict(zip(parameters, args, strict=False))

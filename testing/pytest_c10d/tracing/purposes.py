@@ -1,4 +1,4 @@
-"""Tells, from the frames of torch that made a call, what it was made for."""
+"""Works out what torch made a call for, from torch's frames on the stack."""
 
 from collections.abc import Sequence
 from types import FrameType
@@ -7,7 +7,8 @@ from .._compat.frames import self_of
 from ..protocol.trace import Purpose
 
 _DDP = "torch.nn.parallel.distributed"
-# The first that fits any frame wins: a module's name or its start, and a function's or any.
+# Each entry has a prefix of a module's name, a function's name (None for any), and the purpose.
+# The first entry that fits any frame wins.
 _ANYWHERE: tuple[tuple[str, str | None, Purpose], ...] = (
     ("torch.distributed.checkpoint._async", None, "async save"),
     ("torch.distributed.checkpoint", None, "state dict"),
@@ -22,12 +23,15 @@ _ANYWHERE: tuple[tuple[str, str | None, Purpose], ...] = (
     (_DDP, "__init__", "wrapping"),
     (_DDP, "_sync_buffers", "buffers"),
 )
-# Only where that very function has called into C++.
+# These functions count only as the innermost frame, where they have called into C++ themselves.
 _INNERMOST: dict[str, Purpose] = {"_engine_run_backward": "gradients", "_pre_forward": "buckets"}
 
 
 def of(frames: Sequence[FrameType]) -> Purpose | None:
-    """`frames` are those below the user's line, the innermost first."""
+    """Returns what torch made a call for, or None if no purpose is known.
+
+    `frames` are the frames between the call and the user's line, the innermost first.
+    """
     named = [(str(one.f_globals.get("__name__")), one.f_code.co_name) for one in frames]
     fitting = (
         purpose

@@ -1,8 +1,11 @@
-"""A rank's trace: a mapped file of fixed size, so it is cheap, bounded, and outlives the rank.
+"""Writes and reads a rank's trace, which is a memory-mapped file of fixed size.
 
-Layout: the count of bytes ever appended; the latest status; a ring of records. The status and
-each record are a length, a checksum and marshalled data. NCCL's rules need every record, so for
-them the records also go to a second file, in which a record's offset is that count.
+Such a file is cheap to write, is bounded, and outlives the rank. It holds, in this order, the count
+of bytes ever appended, the latest status, and a ring buffer of records. The status and each record
+consist of a length, a checksum and marshalled data.
+
+NCCL's rules need every record, so for those rules the records also go to a second file. There, a
+record's offset is the count of bytes that were appended before it.
 """
 
 import contextlib
@@ -28,16 +31,22 @@ _KINDS = (*get_args(Record), GroupState, Site, Status)
 
 
 def _pack(value: Any) -> Any:
-    """marshal takes no named tuple, so each becomes a list that starts with its kind."""
+    """Turns each record in a value into a list that starts with the number of the record's kind.
+
+    marshal accepts no named tuple.
+    """
     kind = type(value)
     if kind in _KINDS:
         return [_KINDS.index(kind), *(value if kind is TracedCall else map(_pack, value))]
     if kind is dict:
         return {key: _pack(part) for key, part in value.items()}
-    return tuple(map(_pack, value)) if kind is tuple and value and type(value[0]) is Site else value
+    if kind is tuple and value and type(value[0]) is Site:
+        return tuple(map(_pack, value))
+    return value
 
 
 def _unpack(value: Any) -> Any:
+    """Turns the lists that `_pack` has made back into records."""
     if type(value) is list:
         kind = _KINDS[value[0]]
         return kind._make(value[1:] if kind is TracedCall else map(_unpack, value[1:]))
@@ -48,20 +57,23 @@ def _unpack(value: Any) -> Any:
 
 
 def _frame(value: Record | Status) -> bytes:
+    """Returns the bytes of a record or a status, with their length and checksum in front."""
     data = marshal.dumps(_pack(value))
     return _FRAME.pack(len(data), zlib.crc32(data)) + data
 
 
-def _unframe(buffer: Any, at: int) -> tuple[Any, int] | None:
-    """A value and where it ends, or None if it is only partly written."""
-    length, checksum = _FRAME.unpack_from(buffer, at) if at + _FRAME.size < len(buffer) else (0, 0)
+def _unframe(buffer: bytes | mmap.mmap, at: int) -> tuple[Any, int] | None:
+    """Returns the value at offset `at` and the offset of its end, or None if it is incomplete."""
+    if at + _FRAME.size >= len(buffer):
+        return None
+    length, checksum = _FRAME.unpack_from(buffer, at)
     end = at + _FRAME.size + length
     data = buffer[at + _FRAME.size : end]
     return (_unpack(marshal.loads(data)), end) if length and zlib.crc32(data) == checksum else None
 
 
 class Writer:
-    """The rank's end of the file."""
+    """The writer of a trace file, which the rank itself uses."""
 
     def __init__(self, path: str) -> None:
         with open(path, "w+b") as file:
@@ -75,12 +87,13 @@ class Writer:
             os.register_at_fork(after_in_child=self._detach)
 
     def _detach(self) -> None:
-        """A forked child's calls are not the rank's."""
-        self._map, self._lock = mmap.mmap(-1, FILE_BYTES), threading.Lock()
+        """Sends a forked child's records to private memory, since its calls are not the rank's."""
+        self._map = mmap.mmap(-1, FILE_BYTES)
+        self._lock = threading.Lock()
         self.keep_all(False)
 
     def keep_all(self, keeps: bool) -> None:
-        """Whether the records from now on must outlast the ring."""
+        """Sets whether later records also go to the second file, where none is overwritten."""
         with self._lock:
             if self._all:
                 self._all.close()
@@ -104,6 +117,7 @@ class Writer:
             _COUNT.pack_into(self._map, 0, self._written)
 
     def publish(self, status: Status) -> None:
+        """Replaces the status. A status that is too large is replaced by an empty one."""
         data = _frame(status)
         if _STATUS_AT + len(data) > _RING_AT:
             data = _frame(Status(rank=status.rank))
@@ -111,7 +125,7 @@ class Writer:
 
 
 class Reader:
-    """The other end of the file, in any process. Iterating gives the records not yet read."""
+    """A reader of a trace file, in any process. Iterating gives the records not yet read."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -125,20 +139,25 @@ class Reader:
             raise OSError(f"{self._path} has lost records that were not read in time")
 
     def read(self) -> Batch:
+        """Returns the next batch of unread records, which is empty if there are none."""
         mapped = self._open()
-        if not mapped or (written := _COUNT.unpack_from(mapped)[0]) <= self._read:
+        if not mapped:
+            return Batch()
+        written = _COUNT.unpack_from(mapped)[0]
+        if written <= self._read:
             return Batch()
         at = _RING_AT + self._read % _RING_BYTES
         length = min(written - self._read, _RING_BYTES // 2)
         data = mapped[at : at + length]
         data += mapped[_RING_AT : _RING_AT + length - len(data)]
         if _COUNT.unpack_from(mapped)[0] - self._read > _RING_BYTES // 2:
-            # The writer may have come round while we copied.
+            # The writer may have wrapped around and overwritten the bytes during the copy.
             data = b""
             with contextlib.suppress(FileNotFoundError), open(f"{self._path}.all", "rb") as file:
                 file.seek(self._read)
                 data = file.read(length)
-        records, at = [], 0
+        records = []
+        at = 0
         while at < _BATCH_BYTES and (found := _unframe(data, at)):
             record, at = found
             records.append(record)
@@ -146,7 +165,9 @@ class Reader:
         return Batch(tuple(records), lost=not records, has_more=self._read < written)
 
     def status(self) -> Status:
-        found = (mapped := self._open()) and _unframe(mapped, _STATUS_AT)
+        """Returns the rank's latest status, or an empty status if none can be read just now."""
+        mapped = self._open()
+        found = _unframe(mapped, _STATUS_AT) if mapped else None
         return found[0] if found else Status()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Tells the threads that might yet make a call from those that cannot."""
+"""Distinguishes the threads that might yet make a call from the threads that cannot."""
 
 from types import FrameType
 from typing import Literal
@@ -9,17 +9,27 @@ from ..unpatched import Real
 from . import lines
 
 Role = Literal["housekeeping", "idle", "busy"]
-"""An `idle` thread runs the user's code when it is given some, and has been given none."""
+"""What a thread is doing. A "busy" thread might make a call, and a "housekeeping" one never does.
 
-# By the module of a thread's own function, or its start.
+An "idle" thread runs the user's code when it is given some, and has none at present.
+"""
+
+# A thread does housekeeping if the module of its outermost function has one of these prefixes.
 _HOUSEKEEPING = (
-    *("tqdm.", "rich.", "multiprocessing.queues", "multiprocessing.resource_sharer"),
-    *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
-    *("tensorboard.", "tensorboardX.", "pytest_c10d.gc_pause"),
+    "tqdm.",
+    "rich.",
+    "multiprocessing.queues",
+    "multiprocessing.resource_sharer",
+    "torch.utils.data._utils.pin_memory",
+    "torch._inductor.compile_worker",
+    "tensorboard.",
+    "tensorboardX.",
+    "pytest_c10d.gc_pause",
 )
 
 
 def role_of(innermost: FrameType) -> Role:
+    """Returns the role of the thread whose innermost frame is given."""
     stack: list[FrameType] = []
     frame: FrameType | None = innermost
     while frame is not None:
@@ -38,7 +48,11 @@ def role_of(innermost: FrameType) -> Role:
 
 
 def describe(ident: int, purpose: Purpose | None) -> str:
-    """Empty for a thread that C++ has started, such as autograd's, which acts for the main one."""
+    """Returns a phrase that names a thread in messages.
+
+    The phrase is empty for a thread that C++ has started, such as autograd's, since that thread
+    acts for the main thread.
+    """
     if purpose == "async save":
         return "async_save's thread"
     names = (one.name for one in Real.threads() if one.ident == ident)

@@ -1,7 +1,8 @@
-"""The end of watching, in a script or in any process below it or below `--c10d-adopt`.
+"""Traces a watched process: a script, or any process below a script or below `--c10d-adopt`.
 
-A process attaches at its first default group. Each such group gets a trace of its own, since a
-pool's worker may be in one world after another.
+The package `watching` reads these traces in the controller. A process attaches when it makes its
+first default group. Each default group gets a trace of its own, since a pool's worker may be in one
+world after another.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ from ..unpatched import Real, unpatched
 from . import attach
 
 if TYPE_CHECKING:
+    from torch.distributed import Store
+
     from .attachment import Attachment
 
 _TOKEN_KEY = "pytest-c10d/world"
@@ -28,24 +31,31 @@ _BACKENDS_WITH_OWN_RULES = ("nccl", "xccl")
 
 
 class _Process:
-    """A fork inherits this, and attaches for itself."""
+    """The state of watching in this process. A fork inherits it, and then attaches for itself."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
-        self.is_patched = self.is_a_runners = self._watches_tasks = False
+        self.is_patched = False
+        self.is_a_runners = False
+        """Whether the runner traces this process already, so that its worlds are not followed here.
+        """
+        self._watches_tasks = False
         self.attachment: Attachment | None = None
         self._settings = watched.Settings(0, [])
         self._has_settings_in = 0
+        """The pid of the process that has read the settings and attached."""
         self._stem = ""
 
     @property
     def _own(self) -> "Attachment | None":
+        """Returns this process's attachment, or None if it has none or has only inherited one."""
         return self.attachment if self.attachment and self.attachment.pid == os.getpid() else None
 
     def attach_once(self) -> None:
+        """Starts tracing this process, unless it is traced already or is pytest itself."""
         if self._has_settings_in == os.getpid() or self.is_a_runners or not self.folder:
             return
-        # Without the file, pytest has ended.
+        # If the settings file is missing, pytest has ended.
         with unpatched(), contextlib.suppress(FileNotFoundError):
             self._settings = watched.Settings(
                 *json.loads((self.folder / watched.SETTINGS).read_text())
@@ -64,12 +74,14 @@ class _Process:
             pools_api.watch_tasks(self._begin_task, self._end_task)
         self.attachment = self._own or attach(folder, rules=self._settings.rules)
         self.attachment.at_exit.callback(self._note_an_uncaught_error)
-        pid, exists = self._settings.pytest_pid, psutil.pid_exists
+        pid = self._settings.pytest_pid
+        exists = psutil.pid_exists
         self.attachment.sampler.each_second = lambda: exists(pid) or Real.exit(1)
 
     def make_world(
-        self, make: Callable[[], Any], size: int, rank: int, store: Any, backend: Any
+        self, make: Callable[[], Any], size: int, rank: int, store: "Store", backend: str
     ) -> Any:
+        """Makes a default group by calling `make`, in a new trace, and announces it to pytest."""
         __tracebackhide__ = True
         if self.is_a_runners or not (self._own and self.folder and self.folder.is_dir()):
             return make()
@@ -82,7 +94,7 @@ class _Process:
             self._own.sampler.begin_trace(self._stem + watched.TRACE)
         with self._own.sampler.joining(rank, size, rules):
             made = make()
-        # Only now, so that an attempt which has failed takes no place in the next world.
+        # The arrival is written last, so that a failed attempt takes no place in the next world.
         arrival = watched.Arrival(Real.monotonic(), token, rank, size, os.getpid(), has_nccl_rules)
         self._write(watched.ARRIVAL, json.dumps(arrival))
         return made
@@ -106,6 +118,7 @@ class _Process:
             self._write(watched.RAISED, "".join(traceback.format_exception(error)))
 
     def _write(self, suffix: str, text: str) -> None:
+        """Writes a file beside the present trace, so that no reader sees it half written."""
         if not self._stem:
             return
         with unpatched(), contextlib.suppress(FileNotFoundError):
@@ -117,7 +130,10 @@ _process = _Process()
 
 
 def follow(folder: str) -> None:
-    """Once `torch.distributed` is loaded. A worker of xdist calls it again, with its own folder."""
+    """Has each default group of this process traced into `folder` from now on.
+
+    `torch.distributed` must be loaded. A worker of xdist calls this again, with its own folder.
+    """
     _process.folder = Path(folder)
     if not _process.is_patched and sys.modules["torch.distributed"].is_available():
         _process.is_patched = True
@@ -125,7 +141,10 @@ def follow(folder: str) -> None:
 
 
 def attach_now(path: str, rules: Collection[Rule], *, follows_worlds: bool) -> "Attachment":
-    """Traces a rank of a script into this file: for good, or only until its first world."""
+    """Starts tracing a rank of a script into the file at `path`.
+
+    With `follows_worlds`, that file is used only until the script makes its first default group.
+    """
     from .attachment import Attachment
 
     _process.is_a_runners = not follows_worlds
@@ -134,12 +153,15 @@ def attach_now(path: str, rules: Collection[Rule], *, follows_worlds: bool) -> "
 
 
 def stand_down() -> None:
-    """For a rank of the runner, which is traced already."""
+    """Turns watching off in a rank of the runner, which is traced already."""
     _process.is_a_runners = True
 
 
 def _token_of(store: Any, size: int) -> str:
-    """The first rank to come chooses it. A store that cannot do this leaves each rank alone."""
+    """Returns a token that is equal in all ranks which share the store.
+
+    The first rank to arrive chooses the token. If the store cannot do that, each rank gets its own.
+    """
     own = os.urandom(8).hex()
     with contextlib.suppress(Exception):
         return str(store.compare_set(_TOKEN_KEY, "", own).decode()) if size > 1 else own

@@ -1,1 +1,1 @@
-"""Diagnoses processes that are no pytest ranks, from their traces alone."""
+"""Diagnoses processes that are not pytest ranks, from their traces alone."""

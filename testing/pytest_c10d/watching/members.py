@@ -14,17 +14,19 @@ from ..tracing.ring import Reader
 
 
 class Member:
-    """One process's trace in one world."""
+    """One process of a watched world, as seen through its trace for that world."""
 
     def __init__(self, trace: Reader) -> None:
         self._trace = trace
         self.status = trace.status
         self.has_worked = False
-        """It has made a call or ended a task during the present test."""
+        """Whether the process has made a call or ended a task during the present test."""
         self.has_accounted = False
-        """Its last record is an account of its groups, as at the end of a task or of its life."""
+        """Whether the last record is the state of the groups, as when a task or the process ends.
+        """
 
     def read(self) -> Batch:
+        """Returns the next batch of the trace's records."""
         batch = self._trace.read()
         if batch.records:
             self.has_worked = True
@@ -32,7 +34,10 @@ class Member:
         return batch
 
     def has_left(self) -> bool:
-        """Tells whether it has ended, or gone on to another world. Its status is then no sample."""
+        """Tells whether the process has ended, or has gone on to another world.
+
+        A process that leaves in good order publishes a last status, which has no sample number.
+        """
         status = self.status()
         return (status.state == "finished" and not status.sample) or not self.is_alive()
 
@@ -40,11 +45,12 @@ class Member:
         raise NotImplementedError
 
     def take_traceback(self) -> str:
+        """Returns the traceback with which the process or its last task ended, or "" if none."""
         raise NotImplementedError
 
 
 class Arrived(Member):
-    """A process that the user's code has started, and that has told of itself in a file."""
+    """A process that the user's code has started, and that has announced itself in a file."""
 
     def __init__(self, stem: str, arrival: watched.Arrival) -> None:
         super().__init__(Reader(stem + watched.TRACE))
@@ -53,11 +59,11 @@ class Arrived(Member):
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(arrival.pid)
-        # Before its file can go.
+        # Reading the status maps the trace now, before its file can be deleted.
         self.status()
 
     def skip_records(self) -> bool:
-        """Whether there were any."""
+        """Skips all unread records, and tells whether there were any."""
         batch = first = self.read()
         while batch.has_more:
             batch = self.read()
@@ -72,8 +78,11 @@ class Arrived(Member):
         return False
 
     def kill(self) -> None:
+        """Kills the process and all of its descendants."""
+        if not self._process:
+            return
         with contextlib.suppress(psutil.Error):
-            for process in [self._process, *self._process.children(True)] if self._process else ():
+            for process in [self._process, *self._process.children(recursive=True)]:
                 process.kill()
 
     def take_traceback(self) -> str:
@@ -85,6 +94,7 @@ class Arrived(Member):
         return ""
 
     def discard(self) -> None:
+        """Closes the trace, and deletes the process's files."""
         self._trace.close()
         for suffix in (watched.TRACE, f"{watched.TRACE}.all", watched.RAISED):
             with contextlib.suppress(OSError):
@@ -92,7 +102,11 @@ class Arrived(Member):
 
 
 def end(members: Sequence[Arrived]) -> None:
-    """A pool would wait for ever for the lock of a worker that was killed while idle."""
+    """Kills the processes, and terminates the pools that they are workers of.
+
+    Idle workers are killed only after their pool is terminated, since a pool would wait for ever
+    for the lock of a worker that was killed while idle.
+    """
     alive = [one for one in members if one.is_alive()]
     pools = pools_api.pools_with({one.arrival.pid for one in alive}) if alive else []
     for one in alive:

@@ -1,4 +1,4 @@
-"""The variables and the folder by which a new interpreter is reached, and then watched."""
+"""Prepares the variables and the folder through which a new interpreter comes to be watched."""
 
 import json
 import os
@@ -12,12 +12,12 @@ SITE = str(Path(__file__).with_name("site"))
 
 
 def path_with_the_site(env: Mapping[str, str]) -> str:
-    """Gives the PYTHONPATH with which Python runs `site/sitecustomize.py` as it starts."""
+    """Returns the PYTHONPATH with which Python runs `site/sitecustomize.py` as it starts."""
     others = (one for one in env.get("PYTHONPATH", "").split(os.pathsep) if one != SITE)
     return os.pathsep.join(filter(None, [SITE, os.pathsep.join(others)]))
 
 
 def invite(folder: Path, rules: Collection[Rule]) -> None:
-    """Has the processes whose `watched.VARIABLE` names the folder leave their traces in it."""
+    """Prepares `folder` for the traces of the processes whose `watched.VARIABLE` names it."""
     folder.mkdir(exist_ok=True)
     (folder / watched.SETTINGS).write_text(json.dumps(watched.Settings(os.getpid(), sorted(rules))))

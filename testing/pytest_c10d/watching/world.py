@@ -1,4 +1,4 @@
-"""One default group of processes that pytest did not start as ranks, seen through their traces."""
+"""Diagnoses one default group of processes that pytest did not start as ranks, by their traces."""
 
 from collections.abc import Collection, Sequence
 from typing import Generic, TypeVar
@@ -11,7 +11,7 @@ from ..protocol.trace import Status
 from .members import Member
 
 _TIMEOUT_WORTH_AWAITING = 30.0
-"""A test may expect a call to time out. It would not wait for longer than this."""
+"""The longest timeout, in seconds, that a test is assumed to wait out on purpose."""
 _NOT_WHOLE = "unmatched calls and their order, since a process was still running or had been killed"
 
 
@@ -19,10 +19,11 @@ _M = TypeVar("_M", bound=Member, covariant=True)
 
 
 class World(Generic[_M]):
-    """Its members are all known, and in rank order."""
+    """The processes of one default group, all known and in rank order, and their diagnosis."""
 
     def __init__(self, members: Sequence[_M], rules: Collection[Rule], is_diagnosed: bool) -> None:
-        self.members, self._is_diagnosed = members, is_diagnosed
+        self.members = members
+        self._is_diagnosed = is_diagnosed
         self.rules = frozenset(rules)
         self.watch = Watch(members, self.rules)
         self.tracebacks: dict[int, str] = {}
@@ -31,16 +32,18 @@ class World(Generic[_M]):
     def look(
         self, open_tasks: int | None, seconds: float = _TIMEOUT_WORTH_AWAITING
     ) -> Finding | None:
-        """Looks for what has gone wrong so far. A wait that times out in `seconds` may end well.
+        """Returns what has gone wrong so far, or None if nothing has.
 
-        `open_tasks` are those of pytest's pools, if pytest is waiting for them.
+        A wait that will time out within `seconds` may yet end well, and is not reported.
+        `open_tasks` is the number of unfinished tasks in pytest's pools, or None if pytest is not
+        waiting for them.
         """
         if not self._is_diagnosed:
             self.watch.read()
             return None
         statuses = self.watch.statuses()
         gone = [rank for rank, one in enumerate(self.members) if one.has_left()]
-        # One that is still alive might yet make a call, as from an exit handler.
+        # A member that has left but is still alive might yet make a call, as from an exit handler.
         self.watch.departed = {n: "died" if self.members[n].is_alive() else "exited" for n in gone}
         idle = [
             rank
@@ -48,7 +51,8 @@ class World(Generic[_M]):
             if status.state == "finished" and rank not in gone
         ]
         busy = len(self.members) - len(gone) - len(idle)
-        # An idle worker gets no further task only if all that pytest waits for is stuck here.
+        # An idle worker may get another task, unless every task that pytest waits for is held by a
+        # busy member of this world.
         finished = idle if open_tasks == busy else []
         if not busy:
             self.watch.read()
@@ -57,8 +61,12 @@ class World(Generic[_M]):
         return self.watch.look(finished, seconds)
 
     def conclude(self) -> Finding | None:
-        """At the end of one of pytest's phases. Members that are still at work are left to it."""
-        watch, ranks = self.watch, range(len(self.members))
+        """Returns what the traces show to be wrong at the end of one of pytest's phases, or None.
+
+        Members that are still at work are left to go on.
+        """
+        watch = self.watch
+        ranks = range(len(self.members))
         watch.read()
         done = [n for n in ranks if self.members[n].has_accounted or self.members[n].has_left()]
         mismatch = watch.conclude([rank for rank in ranks if rank not in done])
@@ -72,10 +80,17 @@ class World(Generic[_M]):
         return (mismatch or violations or left) if self._is_diagnosed else violations
 
     def calls_left_by_peers(self) -> Unmatched | None:
-        """Where a rank has left in good order, its peer's call raises a broken connection."""
-        log, everyone, found = self.watch.log, range(len(self.members)), []
+        """Returns the open calls of ranks that raised after their peers had left in good order.
+
+        Such a call raises an error about a broken connection. None means that there is no such
+        call.
+        """
+        log = self.watch.log
+        everyone = range(len(self.members))
+        found = []
         left = [n for n in everyone if self.members[n].has_accounted and n not in self.tracebacks]
-        for rank, call in log.open_calls() if self._is_diagnosed else ():
+        open_calls = log.open_calls() if self._is_diagnosed else ()
+        for rank, call in open_calls:
             assert call.group is not None
             members = (call.group[0] or everyone) if call.peer is None else [call.peer]
             absent = tuple(n for n in members if n not in log.issuers(call.group, call.position))
@@ -84,7 +99,10 @@ class World(Generic[_M]):
         return Unmatched(found, log.history()) if found else None
 
     def wait_for_the_finished(self) -> Deadlock | None:
-        """Gives those calls as the deadlock that they are on a backend which notices no exit."""
+        """Returns the calls of `calls_left_by_peers` as a deadlock, or None if there are none.
+
+        On a backend that does not notice a peer's exit, those calls would hang.
+        """
         if not (left := self.calls_left_by_peers()):
             return None
         # A rank raises in the last of its open calls.
@@ -96,23 +114,33 @@ class World(Generic[_M]):
         return Deadlock(list(stuck.values()), statuses, None, left.history)
 
     def gaps(self) -> list[tuple[str, bool | None]]:
+        """Returns what could not be checked, in words, each with its `Unchecked.by_the_rules`."""
         gaps = [(one.what, one.by_the_rules) for one in self.watch.unchecked()]
         is_whole = all(one.has_accounted for one in self.members)
         return gaps if is_whole else [*gaps, (_NOT_WHOLE, False)]
 
     def note_tracebacks(self) -> None:
+        """Collects the tracebacks that the members have left since the last call."""
         texts = enumerate(one.take_traceback() for one in self.members)
         self.tracebacks |= {rank: text for rank, text in texts if text}
 
     def begin_test(self) -> None:
-        """A pool that rests between tests has its calls divided among them."""
+        """Starts a new test, with a fresh diagnosis if all members are at rest.
+
+        The calls of a pool that rests between tests are thus divided among those tests.
+        """
         for one in self.members:
             one.has_worked = False
         if all(one.has_accounted for one in self.members):
-            self.watch, self.tracebacks = Watch(self.members, self.rules), {}
+            self.watch = Watch(self.members, self.rules)
+            self.tracebacks = {}
 
     def can_go_on_after(self, finding: Finding) -> bool:
-        """Not if its processes are stuck, or have a call open that the next one would meet."""
+        """Tells whether the processes can serve another test after this finding.
+
+        They cannot if they are stuck, have lost a member, or have a call open that the next call
+        would meet.
+        """
         is_at_rest = all(one.has_accounted for one in self.members)
         is_stuck = not is_at_rest and any(status.blocked_in for status in self.watch.statuses())
         return not (
@@ -120,4 +148,5 @@ class World(Generic[_M]):
         )
 
     def _has_lost_a_member(self) -> bool:
+        """Tells whether a member has died without writing the final state of its groups."""
         return any(not (one.has_accounted or one.is_alive()) for one in self.members)

@@ -1,1 +1,1 @@
-"""A rank's end of the rules of training: it follows the program, and writes `protocol.facts`."""
+"""Follows the program in a rank, and writes the `protocol.facts` that the training rules need."""

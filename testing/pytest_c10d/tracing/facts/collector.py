@@ -1,4 +1,4 @@
-"""Installs the hooks, once in a process, and hands what they see to the present test's parts."""
+"""Installs the hooks for facts, once in a process, and passes what they see to the collector."""
 
 import contextlib
 import functools
@@ -21,13 +21,13 @@ from .passes import Passes
 from .saving import Saving
 from .steps import Steps
 
-# What torch sends for itself says nothing of a score.
+# torch makes calls with these purposes for itself, so they do not show that a score was shared.
 _NO_EXCHANGE = ("fsdp", "buffers", "evaluation", "gradients", "buckets", "wrapping")
 _present: list["Collector"] = []
 
 
 class Collector(Listener):
-    """For one test, or one script."""
+    """The recorders of facts for one test or one script. Only one collector is active at a time."""
 
     def __init__(self, tracer: Tracer) -> None:
         _install()
@@ -69,8 +69,8 @@ def _install() -> None:
 
 
 @contextlib.contextmanager
-def _around_a_call(model: Any, arguments: object) -> Iterator[None]:
-    # A loss or a transform is a module too.
+def _around_a_call(model: torch.nn.Module, arguments: object) -> Iterator[None]:
+    # A loss or a transform is a module too, so only a module with parameters counts as a model.
     if _present and next(model.parameters(), None) is not None:
         is_training = torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())
         _present[0].passes.note_call(model, is_training)
@@ -79,18 +79,22 @@ def _around_a_call(model: Any, arguments: object) -> Iterator[None]:
 
 
 def _following_the_pass(iterate: Any) -> Any:
+    """Wraps a sampler's `__iter__`, so that each pass over the sampler is followed."""
+
     @functools.wraps(iterate)
     def __iter__(sampler: Any) -> Any:
         indices = iterate(sampler)
-        return (
-            _present[0].passes.follow(sampler, indices, sys._getframe(1)) if _present else indices
-        )
+        if not _present:
+            return indices
+        return _present[0].passes.follow(sampler, indices, sys._getframe(1))
 
     return __iter__
 
 
 def _noting_sums(reduce: Any) -> Any:
-    def noted(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a group's `allreduce` or `reduce`, so that the values which it is given are noted."""
+
+    def noted(group: dist.ProcessGroup, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if _present:
             _present[0].passes.note_sum(tensors)
@@ -100,8 +104,8 @@ def _noting_sums(reduce: Any) -> Any:
 
 
 def _note_file(kind: str, path: object) -> None:
-    # Two frames up, above the hook, is whoever opens the file.
     is_a_write = kind in ("replace", "change", "log", "make")
+    # The code that opens the file is two frames up, above the audit hook.
     if _present and is_a_write and not lines.is_the_tracers(sys._getframe(2)):
         _present[0].saving.note_file(kind, path, _present[0].passes.note_exchange)
 

@@ -1,11 +1,11 @@
-"""The facts of saving: the files that the program replaces, and what it gives a checkpoint."""
+"""Records the files that the program overwrites, and the state that it gives a checkpoint."""
 
 import io
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
@@ -16,17 +16,20 @@ from .. import lines
 from ..tracer import Tracer
 from ..training import contents
 
+if TYPE_CHECKING:
+    from types import FrameType
+
 _MOST_FILES = 1000
 _MOST_CHECKPOINTS = 10
 _NO_RESULT = re.compile(r"^/(dev|proc)/|__pycache__|\.lock$|torchinductor_|[/\\]nul$")
-# These differ by rank in any correct program, and nobody misses the other ranks'.
+# Values with these keys differ by rank in a correct program, and only one rank's need be saved.
 _MAY_DIFFER = re.compile(
     r"(running_mean|running_var|num_batches_tracked|rank|pid|host(name)?|device|time\w*|seconds)$"
 )
 
 
 class Saving:
-    """Writes a fact for each such file, and for each of the first checkpoints."""
+    """The recorder of each file that the program overwrites, and of its first checkpoints."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -34,9 +37,11 @@ class Saving:
         self._checkpoints = 0
 
     def note_file(self, kind: str, path: object, note_exchange: Callable[[str], None]) -> None:
+        """Notes a write to a file that may hold a result, and records the file if replaced."""
         if not isinstance(path, str | bytes | os.PathLike):
             return
-        if _NO_RESULT.search(path := os.path.abspath(os.fsdecode(path))) or _is_the_runners():
+        path = os.path.abspath(os.fsdecode(path))
+        if _NO_RESULT.search(path) or _is_the_runners():
             return
         note_exchange("write")
         if kind == "replace" and path not in self._files and len(self._files) < _MOST_FILES:
@@ -44,6 +49,7 @@ class Saving:
             self._tracer.writer.append(Overwrite(lines.locate(sys._getframe())[1], path))
 
     def note_save(self, state: Mapping[str, Any], path: str) -> None:
+        """Records a digest of each value that the program gives a distributed checkpoint."""
         self._checkpoints += 1
         if self._checkpoints > _MOST_CHECKPOINTS:
             return
@@ -55,13 +61,15 @@ class Saving:
 
 
 def _is_the_runners() -> bool:
-    frame: Any = sys._getframe()
+    """Tells whether the present write comes from the runner, and not from the user or a library."""
+    frame: FrameType | None = sys._getframe()
     while frame and lines.owner_of(frame.f_code.co_filename) not in ("user", "runner", "library"):
         frame = frame.f_back
     return frame is None or lines.owner_of(frame.f_code.co_filename) == "runner"
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each innermost value of a nested state dict, with its dotted key."""
     if isinstance(value, Mapping):
         for name, part in value.items():
             yield from _leaves(part, f"{key}.{name}".removeprefix("."))
@@ -72,7 +80,10 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _digest(value: Any) -> str:
-    """Gives none for a sharded tensor, nor for an object whose equality is its own affair."""
+    """Returns a digest of a value's contents.
+
+    The digest is empty for a sharded tensor, and for an object that defines its own equality.
+    """
     if isinstance(value, list | tuple):
         return contents.digest(" ".join(map(_digest, value)).encode()) if value else ""
     if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
@@ -86,6 +97,7 @@ def _digest(value: Any) -> str:
 
 
 def _is_exact(value: Any) -> bool:
+    """Tells whether a value holds integers, as a count, a position or a generator's state does."""
     if isinstance(value, list | tuple):
         return any(map(_is_exact, value))
     if isinstance(value, torch.Tensor):

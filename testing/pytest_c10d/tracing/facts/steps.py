@@ -1,8 +1,8 @@
-"""The facts of optimizer steps: their samples, their gradients, and the model's mode."""
+"""Records facts about optimizer steps: their samples, their gradients, and the model's mode."""
 
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,32 +15,37 @@ from ..training import contents, models
 from ..training.inputs import Inputs
 from ..training.optimizers import Observer, OptimizerStep
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 _EARLY_STEPS = 12
 _MOST_OPTIMIZERS = 100
 
 
 @dataclass
 class _Modes:
-    """How one model has been called."""
+    """The modes, train or eval, in which one model has been called."""
 
     was_trained: bool = False
     evaluated_at: Line | None = None
-    """Set from an evaluation until the next call in train mode."""
+    """The line of an evaluation, which is kept until the next training call in train mode."""
     is_training_in_eval: bool = False
 
 
 @dataclass
 class _Gradients:
-    """What the optimizer that steps at one line has not had so far."""
+    """The parameters that have had no gradient so far, of the optimizer that steps at one line."""
 
     lacking: set[str]
+    """The names of the parameters that have had no gradient in any step."""
     trained: int
+    """How many parameters the optimizer trains."""
     loose: set[str] = field(default_factory=set)
     steps: int = 0
 
 
 class Steps(Observer):
-    """Follows the model's calls and the optimizers' steps."""
+    """The recorder of facts about the models' calls and the optimizers' steps."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -51,19 +56,23 @@ class Steps(Observer):
         self._gradients: dict[tuple[Line, int], _Gradients] = {}
         self._largest_exchange = 0
 
-    def note_call(self, model: Any, arguments: object, is_training: bool) -> None:
+    def note_call(self, model: "Module", arguments: object, is_training: bool) -> None:
+        """Notes the inputs of a model's call, and the mode that the model is in."""
         if self._number < _EARLY_STEPS:
             self._inputs.note_call(model, arguments)
         root = training_api.unwrapped(model)
         modes = self._modes.get(root) or self._modes.setdefault(root, _Modes())
         if root.training and is_training:
-            modes.was_trained, modes.evaluated_at, modes.is_training_in_eval = True, None, False
+            modes.was_trained = True
+            modes.evaluated_at = None
+            modes.is_training_in_eval = False
         elif is_training:
             modes.is_training_in_eval = modes.evaluated_at is not None
         elif modes.was_trained and not root.training and modes.evaluated_at is None:
             modes.evaluated_at = lines.locate(sys._getframe())[1]
 
     def note_exchange(self, call: TracedCall) -> None:
+        """Keeps the number of elements of the largest call that the program itself has made."""
         sizes = call.size if isinstance(call.size, tuple) else (call.size or 0,)
         self._largest_exchange = max(self._largest_exchange, sum(sizes))
 
@@ -76,9 +85,11 @@ class Steps(Observer):
             self._note_mode(step)
 
     def end(self) -> None:
+        """Records the parameters that have had no gradient in any step, and starts afresh."""
         for (line, _), known in self._gradients.items():
             is_all = len(known.lacking) == known.trained
-            # A model's unused part is common, and harmless.
+            # An unused part of a model is common and harmless. So unless all parameters lack a
+            # gradient, only those that belong to no model are reported.
             names = known.lacking if is_all else known.lacking & known.loose
             if names and known.steps > 1:
                 self._tracer.writer.append(NoGradient(line, tuple(sorted(names)), is_all))
@@ -90,7 +101,7 @@ class Steps(Observer):
         loose = {
             identity.names[0]: contents.digest(contents.bytes_of(parameter))
             for parameter, identity in step.plain_parameters
-            # The program may be keeping it equal by hand, in a tensor that holds several.
+            # The program may be syncing the parameter by hand, packed into a larger tensor.
             if identity.stage is None and self._largest_exchange < max(parameter.numel(), 1)
         }
         peers = self._tracer.in_this_world(step.data_parallel_ranks)
@@ -111,6 +122,7 @@ class Steps(Observer):
             known.steps += 1
 
     def _note_mode(self, step: OptimizerStep) -> None:
+        """Records a step of a model that has stayed in eval mode since an evaluation."""
         for root, modes in list(self._modes.items()):
             is_stepped = modes.is_training_in_eval and any(
                 one.root and one.root() is root for _, one in step.parameters

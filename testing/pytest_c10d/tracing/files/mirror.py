@@ -11,13 +11,19 @@ _MOST_BYTES = 2**27
 
 
 class Mirror:
-    """Each path has its twin below `root`, so that relative paths lead where they would have."""
+    """A tree of links below `root`, in which each path of the file system has a twin.
+
+    The twins are laid out like the originals, so relative paths lead where they would have.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def make(self, folder: Path, without: Path) -> Path:
-        """Gives the twin of a working folder."""
+        """Builds the mirror, and returns the twin of the working folder `folder`.
+
+        Files near that folder are copied at once, except for those in `without`.
+        """
         twin = self.root / folder.relative_to(folder.anchor)
         _fill_with_links(self.root, Path(folder.anchor))
         self.detach(twin, keeps_content=True)
@@ -29,7 +35,8 @@ class Mirror:
         for place in (*reversed(path.parents), path):
             if not self._is_a_link(place):
                 continue
-            original, draft = place.readlink(), self.root.with_name("draft")
+            original = place.readlink()
+            draft = self.root.with_name("draft")
             if original.is_dir():
                 _fill_with_links(draft, original)
             elif keeps_content and original.is_file():
@@ -40,14 +47,18 @@ class Mirror:
             draft.rename(place)
 
     def _is_a_link(self, place: Path) -> bool:
-        """Tells the mirror's own links from those that the program has made."""
+        """Tells whether `place` is a link that the mirror made, and not the program."""
         if not (place.is_relative_to(self.root) and place.is_symlink()):
             return False
         return place.readlink().parts[1:] == place.relative_to(self.root).parts
 
     def _copy_what_is_near(self, twin: Path, without: Path) -> None:
-        """Covers writers that nothing tells of, such as another program, as far as is cheap."""
-        due, room = collections.deque(sorted(twin.iterdir())), _MOST_BYTES
+        """Replaces the links in and below `twin` with copies, as far as that is cheap.
+
+        This protects the originals from writers that no hook reports, such as another program.
+        """
+        due = collections.deque(sorted(twin.iterdir()))
+        room = _MOST_BYTES
         for _ in range(_MOST_COPIES):
             if not due:
                 return
@@ -65,6 +76,7 @@ class Mirror:
 
 
 def _is_code(path: Path) -> bool:
+    """Tells whether a path is Python source, a virtual environment, a cache or a hidden file."""
     is_of_a_tool = path.name.startswith((".", "__pycache__")) or (path / "pyvenv.cfg").exists()
     return is_of_a_tool or path.suffix == ".py"
 

@@ -1,4 +1,7 @@
-"""The files of one launch, or of one run of a shaken test. Its ranks and pytest share it."""
+"""Tracks and undoes the changes to files of one launch, or of one run of a shaken test.
+
+The ranks and pytest share a sandbox through its folder.
+"""
 
 import errno
 import functools
@@ -24,14 +27,14 @@ _CACHE_NAMES = ("torchinductor_", "torchinductor-", ".triton", ".coverage", "sit
 
 
 class Sandbox:
-    """Notes what is at each path before its first change, so that the change can be undone.
+    """A journal of what was at each path before its first change, so that changes can be undone.
 
-    One that `protects` lets nothing be changed that was there before. Its launch works in a
-    mirror, where that is no hindrance.
+    A sandbox made with `protects` refuses any change to a path that existed before. Its launch
+    works in a mirror, where that refusal is no hindrance.
     """
 
     def __init__(self, folder: Path) -> None:
-        """`folder` is directly in the runner's own."""
+        """Opens the sandbox in `folder`, which must be directly inside the runner's own folder."""
         self.folder = folder = folder.resolve()
         self._journal = folder / "journal"
         self._mirror = Mirror(folder / "root")
@@ -40,13 +43,14 @@ class Sandbox:
 
     @classmethod
     def make(cls, folder: Path, *, protects: bool = False) -> "Sandbox":
+        """Creates a sandbox in a new folder."""
         (folder / "journal").mkdir(parents=True)
         if protects:
             (folder / "protects").touch()
         return cls(folder)
 
     def mirror(self, folder: Path) -> Path:
-        """Gives where to work in place of `folder`."""
+        """Returns the mirror's twin of `folder` to work in, or `folder` if mirroring fails."""
         try:
             return self._mirror.make(folder.resolve(), without=self.folder.parent)
         except OSError:
@@ -54,7 +58,10 @@ class Sandbox:
             return folder
 
     def before(self, kind: "Kind", path: Path) -> None:
-        """Is called in a rank, which is about to change a path, or read an earlier launch's."""
+        """Prepares for a rank's change to a path, or for its read of an earlier launch's file.
+
+        Raises PermissionError if the sandbox refuses the change or the read.
+        """
         if kind == "read":
             if not self._is_left_alone(path.resolve()):
                 self._refuse(_SEES, path)
@@ -81,12 +88,15 @@ class Sandbox:
                 self._refuse(_OVERWRITES, path)
 
     def variable(self, since: float, until: float) -> str:
-        """Gives what tells a launch of this. Earlier launches ran between those times."""
-        # A file's time comes from a clock that lags.
+        """Returns the value of the environment variable that tells a launch of this sandbox.
+
+        Earlier launches ran between the times `since` and `until`.
+        """
+        # A file's modification time comes from a clock that lags, so `until` is moved back.
         return f"{since} {until - 0.02} {self.folder}"
 
     def refusal(self) -> str:
-        """Says what a rank was kept from doing, if anything."""
+        """Returns what the sandbox kept a rank from doing, or "" if it refused nothing."""
         note = self.folder / "refusal"
         return os.fsdecode(note.read_bytes()) if note.exists() else ""
 
@@ -103,7 +113,7 @@ class Sandbox:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def set_aside(self) -> "Sandbox":
-        """Undoes the changes, and gives a sandbox whose `undo` makes them again."""
+        """Undoes the changes, and returns a sandbox whose `undo` makes them again."""
         aside = Sandbox.make(self.folder.with_name(f"sandbox-{uuid.uuid4().hex}"))
         for path in self._paths():
             aside.before("move", path)
@@ -111,6 +121,7 @@ class Sandbox:
         return aside
 
     def _is_left_alone(self, path: Path) -> bool:
+        """Tells whether a path is ignored, as a cache, a device, a lock or a runner's file is."""
         runners = self.folder.parent
         if path.is_relative_to(runners):
             return not path.is_relative_to(runners / "tmp")
@@ -121,6 +132,7 @@ class Sandbox:
         return any(self._entry(place).exists() for place in (path, *path.parents))
 
     def _note(self, path: Path) -> None:
+        """Enters a path in the journal, with a copy of whatever is there now."""
         entry = self._entry(path)
         if path.is_dir() and not path.is_symlink():
             shutil.copytree(path, entry.with_suffix(".copy"), symlinks=True)
@@ -137,12 +149,15 @@ class Sandbox:
         return self._journal / f"{hashlib.sha256(os.fsencode(path)).hexdigest()}.path"
 
     def _paths(self) -> list[Path]:
-        """Gives a folder before what is in it, whose entry is the older."""
+        """Returns the journal's paths, with each folder before the paths inside it.
+
+        The entries of the paths inside are older, so undoing them must come last.
+        """
         return sorted(Path(os.fsdecode(one.read_bytes())) for one in self._journal.glob("*.path"))
 
 
 def before(folder: str, kind: "Kind", path: str) -> None:
-    """Is how `early.writes` tells a sandbox of a change."""
+    """Passes a change or a read that `early.writes` has seen to the sandbox in `folder`."""
     _at(folder).before(kind, Path(os.path.abspath(path)))
 
 

@@ -1,1 +1,1 @@
-"""In a rank: notes what NCCL's rules need to know, and checks those that one rank can."""
+"""Records in a rank what NCCL's rules need, and checks the rules that one rank can check alone."""

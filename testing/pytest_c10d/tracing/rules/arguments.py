@@ -1,4 +1,4 @@
-"""The arguments that NCCL refuses or misreads."""
+"""Finds the arguments of a call that NCCL would refuse or misread."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from ...protocol.trace import ANY_SOURCE, POINT_TO_POINT, Site, TracedCall, Viol
 
 Tensors = list[torch.Tensor]
 Fault = tuple[Rule, str, str]
-"""The rule, the problem and the fix."""
+"""A broken rule, the problem in words, and the fix in words."""
 
 _IN_PLACE = ("all_reduce", "all_reduce_coalesced", "reduce", "broadcast", *POINT_TO_POINT)
 _LACKING = sorted((frozenset(entry.split("+")) for entry in NCCL.unsupported), key=sorted)
@@ -24,6 +24,7 @@ _ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def tensors_in(value: Any) -> Tensors:
+    """Returns the tensors in a value, looking into nested lists and tuples."""
     if isinstance(value, (list, tuple)):
         return [tensor for part in value for tensor in tensors_in(part)]
     return [value] if isinstance(value, torch.Tensor) else []
@@ -32,7 +33,7 @@ def tensors_in(value: Any) -> Tensors:
 def outputs_and_inputs(
     call: TracedCall, rank: int, arguments: Sequence[Any]
 ) -> tuple[Tensors, Tensors]:
-    """What the call writes on this rank, and what it only reads."""
+    """Returns the tensors that a call writes on this rank, and the tensors that it only reads."""
     if call.dtype is None:
         return [], []
     if call.op not in _IN_PLACE:
@@ -43,8 +44,16 @@ def outputs_and_inputs(
 
 
 def strides_of(call: TracedCall, outputs: Tensors, inputs: Tensors) -> tuple[int, ...]:
-    """Of the tensor whose memory is matched with the other ranks', unless it is contiguous."""
-    tensors = [*outputs, *inputs] if call.op in _IN_PLACE else inputs if "gather" in call.op else []
+    """Returns the strides of the tensor whose memory is matched with the other ranks' memory.
+
+    The result is empty if that tensor is contiguous, or the call has no such tensor.
+    """
+    if call.op in _IN_PLACE:
+        tensors = [*outputs, *inputs]
+    elif "gather" in call.op:
+        tensors = inputs
+    else:
+        return ()
     if not tensors or tensors[0].layout != torch.strided or tensors[0].is_contiguous():
         return ()
     lengths_and_strides = zip(tensors[0].shape, tensors[0].stride(), strict=True)
@@ -54,6 +63,7 @@ def strides_of(call: TracedCall, outputs: Tensors, inputs: Tensors) -> tuple[int
 def violations(
     call: TracedCall, rank: int, outputs: Tensors, inputs: Tensors
 ) -> Iterator[Violation]:
+    """Yields each way in which the call's arguments break NCCL's rules."""
     sites = (Site(rank, call, call.line),)
     rules = set()
     for rule, problem, fix in _faults(call, rank, outputs, inputs):
@@ -94,6 +104,7 @@ def _faults(call: TracedCall, rank: int, outputs: Tensors, inputs: Tensors) -> I
 
 
 def _layout(op: str, outputs: Tensors, inputs: Tensors) -> str | None:
+    """Returns what NCCL would do wrong with these tensors' memory layout, or None if nothing."""
     both = [*outputs, *inputs]
     if all(tensor.is_contiguous() for tensor in both):
         return None
@@ -105,9 +116,12 @@ def _layout(op: str, outputs: Tensors, inputs: Tensors) -> str | None:
         return "refuses a tensor that is not contiguous"
     if op in ("all_gather", "reduce_scatter"):
         pieces = outputs if op == "all_gather" else inputs
-        # An even list is copied. So is the output of reduce_scatter, but never back.
+        # A list of equal shapes is copied, so its layout does not matter. The output of
+        # reduce_scatter is copied too, but is never copied back.
         is_even = len({piece.shape for piece in pieces}) == 1
-        raw = [*(() if is_even else pieces), *(outputs if op == "reduce_scatter" else ())]
+        raw = [] if is_even else list(pieces)
+        if op == "reduce_scatter":
+            raw += outputs
         is_right = all(tensor.is_contiguous() for tensor in raw)
     else:
         is_whole = _is_plain if op == "reduce_scatter_single" else _is_dense
@@ -118,9 +132,11 @@ def _layout(op: str, outputs: Tensors, inputs: Tensors) -> str | None:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor is contiguous, in the default or the channels-last format."""
     order = _ORDERS.get(tensor.dim(), torch.contiguous_format)
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=order)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor fills its memory without gaps or overlaps, in any dimension order."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1]).is_contiguous()

@@ -1,4 +1,4 @@
-"""A tensor's bytes on this rank, and their digest."""
+"""Reads the bytes of a tensor on this rank, and makes digests of bytes."""
 
 import hashlib
 from typing import Any
@@ -9,7 +9,7 @@ from ..._compat import training_api
 
 
 def bytes_of(tensor: torch.Tensor) -> Any:
-    """As a numpy array, which may share the tensor's memory."""
+    """Returns the bytes of this rank's part of a tensor, as a numpy array that may share memory."""
     local = training_api.local_part(tensor).detach()
     local = local if local.layout == torch.strided else local.to_dense()
     if not (type(local) is torch.Tensor and local.is_cpu and local.is_contiguous()):
@@ -18,5 +18,5 @@ def bytes_of(tensor: torch.Tensor) -> Any:
 
 
 def digest(data: Any) -> str:
-    # The quickest that Python has, and nobody chooses the data to collide.
+    # SHA-1 is the quickest hash that Python has, and nobody chooses the data so as to collide.
     return hashlib.sha1(data, usedforsecurity=False).hexdigest()

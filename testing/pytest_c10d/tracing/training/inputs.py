@@ -1,6 +1,6 @@
-"""Notes the samples that a model trains on, as it is called.
+"""Notes the samples that a model trains on, at the moment when the model is called.
 
-That is where all ways of loading data meet, and it is after any prefetching.
+Every way of loading data ends in that call, and the call comes after any prefetching.
 """
 
 import random
@@ -20,18 +20,19 @@ _ODD = numpy.uint64(0x9E3779B97F4A7C15)
 
 
 class Inputs:
-    """Gathers them from one optimizer step to the next."""
+    """The samples and losses that have been seen since the last optimizer step."""
 
     def __init__(self) -> None:
         self._by_mode: dict[bool, Seen] = {}
         self._losses: list[str] = []
         self._generators: object = None
-        """Their state at the first call since the last backward pass."""
+        """The state of the random generators at the first model call since the last backward pass.
+        """
         self.has_drawn: bool | None = None
-        """Whether a loss has depended on random numbers. None if no call was seen."""
+        """Whether a loss has depended on random numbers. It is None if no model call was seen."""
 
-    def note_call(self, model: Any, arguments: object) -> None:
-        """Is called as the program itself calls a module."""
+    def note_call(self, model: torch.nn.Module, arguments: object) -> None:
+        """Notes the batch in the arguments, when the program itself calls a module to train it."""
         if not (torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())):
             return
         if self._generators is None and model.training:
@@ -45,6 +46,7 @@ class Inputs:
             self._by_mode[model.training] = self._by_mode.get(model.training, Seen()) + richest
 
     def note_backward(self, outputs: Iterable[Any]) -> None:
+        """Notes the losses that a backward pass starts from, and if random numbers were drawn."""
         if self._generators is not None:
             self.has_drawn = self.has_drawn or self._generators != _state_of_the_generators()
             self._generators = None
@@ -53,7 +55,10 @@ class Inputs:
             self._losses += (contents.digest(contents.bytes_of(one)) for one in losses)
 
     def take(self) -> Seen:
-        """Gives what was seen since the last time. An evaluation beside training is left out."""
+        """Returns what was seen since the last `take`, and forgets it.
+
+        Calls in eval mode are left out if there were also calls in train mode.
+        """
         seen = self._by_mode.get(True) or self._by_mode.get(False, Seen())
         seen = seen._replace(losses=tuple(self._losses))
         self._by_mode.clear()
@@ -65,7 +70,8 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
+        parts = value.values() if isinstance(value, Mapping) else value
+        for part in parts:
             yield from _tensors_in(part)
 
 
@@ -75,7 +81,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_data(tensor: torch.Tensor) -> bool:
-    """Tells a batch from another module's output, and from the positions of a sequence."""
+    """Tells whether a tensor is a batch, and not a module's output or a sequence's positions."""
     if not _is_plain(tensor) or tensor.requires_grad:
         return False
     if not (tensor.dim() and tensor.numel() and len(tensor) <= _MOST_ROWS):
@@ -95,8 +101,12 @@ def _describe(batch: torch.Tensor) -> Seen:
 
 
 def _sample(row: Any) -> Sample:
-    """A sequence is padded to the longest of its batch, which differs with the number of ranks."""
-    unlike_first, unlike_last = ((row != row[at]).any(1).nonzero()[0] for at in (0, -1))
+    """Returns the digests of a row: whole, and without what may be padding at either end.
+
+    A sequence is padded to the longest of its batch, which differs with the number of ranks.
+    """
+    unlike_first = (row != row[0]).any(1).nonzero()[0]
+    unlike_last = (row != row[-1]).any(1).nonzero()[0]
     forms = [row]
     if len(unlike_first):
         forms += [row[unlike_first[0] :], row[: unlike_last[-1] + 1]]

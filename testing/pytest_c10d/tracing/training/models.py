@@ -17,48 +17,57 @@ _MOST_PARTS = 10**6
 
 
 class Identity(NamedTuple):
-    """Which parameter of which model it is."""
+    """A description of one parameter: its model, its names, and how it is shared among ranks."""
 
     model: int
-    """Models are numbered as this process first trains them."""
+    """The number of the model. Models are numbered in the order this process first trains them."""
     names: tuple[str, ...]
-    """Several, if it is tied."""
+    """The parameter's names. A tied parameter has several."""
     position: int
-    """Among the parameters of its pipeline stage, or else of its model."""
+    """The parameter's index among those of its pipeline stage, or else of its model."""
     stage: int | None = None
     root: "weakref.ref[Any] | None" = None
     ddp: "weakref.ref[Any] | None" = None
     ddp_ranks: tuple[int, ...] = ()
     is_under_ddp: bool = False
-    """Even if that was told to leave it alone."""
+    """Whether the parameter is inside a DDP wrapper, even one that was told to ignore it."""
     data_dims: int = 0
-    """How many of its mesh's first dimensions are FSDP's."""
+    """How many of the first dimensions of the parameter's mesh are FSDP's."""
     parts: "tuple[tuple[Identity, FlatPart], ...]" = ()
-    """Under FSDP1, the model's parameters of which it holds a stretch."""
+    """For a flat parameter of FSDP1, the model's parameters of which it holds a stretch."""
 
     @property
     def replicated_on(self) -> tuple[int, ...]:
-        """The ranks on which a DDP wrapper that still exists keeps it equal."""
+        """Returns the ranks on which a DDP wrapper that still exists keeps the parameter equal."""
         return self.ddp_ranks if self.ddp and self.ddp() is not None else ()
 
 
 class Models:
-    """Searches the heap once for each optimizer. A hook on modules would slow every call of one."""
+    """A cache of the identities of each optimizer's parameters.
+
+    The models are found by searching the heap once for each optimizer, since a hook on modules
+    would slow every call of a module.
+    """
 
     def __init__(self) -> None:
         # Nothing here refers to a tensor, since torch cannot swap one that has a weak reference.
-        self._known, self._numbers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._known = WeakIdKeyDictionary()
+        self._numbers = WeakIdKeyDictionary()
         self._count = itertools.count()
 
     def forget(self) -> None:
         self._known.clear()
 
-    def identify(self, optimizer: Any, parameters: Sequence[torch.Tensor]) -> list[Identity]:
+    def identify(
+        self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
+    ) -> list[Identity]:
+        """Returns the identity of each of an optimizer's parameters, in the order given."""
         ids = list(map(id, parameters))
         if self._known.get(optimizer, (None,))[0] != ids:
             found = self._search(ids)
             if len(found) < len(set(ids)) and gc.get_freeze_count():
-                # A model that was made as the tests were collected.
+                # A model that was made while the tests were collected is frozen, and so hidden
+                # from the search.
                 gc.unfreeze()
                 found = self._search(ids)
             loose = (
@@ -74,10 +83,12 @@ class Models:
         return self._numbers[owner]  # type: ignore[no-any-return]
 
     def _search(self, ids: Sequence[int]) -> dict[int, Identity]:
+        """Finds the live models that have the parameters with these ids, and returns identities."""
         live = training_api.live_objects()
         sharded = training_api.sharded_by_unsharded(live["fsdp"])
         models = [(root, _names_in(root, sharded)) for root in _roots(live["module"])]
-        # The largest has the names that one process would use, if a stage is a part of it.
+        # The largest model comes first. If a pipeline stage is a part of that model, the model has
+        # the names that a single process would use.
         models.sort(key=lambda pair: (-len(pair[1]), isinstance(pair[0], torch.nn.ParameterList)))
         models = [(root, names) for root, names in models if not names.keys().isdisjoint(ids)]
         found: dict[int, Identity] = {}
@@ -106,7 +117,7 @@ class Models:
 
 
 def _with_parts(flat: Identity, parts: Sequence[FlatPart]) -> Identity:
-    """Gives each part the names that it has in a model which FSDP1 has not wrapped."""
+    """Returns a flat parameter's identity with its parts, named as they would be without FSDP1."""
     assert flat.root is not None
     paths = {id(module): path for path, module in modules_in(flat.root())}
     named = []
@@ -118,24 +129,25 @@ def _with_parts(flat: Identity, parts: Sequence[FlatPart]) -> Identity:
     return flat._replace(parts=tuple(named))
 
 
-def batch_norms_in(root: Any) -> Iterator[str]:
-    """Yields, in words, the modules whose results depend on how the batch is divided."""
+def batch_norms_in(root: torch.nn.Module) -> Iterator[str]:
+    """Yields a description of each module whose results depend on how the batch is divided."""
     for path, module in modules_in(root):
         is_alone = isinstance(module, _BatchNorm) and not isinstance(module, torch.nn.SyncBatchNorm)
         if is_alone and (module.training or not module.track_running_stats):
             yield f"{_named(path, module)} normalises by the statistics of its own rank's batch"
 
 
-def dropouts_in(root: Any) -> Iterator[str]:
-    """Yields, in words, the modules that say of themselves that they drop at random."""
+def dropouts_in(root: torch.nn.Module) -> Iterator[str]:
+    """Yields a description of each module in train mode whose attributes show it uses dropout."""
     for path, module in modules_in(root):
-        if module.training and _drops(module, kind := type(module).__name__):
+        kind = type(module).__name__
+        if module.training and _drops(module, kind):
             purpose = "" if "Dropout" in kind else " for dropout"
             yield f"{_named(path, module)} draws random numbers{purpose}"
 
 
-def switched_off_in(root: Any) -> str:
-    """Names a module that drops at random or follows its batches, and does not in eval mode."""
+def switched_off_in(root: torch.nn.Module) -> str:
+    """Names the first dropout or batch norm module in eval mode, or returns "" if there is none."""
     for path, module in modules_in(root):
         is_changed = isinstance(module, _BatchNorm) or _drops(module, type(module).__name__)
         if is_changed and not module.training:
@@ -143,12 +155,15 @@ def switched_off_in(root: Any) -> str:
     return ""
 
 
-def _named(path: str, module: Any) -> str:
+def _named(path: str, module: torch.nn.Module) -> str:
     return f"module {path.removesuffix('.') or 'at the root'}, a {type(module).__name__},"
 
 
-def _drops(module: Any, kind: str) -> bool:
-    """Attention and recurrent layers keep their rate in an attribute, and call the function."""
+def _drops(module: torch.nn.Module, kind: str) -> bool:
+    """Tells whether a module has a dropout rate above zero.
+
+    Attention and recurrent layers keep their rate in an attribute, and call the dropout function.
+    """
     is_a_dropout = "Dropout" in kind or kind in ("DropPath", "StochasticDepth")
     return any(
         type(rate) in (float, int) and 0 < rate <= 1
@@ -158,6 +173,7 @@ def _drops(module: Any, kind: str) -> bool:
 
 
 def _roots(modules: Sequence[Any]) -> list[Any]:
+    """Returns the modules that are neither wrappers nor children of another module."""
     real = [one for one in modules if training_api.unwrapped(one) is one]
     below = (child for one in real for child in training_api.children(one).values())
     inner = {id(training_api.unwrapped(child)) for child in below}
@@ -167,6 +183,7 @@ def _roots(modules: Sequence[Any]) -> list[Any]:
 def modules_in(
     module: Any, path: str = "", above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
+    """Yields a module and each module below it, without wrappers, with the prefix of its names."""
     module = training_api.unwrapped(module)
     if id(module) not in above:
         yield path, module
@@ -174,8 +191,8 @@ def modules_in(
             yield from modules_in(child, f"{path}{name}.", (*above, id(module)))
 
 
-def _names_in(root: Any, sharded: dict[int, Any]) -> dict[int, tuple[int, list[str]]]:
-    """By the id of each parameter: its position, and its names."""
+def _names_in(root: torch.nn.Module, sharded: dict[int, Any]) -> dict[int, tuple[int, list[str]]]:
+    """Returns the position and the names of each parameter of a model, by the parameter's id."""
     names: dict[int, tuple[int, list[str]]] = {}
     for path, module in modules_in(root):
         for name, parameter in training_api.own_parameters(module).items():

@@ -19,20 +19,20 @@ from .models import Identity, Models
 
 @dataclass
 class OptimizerStep:
-    """One call of `step`, with those that it makes of inner optimizers, as ZeRO's does."""
+    """One call of an optimizer's `step`, including the steps of inner optimizers, as in ZeRO."""
 
     parameters: list[tuple[torch.Tensor, Identity]]
     line: Line
     joins: int
-    """How often a `Join` has been entered or left. It is odd inside one."""
+    """How often a `Join` has been entered or left. The count is odd inside a `Join`."""
     frame: FrameType
     optimizers: list[Any] = field(default_factory=list)
-    """The outermost comes first."""
+    """The optimizers that take part in the step, the outermost first."""
     awaits_gradients: bool = True
 
     @property
     def plain_parameters(self) -> list[tuple[Any, Identity]]:
-        """Gives the parameters of which neither DDP, FSDP nor a mesh promises anything."""
+        """Returns the parameters that neither DDP, FSDP nor a mesh promises to keep in sync."""
         return [
             (parameter, identity)
             for parameter, identity in self.parameters
@@ -42,10 +42,11 @@ class OptimizerStep:
 
     @property
     def data_parallel_ranks(self) -> tuple[int, ...]:
-        """Gives the ranks among which DDP or FSDP2 divides the batch."""
+        """Returns the ranks among which DDP or FSDP2 divides the batch."""
         for parameter, identity in self.parameters:
-            mesh = getattr(parameter, "device_mesh", None)
-            if identity.data_dims and mesh and (coordinate := mesh.get_coordinate()):
+            mesh: Any = getattr(parameter, "device_mesh", None)
+            coordinate = mesh.get_coordinate() if identity.data_dims and mesh else None
+            if coordinate:
                 index = (*[slice(None)] * identity.data_dims, *coordinate[identity.data_dims :])
                 return tuple(mesh.mesh[index].reshape(-1).tolist())
             if identity.ddp_ranks:
@@ -54,7 +55,7 @@ class OptimizerStep:
 
 
 class Observer:
-    """Is told of each stage of a step."""
+    """The base of objects that are told of a step: before it, once it has gradients, and after."""
 
     def before(self, step: OptimizerStep) -> None: ...
 
@@ -64,12 +65,14 @@ class Observer:
 
 
 class Optimizers:
-    """The hooks of one process."""
+    """The global optimizer hooks of one process, and the observers that they call."""
 
     def __init__(self) -> None:
         self._observers: dict[str, Observer] = {}
-        self._models, self._joins = Models(), 0
+        self._models = Models()
+        self._joins = 0
         self._open: dict[int, OptimizerStep] = {}
+        """The step that each thread has begun and not finished, by thread id."""
         for hook in (self._before, self._after):
             torch_api.hide_from_dynamo(hook)
         hooks.register_optimizer_step_pre_hook(self._before)
@@ -78,7 +81,10 @@ class Optimizers:
         patches.watch_joins(self._pass_a_join)
 
     def observe(self, purpose: str, observer: Observer | None) -> None:
-        """Before a test begins. It takes the place of the last test's for that purpose."""
+        """Sets the observer for a purpose in place of the last test's, before a test begins.
+
+        None removes the observer.
+        """
         self._joins = 0
         self._observers.pop(purpose, None)
         if observer:
@@ -87,7 +93,7 @@ class Optimizers:
     def _pass_a_join(self) -> None:
         self._joins += 1
 
-    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
         training_api.leave_a_compiled_graph()
         frame = sys._getframe(1)
@@ -96,8 +102,9 @@ class Optimizers:
         # With a fused optimizer, GradScaler calls even a step that is to be skipped.
         if getattr(optimizer, "found_inf", False):
             return None
-        # A step that has raised is still there, but no longer among the callers.
-        if (outer := self._open.get(Real.thread_id())) and _is_below(frame, outer.frame):
+        outer = self._open.get(Real.thread_id())
+        # A step that has raised is still in `_open`, but its frame is no longer on the stack.
+        if outer and _is_below(frame, outer.frame):
             outer.optimizers.append(optimizer)
             return None
         held = [one for group in optimizer.param_groups for one in group["params"]]
@@ -114,7 +121,7 @@ class Optimizers:
         self._tell_gradients(step)
         return None
 
-    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         __tracebackhide__ = True
         training_api.leave_a_compiled_graph()
         step = self._open.get(Real.thread_id())
@@ -124,6 +131,8 @@ class Optimizers:
             self._tell("after", step)
 
     def _telling(self, closure: Callable[..., Any], step: OptimizerStep) -> Callable[..., Any]:
+        """Wraps a step's closure, so that the observers are told once it has computed gradients."""
+
         def told(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             loss = closure(*args, **kwargs)
@@ -147,10 +156,12 @@ class Optimizers:
 
 @functools.cache
 def install() -> Optimizers:
+    """Returns the process's optimizer hooks, and registers them on the first call."""
     return Optimizers()
 
 
 def _is_below(frame: FrameType | None, outer: FrameType) -> bool:
+    """Tells whether `frame` is `outer`, or was called from `outer` at any depth."""
     while frame and frame is not outer:
         frame = frame.f_back
     return frame is not None

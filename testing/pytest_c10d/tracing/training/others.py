@@ -11,20 +11,23 @@ from .models import Identity, modules_in
 
 
 class Others:
-    """Knows the modules that were made since it was, and names their tensors alike in any run."""
+    """A finder of the tensors that no optimizer steps, which names them alike in every run.
+
+    It knows the modules that were made after it, and the models that are stepped.
+    """
 
     def __init__(self) -> None:
         self._made = WeakIdKeyDictionary()
         self._prefixes = WeakIdKeyDictionary()
         self._trained = WeakIdKeyDictionary()
-        """By model, the names of the parameters that an optimizer has stepped."""
+        """The names of the parameters that an optimizer has stepped, by model."""
         self._counts = collections.Counter[str]()
         self._held: list[Any] = []
-        """The models of the last step. The program may have let go of them by its end."""
+        """The models of the last step, held because the program may drop them before it ends."""
         patches.watch_module_making(lambda module: self._made.setdefault(module))
 
     def find(self, stepped: Sequence[Identity]) -> None:
-        """Looks for the models again, as these parameters are about to be stepped."""
+        """Finds and holds the live models, just before the parameters in `stepped` are stepped."""
         for one in stepped:
             if one.root and (root := one.root()) is not None:
                 self._made.setdefault(root)
@@ -38,9 +41,11 @@ class Others:
         self._held = list({id(root): root for root in roots}.values())
 
     def let_go(self) -> None:
+        """Drops the references to the models, so that they can be freed."""
         self._held = []
 
     def tensors(self) -> dict[str, Any]:
+        """Returns the held models' tensors that no optimizer has stepped, by name."""
         return {
             self._prefix(root) + name: tensor
             for root in self._held
@@ -57,7 +62,10 @@ class Others:
 
 
 def _state_of(root: Any) -> Iterator[tuple[str, Any]]:
-    """Yields what `state_dict` would, which may make collective calls."""
+    """Yields the names and tensors of a model's state dict.
+
+    `state_dict` itself is not called, since it may make collective calls.
+    """
     for path, module in modules_in(root):
         own = training_api.own_parameters(module) | training_api.saved_buffers(module)
         yield from ((path + name, one) for name, one in own.items() if training_api.is_held(one))

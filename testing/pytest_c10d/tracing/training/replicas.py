@@ -1,4 +1,7 @@
-"""The rank's end of the rule `replicas`. It writes digests, which `diagnosis.drift` compares."""
+"""Writes digests of a rank's parameters for the rule `replicas`.
+
+`diagnosis.drift` compares them.
+"""
 
 import collections
 from typing import Any
@@ -13,17 +16,19 @@ from .optimizers import Observer, OptimizerStep
 
 
 class ReplicaDigests(Observer, Listener):
-    """For one test."""
+    """The writer of the parameters' digests after each optimizer step of one test."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._step, self._stepped = 1, set[object]()
+        self._step = 1
+        self._stepped = set[object]()
         self._turns = collections.Counter[tuple[tuple[int, ...], int]]()
         self._reduced: dict[object, tuple[int, ...]] = {}
-        """By the shape of each tensor that was all-reduced since the last step, among whom."""
+        """The ranks of each all-reduce since the last step, by the shape of its tensor."""
         self._began: dict[object, str] = {}
+        """The digest of each plain parameter before its first step."""
         self._unsynced: set[object] | None = None
-        """The shapes of the parameters that were stepped under `no_sync`, until one is averaged."""
+        """The shapes of the parameters stepped under `no_sync`, until a parameter is averaged."""
 
     def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
         if wait.call.op == "all_reduce" and wait.group and wait.call.shape:
@@ -34,30 +39,38 @@ class ReplicaDigests(Observer, Listener):
 
     def before(self, step: OptimizerStep) -> None:
         for parameter, identity in step.plain_parameters:
-            if (key := (identity.model, identity.names)) not in self._began:
+            key = (identity.model, identity.names)
+            if key not in self._began:
                 self._began[key] = _digest(parameter)
 
     def after(self, step: OptimizerStep) -> None:
         stepped = {(identity.model, identity.names) for _, identity in step.parameters}
         if stepped & self._stepped:
-            self._step, self._stepped = self._step + 1, set()
+            self._step = self._step + 1
+            self._stepped = set()
         self._stepped |= stepped
         digests: dict[tuple[int, ...], dict[str, str]] = {}
         for parameter, identity in step.parameters:
             ranks = self._tracer.in_this_world(_replicated_on(parameter, identity))
             if len(ranks) > 1:
-                named, name = digests.setdefault(ranks, {}), identity.names[0]
-                name += f" of model {identity.model + 1}" * (name in named)
+                named = digests.setdefault(ranks, {})
+                name = identity.names[0]
+                if name in named:
+                    name += f" of model {identity.model + 1}"
                 named[name] = _digest(parameter)
         for ranks, named in digests.items():
             self._write(step, ranks, named)
         self._write_those_reduced_by_hand(step)
 
     def _write_those_reduced_by_hand(self, step: OptimizerStep) -> None:
-        """Takes an all_reduce in the shape of a gradient for a promise to keep the model equal."""
+        """Writes the digests of plain parameters, if the program seems to reduce gradients itself.
+
+        An all_reduce in the shape of a gradient is taken as a promise to keep the model equal.
+        """
         plain = [pair for pair in step.plain_parameters if pair[0].grad is not None]
         groups = (self._reduced.get(tuple(parameter.shape), ()) for parameter, _ in plain)
-        if len(ranks := max(groups, key=len, default=())) > 1:
+        ranks = max(groups, key=len, default=())
+        if len(ranks) > 1:
             named = {one.names[0]: _digest(parameter) for parameter, one in plain}
             began = {one.names[0]: self._began[one.model, one.names] for _, one in plain}
             self._write(step, ranks, named, began)
@@ -70,9 +83,13 @@ class ReplicaDigests(Observer, Listener):
         digests: dict[str, str],
         began: dict[str, str] | None = None,
     ) -> None:
-        # Records by hand are made only now and then, so they meet by the step's own number.
-        self._turns[ranks, step.joins] += began is None
-        turn = self._turns[ranks, step.joins] if began is None else self._step
+        if began is None:
+            self._turns[ranks, step.joins] += 1
+            turn = self._turns[ranks, step.joins]
+        else:
+            # Gradients are reduced by hand only now and then, so the ranks' records of that are
+            # matched by the step's own number.
+            turn = self._step
         record = Replicas(ranks, step.joins, turn, self._step, step.line, digests, began)
         wrappers = {identity.ddp() for _, identity in step.parameters if identity.ddp}
         if any(one and not one.require_backward_grad_sync for one in wrappers):
@@ -87,6 +104,7 @@ def _digest(parameter: Any) -> str:
 
 
 def _replicated_on(parameter: Any, identity: Identity) -> tuple[int, ...]:
+    """Returns the ranks that should hold the same values of a parameter as this rank does."""
     if not training_api.is_dtensor(parameter):
         return identity.replicated_on
     mesh = parameter.device_mesh

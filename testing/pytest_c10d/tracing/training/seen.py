@@ -7,14 +7,14 @@ Sample = tuple[str, ...]
 
 
 class Seen(NamedTuple):
-    """It is empty if the program has called no module."""
+    """The samples and losses between two steps. All are empty if the program called no module."""
 
     samples: tuple[Sample, ...] = ()
     row_length: int = 0
     checksum: int = 0
-    """Of all elements in any order, for batches whose rows are not their samples."""
+    """A checksum of all elements in any order, for batches whose rows are not their samples."""
     losses: tuple[str, ...] = ()
-    """The digests of what each backward pass has started from."""
+    """The digests of the values from which each backward pass has started."""
 
     def __add__(self, later: "Seen") -> "Seen":  # type: ignore[override]
         return Seen(
