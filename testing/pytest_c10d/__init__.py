@@ -1,10 +1,11 @@
-"""Run pytest tests on several torch.distributed ranks.
+"""A pytest plugin that runs tests on several torch.distributed ranks.
 
-Each name is imported when it is first used, so that this package loads neither torch nor pytest.
-A rank imports it before pytest starts, hence: PYTEST_DONT_REWRITE
+Each public name is imported when it is first used, so importing this package loads neither torch
+nor pytest. A rank imports the package before pytest starts, too early for pytest to rewrite its
+assertions, hence: PYTEST_DONT_REWRITE
 """
 
-# Not even typing is imported, for the sake of `early`.
+# Not even `typing` is imported: this file runs before `early`, which loads only built-in modules.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .backends.backend import Backend
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
     from .run_ranks.launching import ScriptOutput
     from .training.recording import Recording
 
-# Those that import torch come last, so that the other names do not load it.
+# The modules are searched in order. Those that import torch come last, so that looking up any
+# other name does not load torch.
 _MODULES = (
     "errors",
     "backends.known_failure",

@@ -1,4 +1,7 @@
-"""The pytest plugin: hook wiring only. A run that uses no ranks imports little beyond this."""
+"""The pytest plugin's hooks and fixtures, which only hand the work to other modules.
+
+A run that uses no ranks imports little beyond this module.
+"""
 
 import os
 from collections.abc import Generator
@@ -6,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-# It notes the standard library's functions, so it must load before any conftest can mock them.
+# `unpatched` saves the standard library's functions, so it must load before a conftest mocks them.
 from . import unpatched  # noqa: F401
 from ._compat import pytest_api
 from .controller.hooks import HOOKS, Hooks
@@ -29,7 +32,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may start its pool, or count the GPUs, as it loads."""
+    """Sets up adoption and pretend GPUs before any conftest loads.
+
+    A conftest may start a pool of processes, or count the GPUs, as it loads. A rank stops being a
+    watched process at this point.
+    """
     if is_rank(early_config) and "PYTEST_C10D_WATCH" in os.environ:
         from .tracing import watched
 
@@ -46,6 +53,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    """Returns the run's exit status, which a follower under torchrun works out for itself."""
+
     def follower() -> Any:
         session = config.pluginmanager.get_plugin(_TORCHRUN)
         return session if getattr(session, "has_stepped_back", False) else None
@@ -53,19 +62,22 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
     try:
         status = yield
     except pytest.UsageError:
-        # Rank 0 has the same arguments, and says what is wrong with them.
+        # A follower stays silent: rank 0 has the same arguments, and says what is wrong with them.
         if not follower():
             raise
     return follower().exit_status() if follower() else status
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Registers the markers, reads the options, and adds the plugins that this process needs."""
     config.addinivalue_line("markers", marker.DESCRIPTION)
     for name, description in gates.DESCRIPTIONS.items():
         config.addinivalue_line("markers", f"{name}: {description}")
-    config.stash[options.SETTINGS] = settings = options.read(config)
+    settings = options.read(config)
+    config.stash[options.SETTINGS] = settings
     register = config.pluginmanager.register
-    if (reports := options.given(config, "report")) and not is_rank(config):
+    reports = options.given(config, "report")
+    if reports and not is_rank(config):
         from .report.plugin import configure
 
         configure(config, reports)
@@ -89,20 +101,23 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Makes a test for each backend and world size of the function's `ranks` marker."""
     marker.parametrize(metafunc)
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_generate_tests")
 def pytest_generate_tests_last(metafunc: pytest.Metafunc) -> Generator[None]:
+    """Applies the `ranks` marks of single parameters, once all other parametrization is done."""
     yield
     marker.follow_parameter_marks(metafunc)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
+    # This fixes the test's key before any plugin can change its node id.
     key_of(item)
     if marker.is_testcase(item):
-        # So that -m can tell all ranked tests from the rest.
+        # The marker lets `-m ranks` select every ranked test.
         item.add_marker("ranks")
 
 
@@ -113,7 +128,7 @@ def pytest_keyboard_interrupt(excinfo: pytest.ExceptionInfo[BaseException]) -> N
 
 @pytest.fixture
 def world(request: pytest.FixtureRequest) -> "World":
-    """This rank's `rank`, `size`, `device`, `backend`, `store` and `shared_dir`."""
+    """Returns this rank's `World`, with its `rank`, `size`, `device`, `store` and more."""
     from .marks import shared
     from .rank.group import world as worlds
 
@@ -127,7 +142,7 @@ def world(request: pytest.FixtureRequest) -> "World":
 
 @pytest.fixture(scope="session")
 def run_ranks(pytestconfig: pytest.Config) -> "RunRanks":
-    """Runs a function, or with `.script` a file, on fresh ranks."""
+    """Returns a `RunRanks`, which runs a function, or with `.script` a file, on fresh ranks."""
     from .marks import shared
     from .run_ranks.fixture import RunRanks
 

@@ -1,4 +1,4 @@
-"""The standard library as it was before any test could mock or freeze it."""
+"""The standard library's functions as they were before any test could mock or freeze them."""
 
 import _thread
 import builtins
@@ -12,7 +12,10 @@ from collections.abc import Iterator
 
 
 class Real:
-    """For code that runs beside a test. In a class, because freezegun rewrites modules' globals."""
+    """The real clock and thread functions, for code that runs at the same time as a test.
+
+    They are kept in a class because freezegun rewrites the globals of modules.
+    """
 
     monotonic = staticmethod(time.monotonic)
     process_time = staticmethod(time.process_time)
@@ -22,7 +25,7 @@ class Real:
     thread_id = staticmethod(threading.get_ident)
     threads = staticmethod(threading.enumerate)
     start_thread = staticmethod(_thread.start_new_thread)
-    """Not a `threading.Thread`, so that a test which counts those does not see it."""
+    """Starts a thread that is no `threading.Thread`, so a test that counts threads misses it."""
 
 
 _ORIGINALS = tuple(
@@ -34,11 +37,14 @@ _OPEN = open
 
 @contextlib.contextmanager
 def unpatched() -> Iterator[None]:
-    """Lifts mocks of `time`, `os` and `open`, for code that runs while no test's code does."""
+    """Lifts any mocks of `time`, `os`, `os.path`, `io` and `open` until the block ends.
+
+    The mocks are lifted for every thread, so use this only while no code of a test is running.
+    """
     lifted = [
         (names, name, original, names[name])
         for names, originals, values in _ORIGINALS
-        # This runs several times for each test, and nearly always ends here.
+        # A quick check comes first, since this runs several times a test and rarely finds a mock.
         if [*itertools.islice(names.values(), len(values))] != values
         for name, original in originals.items()
         if callable(original) and names.get(name, original) is not original

@@ -1,1 +1,1 @@
-"""What a backend is, what it can do, and the ones that are known."""
+"""Descriptions of backends: the `Backend` class, capabilities, known failures, gloo and NCCL."""

@@ -1,4 +1,4 @@
-"""A backend, described once."""
+"""The `Backend` class, which describes a backend to the runner and to the conformance suite."""
 
 from __future__ import annotations
 
@@ -15,40 +15,84 @@ if TYPE_CHECKING:
 
     from torch.distributed import Store
 
+    from ..rank.group.world import World
+
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    """How to start a backend in a rank, and what to expect of it.
+    """A description of a backend: how to start it in a rank, and what to expect of it.
 
-    Derive a variant with `dataclasses.replace`. docs/backends.md explains each field.
+    Give it to the `ranks` marker as `backend=`, or set it as the `backend` of a test class. Every
+    field but `name` is given by keyword, and an invalid value raises `ValueError`.
+
+    ```python
+    MINE = Backend("mine", setup=my_backend.register, unsupported=["gather", "all_reduce+int16"])
+    ```
+
+    pytest's own process imports the description too, so do the real work in `setup`, which runs
+    only in ranks. A `Backend` is frozen: derive a variant with `dataclasses.replace`.
     """
 
     name: str
-    """The label in test ids."""
+    """The backend's label in test ids, such as the `gloo` of `test_sum[gloo-2]`."""
     _: KW_ONLY
     backend: str | None = None
-    """What `init_process_group` is given, such as "cpu:gloo,cuda:nccl". Defaults to `name`."""
+    """The string that `init_process_group` is given, such as `"cpu:gloo,cuda:nccl"`.
+
+    The default is `name`.
+    """
     device: str = "cpu"
+    """The type of device that tensors are put on, such as `"cpu"` or `"cuda"`."""
     device_index: Callable[[int], int] | None = None
-    """Maps a rank to its device's index. By default each rank has a device of its own."""
+    """A function `device_index(rank)` that returns the index of a rank's device.
+
+    By default the index is the rank, so each rank has a device of its own. A test that needs more
+    devices than there are is skipped.
+    """
     setup: Callable[[], object] | None = None
-    """Runs once in each rank's process, after `env` is set and before any group is made."""
+    """A function `setup()` that prepares a rank, usually by registering the backend with torch.
+
+    It runs once in each rank's process, after `env` is set and before any group is made. The test's
+    module has been imported by then.
+    """
     env: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables that are set in each rank before `setup` runs."""
     options: Callable[[], Any] | None = None
-    """Builds the `pg_options` of each group, in the rank."""
-    init: Callable[[Any, Store, timedelta], object] | None = None
-    """Given the `World`, makes the default group in place of `init_process_group`."""
+    """A function `options()` that builds the `pg_options` of each group. It runs in the rank."""
+    init: Callable[[World, Store, timedelta], object] | None = None
+    """A function `init(world, store, timeout)` that makes the default group.
+
+    By default `init_process_group` makes the group.
+    """
     new_group: Callable[..., Any] | None = None
-    """Makes a subgroup, in place of `torch.distributed.new_group` and with its arguments."""
-    teardown: Callable[[Any], object] | None = None
-    """Given the `World`, runs before the default group is destroyed."""
+    """A function `new_group(ranks, **arguments)` that makes a subgroup.
+
+    It takes the arguments of `torch.distributed.new_group`, which is the default.
+    """
+    teardown: Callable[[World], object] | None = None
+    """A function `teardown(world)` that runs in each rank before the default group is destroyed."""
     world_sizes: Sequence[int] | None = None
-    """The only world sizes that the backend can run. Tests of other sizes are skipped."""
+    """The only world sizes that the backend can run. Tests of other sizes are skipped.
+
+    By default the backend runs at every size.
+    """
     tolerances: Mapping[str, float] = field(default_factory=dict)
-    """By dtype, the relative error its arithmetic may add to rounding: {"float32": 1e-3}."""
+    """The relative error that the backend's arithmetic may add to rounding, by dtype.
+
+    An example is `{"float32": 1e-3}`. Calls that only move data must be exact regardless.
+    """
     unsupported: Collection[str] = ()
-    """Capabilities that it lacks. "gather+complex64" rules out only that combination."""
+    """The capabilities that the backend lacks: operations, dtypes, reduce ops and features.
+
+    Names stand alone or are joined with `+`: `"gather"` rules out the operation, and
+    `"gather+complex64"` only that combination. A misspelt name is an error that suggests the right
+    one.
+
+    An operation, dtype or reduce op that is listed here must raise when it is used. A test that
+    only depends on something unsupported is skipped.
+    """
     known_failures: Sequence[KnownFailure] = ()
+    """The tests that the backend should pass and does not, each as a `KnownFailure`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -64,10 +108,12 @@ class Backend:
         self._check(is_text, "backend", "text such as 'gloo' or 'cpu:gloo,cuda:nccl'")
         self._check(isinstance(self.unsupported, Iterable), "unsupported", "a list of names")
         self._check(is_environment(self.env), "env", "a mapping of text to text")
-        entries = self.known_failures if isinstance(self.known_failures, (list, tuple)) else [None]
-        are_known = all(isinstance(entry, KnownFailure) for entry in entries)
+        are_known = isinstance(self.known_failures, (list, tuple)) and all(
+            isinstance(entry, KnownFailure) for entry in self.known_failures
+        )
         self._check(are_known, "known_failures", "a list of KnownFailure")
-        if (sizes := self.world_sizes) is not None:
+        sizes = self.world_sizes
+        if sizes is not None:
             is_a_list = isinstance(sizes, (list, tuple, range, set, frozenset))
             are_sizes = is_a_list and all(map(is_world_size, sizes))
             self._check(are_sizes, "world_sizes", "a list of whole numbers from 1 up")
@@ -85,24 +131,35 @@ class Backend:
             raise ValueError(f"Backend({self.name!r}): {attribute} must be {wanted}; got {got!r}")
 
     def supports(self, *names: object) -> bool:
-        """Whether it can do all these at once: an operation, a dtype, a reduce op, features."""
+        """Tells whether the backend supports all of these capabilities together.
+
+        Each name is an operation, a dtype, a reduce op or a feature, as in `supports("all_reduce",
+        torch.int16)`. An unknown name raises `ValueError`.
+        """
         return capabilities.lacking(self.unsupported, names) is None
 
     def tolerance(self, dtype: object) -> float:
-        """The relative error that it declares for a dtype, or 0."""
+        """Returns the relative error that `tolerances` allows for a dtype, or 0 if it has none."""
         return self.tolerances.get(capabilities.dtype(dtype), 0.0)
 
     def device_slots(self, size: int) -> tuple[int, ...]:
-        """For each rank, which of the test's devices it uses."""
+        """Returns the index of each rank's device, in a world of `size` ranks.
+
+        The indices count among the devices that the test is given.
+        """
         return tuple(map(self.device_index or int, range(size)))
 
     @property
     def backend_string(self) -> str:
+        """The string that `init_process_group` is given: `backend`, or else `name`."""
         return self.backend or self.name
 
     @property
     def torch_backends(self) -> tuple[str, ...]:
-        """The torch backend names in the backend string: two for "cpu:gloo,cuda:nccl"."""
+        """The names of the torch backends in `backend_string`.
+
+        For `"cpu:gloo,cuda:nccl"` they are `("gloo", "nccl")`.
+        """
         parts = self.backend_string.lower().split(",")
         return tuple(part.rpartition(":")[2].strip() for part in parts)
 
@@ -114,10 +171,12 @@ class Backend:
 
 
 def is_world_size(value: object) -> bool:
+    """Tells whether a value is a whole number from 1 up. A bool does not count."""
     return isinstance(value, int) and not isinstance(value, bool) and value >= 1
 
 
 def is_environment(value: object) -> bool:
+    """Tells whether a value is a mapping of strings to strings."""
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and isinstance(text, str) for name, text in value.items()
     )

@@ -5,15 +5,43 @@ import functools
 from collections.abc import Iterable, Sequence
 
 OPERATIONS = (
-    *("all_gather", "all_gather_coalesced", "all_gather_single", "all_reduce"),
-    *("all_reduce_coalesced", "all_to_all", "all_to_all_single", "barrier", "batch_isend_irecv"),
-    *("broadcast", "gather", "monitored_barrier", "recv", "reduce", "reduce_scatter"),
-    *("reduce_scatter_single", "scatter", "send"),
+    "all_gather",
+    "all_gather_coalesced",
+    "all_gather_single",
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "gather",
+    "monitored_barrier",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "scatter",
+    "send",
 )
 DTYPES = (
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-    *("int8", "uint8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "bool"),
-    *("float8_e4m3fn", "float8_e5m2"),
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "int64",
+    "uint16",
+    "uint32",
+    "uint64",
+    "bool",
+    "float8_e4m3fn",
+    "float8_e5m2",
 )
 REDUCE_OPS = ("SUM", "PRODUCT", "MIN", "MAX", "AVG", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 FEATURES = {
@@ -57,14 +85,17 @@ NAMES = (*OPERATIONS, *DTYPES, *REDUCE_OPS, *FEATURES)
 
 
 def normalise(declared: Iterable[object]) -> frozenset[str]:
-    """Check the names in a declaration, and give each combination one spelling."""
+    """Checks a list of capabilities, and returns each combination in one standard spelling."""
     if isinstance(declared, str):
         declared = [declared]
     return frozenset("+".join(sorted(_names(str(entry).split("+")))) for entry in declared)
 
 
 def lacking(unsupported: Iterable[str], wanted: Iterable[object]) -> str | None:
-    """The declaration that rules out using all the `wanted` names together, if one does."""
+    """Returns the entry of `unsupported` that rules out using all the `wanted` names together.
+
+    None means that no entry rules them out.
+    """
     return _lacking(frozenset(unsupported), tuple(map(str, wanted)))
 
 
@@ -75,14 +106,15 @@ def _lacking(unsupported: frozenset[str], wanted: tuple[str, ...]) -> str | None
 
 
 def dtype(given: object) -> str:
-    """The checked name of a dtype."""
+    """Returns the name of a dtype, such as "int16". Raises ValueError if the dtype is unknown."""
     return _names([given], DTYPES, "dtype").pop()
 
 
 def _names(
     given: Iterable[object], choices: Sequence[str] = NAMES, kind: str = "capability"
 ) -> set[str]:
-    # The last part, so that torch.int16 and ReduceOp.AVG can stand for their names.
+    """Returns each name's standard spelling. Raises ValueError for a name not in `choices`."""
+    # Only the part after the last dot counts, so that torch.int16 and ReduceOp.AVG work as names.
     names = {str(one).strip().rpartition(".")[2] for one in given}
     names = {_SYNONYMS.get(name, name) for name in names}
     for name in sorted(names.difference(choices)):

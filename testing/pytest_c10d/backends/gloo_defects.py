@@ -1,4 +1,4 @@
-"""What the conformance suite finds wrong with gloo. docs/known-defects.md lists it."""
+"""The defects that the conformance suite finds in gloo. docs/known-defects.md lists them."""
 
 import functools
 
@@ -79,7 +79,8 @@ DEFECTS: tuple[KnownFailure, ...] = (
         "on gloo, torch.distributed.nn.functional scatters with group ranks for global ones",
         kind="error",
     ),
-    # Gloo gained these somewhere between two checked releases. In between, either outcome will do.
+    # Gloo gained the next two features somewhere between two releases that were checked.
+    # On the releases in between, either outcome is accepted.
     *_defect(
         "test_*",
         "all_to_all all_to_all-*",

@@ -1,4 +1,4 @@
-"""What this machine and its torch build can run, found without initialising a device."""
+"""Finds out what this machine and its build of torch can run, without initialising a device."""
 
 import contextlib
 import functools
@@ -39,7 +39,10 @@ print(min(majors, default=0))
 
 
 def torch_version() -> str:
-    """From its metadata if it is not loaded, since importing it takes seconds."""
+    """Returns torch's version.
+
+    Unless torch is loaded, the version comes from its metadata, since importing it takes seconds.
+    """
     with contextlib.suppress(metadata.PackageNotFoundError):
         if "torch" not in sys.modules:
             return metadata.version("torch")
@@ -47,7 +50,7 @@ def torch_version() -> str:
 
 
 def release() -> tuple[int, int]:
-    """Such as (2, 15), for that release's nightly builds too."""
+    """Returns torch's release, such as (2, 15). A nightly build counts as its release."""
     return release_of(torch_version())
 
 
@@ -63,6 +66,7 @@ def has_distributed() -> bool:
 
 
 def is_built_in(backend: str) -> bool:
+    """Tells whether torch reports that this backend is available."""
     import torch.distributed as dist
 
     return dist.is_available() and dist.is_backend_available(backend)
@@ -86,9 +90,10 @@ def device_count(device_type: str = "gpu") -> int:
 
 @functools.cache
 def devices(device_type: str = "gpu") -> tuple[str, ...]:
-    """A name for each visible device of a type, the same in every process on the machine.
+    """Returns a name for each visible device of a type, the same in every process on the machine.
 
-    "gpu" is whichever accelerator torch has, but for Apple's, which no backend can use.
+    The type "gpu" stands for whichever accelerator torch has, except Apple's, which no backend can
+    use.
     """
     import torch
 
@@ -99,6 +104,10 @@ def devices(device_type: str = "gpu") -> tuple[str, ...]:
 
 @functools.cache
 def has_only_sm90_or_later() -> bool:
+    """Tells whether there are NVIDIA GPUs, and all have compute capability 9.0 or later.
+
+    A process that has initialised CUDA looks only at its current device.
+    """
     import torch
 
     if torch.cuda.is_initialized():
@@ -110,6 +119,7 @@ def has_only_sm90_or_later() -> bool:
 
 
 def _ask(what: str, script: str, *args: str) -> Any:
+    """Runs a script in a new interpreter, and returns the JSON value of its last line of output."""
     # Asking in this process would initialise the driver, which a later fork cannot survive.
     command = [sys.executable, "-c", script, *args]
     try:

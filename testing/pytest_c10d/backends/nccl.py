@@ -1,6 +1,7 @@
-"""NCCL, and RCCL on ROCm, which torch calls by the same name.
+"""The description of NCCL, and of RCCL on ROCm, which torch calls by the same name.
 
-It is read from torch's and NCCL's sources. docs/platforms.md says how much has run on a GPU.
+The description is read from torch's and NCCL's sources. docs/platforms.md says how much of it has
+run on a GPU.
 """
 
 from typing import Any
@@ -11,18 +12,25 @@ from .known_failure import KnownFailure, in_comm_tests
 
 
 class _BeforeSm90(KnownFailure):
-    """A failure of older GPUs only."""
+    """A known failure that applies only to GPUs that are older than sm90."""
 
     def applies(self, torch_version: str, platform: str) -> bool:
         return super().applies(torch_version, platform) and not machine.has_only_sm90_or_later()
 
 
 def _defect(
-    test: str, cases: str, reason: str, *issue: int, is_seen: bool = False, **more: Any
+    test: str,
+    cases: str,
+    reason: str,
+    issue: int | None = None,
+    *,
+    is_seen: bool = False,
+    **more: Any,
 ) -> list[KnownFailure]:
-    # Even what was seen is lenient: that was one release, with ranks that shared a GPU.
+    # No entry is strict. Even a failure that was seen was seen on only one release of torch, and
+    # with ranks that shared a GPU.
     reason += "; seen with torch 2.11" if is_seen else "; read from the source, not seen on a GPU"
-    return in_comm_tests(test, cases, reason, *issue, strict=False, **more)
+    return in_comm_tests(test, cases, reason, issue, strict=False, **more)
 
 
 _RAW_MEMORY = "the layout is not checked, and the tensor is taken for contiguous memory"
@@ -88,16 +96,35 @@ NCCL = Backend(
     # By default the watchdog gives debug dumps a minute before it ends the process.
     env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"},
     unsupported=[
-        *("all_gather_coalesced", "monitored_barrier", "int16", "uint16", "uint32", "uint64"),
+        "all_gather_coalesced",
+        "monitored_barrier",
+        "int16",
+        "uint16",
+        "uint32",
+        "uint64",
         *(
             f"{operation}+{dtype}"
             for operation in ("gather", "reduce_scatter", "reduce_scatter_single")
             for dtype in ("complex64", "complex128")
         ),
-        *("BAND", "BOR", "BXOR", "AVG+bool", "PREMUL_SUM+float8_e4m3fn", "PREMUL_SUM+float8_e5m2"),
-        *("any_source", "sparse", "tags", "call_timeout", "timeout_errors"),
-        # The implementation that is the default from torch 2.15 has none.
+        "BAND",
+        "BOR",
+        "BXOR",
+        "AVG+bool",
+        "PREMUL_SUM+float8_e4m3fn",
+        "PREMUL_SUM+float8_e5m2",
+        "any_source",
+        "sparse",
+        "tags",
+        "call_timeout",
+        "timeout_errors",
+        # The implementation that is the default from torch 2.15 has no completion hooks.
         *(["completion_hooks"] if machine.release() >= (2, 15) else []),
     ],
     known_failures=_DEFECTS,
 )
+"""The description of NCCL on CUDA devices, and of RCCL on ROCm.
+
+The name `"nccl"` stands for this description. Its known failures are not strict, since many of them
+were only read from the source.
+"""

@@ -1,4 +1,4 @@
-"""From the name that a user typed to a `Backend`."""
+"""Turns the name that a user typed into a `Backend`."""
 
 import dataclasses
 import functools
@@ -18,17 +18,32 @@ _DESCRIBED = {"gloo": "pytest_c10d:GLOO", "nccl": "pytest_c10d:NCCL"}
 _BARE = {"mpi": Backend("mpi"), "ucc": Backend("ucc"), "xccl": Backend("xccl", device="xpu")}
 TORCH_BACKENDS = frozenset({*_DESCRIBED, *_BARE})
 _DEVICE_TYPES = {
-    *("cpu", "cuda", "hpu", "maia", "mps", "mtia", "xla", "xpu"),
-    *("gcu", "mlu", "musa", "npu", "privateuseone", "sdaa", "supa"),
+    "cpu",
+    "cuda",
+    "hpu",
+    "maia",
+    "mps",
+    "mtia",
+    "xla",
+    "xpu",
+    "gcu",
+    "mlu",
+    "musa",
+    "npu",
+    "privateuseone",
+    "sdaa",
+    "supa",
 }
 
 
 @functools.cache
 def resolve(text: str, setup: str | None = None, device: str | None = None) -> Backend:
-    """Describe a name, a string like "cpu:gloo,cuda:nccl", or "module:ATTRIBUTE".
+    """Returns the `Backend` for a name, a string like "cpu:gloo,cuda:nccl", or "module:ATTRIBUTE".
 
-    A name that nobody describes gets a bare description. Whether torch knows it is decided
-    later, by `check_known`, since a test module may still register it.
+    `setup` lists hooks to run before the backend's own, and `device` replaces its type of device.
+
+    A name that has no description gets a `Backend` with default values. `check_known` decides later
+    whether torch knows the name, since a test module may still register it.
     """
     backend = _describe(text.strip())
     if device:
@@ -39,12 +54,18 @@ def resolve(text: str, setup: str | None = None, device: str | None = None) -> B
 
 
 def join_setups(text: str) -> str:
-    """The tidy form of a list of setup hooks with commas or spaces."""
+    """Returns a list of setup hooks with only commas between them, and without repeats.
+
+    In `text`, commas or spaces may separate the hooks.
+    """
     return ",".join(dict.fromkeys(re.sub(r"\s*:\s*", ":", text).replace(",", " ").split()))
 
 
 def split(text: str) -> list[str]:
-    """The backends in a list with commas or spaces. "cpu:gloo,cuda:nccl" is one."""
+    """Returns the backends in a list that is separated by commas or spaces.
+
+    A string like "cpu:gloo,cuda:nccl" counts as one backend.
+    """
     names: list[str] = []
     for chain in re.sub(r"\s*([,:=])\s*", r"\1", text).split():
         parts = list(filter(None, chain.split(",")))
@@ -64,16 +85,18 @@ def split(text: str) -> list[str]:
 
 
 def _is_device(part: str) -> bool:
+    """Tells whether a text with a colon is "device:backend", and not "module:ATTRIBUTE"."""
     before, _, after = (side.strip() for side in part.partition(":"))
     if before.lower() in _DEVICE_TYPES:
         return True
-    # Any accelerator may name itself. The name of a description is in capitals, as a rule.
+    # An accelerator may have any name. So text in lower case is taken for a device, unless a module
+    # has that name. The attribute that holds a description is usually in capitals.
     is_plain = before.isidentifier() and f"{before}:{after}".islower()
     return is_plain and before not in sys.modules and importlib.util.find_spec(before) is None
 
 
 def source_of(text: str) -> str | None:
-    """The "module:ATTRIBUTE" that holds a backend's description, if any does."""
+    """Returns the "module:ATTRIBUTE" that holds a backend's description, or None if none does."""
     name = text.strip().lower()
     if name in TORCH_BACKENDS:
         return _DESCRIBED.get(name)
@@ -84,7 +107,7 @@ def source_of(text: str) -> str | None:
 
 
 def check_known(backend: Backend) -> None:
-    """Refuse a backend that nothing has registered and nothing will."""
+    """Raises `Misuse` for a backend that is not registered and has no hook to register it."""
     if backend.setup or backend.init:
         return
     known = TORCH_BACKENDS | registered_with_torch()
@@ -92,15 +115,17 @@ def check_known(backend: Backend) -> None:
         if name not in known:
             choices = ", ".join(sorted(known | set(offered())))
             may_be_a_module = backend.device not in _DEVICE_TYPES and ":" in backend.name
-            raise Misuse(
+            message = (
                 f"unknown backend {name!r}; choose from {choices}, "
                 "or give it a setup hook that registers it"
-                + f". No module named {backend.device!r} was found either"
-                * may_be_a_module
             )
+            if may_be_a_module:
+                message += f". No module named {backend.device!r} was found either"
+            raise Misuse(message)
 
 
 def registered_with_torch() -> frozenset[str]:
+    """Returns the names of the backends that torch knows in this process, if it is loaded."""
     # Nothing can have registered a backend without importing torch.
     table = getattr(sys.modules.get("torch.distributed"), "Backend", None)
     return frozenset(getattr(table, "backend_list", ())) - {"undefined"}
@@ -108,7 +133,7 @@ def registered_with_torch() -> frozenset[str]:
 
 @functools.cache
 def offered() -> dict[str, metadata.EntryPoint]:
-    """The descriptions that installed packages offer, by name."""
+    """Returns the entry points by which installed packages offer descriptions, by backend name."""
     return {entry.name.lower(): entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
@@ -136,6 +161,7 @@ def _load(reference: str) -> Backend:
 
 
 def _run_setup(references: str, described: Callable[[], object] | None) -> None:
+    """Imports or calls each setup hook in `references`, then calls the description's own."""
     __tracebackhide__ = True
     for reference in references.split(","):
         what = f"the setup hook {reference!r}"

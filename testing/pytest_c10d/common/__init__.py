@@ -1,4 +1,4 @@
-"""The conformance suite: abstract bases that any backend or store can inherit."""
+"""The conformance suite: abstract test classes to subclass for your own backend or store."""
 
 from .comm import AbstractCommTest
 from .ddp import AbstractDistributedDataParallelTest

@@ -1,4 +1,7 @@
-"""Plain calls, whose values nobody checks, and that rank 0 cannot finish without the last rank."""
+"""Simple calls of each operation, for tests that check when a call ends and not its values.
+
+Rank 0 cannot finish any of these calls without the last rank.
+"""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,15 +15,25 @@ from . import compat
 from .devices import synchronize
 
 NAMES = (
-    *("all_gather", "all_gather_single", "all_reduce", "all_to_all_single", "barrier", "broadcast"),
-    *("gather", "recv", "reduce", "reduce_scatter", "reduce_scatter_single", "scatter"),
+    "all_gather",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all_single",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "scatter",
 )
 
 
 def start(
     name: str, world: World, group: Any = None, *, async_op: bool = False, length: int = 0
 ) -> Any:
-    """Make this rank's part of the call. Gives its Work, if it is async."""
+    """Makes this rank's part of the named call, and returns its `Work` if `async_op` is set."""
     last = world.size - 1
     one = torch.ones(length or world.size, device=world.device)
     flat = one.new_zeros(world.size * len(one))
@@ -51,23 +64,27 @@ def start(
 
 
 def complete(name: str, world: World, group: Any = None, *, length: int = 0) -> None:
+    """Makes this rank's part of the named call, and waits until the device has finished it."""
     start(name, world, group, length=length)
     synchronize(world)
 
 
 def complete_within(timeout: timedelta, name: str, world: World, group: Any) -> None:
-    """Makes the call through the group's own method, with that timeout in its options."""
+    """Makes the named call through the group's own method, with the timeout in its options."""
     one = torch.ones(world.size, device=world.device)
     each = [torch.ones_like(one) for _ in range(world.size)]
-    flat, last = torch.cat(each), world.size - 1
-    # For each: the method's names from the newest on, its options, its root and its tensors.
+    flat = torch.cat(each)
+    last = world.size - 1
+    # Each entry has the method's names (newest first), its kind of options, its root and tensors.
     methods, kind, root, arguments = {
         "all_gather": ("allgather", "Allgather", None, ([each], [one])),
         "all_gather_single": ("all_gather_single _allgather_base", "Allgather", None, (flat, one)),
         "all_reduce": ("allreduce", "Allreduce", None, ([one],)),
         "all_reduce_coalesced": ("allreduce_coalesced", "AllreduceCoalesced", None, (each,)),
         "all_to_all_single": (
-            *("all_to_all_single alltoall_base", "AllToAll", None),
+            "all_to_all_single alltoall_base",
+            "AllToAll",
+            None,
             (each[0], one, [], []),
         ),
         "barrier": ("barrier", "Barrier", None, ()),
@@ -76,7 +93,9 @@ def complete_within(timeout: timedelta, name: str, world: World, group: Any) -> 
         "reduce": ("reduce", "Reduce", 0, ([one],)),
         "reduce_scatter": ("reduce_scatter", "ReduceScatter", None, ([one], [each])),
         "reduce_scatter_single": (
-            *("reduce_scatter_single _reduce_scatter_base", "ReduceScatter", None),
+            "reduce_scatter_single _reduce_scatter_base",
+            "ReduceScatter",
+            None,
             (one, flat),
         ),
         "scatter": ("scatter", "Scatter", last, ([one], [each] if world.rank == last else [])),
@@ -93,5 +112,8 @@ def complete_within(timeout: timedelta, name: str, world: World, group: Any) -> 
 
 
 def on_the_device(world: World) -> dict[str, Any]:
-    """Gives a barrier's argument. Without it, torch warns that it has to guess the device."""
+    """Returns the keyword arguments that tell a barrier which device to use.
+
+    Without them, torch warns that it has to guess the device.
+    """
     return {} if world.device.type == "cpu" else {"device_ids": [world.device.index]}

@@ -1,4 +1,4 @@
-"""Compare a tensor with what it should hold, and say exactly where it does not."""
+"""Compares a tensor with the values that it should hold, and says exactly where it differs."""
 
 import torch
 import torch.distributed as dist
@@ -13,15 +13,18 @@ def assert_values(
     rtol: float = 0.0,
     atol: float | torch.Tensor = 0.0,
 ) -> None:
-    """Fail with the operation, dtype, shape, rank, first wrong index, got and wanted.
+    """Asserts that the tensor `got` holds the values of `wanted`.
 
-    With no tolerance the dtypes and the bits must match, except that any NaN equals any other.
-    With one, `wanted` may be more precise than `got`, and `atol` may differ by element.
-    `rank` defaults to this process's rank in the default group.
+    A failure names the operation, the rank, the dtype, the shape, the first wrong index and both
+    values there. `rank` defaults to this process's rank in the default group.
+
+    With no tolerance, the dtypes and the bits must match, except that any NaN equals any other.
+    With a tolerance, `wanted` may be more precise than `got`, and `atol` may differ by element.
     """
     __tracebackhide__ = True
     exact = not isinstance(atol, torch.Tensor) and not (rtol or atol)
-    got, wanted = _plain(got), _plain(wanted)
+    got = _plain(got)
+    wanted = _plain(wanted)
     if got.shape != wanted.shape or (exact and got.dtype != wanted.dtype):
         problem = f"wanted {dtype_name(wanted.dtype)}, shape {tuple(wanted.shape)}"
         raise AssertionError(f"{_subject(got, operation, rank)}: {problem}")
@@ -44,14 +47,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements' bytes in a flat tensor. Every dtype can be copied and compared this way."""
+    """Returns a tensor's bytes as a flat tensor, which can be copied and compared for any dtype."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's values as a dense tensor on the CPU."""
     tensor = tensor.detach().cpu()
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).resolve_conj().resolve_neg()
-    # Any byte but 0 reads as True. Gloo leaves a 2 where it has added two.
+    # Any byte but 0 counts as True, since gloo leaves a 2 where it has added True to True.
     return tensor.view(torch.uint8) != 0 if tensor.dtype == torch.bool else tensor
 
 
@@ -67,6 +71,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _same(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Returns a mask of the elements that have the same bits, or are NaN in both tensors."""
     same = (as_bytes(got) == as_bytes(wanted)).view(*got.shape, got.element_size()).all(-1)
     return same | (_wide(got).isnan() & _wide(wanted).isnan())
 
@@ -74,9 +79,11 @@ def _same(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
 def _close(
     got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float | torch.Tensor
 ) -> torch.Tensor:
-    got, wanted = _wide(got), _wide(wanted)
+    """Returns a mask of the elements that are within the tolerance, or are NaN in both tensors."""
+    got = _wide(got)
+    wanted = _wide(wanted)
     allowed = atol + rtol * wanted.abs() if rtol else atol
-    # An infinite error is never close: less an infinite allowance, it is NaN.
+    # Subtracting keeps an infinite error from being close: infinity minus infinity is NaN.
     close = (got - wanted).abs().sub_(allowed) <= 0
     if close.numpy().all():
         return close

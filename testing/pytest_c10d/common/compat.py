@@ -1,4 +1,4 @@
-"""torch's names that differ between the supported releases, under their newest spelling."""
+"""The names of torch that differ between the supported releases, under their newest spelling."""
 
 import inspect
 from typing import Any
@@ -16,16 +16,16 @@ _FORMER_NAMES = {
 
 
 def function(name: str, module: object = dist) -> Any:
-    """A function of `torch.distributed`, or of another module, whatever this torch calls it.
+    """Returns a function of `torch.distributed` or `module`, whatever this torch calls it.
 
-    Look it up at each use: a backend's setup hook may replace torch's functions.
+    Look the function up at each use, since a backend's setup hook may replace torch's functions.
     """
     spellings = (name, *_FORMER_NAMES.get(name, ()))
     return getattr(module, next((one for one in spellings if hasattr(module, one)), name))
 
 
 def ddp_buffer_sync(enabled: bool) -> dict[str, Any]:
-    """The keyword that tells DistributedDataParallel whether each forward syncs the buffers."""
+    """Returns the keyword argument that tells DDP whether each forward pass syncs the buffers."""
     from torch.nn.parallel import DistributedDataParallel
 
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -33,11 +33,11 @@ def ddp_buffer_sync(enabled: bool) -> dict[str, Any]:
 
 
 def can_keep_rank_order() -> bool:
-    """Whether `new_group` takes `sort_ranks`."""
+    """Tells whether `new_group` takes `sort_ranks`."""
     return "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
 def premul_sum(factor: object) -> Any:
-    """The reduce op that multiplies each input by `factor` before adding."""
+    """Returns the reduce op that multiplies each input by `factor` before adding."""
     make: Any = dist.ReduceOp.PREMUL_SUM
     return make(factor) if callable(make) else vars(dist)["_make_nccl_premul_sum"](factor)

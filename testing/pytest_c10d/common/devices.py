@@ -1,4 +1,4 @@
-"""What tests do differently on an accelerator."""
+"""Helpers for the steps that a test does differently on an accelerator."""
 
 import pytest
 import torch
@@ -15,18 +15,22 @@ def skip_on_cpu(world: World) -> None:
 
 
 def synchronize(world: World) -> None:
-    """On an accelerator, a blocking call returns as soon as it is queued."""
+    """Waits until this rank's device has finished its work.
+
+    On an accelerator, even a blocking call returns as soon as it is queued.
+    """
     if world.device.type != "cpu":
         torch.get_device_module(world.device).synchronize(world.device)
 
 
 def select_device(world: World) -> None:
-    """A new thread or process starts on device 0."""
+    """Makes this rank's device current, since a new thread or process starts on device 0."""
     if world.device.type != "cpu":
         torch.get_device_module(world.device).set_device(world.device)
 
 
 def init_with_device_id(world: World, device_id: torch.device | int | None) -> None:
+    """Makes the default group with `device_id`, or skips if the backend has an `init` hook."""
     __tracebackhide__ = True
     backend = world.backend
     if backend.init:

@@ -1,4 +1,4 @@
-"""Tensors inside memory that shows any write outside them."""
+"""Tensors that are surrounded by guard elements, which reveal any write outside the tensor."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,24 +9,28 @@ from .compare import as_bytes, assert_values
 from .seeded import Wanted
 
 Layout = Literal["aligned", "unaligned", "whole", "gaps", "transposed", "channels_last"]
-"""Where a tensor lies in its storage. The first three are contiguous; "whole" has no guards."""
+"""The way in which a tensor lies in its storage.
+
+The first three layouts are contiguous, and "whole" has no guards.
+"""
 
 _GUARD = 64
 _RECYCLED = 0x3C
 
 
 def poison(wanted: torch.Tensor) -> torch.Tensor:
-    """A tensor that differs from `wanted` in every bit."""
+    """Returns a tensor that differs from `wanted` in every bit."""
     if wanted.dtype == torch.bool:
         return ~wanted
     return (~as_bytes(wanted)).view(wanted.dtype).view(wanted.shape)
 
 
 class Guarded:
-    """`tensor` holds `values` and has guard elements before, after and in its gaps.
+    """A buffer whose `tensor` holds `values`, with guard elements before, after and in its gaps.
 
-    `salt` picks the guards' value. Give buffers different ones, or a copy from one buffer's
-    guards to another's would go unseen. In a batch, each entry of dimension 0 has the layout.
+    `salt` picks the guards' value. Give each buffer a different salt, or a copy from one buffer's
+    guards to another's would go unseen. With `is_a_batch`, each entry of dimension 0 has the
+    layout.
     """
 
     def __init__(
@@ -37,7 +41,8 @@ class Guarded:
         salt: int = 0,
         is_a_batch: bool = False,
     ) -> None:
-        self._dtype, self._shape = values.dtype, values.shape
+        self._dtype = values.dtype
+        self._shape = values.shape
         self._strides = _strides(values.shape, layout, first=int(is_a_batch))
         self._offset = {"whole": 0, "unaligned": _GUARD + 1}.get(layout, _GUARD)
         self._has_gaps = layout == "gaps"
@@ -50,7 +55,10 @@ class Guarded:
         self.tensor = self._inside(self._memory)
 
     def move_into(self, other: "Guarded") -> None:
-        """Take over another buffer's memory, resized to fit, and its tensor if the dtype allows."""
+        """Moves this buffer's contents into another buffer's memory, which is resized to fit.
+
+        If the dtypes are the same, the other buffer's tensor object is reused too.
+        """
         self._memory = other._memory.resize_(len(self._memory)).copy_(self._memory)
         self.tensor = self._inside(self._memory)
         if other._dtype == self._dtype:
@@ -62,16 +70,16 @@ class Guarded:
         return len(self._memory)
 
     def take(self) -> None:
-        """Keep what the memory holds now for `check`, and put it to another use as a caller may."""
+        """Saves the memory's contents for `check`, then overwrites the memory as a caller may."""
         self._taken = self._memory.to("cpu", copy=True)
         self._memory.fill_(_RECYCLED)
 
     def values(self) -> torch.Tensor:
-        """What the tensor held at `take`, or holds now."""
+        """Returns the values that the tensor held at `take`, or else those that it holds now."""
         return self._inside(self._image())
 
     def check(self, wanted: Wanted | None, operation: str, rank: int) -> None:
-        """The tensor holds `wanted`, where that is given, and nothing around it has changed."""
+        """Asserts that the tensor holds `wanted`, if given, and that its guards are unchanged."""
         __tracebackhide__ = True
         if wanted is not None:
             error = 0.0 if wanted.error is None else wanted.error
@@ -81,7 +89,8 @@ class Guarded:
                 f"{operation} on rank {rank}: the tensor's shape changed from "
                 f"{tuple(self._shape)} to {tuple(self.tensor.shape)}"
             )
-        if (place := self._first_changed_guard()) is not None:
+        place = self._first_changed_guard()
+        if place is not None:
             raise AssertionError(
                 f"{operation} on rank {rank}: wrote outside the tensor of shape "
                 f"{tuple(self._shape)} and strides {self._strides}, "
@@ -89,13 +98,13 @@ class Guarded:
             )
 
     def check_left_alone(self, operation: str, rank: int) -> None:
-        """Nothing has written to the memory since `take`."""
+        """Asserts that nothing has written to the memory since `take`."""
         __tracebackhide__ = True
         if (self._memory.cpu().numpy() != _RECYCLED).any():
             raise AssertionError(f"{operation} on rank {rank}: written to after the call was over")
 
     def _first_changed_guard(self) -> int | None:
-        """Its distance in elements from the tensor's start."""
+        """Returns how many elements from the tensor's start the first changed guard is, or None."""
         width = self._dtype.itemsize
         changed = self._image().numpy() != self._guard
         start = self._offset * width
@@ -118,7 +127,8 @@ def _strides(shape: Sequence[int], layout: Layout, first: int) -> tuple[int, ...
         fastest_first.reverse()
     elif layout == "channels_last":
         fastest_first = [first + dimension for dimension in (1, 3, 2, 0)]
-    strides, step = [0] * len(shape), 2 if layout == "gaps" else 1
+    strides = [0] * len(shape)
+    step = 2 if layout == "gaps" else 1
     for dimension in (*fastest_first, *range(first)):
         strides[dimension] = step
         step *= max(shape[dimension], 1)

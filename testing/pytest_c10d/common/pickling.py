@@ -14,16 +14,16 @@ NOT_IMPORTABLE = "needs a Backend whose hooks a new process can import"
 
 
 class NotImportable(Exception):
-    """The new interpreter cannot load the backend's description."""
+    """The error of a new interpreter that cannot load the backend's description."""
 
 
 def dumps(world: World, more: object = None) -> bytes:
-    """Skips the test if that cannot be done."""
+    """Pickles a world together with the value `more`. Skips the test if they cannot be pickled."""
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream)
     pickler.dispatch_table = {MappingProxyType: lambda mapping: (dict, (dict(mapping),))}
     try:
-        # The backend first, since its setup may be what makes the world's device known to torch.
+        # The backend goes first, since its setup may be what makes torch know the world's device.
         pickler.dump(world.backend)
         pickler.dump((world, more))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -32,7 +32,10 @@ def dumps(world: World, more: object = None) -> bytes:
 
 
 def loads(data: bytes) -> tuple[World, Any]:
-    """Also sets the backend up, and selects the world's device."""
+    """Returns the world and the value that `dumps` has pickled.
+
+    It also runs the backend's setup hook, and selects the world's device.
+    """
     unpickler = pickle.Unpickler(io.BytesIO(data))
     try:
         backend = unpickler.load()

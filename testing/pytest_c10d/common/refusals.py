@@ -1,4 +1,4 @@
-"""Tells a backend that says it lacks an interface from one that has crashed in it."""
+"""Distinguishes a backend's refusal of an interface that it lacks from an error caused by a bug."""
 
 import re
 
@@ -11,8 +11,9 @@ _OF_A_BUG = (ArithmeticError, AttributeError, LookupError, NameError)
 
 
 def is_refusal(error: Exception) -> bool:
+    """Tells whether an exception says that the backend does not support the call."""
     if isinstance(error, NotImplementedError):
         return True
-    # It is what torch raises when a group that is written in Python has no inner backend.
+    # torch raises this text when a group that is written in Python has no inner backend.
     text = str(error).replace("No backend type associated", "not supported")
     return bool(_SAYS_SO.search(text)) and not isinstance(error, _OF_A_BUG)

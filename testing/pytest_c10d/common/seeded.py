@@ -1,4 +1,4 @@
-"""Inputs that every rank can rebuild from a seed, and what reducing them must give."""
+"""Inputs that every rank can rebuild from a seed, and the results that reducing them must give."""
 
 import functools
 import math
@@ -24,22 +24,25 @@ _SUMS = ("SUM", "AVG", "PREMUL_SUM")
 
 
 class Wanted(NamedTuple):
-    """The values that a result must have, and how near."""
+    """The values that a result must have, and the error that is allowed in them."""
 
     values: torch.Tensor
     error: torch.Tensor | None = None
-    """How far rounding may move each element. None asks for the very bits."""
+    """The distance by which rounding may move each element. With None, the bits must match."""
 
 
 def seeded(dtype: torch.dtype, shape: Sequence[int], seed: object) -> torch.Tensor:
-    """Values from the dtype's whole range, with its extremes mixed in. For moving, not adding."""
+    """Returns random values from the dtype's whole range, with its extremes mixed in.
+
+    The values are for calls that move data. Adding them could overflow.
+    """
     generator = _generator(seed)
     if dtype == torch.bool:
         return torch.rand(tuple(shape), generator=generator) < 0.5
     if dtype.is_complex:
         return torch.view_as_complex(seeded(dtype.to_real(), (*shape, 2), seed))
     count = math.prod(shape)
-    # Eight bytes at a draw, since this is most of the time that a small call takes.
+    # Eight bytes are drawn at once, since drawing is most of the time that a small call takes.
     words = torch.empty(count * dtype.itemsize // 8 + 1, dtype=torch.int64)
     words.random_(-(2**63), None, generator=generator)
     raw = words.view(torch.uint8)[: count * dtype.itemsize].view(count, dtype.itemsize)
@@ -50,7 +53,10 @@ def seeded(dtype: torch.dtype, shape: Sequence[int], seed: object) -> torch.Tens
 
 
 def reducible(dtype: torch.dtype, reduce_op: str, shape: Sequence[int], seed: str) -> torch.Tensor:
-    """Values as wide as they can be without overflow when dimension 0 is reduced in any order."""
+    """Returns random values that can be reduced over dimension 0, in any order, without overflow.
+
+    Within that limit, their range is as wide as it can be.
+    """
     if dtype.is_complex:
         return torch.view_as_complex(reducible(dtype.to_real(), reduce_op, (*shape, 2), seed))
     if dtype.is_floating_point:
@@ -61,8 +67,12 @@ def reducible(dtype: torch.dtype, reduce_op: str, shape: Sequence[int], seed: st
 
 
 def reduced(inputs: torch.Tensor, reduce_op: str, tolerance: float = 0.0) -> Wanted:
-    """The reduction over dimension 0. `tolerance` is relative error on top of rounding."""
-    dtype, count = inputs.dtype, len(inputs)
+    """Returns the result that reducing `inputs` over dimension 0 must give.
+
+    `tolerance` is the relative error that is allowed on top of rounding.
+    """
+    dtype = inputs.dtype
+    count = len(inputs)
     combine = _COMBINE.get(reduce_op, operator.add)
     if dtype == torch.bool:
         return Wanted(functools.reduce(combine, inputs))
@@ -100,7 +110,8 @@ def _extremes(dtype: torch.dtype) -> torch.Tensor:
 def _floats(
     dtype: torch.dtype, reduce_op: str, shape: tuple[int, ...], generator: torch.Generator
 ) -> torch.Tensor:
-    limits, count = torch.finfo(dtype), shape[0]
+    limits = torch.finfo(dtype)
+    count = shape[0]
     # The margin keeps partial results finite and normal. Complex moduli need squares to fit too.
     reach = min(int(min(math.log2(limits.max), -math.log2(limits.tiny))), 500) - 2
     reach = reach // count - 1 if reduce_op == "PRODUCT" else reach - count.bit_length()
@@ -111,14 +122,18 @@ def _floats(
     signed = torch.rand(shape, dtype=torch.float64, generator=generator) * 2 - 1
     values = (signed + signed.sign()) * torch.exp2(exponents.double())
     if reduce_op in _SUMS:
-        # On many ranks, rounding a narrow dtype could excuse a lost term. Adding zeros is exact.
+        # On many ranks, the rounding allowed for a narrow dtype could hide a lost term. So at some
+        # positions all ranks but one hold zero, which makes the sum exact.
         is_owner, has_owner = _owners(shape, generator)
         values = values.masked_fill(has_owner & ~is_owner, 0)
     return values.to(dtype)
 
 
 def _owners(shape: tuple[int, ...], generator: torch.Generator) -> tuple[torch.Tensor, ...]:
-    """Gives one position in four to a single rank: where each rank owns one, and where any does."""
+    """Gives about one position in four to a single rank, which is then that position's owner.
+
+    Returns two masks: the positions that each rank owns, and the positions that have an owner.
+    """
     count = shape[0]
     owner = torch.randint(4 * count, shape[1:], generator=generator)
     return owner == torch.arange(count).view(-1, *[1] * len(shape[1:])), owner < count
@@ -127,7 +142,8 @@ def _owners(shape: tuple[int, ...], generator: torch.Generator) -> tuple[torch.T
 def _integers(
     dtype: torch.dtype, reduce_op: str, shape: tuple[int, ...], generator: torch.Generator
 ) -> torch.Tensor:
-    count, is_product = shape[0], reduce_op == "PRODUCT"
+    count = shape[0]
+    is_product = reduce_op == "PRODUCT"
     largest = min(torch.iinfo(dtype).max, 2**63 - 2)
 
     def up_to(limit: int) -> torch.Tensor:
@@ -136,7 +152,7 @@ def _integers(
         return size * sign if dtype.is_signed else size
 
     shared = up_to(int((largest * 0.99) ** (1 / count)) if is_product else largest // count)
-    # An owner has the whole range, and the others change nothing.
+    # A position's owner draws from the whole range. The other ranks hold 0, or 1 for a product.
     is_owner, has_owner = _owners(shape, generator)
     alone = torch.where(is_owner, up_to(largest), int(is_product))
     return torch.where(has_owner, alone, shared).to(dtype)

@@ -1,4 +1,4 @@
-"""Seeded models and data, and the single process that distributed training must agree with."""
+"""Seeded models and data, and training in one process, which distributed training must match."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,13 +16,14 @@ _LEARNING_RATE = 0.1
 
 @dataclass(frozen=True)
 class Batch:
-    """What one rank trains on in one step. Any rank can work out any other's."""
+    """The data that one rank trains on in one step. Any rank can compute any other rank's batch."""
 
     rank: int
     step: int
     device: torch.device
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32, salt: int = 0) -> Tensor:
+        """Returns normal random numbers that depend only on the rank, the step and `salt`."""
         generator = torch.Generator().manual_seed((salt * 1000 + self.step) * 1000 + self.rank)
         return torch.randn(shape, dtype=dtype, generator=generator).to(self.device)
 
@@ -31,6 +32,7 @@ class Batch:
         return self.random(5, WIDTH)
 
     def error(self, output: Tensor) -> Tensor:
+        """Returns the mean squared error of a model's output against this batch's target."""
         return (output - self.random(*output.shape, salt=1)).square().mean()
 
 
@@ -42,13 +44,14 @@ def squared_error(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def perceptron(*hidden: int) -> nn.Module:
-    """Layers of odd sizes, so that no gradient ends on a round boundary."""
+    """Returns a small model with layers of odd sizes, so no gradient ends on a round boundary."""
     widths = [WIDTH, *(hidden or (13, 11))]
     layers = [(nn.Linear(a, b), nn.Tanh()) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*(layer for pair in layers for layer in pair), nn.Linear(widths[-1], 3))
 
 
 def seeded(build: Callable[[], nn.Module], seed: int, device: torch.device) -> nn.Module:
+    """Builds a model from a seed, and leaves the CPU's global random state as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return build().to(device)
@@ -59,7 +62,7 @@ def gradients(model: nn.Module) -> dict[str, Tensor | None]:
 
 
 def mean_gradients(model: nn.Module, loss: Loss, batches: Sequence[Batch], divisor: int) -> None:
-    """Set the gradients to those of all the batches' losses, summed and divided."""
+    """Sets a model's gradients to the sum of its gradients for all the batches, over `divisor`."""
     model.zero_grad()
     for batch in batches:
         loss(model, batch).backward()
@@ -69,6 +72,7 @@ def mean_gradients(model: nn.Module, loss: Loss, batches: Sequence[Batch], divis
 
 
 def descend(model: nn.Module) -> None:
+    """Takes one step of plain gradient descent."""
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
@@ -82,13 +86,17 @@ def assert_tensors(
     what: str,
     precision: torch.dtype | None = None,
 ) -> None:
-    """Compare by name, allowing for rounding to each tensor's dtype, or else to `precision`."""
+    """Asserts that the tensors in `got` match those of the same names in `wanted`.
+
+    The tolerance allows for rounding to `precision`, or by default to each tensor's own dtype.
+    """
     __tracebackhide__ = True
     assert list(got) == list(wanted)
-    # One scale for all, because a gradient that cancels to nothing is all rounding error.
-    scale = max((float(t.detach().to_dense().abs().max()) for t in _set(wanted)), default=0.0)
+    # All the tensors share one scale, because a gradient that cancels out is all rounding error.
+    scale = max((float(t.detach().to_dense().abs().max()) for t in _present(wanted)), default=0.0)
     for name, expected in wanted.items():
-        actual, subject = got[name], f"{what} of {name}"
+        actual = got[name]
+        subject = f"{what} of {name}"
         if actual is None or expected is None:
             if actual is expected:
                 continue
@@ -100,5 +108,5 @@ def assert_tensors(
         assert_values(actual, expected, subject, rank=world.rank, atol=error * scale)
 
 
-def _set(tensors: Mapping[str, Tensor | None]) -> list[Tensor]:
+def _present(tensors: Mapping[str, Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors.values() if tensor is not None]

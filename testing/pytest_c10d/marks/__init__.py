@@ -1,1 +1,1 @@
-"""What a test declares, read alike by the controller and its ranks."""
+"""What tests declare and the run's options, which the controller and its ranks read alike."""

@@ -1,24 +1,30 @@
+"""Digests of tests' parameters, by which processes find out whether they have equal values."""
+
 import hashlib
 import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
 class Digests:
-    """Gives short texts that are the same for equal values in any process.
+    """A maker of digests, which are short texts that are the same for equal values in any process.
 
-    A pickle would not do: it holds addresses, and a set's order.
+    A pickle would not do, since it holds addresses and depends on the order of a set.
     """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, object]] = {}
-        """By id. The value is kept, so that no other gets its id."""
+        """The digest of each value, by id. The value is kept, so that its id is not reused."""
 
     def of(self, value: object) -> str:
+        """Returns the digest of a value."""
         if type(value) in (int, float, bool, complex, type(None)):
             return hex(value) if type(value) is int else repr(value)
         if id(value) not in self._known:
@@ -26,7 +32,8 @@ class Digests:
             try:
                 parts = self._parts(value)
             except Exception:
-                # Such as a proxy that is not bound yet. Only its marks tell it from its siblings.
+                # The value cannot be read, like a proxy that is not bound yet. Only marks then
+                # tell its test from the function's other tests.
                 parts = ""
             digest = hashlib.sha256(type(value).__name__.encode())
             digest.update(
@@ -36,7 +43,9 @@ class Digests:
         return self._known[id(value)][0]
 
     def _parts(self, value: Any) -> str | bytes:
-        kind, torch = type(value), sys.modules.get("torch")
+        """Returns the content that is hashed to make a value's digest."""
+        kind = type(value)
+        torch = sys.modules.get("torch")
         if kind in (str, bytes):
             return value  # type: ignore[no-any-return]
         if kind in (list, tuple):
@@ -57,14 +66,18 @@ class Digests:
 
 
 def _captured_by(function: types.FunctionType) -> tuple[object, ...]:
-    """Nothing for a function that its module has by name, since the name says which it is."""
+    """Returns the code, closure and defaults of a lambda or a nested function.
+
+    For any other function the result is empty, since its name says which function it is.
+    """
     if "<" not in function.__qualname__:
         return ()
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     return function.__code__, cells, function.__defaults__, function.__kwdefaults__
 
 
-def _elements(tensor: Any) -> bytes:
+def _elements(tensor: "Tensor") -> bytes:
+    """Returns the bytes of a tensor's elements, or of its `repr` if they cannot be read."""
     torch = sys.modules["torch"]
     try:
         flat = tensor.detach().to_dense().cpu().reshape(-1).clone()
@@ -74,7 +87,7 @@ def _elements(tensor: Any) -> bytes:
 
 
 def _state(value: Any) -> object:
-    """What pickle would store of it, or else what it shows."""
+    """Returns the state that pickle would store for a value, or else its attributes or `repr`."""
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:

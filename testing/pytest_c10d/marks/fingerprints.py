@@ -1,7 +1,11 @@
 """Gives a rank the test that the controller means, with the controller's parameters.
 
 Each process collects for itself. It orders a set in its own way and draws its own random numbers,
-so one id may stand for other parameters in each.
+so one id may stand for different parameters in each process. Each parametrized test therefore gets
+a fingerprint. A rank picks its test whose fingerprint is closest to the controller's, and replaces
+the parameters that still differ with the controller's pickled values.
+
+A family is the list of all the tests that were made of one function.
 """
 
 import contextlib
@@ -18,42 +22,48 @@ from .identity import path_of
 
 
 class Fingerprint(NamedTuple):
-    """What a test is besides its id, in a form that other processes can compare."""
+    """A summary of a test's marks and parameters, which other processes can compare with theirs."""
 
     marks: str
-    """Its backend, its size and the marks on its parameters."""
+    """A text that names the test's backend, its world size and the marks on its parameters."""
     digests: dict[str, str]
-    """Of its parameters, by name."""
+    """The digest of each parameter, by name."""
     function: tuple[str, ...] = ()
+    """The file, the enclosing classes and the name of the test's function."""
 
 
 class Wanted(NamedTuple):
-    """The controller's test, and those of its parameters that can be pickled."""
+    """The fingerprint of the controller's test, and those of its parameters that can be pickled."""
 
     fingerprint: Fingerprint
     pickled: dict[str, bytes]
 
 
 OWN_PARAMETERS = pytest.StashKey[tuple[tuple[str, str], ...]]()
-"""On a rank's item: the names and digests of those that it could not get from the controller."""
+"""The names and digests of the parameters that a rank's test could not get from the controller."""
 _FINGERPRINT = pytest.StashKey[Fingerprint]()
 _FAMILIES = pytest.StashKey[dict[tuple[str, ...], list[pytest.Function]]]()
 _RECEIVED = pytest.StashKey[dict[bytes, object]]()
 
 
 class Fingerprinter:
-    """A plugin of the controller and its ranks. It looks before any test can change a value."""
+    """The plugin that takes fingerprints, in the controller and in its ranks.
+
+    It takes them during collection, before any test can change a parameter's value.
+    """
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
         made = yield
         several = made if isinstance(made, list) else ()
-        if family := [one for one in several if hasattr(one, "callspec") and marker.is_ranked(one)]:
+        family = [one for one in several if hasattr(one, "callspec") and marker.is_ranked(one)]
+        if family:
             _take(family)
         return made
 
 
 def wanted_for(item: pytest.Function) -> Wanted | None:
+    """Returns what a rank needs to find the controller's test, or None if it has no fingerprint."""
     if (fingerprint := _of(item)) is None:
         return None
     pickled = {}
@@ -64,16 +74,23 @@ def wanted_for(item: pytest.Function) -> Wanted | None:
 
 
 def family_of(wanted: Wanted | None, config: pytest.Config) -> Sequence[pytest.Function]:
-    """All the tests that this process has made of the same function."""
+    """Returns all the tests that this process has made of the wanted test's function."""
     return config.stash.get(_FAMILIES, {}).get(wanted.fingerprint.function, ()) if wanted else ()
 
 
 def match(named: pytest.Item, family: Sequence[pytest.Item], wanted: Wanted | None) -> pytest.Item:
-    """The test that is most like the controller's, with the parameters that differ replaced."""
+    """Returns the test that is most like the controller's, with any differing parameters replaced.
+
+    `named` is the test to prefer, which usually has the controller's id.
+    """
     if wanted is None or _of(named) == wanted.fingerprint:
         return named
     marks, digests, _ = wanted.fingerprint
-    alike = {one: own for one in (named, *family) if (own := _of(one)) and own.marks == marks}
+    alike: dict[pytest.Item, Fingerprint] = {}
+    for candidate in (named, *family):
+        own = _of(candidate)
+        if own and own.marks == marks:
+            alike[candidate] = own
     if not alike:
         own = _of(named)
         raise Misuse(
@@ -82,7 +99,8 @@ def match(named: pytest.Item, family: Sequence[pytest.Item], wanted: Wanted | No
             "let no mark depend on time, chance or the process."
         )
     item: Any = min(alike, key=lambda one: len(digests.items() - alike[one].digests.items()))
-    own_digests, kept = alike[item].digests, []
+    own_digests = alike[item].digests
+    kept = []
     for name, _ in sorted(digests.items() - own_digests.items()):
         try:
             item.callspec.params[name] = _unpickle(wanted.pickled[name], item.config)
@@ -94,7 +112,10 @@ def match(named: pytest.Item, family: Sequence[pytest.Item], wanted: Wanted | No
 
 
 def _unpickle(data: bytes, config: pytest.Config) -> object:
-    """Only once, since pytest keeps a wider fixture while its parameter is the same object."""
+    """Unpickles a parameter, and returns the same object whenever the same bytes come again.
+
+    pytest keeps a fixture of a wider scope only while its parameter is the same object.
+    """
     received = config.stash.setdefault(_RECEIVED, {})
     if data not in received:
         received[data] = pickle.loads(data)
@@ -102,15 +123,18 @@ def _unpickle(data: bytes, config: pytest.Config) -> object:
 
 
 def _of(item: pytest.Item) -> Fingerprint | None:
+    """Returns a test's fingerprint, or None if the test has none."""
     if _FINGERPRINT not in item.stash and marker.is_testcase(item):
         return Fingerprint(marker.case_of(item).label, {})
     return item.stash.get(_FINGERPRINT, None)
 
 
 def _take(family: list[pytest.Function]) -> None:
+    """Takes the fingerprint of each test in a family, and remembers the family."""
     from .digests import Digests
 
-    first, digest = family[0], Digests().of
+    first = family[0]
+    digest = Digests().of
     function = (
         path_of(first, first.config.rootpath),
         first.nodeid.removesuffix(first.name).partition("::")[2],
@@ -122,7 +146,7 @@ def _take(family: list[pytest.Function]) -> None:
 
 
 def fits(call: Any, fingerprint: Fingerprint) -> bool:
-    """Tells whether one of pytest's planned calls has the same parameters and marks."""
+    """Tells whether one of pytest's planned calls has a fingerprint's parameters and marks."""
     from .digests import Digests
 
     return _of_call(call, Digests().of, fingerprint.function) == fingerprint
@@ -135,10 +159,12 @@ def _of_call(call: Any, digest: Callable[[object], str], function: tuple[str, ..
 
 
 def _marks(call: Any) -> str:
+    """Describes a planned call's case and marks, without a `skipif` or `xfail` that is false."""
     names = [str(call.params.get(marker.CASE_PARAMETER))]
     for mark in call.marks:
         conditions = [one for one in mark.args if isinstance(one, (bool, int, type(None)))]
-        conditions += [mark.kwargs["condition"]] if "condition" in mark.kwargs else []
+        if "condition" in mark.kwargs:
+            conditions.append(mark.kwargs["condition"])
         if mark.name not in ("skipif", "xfail") or not conditions or any(conditions):
             names.append(mark.name)
     return names[0] + (f" and the marks {', '.join(names[1:])}" if names[1:] else " and no marks")

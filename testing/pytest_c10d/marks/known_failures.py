@@ -1,4 +1,4 @@
-"""Which known failures cover which tests."""
+"""Matches known failures with the tests that they cover."""
 
 import functools
 import re
@@ -24,37 +24,45 @@ CHECKED = {
 
 
 class Name(NamedTuple):
-    """A test as a known failure may address it."""
+    """The parts of a test's name that a known failure can match."""
 
     scopes: frozenset[str]
-    """Its file's name, and the names of its class and that class's bases."""
+    """The names of the test's file, of its class, and of that class's bases."""
     function: str
     parameters: str | None
-    """The "[...]" of its id, or None for a test that has not been collected."""
+    """The "[...]" of the test's id, or None for a test that has not been collected."""
 
 
 def name_of(item: pytest.Function) -> Name:
+    """Returns the `Name` of a collected test."""
     classes = [cls.__name__ for cls in item.cls.__mro__] if item.cls else []
     parameters = item.name.removeprefix(item.originalname)
-    # A class of the user's own keeps its name to itself.
+    # If the user's module has a class with a name from `CHECKED`, the name means only that class.
     taken = frozenset(name for name in CHECKED if hasattr(item.module, name)) if classes else ()
     return Name(scopes_of([item.path.name, *classes], taken), item.originalname, parameters)
 
 
 def scopes_of(names: Sequence[str], taken: Collection[str] = ()) -> frozenset[str]:
-    """A subclass of a base also answers to the file and class that `c10d-test check` gives it."""
+    """Returns the names of files and classes by which a known failure can address a test.
+
+    They are `names`, and for a subclass of a base, also the file and the class in which `c10d-test
+    check` runs that base, unless the name of that class is `taken`.
+    """
     checked = [name for name, base in CHECKED.items() if base in names and name not in taken]
-    return frozenset([*names, *checked, *[CHECKED_FILE] * bool(checked)])
+    if checked:
+        return frozenset([*names, *checked, CHECKED_FILE])
+    return frozenset(names)
 
 
 def entries_for(item: pytest.Function, backend: Backend | None) -> tuple[KnownFailure, ...]:
-    """The backend's known failures, then those of the class and each of its bases.
+    """Returns the backend's known failures, then those of the test's class and each of its bases.
 
-    A class's `known_failures` add to its bases', where the suite records the defects of torch
-    itself, which every backend shares.
+    A class's `known_failures` add to those of its bases. In the bases the suite records the defects
+    of torch itself, which every backend shares.
     """
     entries = list(backend.known_failures if backend else ())
-    for cls in item.cls.__mro__ if item.cls else ():
+    classes = item.cls.__mro__ if item.cls else ()
+    for cls in classes:
         own = vars(cls).get("known_failures")
         if isinstance(own, (list, tuple)):
             entries += (entry for entry in own if isinstance(entry, KnownFailure))
@@ -62,6 +70,7 @@ def entries_for(item: pytest.Function, backend: Backend | None) -> tuple[KnownFa
 
 
 def covering(item: pytest.Function, backend: Backend | None) -> list[KnownFailure]:
+    """Returns the known failures that match a test, and apply to this torch and this platform."""
     entries = entries_for(item, backend)
     name = name_of(item) if entries else None
     return [
@@ -72,6 +81,7 @@ def covering(item: pytest.Function, backend: Backend | None) -> list[KnownFailur
 
 
 def matches(entry: KnownFailure, name: Name) -> bool:
+    """Tells whether a known failure's pattern matches a test's name."""
     scopes, function, parameters = _split(entry.test)
     return (
         scopes <= name.scopes
@@ -81,7 +91,7 @@ def matches(entry: KnownFailure, name: Name) -> bool:
 
 
 def check_all_match(tests: Iterable[tuple[pytest.Function, Backend | None]]) -> None:
-    """Refuse an entry that matches no test, among those collected and the bases' own."""
+    """Raises `Misuse` if a known failure matches no collected test, and no test of the bases."""
     names: dict[KnownFailure, list[Name]] = {}
     for item, backend in tests:
         if entries := entries_for(item, backend):
@@ -98,7 +108,7 @@ def _is_stale(entry: KnownFailure, collected: list[Name]) -> bool:
         return False
     scopes = _split(entry.test)[0]
     if scopes and not any(scopes <= name.scopes for name in collected):
-        # Its file or class is not part of this run.
+        # The entry's file or class is not part of this run.
         return False
     functions = {name.function for name in collected}
     return not any(matches(entry, name) for name in _base_tests() if name.function not in functions)
@@ -106,6 +116,7 @@ def _is_stale(entry: KnownFailure, collected: list[Name]) -> bool:
 
 @functools.cache
 def _base_tests() -> list[Name]:
+    """Returns the names of all the tests of the conformance suite's bases."""
     bases = __import__(_BASES_PACKAGE, fromlist=["__all__"])
     classes = [value for value in vars(bases).values() if isinstance(value, type)]
     return [
@@ -118,6 +129,7 @@ def _base_tests() -> list[Name]:
 
 @functools.cache
 def _split(pattern: str) -> tuple[frozenset[str], re.Pattern[str], re.Pattern[str]]:
+    """Splits a known failure's `test` into scopes, and patterns for the function and parameters."""
     path, bracket, parameters = pattern.partition("[")
     *scopes, function = path.split("::")
     # An id may have folders before its file.

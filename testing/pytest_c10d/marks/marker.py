@@ -1,4 +1,4 @@
-"""The `ranks` marker: from what a test declares to the one case that each item runs."""
+"""The `ranks` marker, and how a test's marks become the one `Case` that each of its items runs."""
 
 import dataclasses
 import reprlib
@@ -30,27 +30,59 @@ class RankKeywords(TypedDict, total=False):
     """
 
     backend: str | Backend | Sequence[str | Backend]
-    """The backend, by its name or its description. For a list, a marker makes one test of each."""
+    """The backend, as a name or a `Backend`. The default is that of `--c10d-backend`.
+
+    Given a list, a marker makes one test for each backend.
+    """
     timeout: float
-    """The deadline in seconds, for setup, call and teardown together. The default is 120."""
+    """The deadline in seconds, for setup, call and teardown together.
+
+    The default is 120. The time that ranks take to start does not count.
+    """
     init: bool
-    """Whether the runner makes the default group. False leaves that to the test."""
+    """Whether the runner makes the default group, as it does by default.
+
+    `False` leaves making the group to the test.
+    """
     isolation: Isolation
-    """What is new for each test: the "process", the "group", or "none"."""
+    """The level of isolation, which says what is new for each test.
+
+    - `"process"`: the ranks' processes. This is the default for `MultiProcessTestCase` and for
+      tests with torchrun's variables, and the only level of `run_ranks`.
+    - `"group"`: the process group. This is the default for all other tests.
+    - `"none"`: nothing.
+    """
     env: Mapping[str, str]
-    """Environment variables for the ranks."""
+    """Environment variables for the ranks. The values of several markers are merged."""
     diagnose: bool
-    """Whether deadlocks and mismatches fail the test. They do by default."""
+    """Whether deadlocks and mismatched collectives are looked for, as they are by default."""
     torchrun_env: bool
-    """Whether the ranks get torchrun's variables, such as RANK and MASTER_PORT."""
+    """Whether the ranks get torchrun's variables, such as `RANK` and `MASTER_PORT`.
+
+    The default is that of `--c10d-torchrun-env`.
+    """
     nodes: int
-    """The number of pretend machines that the ranks are on. It implies `torchrun_env`."""
+    """The number of pretend machines that the ranks are on. It implies `torchrun_env`.
+
+    The number must divide the world size.
+    """
     rules: str | Sequence[str]
-    """The rules to hold the ranks to, such as "training" or "nccl -tags"."""
+    """The rules to hold the ranks to. By default they are off.
+
+    `"nccl"` holds a CPU test to NCCL's rules, `"training"` looks for silent bugs in training, and
+    `"replicas"` only checks that replicas stay equal. A minus takes one rule away, as in `"nccl
+    -tags"`, and `"off"` takes all away.
+    """
     shake: bool
-    """Whether a pass is followed by runs with late ranks, other clocks and other seeds."""
+    """Whether a test that has passed runs again, with late ranks, other clocks and other seeds.
+
+    The default is that of `--c10d-shake`.
+    """
     pretend_gpus: bool
-    """Whether the ranks see CUDA and NCCL, while their tensors stay on the CPU."""
+    """Whether the ranks see CUDA and NCCL, while their tensors stay on the CPU.
+
+    The default is that of `--c10d-pretend-gpus`.
+    """
 
 
 _KEYWORDS = tuple(RankKeywords.__annotations__)
@@ -62,7 +94,7 @@ DESCRIPTION = (
 
 @dataclass(frozen=True)
 class Case:
-    """One test on one backend at one world size."""
+    """One test on one backend at one world size, with the values of its `RankKeywords`."""
 
     backend: Backend
     size: int
@@ -76,10 +108,14 @@ class Case:
     rules: frozenset[Rule] | None = None
     shake: bool | None = None
     pretend_gpus: bool | None = None
-    """None for an adopted test, whose ranks have the GPUs that pytest's own process has."""
+    """Whether the ranks have pretend GPUs.
+
+    It is None for an adopted test, whose ranks have the GPUs that pytest's own process has.
+    """
 
     @property
     def label(self) -> str:
+        """The case's part of the test's id, such as "gloo-2"."""
         return f"{self.backend.name}-{self.size}"
 
     def __repr__(self) -> str:
@@ -87,26 +123,33 @@ class Case:
 
 
 class RankedClass:
-    """A base of unittest classes whose tests run on ranks, with what they may declare."""
+    """The base of unittest classes whose tests run on ranks, with the attributes they may set."""
 
     world_size: int = 2
     backend: Backend | str | None = None
 
 
 DRIVEN_BY_A_PLUGIN = pytest.StashKey[bool]()
-"""Set at collection on an item with no marker, whose own call will ask for ranks."""
+"""A flag, set at collection, on a test that has no marker but will ask for ranks as it runs."""
 
 
 def is_ranked(item: pytest.Item) -> bool:
+    """Tells whether a test itself runs on ranks, by its `ranks` marker or by its class."""
     return is_testcase(item) or item.get_closest_marker("ranks") is not None
 
 
 def uses_ranks(item: pytest.Item) -> bool:
+    """Tells whether a test runs on ranks, or will start ranks as it runs."""
     asks_later = DRIVEN_BY_A_PLUGIN in item.stash or RUN_RANKS in getattr(item, "fixturenames", ())
     return asks_later or is_ranked(item)
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
+    """Makes a test of a function for each case of its `ranks` marker.
+
+    An unmarked function that uses `run_ranks` gets a test for each of the run's backends, if there
+    are several.
+    """
     if metafunc.definition.get_closest_marker("ranks") is None:
         backends = metafunc.config.stash[SETTINGS].backends
         if RUN_RANKS in metafunc.fixturenames and len(backends) > 1:
@@ -118,7 +161,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     try:
         cases = _cases(marks, defaults, metafunc.config.stash[SETTINGS])
     except Misuse:
-        # `case_of` says it again for this test alone, so that the rest of the file still runs.
+        # `case_of` raises the error again for this test alone, so the rest of the file still runs.
         return
     metafunc.fixturenames.append(CASE_PARAMETER)
     metafunc.parametrize(CASE_PARAMETER, cases, ids=[case.label for case in cases])
@@ -138,17 +181,21 @@ def follow_parameter_marks(metafunc: pytest.Metafunc) -> None:
             cases = _cases([*own, *outer], defaults, metafunc.config.stash[SETTINGS]) if own else []
         except Misuse:
             cases = []
-        planned += [pytest_api.with_parameter(call, CASE_PARAMETER, one) for one in cases] or [call]
-    # Each of the function's own cases has led to the same ones.
+        if cases:
+            planned += [pytest_api.with_parameter(call, CASE_PARAMETER, one) for one in cases]
+        else:
+            planned.append(call)
+    # A marked parameter has got the same cases once for each of the function's own cases.
+    # Keying the calls by id drops those repeats.
     by_world: dict[str, dict[str, Any]] = {}
     for call in planned:
         by_world.setdefault(str(call.params.get(CASE_PARAMETER)), {})[call.id] = call
-    # World by world, as without such marks, so that ranks can keep their group.
+    # The tests run world by world, as they do without such marks, so ranks can keep their group.
     calls[:] = [call for some in by_world.values() for call in some.values()]
 
 
 def case_of(item: pytest.Item) -> Case:
-    """The item's case, with marks that came after parametrization taken into account."""
+    """Returns the case that a test runs, taking into account marks added after parametrization."""
     if not isinstance(item, pytest.Function):
         raise Misuse("the ranks marker works on test functions only")
     defaults = _testcase_defaults(item) if is_testcase(item) else _class_defaults(item.cls)
@@ -170,7 +217,10 @@ def case_of(item: pytest.Item) -> Case:
 
 
 def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -> Case:
-    """The case that an unmarked test asks for as it runs, in the marker's own terms."""
+    """Returns the case that an unmarked test asks for as it runs.
+
+    `size` and `keywords` mean what they mean in the `ranks` marker.
+    """
     chosen = _parameter(item, _BACKEND_PARAMETER)
     settings = item.config.stash[SETTINGS]
     mark = pytest.mark.ranks.with_args(size, **keywords).mark
@@ -183,19 +233,19 @@ def case_of_call(item: pytest.Item, size: object, keywords: Mapping[str, Any]) -
 
 
 def pretends(case: Case | None, settings: Settings) -> bool:
-    """Tells whether a test has pretend GPUs. One with no ranks has no case."""
+    """Tells whether a test has pretend GPUs. `case` is None for a test that has no ranks."""
     own = case.pretend_gpus if case else None
     return settings.pretend_gpus if own is None else own
 
 
 def size_of(item: pytest.Item) -> int:
-    """Gives the size that a test was parametrized with, or 0."""
+    """Returns the world size that a test was parametrized with, or 0."""
     chosen = _parameter(item, CASE_PARAMETER)
     return chosen.size if chosen else 0
 
 
 def backend_of(item: pytest.Function) -> Backend | None:
-    """The backend of a well-formed ranked test."""
+    """Returns the backend of a ranked test, or None if it is not ranked or its marks are wrong."""
     chosen = _parameter(item, CASE_PARAMETER)
     try:
         if isinstance(chosen, Case):
@@ -210,7 +260,8 @@ def _parameter(item: pytest.Item, name: str) -> Any:
 
 
 def _closest_first(item: pytest.Function, defaults: dict[str, Any]) -> list[pytest.Mark]:
-    # A mark on a parameter comes after the function's own, yet it is the closer of the two.
+    """Returns a test's `ranks` marks, starting with the mark that is closest to the test."""
+    # pytest lists a parameter's mark after the function's own, yet it is the closer of the two.
     marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
     for node in reversed(item.listchain()):
         is_class = isinstance(node, pytest.Class)
@@ -219,7 +270,10 @@ def _closest_first(item: pytest.Function, defaults: dict[str, Any]) -> list[pyte
 
 
 def _derived_first(node: Any, defaults: dict[str, Any]) -> list[pytest.Mark]:
-    """pytest lists a base's marks before those of the class that derives from it."""
+    """Returns the marks of a class, with a subclass's marks before those of its bases.
+
+    pytest lists them the other way round.
+    """
     marks: list[pytest.Mark] = []
     attributes: set[str] = set()
     for cls in node.cls.__mro__:
@@ -238,18 +292,25 @@ def _derived_first(node: Any, defaults: dict[str, Any]) -> list[pytest.Mark]:
 
 
 def is_testcase(item: pytest.Item) -> bool:
+    """Tells whether a test is a method of a `RankedClass`, such as a `MultiProcessTestCase`."""
     cls = getattr(item, "cls", None)
     return isinstance(cls, type) and issubclass(cls, RankedClass)
 
 
 def _class_defaults(cls: type | None) -> dict[str, Any]:
+    """Returns the marker's defaults that a plain test class sets with its `backend` attribute."""
     backend = getattr(cls, "backend", None)
     return {"backend": backend} if isinstance(backend, (Backend, str)) else {}
 
 
 def _testcase_defaults(item: pytest.Function) -> dict[str, Any]:
+    """Returns the marker's defaults that a `RankedClass` sets with `world_size` and `backend`.
+
+    If no backend is named, the test makes its own group.
+    """
     try:
-        size, backend = item.instance.world_size, item.instance.backend
+        size = item.instance.world_size
+        backend = item.instance.backend
     except Exception as error:
         raise Misuse(f"reading world_size and backend raised {error!r}") from None
     if backend is not None:
@@ -260,7 +321,11 @@ def _testcase_defaults(item: pytest.Function) -> dict[str, Any]:
 
 
 def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Settings) -> list[Case]:
-    """Combine marks, given closest first: the closest value wins, and environments add up."""
+    """Returns a case for each backend and size that the marks ask for.
+
+    The marks are given closest first. The closest value of each keyword wins, except that the
+    values of `env` are merged, and each value of `rules` changes the rules of the outer marks.
+    """
     values = dict(defaults)
     env: dict[str, str] = {}
     chosen = settings.rules
@@ -268,7 +333,7 @@ def _cases(marks: list[pytest.Mark], defaults: dict[str, Any], settings: Setting
     values["pretend_gpus"] = next((one for one in asked if one is not None), settings.pretend_gpus)
     if values["pretend_gpus"] != settings.pretend_gpus:
         others = (chosen or frozenset()) - NCCL_RULES
-        chosen = others | NCCL_RULES if values["pretend_gpus"] else others
+        chosen = (others | NCCL_RULES) if values["pretend_gpus"] else others
     for mark in reversed(marks):
         _check_keywords(mark.kwargs)
         values |= {name: value for name, value in mark.kwargs.items() if value is not None}
@@ -302,6 +367,7 @@ def _backends(named: object, settings: Settings) -> Iterable[Backend]:
 
 
 def _described(backend: Backend | str, settings: Settings) -> Backend:
+    """Returns the `Backend` for a name, with the run's setup hooks if an option names it too."""
     if isinstance(backend, Backend):
         return backend
     chosen_by_option = backend.lower() in map(str.lower, settings.backends)
@@ -331,7 +397,9 @@ def _check_keywords(given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in _KEYWORDS:
             raise Misuse(f"ranks() has no keyword {name!r}; choose from {', '.join(_KEYWORDS)}")
-    timeout, isolation, env = given.get("timeout"), given.get("isolation"), given.get("env")
+    timeout = given.get("timeout")
+    isolation = given.get("isolation")
+    env = given.get("env")
     if timeout is not None and not is_seconds(timeout):
         raise Misuse(f"timeout is {reprlib.repr(timeout)}; {SECONDS_WANTED}")
     if isolation is not None and str(isolation).lower() not in get_args(Isolation):

@@ -1,4 +1,4 @@
-"""Command-line options and their ini twins."""
+"""The plugin's command-line options, and the matching keys of the ini file."""
 
 import functools
 import math
@@ -25,13 +25,15 @@ Start = Literal["auto", "fork", "spawn"]
 
 DEFAULT_TIMEOUT = 120.0
 SECONDS_WANTED = "give a number of seconds above 0, from 0.001 to 1e19"
-# Room for sys.maxsize, by which people mean "no limit".
-_FEWEST_SECONDS, _MOST_SECONDS = 0.001, 1e19
+_FEWEST_SECONDS = 0.001
+# This leaves room for sys.maxsize, by which people mean "no limit".
+_MOST_SECONDS = 1e19
 _LONGEST_WAIT = 1e6
-"""A socket's timeout cannot be much longer."""
+"""The cap on the start timeout, in seconds. A socket's timeout cannot be much longer."""
 _MOST_RANKS = 10**9
 _LARGEST_SEED = 2**128
-_ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+_ON = ("on", "true", "yes", "1")
+_OFF = ("off", "false", "no", "0")
 
 _T = TypeVar("_T")
 
@@ -81,8 +83,9 @@ class Settings:
     """The run's options, parsed."""
 
     backends: tuple[str, ...]
+    """The backends for tests that name none."""
     typed_backends: tuple[str, ...]
-    """Those of the command line. Unlike the ini file's, they must be able to run."""
+    """The backends named on the command line. Unlike the ini file's, they must be able to run."""
     required: dict[str, int | None]
     """Required backends, each with the number of devices promised, if one was given."""
     setup: str | None
@@ -103,15 +106,18 @@ class Settings:
     share_gpu: bool
     torchrun_env: bool
     device: str | None = None
-    """Replaces the device type of `backends`. Only `c10d-test` sets it."""
+    """A type of device that replaces that of each of `backends`. Only `c10d-test` sets it."""
 
     def describe(self, backend: str) -> Backend:
-        """One that an option has named."""
+        """Returns the `Backend` that an option has named, with the run's setup hooks and device."""
         return registry.resolve(backend, self.setup, self.device)
 
     @property
     def initial_start(self) -> tuple[str, str]:
-        """How ranks start, and why, unless a preloaded package turns out to rule out fork."""
+        """The way in which ranks start, "fork" or "spawn", and the reason for it.
+
+        A preloaded package may still turn out to rule out fork.
+        """
         if self.start != "auto":
             return self.start, "chosen by --c10d-start"
         if sys.platform == "linux":
@@ -124,6 +130,7 @@ SETTINGS = pytest.StashKey[Settings]()
 
 
 def add(parser: pytest.Parser) -> None:
+    """Adds every option to pytest's parser, with its key for the ini file."""
     group = parser.getgroup("c10d", "tests on several torch.distributed ranks")
     for name, (metavar, text) in _REPEATABLE.items():
         group.addoption(f"--c10d-{name}", action="append", metavar=metavar, help=text)
@@ -137,12 +144,14 @@ def add(parser: pytest.Parser) -> None:
 
 
 def listed() -> list[tuple[str, str | None, str]]:
-    """Each option's flag, the name of its value if it takes one, and its help."""
+    """Returns each option's flag, the name of its value if it takes one, and its help."""
     valued = [(f"--c10d-{name}", *rest) for name, rest in (_REPEATABLE | _SINGLE).items()]
     return [*valued, *((f"--c10d-{name}", None, text) for name, text in _FLAGS.items())]
 
 
 def read(config: pytest.Config) -> Settings:
+    """Parses the run's options. Raises `pytest.UsageError` for a value that is wrong."""
+
     def one(name: str, parse: Callable[[str], _T]) -> _T | None:
         texts = given(config, name)
         return _parse(name, " ".join(texts), parse) if any(texts) else None
@@ -182,13 +191,13 @@ def read(config: pytest.Config) -> Settings:
 
 
 def given(config: pytest.Config, name: str) -> list[str]:
-    """An option's values as text, from the command line or else from the ini."""
+    """Returns an option's values as text, from the command line or else from the ini file."""
     value = config.getoption(_key(name))
     return _from_the_ini(config, name) if value is None else _as_texts(value)
 
 
 def asks_early_for(config: pytest.Config, flag: str) -> bool:
-    """Before the conftests are loaded, when the options have only been looked at."""
+    """Tells whether a flag is on, before the conftests load and the options are fully parsed."""
     typed = getattr(config.known_args_namespace, _key(flag), None)
     return bool(typed) or " ".join(_from_the_ini(config, flag)).strip().lower() in _ON
 
@@ -205,7 +214,11 @@ def _as_texts(value: object) -> list[str]:
 
 
 def _rules(config: pytest.Config, chosen: frozenset[Rule] | None) -> frozenset[Rule] | None:
-    """Each value changes what came before, so that a typed -tags leaves the ini's others on."""
+    """Returns the run's rules: `chosen`, changed by the ini file and then by the command line.
+
+    Each value changes the rules so far, so "-tags" on the command line leaves the ini file's other
+    rules on.
+    """
     typed = config.getoption(_key("rules")) or ()
     for text in (" ".join(_from_the_ini(config, "rules")), *typed):
         chosen = _parse("rules", text, functools.partial(rules.choose, so_far=chosen))
@@ -224,6 +237,7 @@ def _module_name(text: str) -> str:
 
 
 def is_seconds(value: object) -> bool:
+    """Tells whether a value is a number of seconds that can serve as a timeout."""
     is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
     return is_number and _FEWEST_SECONDS <= cast(float, value) <= _MOST_SECONDS
 
@@ -281,11 +295,14 @@ def _seconds(text: str) -> float:
 
 
 def _promise(text: str) -> tuple[str, int | None]:
+    """Parses the NAME[=DEVICES] of `--c10d-require`."""
     name, separator, devices = text.partition("=")
-    return name.strip(), _whole_number(1, _MOST_RANKS)(devices.strip()) if separator else None
+    count = _whole_number(1, _MOST_RANKS)(devices.strip()) if separator else None
+    return name.strip(), count
 
 
 def seed_of(config: pytest.Config) -> int:
+    """Returns the run's seed: that of `--c10d-seed`, or else pytest-randomly's, or else 0."""
     chosen = config.stash[SETTINGS].seed
     if chosen is not None:
         return chosen
@@ -294,6 +311,6 @@ def seed_of(config: pytest.Config) -> int:
 
 
 def chosen_options(config: pytest.Config) -> tuple[tuple[str, object], ...]:
-    """Options whose values were drawn as the run started."""
+    """Returns the names and values of the options that were drawn at random as the run started."""
     shuffled = getattr(config.option, "randomly_seed", None)
     return (("randomly_seed", shuffled),) if isinstance(shuffled, int) else ()

@@ -1,4 +1,4 @@
-"""The words that choose which rules a test is held to."""
+"""Parses the words, such as "nccl -tags", that choose which rules a test is held to."""
 
 import difflib
 from typing import get_args
@@ -12,14 +12,20 @@ _OFF = ("off", "false", "no", "none", "0")
 
 
 def choose(given: object, so_far: frozenset[Rule] | None = None) -> frozenset[Rule] | None:
-    """The name of a set adds its rules, off is None, and such as -tags takes one away."""
+    """Returns the rules that hold once the words in `given` are applied to the rules `so_far`.
+
+    The name of a set, such as "nccl", adds the set's rules. "off" gives None, for no rules. A minus
+    and a rule's name, such as "-tags", takes that rule away, after all the other words.
+    """
     several = given if isinstance(given, (list, tuple)) else [given]
     if not all(isinstance(one, str) or one is False for one in several):
         raise Misuse(f"rules is {given!r}; give 'nccl', 'training', 'off', or such as 'nccl -tags'")
     words = " ".join(map(str, several)).lower().replace(",", " ").replace("_", "-").split()
     for word in sorted(words, key=lambda word: word.startswith("-")):
-        if word in _SETS or word in _OFF:
-            so_far = _SETS[word].union(so_far or ()) if word in _SETS else None
+        if word in _SETS:
+            so_far = _SETS[word].union(so_far or ())
+        elif word in _OFF:
+            so_far = None
         elif word.startswith("-") and word[1:] in _ALL:
             so_far = so_far and frozenset(rule for rule in so_far if rule != word[1:])
         else:

@@ -12,7 +12,8 @@ from ..errors import Misuse
 from ..protocol import values
 from .marker import RUN_RANKS
 
-_MARK, _NEEDS = "c10d_is_shared", "c10d_needs"
+_MARK = "c10d_is_shared"
+_NEEDS = "c10d_needs"
 NO_WORLD = "a shared fixture runs outside the ranks, so it cannot use the world fixture"
 NO_NESTING = (
     "run_ranks cannot be used inside a ranked test, which is on ranks already; drop the ranks "
@@ -21,7 +22,19 @@ NO_NESTING = (
 
 
 def shared_fixture(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Like `pytest.fixture`, but it runs in pytest's own process, and ranks get a copy."""
+    """Declares a fixture that runs in pytest's own process, and whose value is sent to the ranks.
+
+    Use it as a decorator in place of `pytest.fixture`, whose keywords it takes, such as
+    `scope="session"`. The fixture and its teardown run in pytest's own process, or in each of
+    xdist's workers. Every rank gets a pickled copy of the value, so for a server, yield its
+    address. The fixture is torn down after the ranks' fixtures.
+
+    A shared fixture may use other fixtures, including `run_ranks`, but not `world`. The fixtures
+    that it uses run in pytest's process too.
+
+    A test must name a shared fixture as an argument, or the fixture must be `autouse`.
+    `getfixturevalue` does not work, because the value has to be known before the ranks start.
+    """
 
     def declare(function: Callable[..., Any]) -> Any:
         if not callable(function):
@@ -33,7 +46,7 @@ def shared_fixture(function: Callable[..., Any] | None = None, **options: Any) -
 
 
 def check(item: pytest.Item, *, is_ranked: bool) -> None:
-    """Refuse a fixture that would run in the wrong process."""
+    """Raises `Misuse` if one of the test's fixtures would run in the wrong process."""
     if not {"world", RUN_RANKS}.intersection(getattr(item, "fixturenames", ())):
         return
     in_ranks = _needed_in_ranks(item)
@@ -45,13 +58,17 @@ def check(item: pytest.Item, *, is_ranked: bool) -> None:
 
 
 def produce(item: pytest.Item) -> dict[str, object]:
-    """In the controller: run the item's shared fixtures, as far as they have not run yet."""
+    """Returns the values of a test's shared fixtures, running those that have not run yet.
+
+    The controller calls this function.
+    """
     __tracebackhide__ = True
     names = [name for name in _needed_in_ranks(item) if _is_shared(item, name)]
     return {name: pytest_api.fixture_value(item, name) for name in names}
 
 
 def pack(produced: Mapping[str, object]) -> dict[str, bytes]:
+    """Pickles the value of each shared fixture, to be sent to the ranks."""
     return {
         name: values.dumps(value, f"the value of the shared fixture {name!r}", "sent to the ranks")
         for name, value in produced.items()
@@ -59,7 +76,10 @@ def pack(produced: Mapping[str, object]) -> dict[str, bytes]:
 
 
 def receive(item: pytest.Item, packed: Mapping[str, bytes]) -> None:
-    """In a rank: have the shared fixtures give these values, and drop what only they need."""
+    """Makes a test's shared fixtures give the values that were sent to this rank.
+
+    The fixtures that only shared fixtures need are dropped from the test.
+    """
     for name, data in packed.items():
         definition = pytest_api.fixture_definitions(item, name)[-1]
         # A kept rank still has the value of an earlier run of the fixture.
@@ -71,7 +91,7 @@ def receive(item: pytest.Item, packed: Mapping[str, bytes]) -> None:
 
 
 def refuse_to_run(definition: "pytest.FixtureDef[Any]") -> None:
-    """In a rank, for a shared fixture whose value was not sent."""
+    """Raises `Misuse` if a rank is about to run a shared fixture, whose value was not sent."""
     __tracebackhide__ = True
     if hasattr(definition.func, _MARK) and not isinstance(definition.func, functools.partial):
         raise Misuse(
@@ -85,7 +105,7 @@ def _unpack(data: bytes) -> object:
 
 
 def _needs(definition: "pytest.FixtureDef[Any]") -> Sequence[str]:
-    """The fixtures that it asks for, even after a sent value has replaced its function."""
+    """Returns the fixtures that a fixture asks for, even after a sent value has replaced it."""
     return getattr(definition.func, _NEEDS, definition.argnames)
 
 
@@ -94,9 +114,13 @@ def _is_shared(item: pytest.Item, name: str) -> bool:
 
 
 def _needed_in_ranks(item: pytest.Item) -> list[str]:
-    """In pytest's order. Those that only shared fixtures need are left out."""
+    """Returns the names of the fixtures that a test needs in its ranks, in pytest's order.
+
+    The fixtures that only shared fixtures need are left out.
+    """
     names: list[str] = getattr(item, "fixturenames", [])
-    if not (shared := [name for name in names if _is_shared(item, name)]):
+    shared = [name for name in names if _is_shared(item, name)]
+    if not shared:
         return names
     outside = _reach(item, shared, past_shared=True)
     asked = [*pytest_api.requested_names(item), *(name for name in names if name not in outside)]
@@ -105,14 +129,23 @@ def _needed_in_ranks(item: pytest.Item) -> list[str]:
 
 
 def _reach(item: pytest.Item, names: Iterable[str], *, past_shared: bool) -> set[str]:
-    reached, due = set(), list(names)
+    """Returns these fixtures' names, with those of all the fixtures that they need in turn.
+
+    The needs of a shared fixture are followed only with `past_shared`.
+    """
+    reached = set()
+    due = list(names)
     while due:
-        if (name := due.pop()) not in reached:
-            reached.add(name)
-            chain = pytest_api.fixture_definitions(item, name)
-            for definition in reversed(chain if past_shared or not _is_shared(item, name) else ()):
-                due += _needs(definition)
-                # It needs the fixture that it overrides only if it asks for that.
-                if name not in _needs(definition):
-                    break
+        name = due.pop()
+        if name in reached:
+            continue
+        reached.add(name)
+        chain = pytest_api.fixture_definitions(item, name)
+        if not past_shared and _is_shared(item, name):
+            continue
+        for definition in reversed(chain):
+            due += _needs(definition)
+            # A fixture needs the fixture that it overrides only if it asks for its own name.
+            if name not in _needs(definition):
+                break
     return reached

@@ -1,4 +1,4 @@
-"""DistributedDataParallel, held against training in one process."""
+"""The conformance tests of DistributedDataParallel, compared with training in one process."""
 
 from collections.abc import Sequence
 
@@ -30,9 +30,14 @@ class AbstractDistributedDataParallelTest(
     PowerSGDTests,
     AcceleratorTests,
 ):
-    """Subclass it as `Test...`, and set `backend`."""
+    """The tests of `DistributedDataParallel` on a backend, compared with training in one process.
+
+    They cover gradients, buffers, activation checkpointing, `join` and communication hooks, on 1 to
+    4 ranks. To run them, write a subclass whose name starts with `Test`, and set its `backend`.
+    """
 
     backend: Backend | str | None = None
+    """The backend to test, as a `Backend` or a name. With None, `--c10d-backend` chooses it."""
     known_failures: Sequence[KnownFailure] = (
         KnownFailure(
             "AbstractDistributedDataParallelTest::test_ddp_batched_powersgd_hook",
@@ -47,3 +52,7 @@ class AbstractDistributedDataParallelTest(
             fixed_in="2.13",
         ),
     )
+    """The tests that are expected to fail. This base lists the defects of torch itself.
+
+    A subclass's list adds to this list and to the backend's.
+    """

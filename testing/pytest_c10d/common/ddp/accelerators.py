@@ -1,3 +1,5 @@
+"""Tests of the parts of DDP that depend on the model's device."""
+
 from typing import Any
 
 import pytest
@@ -26,18 +28,21 @@ class _Sequences(nn.Linear):
 
 
 class AcceleratorTests:
-    """What depends on the model's device."""
+    """Tests of `device_ids`, of moving inputs to the device, and of SyncBatchNorm."""
 
     def test_ddp_device_ids(self, world: World) -> None:
         """`device_ids` may be absent or empty, or name a GPU by index or as a device."""
         on_gpu = world.device.type != "cpu"
-        for ids in (None, [], *([[world.device.index], [world.device]] if on_gpu else [])):
+        choices: list[list[int | torch.device] | None] = [None, []]
+        if on_gpu:
+            choices += [[world.device.index], [world.device]]
+        for ids in choices:
             Trainer(world, device_ids=ids).train()
         with pytest.raises(ValueError, match="device_ids"):
             Trainer(world, device_ids=[0, 1] if on_gpu else [0])
 
     def test_ddp_packed_sequence(self, world: World) -> None:
-        """A packed sequence reaches the model as one, moved to the device in `device_ids`."""
+        """A packed sequence reaches the model still packed, and on the device in `device_ids`."""
 
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             packed: Any = pack_sequence([batch.random(n, WIDTH, salt=n).cpu() for n in (4, 3, 2)])

@@ -1,3 +1,5 @@
+"""Tests of DDP with activation checkpointing."""
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +13,7 @@ from ..training import WIDTH, Batch
 from .trainer import Trainer
 
 Segments = list[list[int]]
-"""Which layers run, in order. Each inner list is one checkpoint."""
+"""The indices of the layers that run, in order. Each inner list is one checkpoint."""
 
 _ONCE: Segments = [[0], [1]]
 _SHARED_IN_ONE: Segments = [[0, 1, 0, 1]]
@@ -50,7 +52,7 @@ def _trainer(
 
 
 class CheckpointingTests:
-    """Activation checkpointing, which runs parts of the forward pass again during backward."""
+    """Tests of activation checkpointing, which repeats parts of forward during backward."""
 
     @pytest.mark.parametrize("reentrant", [False, True], ids=["plain", "reentrant"])
     def test_ddp_checkpoint(self, world: World, reentrant: bool) -> None:

@@ -1,3 +1,5 @@
+"""Tests of how DDP averages gradients."""
+
 import hashlib
 import inspect
 import time
@@ -20,11 +22,11 @@ _MIB = 2**20
 
 
 class GradientTests:
-    """Every rank ends a backward pass with the mean of all ranks' gradients."""
+    """Tests that every rank ends a backward pass with the mean of all ranks' gradients."""
 
     @pytest.mark.ranks(1, 2, 3, 4)
     def test_ddp_matches_single_process(self, world: World) -> None:
-        """Training on shards follows training on the whole batch, however it is bucketed."""
+        """Training on shards matches training on the whole batch, with any size of bucket."""
         for as_view in (False, True):
             for cap in (None, TINY_BUCKETS):
                 Trainer(world, gradient_as_bucket_view=as_view, bucket_cap_mb=cap).train(4)
@@ -38,7 +40,7 @@ class GradientTests:
     @pytest.mark.ranks(3)
     def test_ddp_late_rank(self, world: World) -> None:
         """Backward returns only when the slowest rank's gradients are in every bucket."""
-        # One bucket too, because short waits for each of many can add up to the delay.
+        # One bucket is tried too, because short waits for many buckets can add up to the delay.
         for cap, late in ((None, 0), (None, 2), (TINY_BUCKETS, 1)):
             trainer = Trainer(world, bucket_cap_mb=cap)
             trainer.train(2)
@@ -51,7 +53,10 @@ class GradientTests:
 
     @pytest.mark.ranks(3)
     def test_ddp_replicas_stay_identical(self, world: World) -> None:
-        """All ranks get the same bits. DDP never syncs weights again, so a difference grows."""
+        """The weights stay the same on all ranks, bit for bit.
+
+        DDP never syncs the weights again, so any difference would grow.
+        """
         trainer = train_weights(world, [torch.empty(4099)])
         trainer.train()
         (weight,) = trainer.module.parameters()
@@ -129,7 +134,8 @@ class GradientTests:
     @pytest.mark.c10d_needs("all_reduce", "complex64")
     def test_ddp_complex_gradients(self, world: World) -> None:
         """Both parts of a complex gradient are averaged, also beside real parameters."""
-        real, complex_ = torch.empty(5), torch.empty(3, 5, dtype=torch.complex64)
+        real = torch.empty(5)
+        complex_ = torch.empty(3, 5, dtype=torch.complex64)
         for templates in ([complex_, complex_], [real, complex_, real]):
             train_weights(world, templates).train()
 
@@ -151,7 +157,7 @@ class GradientTests:
                 assert got == [(t.dtype, t.stride()) for t in templates], options
 
     def test_ddp_bucket_cap(self, world: World) -> None:
-        """`bucket_cap_mb` is in MiB. By default the first bucket has 1 and the others 25."""
+        """`bucket_cap_mb` is in MiB. By default the first bucket has 1 MiB and the others 25."""
         assert _bucket_sizes_in_mib(world) == [1, 2]
         assert _bucket_sizes_in_mib(world, bucket_cap_mb=1.5) == [1.5, 1.5]
 
@@ -163,10 +169,12 @@ class GradientTests:
 
 
 def embedding() -> nn.Module:
+    """Returns a model that starts with an embedding whose gradient is sparse."""
     return nn.Sequential(nn.Embedding(11, training.WIDTH, sparse=True), training.perceptron())
 
 
 def look_up(model: nn.Module, batch: Batch) -> Tensor:
+    """Returns the loss of an `embedding` model, which looks up more rows on higher ranks."""
     rows = (batch.random(4 + 3 * batch.rank).abs() * 100).long() % 11
     return batch.error(model(rows))
 
@@ -176,7 +184,7 @@ def _all_gradients(model: nn.Module) -> list[Tensor]:
 
 
 def _bucket_sizes_in_mib(world: World, **options: Any) -> list[float]:
-    """How six gradients of half a MiB are bucketed, once DDP has seen their order."""
+    """Returns the bucket sizes for six half-MiB gradients, once DDP has seen their order."""
     sizes: list[float] = []
 
     def record(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -1,3 +1,5 @@
+"""Tests of DDP with unused parameters, static graphs and unusual training loops."""
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from .trainer import TINY_BUCKETS, Trainer
 
 
 class _Heads(nn.Module):
-    """Independent layers, of which a call uses those that it names."""
+    """A model of independent layers. Each call uses only the layers that it names."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,16 +35,17 @@ class _Record:
 
 
 def _using(choose: Callable[[Batch], list[int]]) -> training.Loss:
+    """Returns a loss that uses the layers that `choose` picks for each batch."""
     return lambda model, batch: batch.error(torch.cat(model(batch.inputs, choose(batch))))
 
 
 class GraphTests:
-    """Models and training loops that are more than one pass through every parameter."""
+    """Tests of models and training loops that are more than one pass through every parameter."""
 
     @pytest.mark.ranks(3)
     @pytest.mark.c10d_needs("all_reduce", "int32")
     def test_ddp_unused_parameters(self, world: World) -> None:
-        """A parameter that any rank used has a gradient on all. One that none used keeps None."""
+        """A parameter that any rank used has a gradient on every rank. An unused one keeps None."""
         loss = _using(lambda batch: [0, 1 + (batch.rank + batch.step) % 4])
         for as_view in (False, True):
             for cap in (None, TINY_BUCKETS):
@@ -61,7 +64,10 @@ class GraphTests:
     def test_ddp_parameter_used_outside_forward(
         self, world: World, level: str, request: pytest.FixtureRequest
     ) -> None:
-        """It works, unless DDP looks for unused parameters. Then the error says which it is."""
+        """A parameter can be used outside `forward`, unless DDP looks for unused parameters.
+
+        In that case backward raises, and the error says which parameter it is.
+        """
         request.addfinalizer(functools.partial(dist.set_debug_level, dist.get_debug_level()))
         dist.set_debug_level(getattr(dist.DebugLevel, level))
 
@@ -88,7 +94,8 @@ class GraphTests:
         """A forward without autograd gives the model's output and leaves gradients unset."""
         trainer = Trainer(world)
         with torch.no_grad():
-            got, wanted = (model(trainer.batch().inputs) for model in (trainer.ddp, trainer.twin))
+            got = trainer.ddp(trainer.batch().inputs)
+            wanted = trainer.twin(trainer.batch().inputs)
         assert not got.requires_grad
         training.assert_tensors(world, {"forward": got}, {"forward": wanted}, "DDP: output")
         trainer.check_gradients()

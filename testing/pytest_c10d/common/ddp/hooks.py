@@ -1,3 +1,5 @@
+"""Tests of DDP's communication hooks."""
+
 from typing import Any
 
 import pytest
@@ -21,7 +23,7 @@ def _average(size: int, bucket: dist.GradBucket) -> Future[Tensor]:
 
 
 def _train_with(world: World, hook: Any, precision: torch.dtype) -> None:
-    """`hook` is a function, or names one of the hooks that are written in C++."""
+    """Trains with a hook, which is a function or names one of the hooks that are written in C++."""
     __tracebackhide__ = True
     for as_view in (False, True):
         trainer = Trainer(world, gradient_as_bucket_view=as_view, bucket_cap_mb=TINY_BUCKETS)
@@ -34,7 +36,7 @@ def _train_with(world: World, hook: Any, precision: torch.dtype) -> None:
 
 
 class HookTests:
-    """Communication hooks, which take the place of DDP's own all-reduce."""
+    """Tests of communication hooks, which take the place of DDP's own all-reduce."""
 
     def test_ddp_hook_result_becomes_gradient(self, world: World) -> None:
         """The gradient is the value of the hook's future, after all its callbacks."""
@@ -56,7 +58,7 @@ class HookTests:
 
     @pytest.mark.ranks(3)
     def test_ddp_averaging_hook(self, world: World) -> None:
-        """A hook that averages trains like no hook, with bucket views and a static graph too."""
+        """A hook that averages matches plain DDP, also with bucket views or a static graph."""
         for option in ("find_unused_parameters", "gradient_as_bucket_view", "static_graph"):
             for cap in (None, TINY_BUCKETS):
                 options: dict[str, Any] = {option: True, "bucket_cap_mb": cap}
@@ -72,7 +74,7 @@ class HookTests:
         trainer.train()
 
     def test_ddp_allreduce_hook(self, world: World) -> None:
-        """torch's all-reduce hook trains like no hook."""
+        """Training with torch's all-reduce hook matches training without a hook."""
         _train_with(world, default_hooks.allreduce_hook, torch.float32)
 
     @pytest.mark.c10d_needs("ddp_cpp_hooks", "all_reduce", "float16")
@@ -83,7 +85,7 @@ class HookTests:
 
     @pytest.mark.c10d_needs("all_reduce", "float16")
     def test_ddp_float16_hooks(self, world: World) -> None:
-        """torch's float16 hook and wrapper lose no more than float16 does."""
+        """torch's float16 hook and wrapper lose no more precision than rounding to float16 does."""
         for hook in (
             default_hooks.fp16_compress_hook,
             default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook),
@@ -92,7 +94,7 @@ class HookTests:
 
     @pytest.mark.c10d_needs("all_reduce", "bfloat16")
     def test_ddp_bfloat16_hooks(self, world: World) -> None:
-        """torch's bfloat16 hook and wrapper, which need a GPU, lose no more than bfloat16 does."""
+        """torch's bfloat16 hook and wrapper, which need a GPU, are right up to rounding."""
         skip_on_cpu(world)
         if not (dist.is_nccl_available() or dist.is_xccl_available()):
             pytest.skip("torch refuses these hooks unless it was built with NCCL or XCCL")
@@ -103,7 +105,7 @@ class HookTests:
             _train_with(world, hook, torch.bfloat16)
 
     def test_ddp_hook_signature_checked(self, world: World) -> None:
-        """A hook must be callable and rightly annotated. DDP's log data keeps the refusal."""
+        """DDP refuses a hook that is not callable or is wrongly annotated, and logs the refusal."""
 
         def wrong_bucket(state: object, bucket: int) -> Future[Tensor]:
             raise NotImplementedError
@@ -122,14 +124,14 @@ class HookTests:
             assert words in ddp._get_ddp_logging_data()["error"]
 
     def test_ddp_hook_must_return_future(self, world: World) -> None:
-        """Backward raises when the hook returns anything else."""
+        """Backward raises when a hook returns anything but a future."""
         trainer = Trainer(world)
         trainer.ddp.register_comm_hook(None, lambda state, bucket: bucket.buffer())
         with pytest.raises(RuntimeError, match=r"must return a torch\.futures\.Future"):
             trainer.backward()
 
     def test_ddp_second_hook_refused(self, world: World) -> None:
-        """A model takes one hook, and keeps it when another is refused."""
+        """A model refuses a second hook, and keeps its first hook."""
         trainer = Trainer(world)
         trainer.ddp.register_comm_hook(world.size, _average)
         with pytest.raises(RuntimeError, match="only be called once"):

@@ -1,3 +1,5 @@
+"""Tests of DDP's `join`."""
+
 import pytest
 from torch import nn
 
@@ -5,7 +7,8 @@ from ... import World
 from .. import training
 from .trainer import TINY_BUCKETS, Trainer
 
-# Rank 0 runs out first, and the last to finish is not the last rank.
+# These are the steps that each rank has data for. Rank 0 runs out first, and the rank that finishes
+# last is not the last rank.
 _STEPS = (1, 5, 3)
 
 
@@ -14,13 +17,13 @@ def _with_buffers() -> nn.Module:
 
 
 class JoinTests:
-    """Ranks with unequal amounts of data."""
+    """Tests of training in which the ranks have unequal amounts of data."""
 
     @pytest.mark.ranks(len(_STEPS))
     @pytest.mark.c10d_needs("all_reduce", "MAX", "int64")
     @pytest.mark.parametrize("divide_by", ["all_ranks", "active_ranks"])
     def test_ddp_join(self, world: World, divide_by: str) -> None:
-        """Ranks that have finished add nothing, and end up with the model of the last to finish."""
+        """A rank that is out of data adds no gradients, and ends with the last finisher's model."""
         for find_unused in (False, True):
             trainer = Trainer(
                 world, _with_buffers, bucket_cap_mb=TINY_BUCKETS, find_unused_parameters=find_unused
@@ -41,7 +44,7 @@ class JoinTests:
 
     @pytest.mark.ranks(len(_STEPS))
     def test_ddp_join_throws_on_early_termination(self, world: World) -> None:
-        """On request, every rank raises in the step for which some rank has no data."""
+        """With `throw_on_early_termination`, every rank raises once any rank is out of data."""
         trainer = Trainer(world)
         with (
             pytest.raises(RuntimeError, match="exhausted"),

@@ -1,3 +1,5 @@
+"""Tests of DDP's PowerSGD hooks."""
+
 import itertools
 from typing import Any
 
@@ -15,11 +17,11 @@ _START = 2
 
 
 def _train(world: World, hook: Any, vectors: int, **options: bool) -> None:
-    """Train on gradients that differ by rank, and whose mean compression leaves as it is."""
+    """Trains with a hook, on gradients that differ by rank and whose mean compresses exactly."""
     __tracebackhide__ = True
 
     def loss(model: nn.Module, batch: Batch) -> Any:
-        # A matrix of rank 1, the same but for a factor in every step and on every rank.
+        # The gradient is a rank-1 matrix. Only a factor differs between steps and between ranks.
         column, row = Batch(0, 0, batch.device).random(2, _SIDE)
         matrix = torch.outer(column, row) * (1 + batch.random(1).abs())
         return model([matrix, *batch.random(vectors, _SIDE)])
@@ -34,6 +36,7 @@ def _train(world: World, hook: Any, vectors: int, **options: bool) -> None:
 
 
 def _mixes(*names: str) -> list[dict[str, bool]]:
+    """Returns every combination of False and True for these options."""
     choices = itertools.product((False, True), repeat=len(names))
     return [dict(zip(names, values, strict=True)) for values in choices]
 
@@ -45,7 +48,7 @@ def _hide_gpus_from_cpu_models(world: World, monkeypatch: pytest.MonkeyPatch) ->
 
 
 class PowerSGDTests:
-    """PowerSGD, whose callbacks start collectives and wait for them."""
+    """Tests of PowerSGD, whose callbacks start collectives and wait for them."""
 
     def test_ddp_powersgd_hook(self, world: World, monkeypatch: pytest.MonkeyPatch) -> None:
         """Gradients of low rank survive compression, under every mix of options."""
@@ -61,7 +64,7 @@ class PowerSGDTests:
 
     @pytest.mark.ranks(1)
     def test_ddp_powersgd_early_start_refused(self) -> None:
-        """Error feedback and warm start need the buckets settled, which takes two steps."""
+        """Error feedback and warm start refuse to start in the two steps before buckets settle."""
         for options in _mixes("use_error_feedback", "warm_start"):
             for start in (0, 1):
                 if any(options.values()):

@@ -1,3 +1,5 @@
+"""Tests of how DDP keeps a model's parameters and buffers the same on all ranks."""
+
 import io
 
 import pytest
@@ -16,7 +18,7 @@ from .trainer import Trainer, Weights
 
 
 class _Buffered(nn.Linear):
-    """Reports what its buffers held when the forward pass began."""
+    """A model that records in `seen` what its buffers held when the forward pass began."""
 
     def __init__(self, buffers: dict[str, Tensor]) -> None:
         super().__init__(WIDTH, 3)
@@ -43,7 +45,7 @@ def _assert_same(got: dict[str, Tensor], wanted: dict[str, Tensor], what: str) -
 
 
 class StateTests:
-    """Construction, buffers, and saving and restoring a model."""
+    """Tests of DDP's construction, of buffers, and of saving and restoring a model."""
 
     @pytest.mark.ranks(3)
     def test_ddp_starts_from_rank_0(self, world: World) -> None:
@@ -69,7 +71,7 @@ class StateTests:
                 _assert_same(model.seen, wanted, f"DDP forward {step}, buffer sync {synced}")
 
     def test_ddp_batch_norm_two_forwards(self, world: World) -> None:
-        """Syncing batch norm's buffers in a second forward does not spoil the first's graph."""
+        """Syncing batch norm's buffers in a second forward keeps the first one's graph valid."""
 
         def build() -> nn.Module:
             return nn.Sequential(nn.Linear(WIDTH, 5), nn.BatchNorm1d(5), nn.Linear(5, 3))
@@ -80,7 +82,7 @@ class StateTests:
         Trainer(world, build, loss).train()
 
     def test_ddp_lazy_parameters_refused(self, world: World) -> None:
-        """Parameters that have no shape yet are refused."""
+        """DDP refuses parameters that have no shape yet."""
         with pytest.raises(RuntimeError, match="uninitialized parameters"):
             DistributedDataParallel(nn.LazyLinear(3, device=world.device))
 
@@ -98,9 +100,9 @@ class StateTests:
         with pytest.raises(RuntimeError) as raised:
             DistributedDataParallel(unlike.to(world.device))
         if f"not to match {difference}" not in str(raised.value):
-            # Such as a missing operation, which is an error and no wrong answer.
+            # Another exception, such as for a missing operation, is an error and no wrong answer.
             raise raised.value
-        # Rank 0 cannot tell, and has gone on to broadcast its weights.
+        # Rank 0 has not noticed the mismatch, and has gone on to broadcast its weights.
         dist.broadcast(torch.empty(template.numel(), device=world.device), 0)
 
     def test_ddp_state_dict(self, world: World) -> None:
@@ -108,13 +110,15 @@ class StateTests:
         trainer = Trainer(world)
         trainer.train(2)
         if world.rank == 0:
-            torch.save(trainer.ddp.state_dict(), saved := io.BytesIO())
+            saved = io.BytesIO()
+            torch.save(trainer.ddp.state_dict(), saved)
             world.store.set("saved", saved.getvalue())  # type: ignore[arg-type]
         state = torch.load(io.BytesIO(world.store.get("saved")), map_location=world.device)
 
         resumed = Trainer(world)
         resumed.ddp.load_state_dict(state)
-        resumed.twin, resumed.steps = trainer.twin, trainer.steps
+        resumed.twin = trainer.twin
+        resumed.steps = trainer.steps
         resumed.train()
 
         bare = training.perceptron().to(world.device)

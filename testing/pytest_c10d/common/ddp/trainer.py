@@ -1,6 +1,6 @@
-"""A DistributedDataParallel model beside a plain twin that trains on every rank's data."""
+"""Trains a DistributedDataParallel model beside a plain twin that gets every rank's data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,16 @@ from ... import World
 from .. import training
 from ..training import Batch, Loss
 
-# In MiB. Smaller than any gradient, so that each has a bucket and many are in flight.
+# This cap, in MiB, is smaller than any gradient. So each gradient has a bucket of its own, and
+# many buckets are in flight at once.
 TINY_BUCKETS = 1e-6
 
 
 class Trainer:
-    """Runs the model and its twin in step, and compares them."""
+    """A DDP model and its plain twin, which are trained in step and compared.
+
+    `members` are the ranks that train together, by default all. `options` go to DDP.
+    """
 
     def __init__(
         self,
@@ -34,17 +38,21 @@ class Trainer:
         self.steps = 0
         shown = options | ({"process_group": members} if members else {})
         self._label = ", ".join(f"{name}={value}" for name, value in shown.items())
-        # Each rank starts from weights of its own, which the first member's must replace.
+        # Each rank starts from weights of its own, which DDP must replace with the first member's.
         self.twin = training.seeded(build, self.members[0], world.device)
         self.module = training.seeded(build, world.rank, world.device)
         self.ddp = DistributedDataParallel(self.module, **options)
 
     def batch(self, step: int | None = None, rank: int | None = None) -> Batch:
+        """Returns a rank's batch for a step, by default this rank's for the current step."""
         rank = self.world.rank if rank is None else rank
         return Batch(rank, self.steps if step is None else step, self.world.device)
 
     def train(self, steps: int = 3) -> None:
-        """Train and compare. Three steps, because DDP lays its buckets out anew in the second."""
+        """Trains both models, and compares them after each step.
+
+        The default is three steps, because DDP lays its buckets out anew in the second.
+        """
         __tracebackhide__ = True
         for _ in range(steps):
             self.ddp.zero_grad()
@@ -52,10 +60,14 @@ class Trainer:
             self.finish_step()
 
     def backward(self, step: int | None = None) -> None:
+        """Runs the DDP model's forward and backward passes on this rank's batch."""
         self.loss(self.ddp, self.batch(step)).backward()
 
     def finish_step(self, batches: Sequence[Batch] = (), divisor: int | None = None) -> None:
-        """Check the gradients, by default against all members' batches, and apply them."""
+        """Checks the DDP model's gradients against the twin's, and applies them to both models.
+
+        The twin's gradients come from `batches`, by default the batches of all the members.
+        """
         __tracebackhide__ = True
         batches = batches or [self.batch(rank=rank) for rank in self.members]
         training.mean_gradients(self.twin, self.loss, batches, divisor or len(self.members))
@@ -71,17 +83,20 @@ class Trainer:
 
     def check_parameters(self) -> None:
         __tracebackhide__ = True
-        got, wanted = (dict(model.named_parameters()) for model in (self.module, self.twin))
+        got = dict(self.module.named_parameters())
+        wanted = dict(self.twin.named_parameters())
         self._compare(got, wanted, "value")
 
-    def _compare(self, got: Any, wanted: Any, what: str) -> None:
+    def _compare(
+        self, got: Mapping[str, Tensor | None], wanted: Mapping[str, Tensor | None], what: str
+    ) -> None:
         __tracebackhide__ = True
         subject = f"DDP({self._label}), step {self.steps}: {what}"
         training.assert_tensors(self.world, got, wanted, subject, self.precision)
 
 
 class Weights(nn.Module):
-    """Parameters whose gradients the caller dictates."""
+    """A model of bare parameters, whose gradients are the tensors that `forward` is given."""
 
     def __init__(self, *templates: Tensor) -> None:
         super().__init__()
@@ -93,7 +108,7 @@ class Weights(nn.Module):
 
 
 def train_weights(world: World, templates: Sequence[Tensor], **options: Any) -> Trainer:
-    """A trainer for parameters like the templates, with gradients of random numbers."""
+    """Returns a `Trainer` for parameters like the templates, with random numbers as gradients."""
 
     def loss(model: nn.Module, batch: Batch) -> Any:
         return model(

@@ -1,3 +1,5 @@
+"""Tests of making a DeviceMesh."""
+
 from typing import Any
 
 import pytest
@@ -13,7 +15,7 @@ _CUBE = ("data", "pipeline", "tensor")
 
 
 def _assert_like_direct(world: World, mesh: DeviceMesh) -> None:
-    """Where torch can make this backend's groups, the mesh that it makes is the same."""
+    """Asserts that `init_device_mesh` makes an equal mesh, if the backend supports that call."""
     if world.backend.supports("init_device_mesh"):
         names = mesh.mesh_dim_names
         direct = init_device_mesh(world.device.type, tuple(mesh.shape), mesh_dim_names=names)
@@ -24,7 +26,7 @@ def _assert_like_direct(world: World, mesh: DeviceMesh) -> None:
 
 
 class ConstructionTests:
-    """Making a mesh, above all from groups that exist already."""
+    """Tests of making a mesh, above all from groups that exist already."""
 
     @pytest.mark.c10d_needs("init_device_mesh")
     def test_mesh_init_device_mesh(self, world: World) -> None:
@@ -36,7 +38,8 @@ class ConstructionTests:
     @pytest.mark.ranks(1, 3)
     def test_mesh_from_group_1d(self, world: World) -> None:
         """One group makes a 1-D mesh, with or without its ranks and a name."""
-        layout, group = grid(world.size), dist.group.WORLD
+        layout = grid(world.size)
+        group = dist.group.WORLD
         assert group is not None
         for ranks in (None, layout, layout.tolist()):
             for names in (None, ("all",)):
@@ -46,7 +49,7 @@ class ConstructionTests:
         _assert_like_direct(world, mesh)
 
     def test_mesh_from_group_subgroup(self, world: World) -> None:
-        """The mesh of a subgroup holds global ranks, and its members alone need make it."""
+        """The mesh of a subgroup holds global ranks, and only its members need to make it."""
         group = world.new_group([1, 3])
         if world.rank in (1, 3):
             mesh = DeviceMesh.from_group(group, world.device.type)
@@ -54,7 +57,7 @@ class ConstructionTests:
 
     @pytest.mark.ranks(4, 8)
     def test_mesh_from_group_2d(self, world: World) -> None:
-        """Column and row groups make a 2-D mesh that uses them, as do its named slices."""
+        """Column and row groups make a 2-D mesh, and the mesh and its slices use those groups."""
         layout = grid(2, world.size // 2)
         groups = own_groups(world, layout)
         for ranks in (layout, layout.tolist()):
@@ -68,7 +71,7 @@ class ConstructionTests:
 
     @pytest.mark.ranks(6)
     def test_mesh_from_group_transposed(self, world: World) -> None:
-        """The ranks need not be in row-major order, nor the tensor that holds them contiguous."""
+        """A mesh's ranks need not be in row-major order, or be in a contiguous tensor."""
         layout = grid(2, 3).T
         check_mesh(world, from_groups(world, layout, _PLANE), layout, _PLANE)
 
@@ -89,7 +92,8 @@ class ConstructionTests:
         layout = grid(2, 2, 2)
         cube = from_groups(world, layout, _CUBE)
         for dims in ([0, 1], [0, 2], [1, 2]):
-            groups, plane = [cube.get_group(dim) for dim in dims], through(world, layout, dims)
+            groups = [cube.get_group(dim) for dim in dims]
+            plane = through(world, layout, dims)
             mesh = DeviceMesh.from_group(groups, world.device.type, plane, mesh_dim_names=_PLANE)
             assert mesh.get_all_groups() == groups
             check_mesh(world, mesh, plane, _PLANE)
@@ -114,7 +118,7 @@ class ConstructionTests:
                 DeviceMesh.from_group(given, world.device.type, ranks, mesh_dim_names=names)
 
     def test_mesh_from_group_wrong_order_refused(self, world: World) -> None:
-        """Groups that are not the mesh's lines are refused. They would reach the wrong ranks."""
+        """`from_group` refuses groups in the wrong order, which would reach the wrong ranks."""
         layout = grid(2, 2)
         swapped = own_groups(world, layout)[::-1]
         with pytest.raises((ValueError, RuntimeError, AssertionError)):

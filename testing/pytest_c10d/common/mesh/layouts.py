@@ -1,4 +1,8 @@
-"""Meshes from groups made by hand, and the check that a mesh talks to the right ranks."""
+"""Makes meshes from existing groups, and checks that a mesh talks to the right ranks.
+
+A layout is a tensor of ranks in the shape of a mesh. A line is the ranks along one dimension of a
+layout, which form one group.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +17,12 @@ from ..compare import assert_values
 
 
 def grid(*shape: int) -> Tensor:
-    """The ranks in order, in this shape."""
+    """Returns a layout of this shape that holds the ranks in order."""
     return torch.arange(torch.Size(shape).numel()).view(shape)
 
 
 def own_groups(world: World, layout: Tensor) -> list[Any]:
-    """Make every group of every dimension, and keep those that hold this rank."""
+    """Makes a group for every line of the layout, and returns those that hold this rank."""
     made = [
         (line, world.new_group(line)) for dim in range(layout.dim()) for line in _lines(layout, dim)
     ]
@@ -26,16 +30,18 @@ def own_groups(world: World, layout: Tensor) -> list[Any]:
 
 
 def from_groups(world: World, layout: Tensor, names: tuple[str, ...]) -> DeviceMesh:
+    """Makes the layout's groups, and returns the mesh that `from_group` makes of them."""
     groups = own_groups(world, layout)
     return DeviceMesh.from_group(groups, world.device.type, layout, mesh_dim_names=names)
 
 
 def coordinate(world: World, layout: Tensor) -> list[int]:
+    """Returns this rank's index in each dimension of the layout."""
     return (layout == world.rank).nonzero()[0].tolist()
 
 
 def through(world: World, layout: Tensor, dims: Sequence[int]) -> Tensor:
-    """The line or plane of the layout that runs through this rank along these dimensions."""
+    """Returns the layout's line or plane that runs through this rank along these dimensions."""
     place = coordinate(world, layout)
     return layout[tuple(slice(None) if dim in dims else at for dim, at in enumerate(place))]
 
@@ -43,13 +49,14 @@ def through(world: World, layout: Tensor, dims: Sequence[int]) -> Tensor:
 def check_mesh(
     world: World, mesh: DeviceMesh, layout: Tensor, names: tuple[str, ...] | None
 ) -> None:
-    """The mesh describes the layout, and collectives along each dimension follow it."""
+    """Asserts that a mesh describes the layout, and that its collectives reach the right ranks."""
     assert mesh.mesh.tolist() == layout.tolist()
     assert mesh.mesh_dim_names == names
     assert (mesh.device_type, tuple(mesh.shape)) == (world.device.type, tuple(layout.shape))
     assert list(mesh.get_coordinate() or ()) == coordinate(world, layout)
     for dim in range(layout.dim()):
-        group, line = mesh.get_group(dim), through(world, layout, [dim]).tolist()
+        group = mesh.get_group(dim)
+        line = through(world, layout, [dim]).tolist()
         if names:
             assert mesh.get_group(names[dim]) is group
         assert dist.get_process_group_ranks(group) == line
@@ -57,14 +64,15 @@ def check_mesh(
         _check_collectives(world, group, line, f"along dimension {dim} (ranks {line})")
 
 
-def _check_collectives(world: World, group: Any, line: list[int], where: str) -> None:
+def _check_collectives(world: World, group: dist.ProcessGroup, line: list[int], where: str) -> None:
     def mark(rank: int) -> Tensor:
-        # Powers of two, so that a sum tells exactly who took part.
+        # Each rank has its own power of two, so that a sum tells exactly which ranks took part.
         return torch.tensor([2.0**rank, -3 * 2.0**rank], device=world.device)
 
     marks = torch.stack([mark(rank) for rank in line])
     if world.backend.supports("all_reduce", "SUM", "float32"):
-        dist.all_reduce(total := mark(world.rank), group=group)
+        total = mark(world.rank)
+        dist.all_reduce(total, group=group)
         atol = world.backend.tolerance(torch.float32) * float(marks.abs().sum())
         assert_values(total, marks.sum(0), f"all_reduce {where}", atol=atol)
     if world.backend.supports("all_gather", "float32"):
@@ -72,7 +80,8 @@ def _check_collectives(world: World, group: Any, line: list[int], where: str) ->
         dist.all_gather(slots, mark(world.rank), group=group)
         assert_values(torch.stack(slots), marks, f"all_gather {where}")
     if world.backend.supports("broadcast", "float32"):
-        dist.broadcast(received := mark(world.rank), line[-1], group=group)
+        received = mark(world.rank)
+        dist.broadcast(received, line[-1], group=group)
         assert_values(received, marks[-1], f"broadcast {where}")
 
 

@@ -1,8 +1,11 @@
+"""Tests of torch's pipelines, tensor parallelism, FSDP, ZeRO and checkpoints on a backend."""
+
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from ... import World
 from .. import peers, training
@@ -15,13 +18,14 @@ _MICROBATCHES = 4
 
 
 def _twins(world: World, *hidden: int) -> tuple[Any, Any]:
-    model, twin = (
-        training.seeded(lambda: training.perceptron(*hidden), 0, world.device) for _ in "ab"
-    )
+    """Returns two equal models: one to distribute, and a twin to train in one process."""
+    model = training.seeded(lambda: training.perceptron(*hidden), 0, world.device)
+    twin = training.seeded(lambda: training.perceptron(*hidden), 0, world.device)
     return model, twin
 
 
-def _line(world: World) -> Any:
+def _line(world: World) -> DeviceMesh:
+    """Returns a 1-D mesh of all the ranks."""
     return from_groups(world, grid(world.size), ("line",))
 
 
@@ -31,7 +35,7 @@ def _summed_error(output: Tensor, target: Tensor) -> Tensor:
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
 class ParallelismTests:
-    """torch's own heavy users of a backend, each against training in one process."""
+    """Tests of the parts of torch that use a backend heavily, compared with one process."""
 
     @pytest.mark.ranks(2)
     @pytest.mark.c10d_needs("batch_isend_irecv", "send", "recv", "float32", "objects")
@@ -55,12 +59,13 @@ class ParallelismTests:
         )
         for step in range(2):
             batch = Batch(0, step, world.device)
-            inputs, target = batch.random(12, training.WIDTH), batch.random(12, 3, salt=1)
+            inputs = batch.random(12, training.WIDTH)
+            target = batch.random(12, 3, salt=1)
             model.zero_grad()
             twin.zero_grad()
-            runner.step(
-                *[inputs] if 0 in mine else [], target=target if count - 1 in mine else None
-            )
+            # Only the first stage takes the inputs, and only the last stage takes the target.
+            arguments = [inputs] if 0 in mine else []
+            runner.step(*arguments, target=target if count - 1 in mine else None)
             _summed_error(twin(inputs), target).backward()
             got = {name: it for part in parts for name, it in training.gradients(part).items()}
             wanted = {name: training.gradients(twin)[name] for name in got}
@@ -87,22 +92,24 @@ class ParallelismTests:
     @pytest.mark.ranks(3)
     @pytest.mark.c10d_needs("fsdp", "all_gather_single", "bfloat16")
     def test_fully_shard_mixed_precision(self, world: World) -> None:
-        """Parameters gathered in bfloat16, and gradients reduced in float32, lose only rounding."""
+        """FSDP with bfloat16 parameters and float32 reductions is right, up to rounding."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        (model, twin), mesh = _twins(world), _line(world)
+        model, twin = _twins(world)
+        mesh = _line(world)
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
         fully_shard(model, mesh=mesh, mp_policy=policy)
         batches = [Batch(rank, 0, world.device) for rank in range(world.size)]
         training.squared_error(model, batches[world.rank]).backward()
         training.mean_gradients(twin, training.squared_error, batches, world.size)
-        got, wanted = gathered(training.gradients(model)), training.gradients(twin)
+        got = gathered(training.gradients(model))
+        wanted = training.gradients(twin)
         training.assert_tensors(world, got, wanted, "mixed precision: gradient", torch.bfloat16)
 
     @pytest.mark.ranks(3)
     @pytest.mark.c10d_needs("broadcast", "float32", "objects")
     def test_zero_redundancy_optimizer(self, world: World) -> None:
-        """Each rank steps a part of the parameters, and all end with what one optimizer gives."""
+        """Each rank updates some parameters, and all ranks end with a plain optimizer's result."""
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         model, twin = _twins(world)
@@ -116,7 +123,8 @@ class ParallelismTests:
                 one.zero_grad()
                 training.squared_error(one, Batch(0, step, world.device)).backward()
                 optimizer.step()
-        got, wanted = (dict(one.named_parameters()) for one in (model, twin))
+        got = dict(model.named_parameters())
+        wanted = dict(twin.named_parameters())
         training.assert_tensors(world, got, wanted, "ZeroRedundancyOptimizer: value")
         peers.meet(world, "end")
 
@@ -125,17 +133,19 @@ class ParallelismTests:
     @pytest.mark.c10d_needs("scatter")
     @pytest.mark.c10d_needs("broadcast")
     @pytest.mark.c10d_needs("all_gather")
-    # torch 2.10 warns of its own use.
+    # torch 2.10 warns about its own use of TypedStorage.
     @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
     def test_distributed_checkpoint(self, world: World) -> None:
-        """A tensor that was saved in rows is loaded in columns."""
+        """A tensor that was saved as shards of rows can be loaded as shards of columns."""
         import torch.distributed.checkpoint as checkpoint
         from torch.distributed.tensor import DTensor, Shard
 
         if world.hosts > 1:
             pytest.skip("the ranks share no folder")
-        mesh, whole = _line(world), Batch(0, 0, world.device).random(6, 9)
-        rows, columns = (whole.chunk(world.size, dim)[world.rank] for dim in (0, 1))
+        mesh = _line(world)
+        whole = Batch(0, 0, world.device).random(6, 9)
+        rows = whole.chunk(world.size, 0)[world.rank]
+        columns = whole.chunk(world.size, 1)[world.rank]
         saved = DTensor.from_local(rows, mesh, [Shard(0)], run_check=False)
         loaded = DTensor.from_local(columns * 0, mesh, [Shard(1)], run_check=False)
         checkpoint.save({"tensor": saved}, checkpoint_id=world.shared_dir)

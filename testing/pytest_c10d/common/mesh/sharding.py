@@ -1,3 +1,5 @@
+"""Tests of DTensor and of hybrid sharded training."""
+
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +18,17 @@ _NAMES = ("replicate", "shard")
 
 
 def needs_sharding(test: Any) -> Any:
+    """Marks a test as needing the functional collectives that DTensor and FSDP use."""
     for operation in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
         test = pytest.mark.c10d_needs("functional", operation, "float32")(test)
     return test
 
 
 def _local_part(whole: Tensor, placements: Sequence[Any], layout: Tensor, world: World) -> Tensor:
-    """What this rank should hold: `torch.chunk`'s piece, or nothing where those run out."""
+    """Returns the part of `whole` that this rank should hold under these placements.
+
+    That is the rank's piece from `torch.chunk`, or an empty tensor if there are too few pieces.
+    """
     for placement, size, at in zip(
         placements, layout.shape, coordinate(world, layout), strict=True
     ):
@@ -33,7 +39,7 @@ def _local_part(whole: Tensor, placements: Sequence[Any], layout: Tensor, world:
 
 
 class ShardingTests:
-    """Tensors and models spread over a mesh."""
+    """Tests of tensors and models that are spread over a mesh."""
 
     @needs_sharding
     @pytest.mark.c10d_needs("scatter")
@@ -47,7 +53,8 @@ class ShardingTests:
         mesh = from_groups(world, layout, _NAMES[: len(shape)])
         choices = list(itertools.product([Shard(0), Shard(1), Replicate()], repeat=len(shape)))
         # Five columns leave the last of four ranks with none.
-        mine, whole = (Batch(rank, 0, world.device).random(7, 5) for rank in (world.rank, 0))
+        mine = Batch(world.rank, 0, world.device).random(7, 5)
+        whole = Batch(0, 0, world.device).random(7, 5)
         for before, after in zip(choices, choices[1:] + choices[:1], strict=True):
             tensor = distribute_tensor(mine.clone(), mesh, before)
             wanted = _local_part(whole, before, layout, world)
@@ -76,19 +83,22 @@ class ShardingTests:
     @pytest.mark.ranks(4, 6)
     @pytest.mark.c10d_needs("fsdp")
     def test_mesh_hybrid_sharded_training(self, world: World) -> None:
-        """FSDP on existing replicate and shard groups follows training in one process."""
+        """FSDP on existing replicate and shard groups matches training in one process."""
         from torch.distributed.fsdp import fully_shard
 
         mesh = from_groups(world, grid(2, world.size // 2), _NAMES)
-        model, twin = (training.seeded(training.perceptron, 0, world.device) for _ in range(2))
-        for module in (*(m for m in model.children() if isinstance(m, torch.nn.Linear)), model):
+        model = training.seeded(training.perceptron, 0, world.device)
+        twin = training.seeded(training.perceptron, 0, world.device)
+        layers = [child for child in model.children() if isinstance(child, torch.nn.Linear)]
+        for module in (*layers, model):
             fully_shard(module, mesh=mesh)
         for step in range(3):
             batches = [Batch(rank, step, world.device) for rank in range(world.size)]
             model.zero_grad()
             training.squared_error(model, batches[world.rank]).backward()
             training.mean_gradients(twin, training.squared_error, batches, world.size)
-            got, wanted = gathered(training.gradients(model)), training.gradients(twin)
+            got = gathered(training.gradients(model))
+            wanted = training.gradients(twin)
             training.assert_tensors(world, got, wanted, f"fully_shard, step {step}: gradient")
             training.descend(model)
             training.descend(twin)
@@ -97,4 +107,5 @@ class ShardingTests:
 
 
 def gathered(shards: dict[str, Any]) -> dict[str, Tensor]:
+    """Returns the full tensor of each DTensor, by name."""
     return {name: shard.full_tensor() for name, shard in shards.items()}

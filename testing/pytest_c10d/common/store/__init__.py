@@ -1,4 +1,4 @@
-"""Stores."""
+"""The conformance tests of stores."""
 
 from .queues import QueueTests
 from .sharing import SharingTests
@@ -7,8 +7,14 @@ from .waiting import WaitingTests
 
 
 class AbstractStoreTest(ValueTests, WaitingTests, SharingTests, QueueTests):
-    """Checks any `torch.distributed.Store`.
+    """The tests of any `torch.distributed.Store`.
 
-    A subclass defines the fixture `store`, and may list `unsupported` and `known_failures`.
-    docs/stores.md has an example.
+    They check its values and keys, what wakes a blocked call, its timeouts, and whether its
+    operations stay atomic when three processes race. `set`, `get`, `add`, `compare_set`, `check`,
+    `wait` and `set_timeout` are required. A call that should return or time out has 3 s of grace,
+    after which its test fails.
+
+    To run the tests, write a subclass whose name starts with `Test`, and define a fixture named
+    `store` in it. The subclass may list the features that the store lacks in `unsupported`, and its
+    defects in `known_failures`.
     """

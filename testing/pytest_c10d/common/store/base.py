@@ -1,4 +1,4 @@
-"""What a subclass declares, and the fixtures that the store tests share."""
+"""The attributes that a subclass of the store tests sets, and the fixtures that the tests share."""
 
 from collections.abc import Collection, Sequence
 from datetime import timedelta
@@ -13,19 +13,30 @@ from . import features
 from .team import Team
 
 SHORT = 0.1
-"""Seconds, for a timeout that is meant to run out."""
+"""The length in seconds of a timeout that is meant to run out."""
 LONG = timedelta(seconds=20)
 three_users = pytest.mark.ranks(3)
 
 
 @pytest.mark.ranks(1, init=False, isolation="group", diagnose=False, timeout=30)
 class StoreTests:
-    """The base of each topic of store tests."""
+    """The base class of each topic of store tests."""
 
     backend = Backend("store", backend="gloo")
-    """Labels the tests. Only the test that makes a process group uses gloo."""
+    """The backend whose name labels the tests. Only the test that makes a group uses its gloo."""
     unsupported: Collection[str] = ()
+    """The optional features that the store lacks. A misspelt name is an error.
+
+    - `append`, `barrier`, `clone`, `delete_key`, `list_keys`, `multi_get`, `multi_set`, `num_keys`:
+      the method of that name.
+    - `queues`: `queue_push`, `queue_pop` and `queue_len`.
+    - `processes`: sharing between processes. Without it, three threads share rank 0's store.
+
+    The tests that need a listed feature are skipped, and one test checks that its method raises and
+    leaves the store working.
+    """
     known_failures: Sequence[KnownFailure] = ()
+    """The tests that the store should pass and does not, each as a `KnownFailure`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -33,7 +44,15 @@ class StoreTests:
 
     @pytest.fixture
     def store(self) -> Any:
-        """Override this: it runs in every rank, and gives a handle on one new, shared store."""
+        """Returns this rank's handle on the store under test. A subclass must override it.
+
+        This fixture runs for each test in each of 1 to 3 ranks, and must give every rank a handle
+        on the same new, empty store. It may use other fixtures, and `yield` to clean up. No rank's
+        teardown starts until all ranks have finished the test.
+
+        `world.shared_dir` is a folder for the test's ranks. For a store with a server, start the
+        server on rank 0, and pass its address to the other ranks through `world.store`.
+        """
         pytest.fail(f"{type(self).__name__} must define a fixture named store", pytrace=False)
 
     @pytest.fixture(autouse=True)
@@ -44,12 +63,14 @@ class StoreTests:
 
     @pytest.fixture
     def team(self, world: World, store: Any) -> Team:
+        """Returns the processes or threads that use the store at once in the suite's tests."""
         return Team(world, store, threads="processes" in self.unsupported)
 
     def _has(self, feature: str) -> bool:
         return feature not in self.unsupported
 
     def _need(self, *needed: str) -> None:
+        """Skips the test if the store lacks any of these features."""
         __tracebackhide__ = True
         for feature in needed:
             if not self._has(feature):
@@ -57,7 +78,7 @@ class StoreTests:
 
 
 def check_value(what: str, got: object, wanted: bytes) -> None:
-    """Like assert, without printing or diffing megabytes."""
+    """Fails the test unless `got` equals `wanted`, without printing or diffing megabytes."""
     __tracebackhide__ = True
     if not isinstance(got, bytes):
         pytest.fail(f"{what}: got {got!r:.60}, wanted bytes")
@@ -71,6 +92,7 @@ def check_value(what: str, got: object, wanted: bytes) -> None:
 
 
 def check_usable(store: Any, key: str = "afterwards") -> None:
+    """Asserts that set, get and add still work on the store."""
     store.set(key, "7")
     assert store.get(key) == b"7"
     assert store.add(f"{key}/counter", 2) == 2

@@ -1,4 +1,4 @@
-"""What a store may lack."""
+"""The optional features that a store may lack."""
 
 import difflib
 from collections.abc import Callable, Collection
@@ -20,6 +20,7 @@ NAMES = (*PROBES, "processes")
 
 
 def check_names(owner: str, unsupported: object) -> None:
+    """Raises ValueError unless the `unsupported` of the class `owner` lists only known features."""
     if isinstance(unsupported, str) or not isinstance(unsupported, Collection):
         raise ValueError(f"{owner}.unsupported must be a list of names; got {unsupported!r}")
     for name in unsupported:

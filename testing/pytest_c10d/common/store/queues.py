@@ -1,3 +1,5 @@
+"""Tests of a store's queues."""
+
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -12,10 +14,10 @@ from .values import ODD_VALUES
 
 
 class QueueTests(StoreTests):
-    """Queues."""
+    """Tests of `queue_push`, `queue_pop` and `queue_len`."""
 
     def test_queue_order(self, store: Any) -> None:
-        """First in, first out, for each queue apart. Length and check follow the contents."""
+        """Each queue is first in, first out, and `queue_len` and `check` follow its contents."""
         self._need("queues")
         values = [*ODD_VALUES, b"again", b"again"]
         assert store.queue_len("queue") == 0
@@ -30,7 +32,7 @@ class QueueTests(StoreTests):
         assert not store.check(["queue"])
 
     def test_queue_that_is_empty(self, store: Any) -> None:
-        """A pop that may not block raises QueueEmptyError, and one that may times out."""
+        """A pop from an empty queue times out, or with `block=False` raises `QueueEmptyError`."""
         self._need("queues")
         pop = partial(store.queue_pop, "queue", block=False)
         assert isinstance(
@@ -45,7 +47,7 @@ class QueueTests(StoreTests):
 
     @three_users
     def test_queue_push_wakes_a_pop(self, team: Team) -> None:
-        """Two blocked users get an item each, and answer through a second queue."""
+        """Two pushes wake two users who are blocked in `queue_pop`, and each user gets one item."""
         self._need("queues")
 
         def script(user: User) -> None:
@@ -69,15 +71,16 @@ class QueueTests(StoreTests):
 
     @three_users
     def test_queue_pop_is_atomic(self, team: Team) -> None:
-        """Every item goes to exactly one user."""
+        """When users race to pop from a queue, every item goes to exactly one user."""
         self._need("queues")
 
         def script(user: User) -> None:
-            pushed, popped = [], []
+            pushed = []
+            popped = []
             for turn in user.race():
                 pushed.append(f"{user.index}:{turn}")
                 user.store.queue_push("queue", pushed[-1])
-                # It cannot be empty: everybody pushes before popping.
+                # The queue cannot be empty, since every user pushes before it pops.
                 popped.append(user.store.queue_pop("queue", block=False).decode())
             went_in = {item for theirs in user.share("pushed", pushed) for item in theirs}
             came_out = {item for theirs in user.share("popped", popped) for item in theirs}

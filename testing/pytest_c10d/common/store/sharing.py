@@ -1,3 +1,5 @@
+"""Tests of a store that several users share."""
+
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +18,20 @@ _TAKEOVERS = 20
 
 @dataclass
 class _Frontier:
-    """One user's way along numbered keys. A key that exists is quicker, so users catch up."""
+    """One user's progress through numbered keys, each of which all the users try to create.
+
+    A call on a key that exists is quicker, so the users that are behind catch up.
+    """
 
     at: int = 1
+    """The number of the next key to try."""
     takeovers: int = 0
-    """How often it has got ahead of the others. Only then have two wanted the same new key."""
+    """The number of times that this user has got ahead of the others.
+
+    Only at such a time have two users wanted the same new key.
+    """
     won: list[int] = field(default_factory=list)
+    """The numbers of the keys that this user has created."""
 
     def advance(self, has_made_it: bool) -> None:
         if has_made_it:
@@ -31,7 +41,7 @@ class _Frontier:
 
 
 class SharingTests(StoreTests):
-    """Several users at once."""
+    """Tests in which several users use the store at once."""
 
     @three_users
     def test_others_see_each_write(self, team: Team) -> None:
@@ -61,7 +71,7 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_set_is_delivered_without_a_further_call(self, team: Team) -> None:
-        """A store that holds writes back until its next call leaves the reader waiting."""
+        """A `set` reaches the other users even if the writer makes no further call."""
 
         def script(user: User) -> None:
             if user.index == 0:
@@ -96,15 +106,16 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_add_is_atomic(self, team: Team) -> None:
-        """No increment is lost, and no two callers get the same total."""
+        """When users race to `add`, no increment is lost, and no two get the same total."""
         team.run(_race_to_add)
 
     @three_users
     def test_compare_set_is_atomic(self, team: Team) -> None:
-        """Of those who expect the same value, exactly one wins."""
+        """Of the users whose `compare_set` expects the same value, exactly one wins."""
 
         def script(user: User) -> None:
-            held, wins = b"", []
+            held = b""
+            wins = []
             for turn in user.race():
                 step = int(held.partition(b" ")[0] or 0) + 1
                 desired = f"{step} by user {user.index} in turn {turn}".encode()
@@ -117,10 +128,11 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_creating_a_key_is_atomic(self, team: Team) -> None:
-        """Of those who find a key missing at once, one wins a swap, and no increment is lost."""
+        """When users race to create a key, exactly one `compare_set` wins, and no `add` is lost."""
 
         def script(user: User) -> None:
-            swapped, counted = _Frontier(), _Frontier()
+            swapped = _Frontier()
+            counted = _Frontier()
             for _ in user.race(
                 until=lambda: min(swapped.takeovers, counted.takeovers) >= _TAKEOVERS
             ):
@@ -134,7 +146,7 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_append_is_atomic(self, team: Team) -> None:
-        """No piece is lost or split, and each user's pieces keep their order."""
+        """Racing calls of `append` lose or split no piece, and keep each user's pieces in order."""
         self._need("append")
 
         def script(user: User) -> None:
@@ -153,7 +165,7 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_clone(self, world: World, store: Any) -> None:
-        """Clones share the data, and each can be used by a thread of its own."""
+        """Clones of a store share its data, and each clone can be used by a thread of its own."""
         self._need("clone")
 
         def script(user: User) -> None:
@@ -172,7 +184,7 @@ class SharingTests(StoreTests):
 
     @pytest.mark.ranks(2)
     def test_process_group_meets_in_it(self, world: World, store: Any) -> None:
-        """init_process_group can connect its ranks through the store."""
+        """`init_process_group` can connect its ranks through the store."""
         self._need("processes")
         world.init_group(store=store, timeout=LONG)
         tensor = torch.tensor([world.rank + 3])
@@ -188,6 +200,7 @@ def _race_to_add(user: User) -> None:
 
 
 def _check_each_once(what: str, by_user: list[list[int]]) -> None:
+    """Fails the test unless the users' numbers together count up from 1, with each number once."""
     __tracebackhide__ = True
     numbers = sorted(number for theirs in by_user for number in theirs)
     if not numbers:

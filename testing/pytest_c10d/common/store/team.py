@@ -1,4 +1,7 @@
-"""Several users of one store: a process each, or a thread each where it cannot be shared."""
+"""Runs several users of one store at once.
+
+Each user is a process, or a thread if processes cannot share the store.
+"""
 
 import json
 import time
@@ -19,24 +22,28 @@ _EXTRA_SECONDS = 2
 
 @dataclass(frozen=True)
 class User:
-    """One of those who use the store at once."""
+    """One of the processes or threads that use the store at once."""
 
     index: int
     store: Any
     _world: World
 
     def share(self, topic: str, value: Any) -> list[Any]:
-        """Every user's value, once all have given one. It bypasses the store under test."""
+        """Publishes this user's value, and returns every user's value once all have given one.
+
+        The values do not go through the store under test.
+        """
         told = peers.share(self._world, topic, json.dumps(value), own=self.index) or {}
         return list(map(json.loads, told.values()))
 
     def meet(self, place: str) -> None:
+        """Waits until every user has reached the barrier named `place`."""
         self.share(place, None)
 
     def race(self, until: Callable[[], bool] = lambda: True) -> Iterator[int]:
-        """Turns for a loop that overlaps the others', however fast or slow the store is.
+        """Yields the turns of a loop that overlaps the other users' loops, at any store's speed.
 
-        The race goes on a little longer for as long as `until` does not hold.
+        While `until` does not hold, the race goes on for up to two seconds longer.
         """
         self.meet("race")
         turns = count()
@@ -54,30 +61,32 @@ class User:
 
 @dataclass(frozen=True)
 class Team:
-    """All of a store's users."""
+    """All the users of a store in one test."""
 
     world: World
     store: Any
     threads: bool
+    """Whether the users are threads of rank 0, and not the ranks themselves."""
 
     def run(self, script: Callable[[User], None]) -> None:
-        """Run the script as every user at once."""
+        """Runs the script as every user at once."""
         __tracebackhide__ = True
         if not self.threads:
             try:
                 script(User(self.world.rank, self.store, self.world))
             finally:
-                # Or the others would race on against a user that has failed.
+                # Otherwise the other users would race on against a user that has failed.
                 peers.tell(self.world, f"raced/{self.world.rank}")
         elif self.world.rank == 0:
             run_threads(script, self.world, [self.store] * self.world.size)
 
 
 def run_threads(script: Callable[[User], None], world: World, stores: list[Any]) -> None:
+    """Runs the script on a thread for each of the stores, and raises the first failure."""
     __tracebackhide__ = True
     users = [User(index, store, world) for index, store in enumerate(stores)]
     running = [BackgroundCall(f"user {user.index}", partial(script, user)) for user in users]
-    # Whichever ends first, since the others may be waiting for one that has failed.
+    # The threads are checked as they end, since the rest may be waiting for one that has failed.
     while running:
         for call in [call for call in running if call.ends_within(0)]:
             call.result()

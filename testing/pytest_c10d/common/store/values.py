@@ -1,3 +1,5 @@
+"""Tests of a store's keys and values."""
+
 import random
 from functools import partial
 from typing import Any
@@ -9,21 +11,50 @@ from . import features
 from .base import StoreTests, check_usable, check_value
 
 ODD_VALUES = (
-    *(b"", b"\0", b"\0a\0", bytes(range(256)), b"\xff\xfe"),
-    *(b" a \r\n", b"007", b"1.0", b"None", "\xe9\u65e5".encode()),
+    b"",
+    b"\0",
+    b"\0a\0",
+    bytes(range(256)),
+    b"\xff\xfe",
+    b" a \r\n",
+    b"007",
+    b"1.0",
+    b"None",
+    "\xe9\u65e5".encode(),
 )
 _ODD_KEYS = (
-    *("key", "KEY", "key ", " key", "ke", "key/", "key/a", "key//a", "-key", "key\n", "key\0a"),
-    *("k_y", "k%", "k*", "k'\"\\", "1", "01", "1.0", "\xe9", "e\u0301", "\u65e5", "\u672c"),
-    *("k" * 4000 + "a", "k" * 4000 + "b"),
+    "key",
+    "KEY",
+    "key ",
+    " key",
+    "ke",
+    "key/",
+    "key/a",
+    "key//a",
+    "-key",
+    "key\n",
+    "key\0a",
+    "k_y",
+    "k%",
+    "k*",
+    "k'\"\\",
+    "1",
+    "01",
+    "1.0",
+    "\xe9",
+    "e\u0301",
+    "\u65e5",
+    "\u672c",
+    "k" * 4000 + "a",
+    "k" * 4000 + "b",
 )
 
 
 class ValueTests(StoreTests):
-    """What one user writes and reads."""
+    """Tests in which a single user writes to the store and reads from it."""
 
     def test_set_get(self, store: Any) -> None:
-        """get gives the bytes that were last set, whatever they are, as often as it is asked."""
+        """`get` returns the bytes that were last set, whatever they are, each time it is called."""
         for value in (*ODD_VALUES, *reversed(ODD_VALUES)):
             store.set("key", value)
             assert store.check(["key"]), f"the key holds {value!r}"
@@ -32,7 +63,7 @@ class ValueTests(StoreTests):
         assert store.get("key") == "\xe9 text".encode()
 
     def test_large_values(self, store: Any) -> None:
-        """Nothing is lost where a length outgrows a byte, two bytes, a page or a buffer."""
+        """A value stays whole when its length outgrows a byte, two bytes, a page or a buffer."""
         for length in (255, 256, 4097, 2**16 - 1, 2**16 + 1, 2**20 + 3, 3):
             value = random.Random(length).randbytes(length)
             store.set("key", value)
@@ -58,7 +89,7 @@ class ValueTests(StoreTests):
             check_value(f"key {key[:20]!r}", store.get(key), str(index).encode())
 
     def test_many_keys(self, store: Any) -> None:
-        """Old keys stay while new ones come."""
+        """Old keys keep their values while over a thousand keys are added."""
         keys = [f"key{index}" for index in range(1100)]
         for key in keys:
             store.set(key, key[::-1])
@@ -68,7 +99,7 @@ class ValueTests(StoreTests):
             check_value(key, store.get(key), key[::-1].encode())
 
     def test_check(self, store: Any) -> None:
-        """check says at once whether all the keys are there, and creates none."""
+        """`check` tells at once whether all the keys exist, and creates no key."""
         store.set("a", "1")
         store.add("b", 0)
         for keys in ([], ["a"], ["b", "a"], ["a", "a"], ["c"], ["a", "c"], ["c", "a"], ["c"]):
@@ -85,14 +116,14 @@ class ValueTests(StoreTests):
         assert store.add("other", -3) == -3
 
     def test_add_to_text(self, store: Any) -> None:
-        """add to a value that is no number raises, and harms neither the value nor the store."""
+        """`add` to a value that is no number raises, and harms neither the value nor the store."""
         store.set("key", "text")
         BackgroundCall("add to a text value", lambda: store.add("key", 1)).error()
         assert store.get("key") == b"text"
         check_usable(store)
 
     def test_compare_set(self, store: Any) -> None:
-        """It swaps only on an exact match, and returns what the key then holds."""
+        """`compare_set` swaps only on an exact match, and returns what the key then holds."""
         store.set("key", b"old\0a")
         for wrong in (b"", b"old", b"old\0b", b"OLD\0a", b"old\0a ", b"new"):
             assert store.compare_set("key", wrong, b"new") == b"old\0a", f"expecting {wrong!r}"
@@ -104,14 +135,17 @@ class ValueTests(StoreTests):
             held = value
 
     def test_compare_set_of_a_missing_key(self, store: Any) -> None:
-        """Expecting nothing creates the key. Any other expectation is echoed, with no change."""
+        """`compare_set` creates a missing key only if the expected value is empty.
+
+        Otherwise it returns the expected value, and changes nothing.
+        """
         assert store.compare_set("key", "expected", "new") == b"expected"
         assert not store.check(["key"])
         assert store.compare_set("key", "", "new") == b"new"
         assert store.get("key") == b"new"
 
     def test_append(self, store: Any) -> None:
-        """append creates a key or extends it."""
+        """`append` creates a key, or extends the key's value."""
         self._need("append")
         whole = b""
         for piece in (b"start", *ODD_VALUES):
@@ -130,7 +164,7 @@ class ValueTests(StoreTests):
         assert store.get("key") == b"aa"
 
     def test_multi_set(self, store: Any) -> None:
-        """Each key gets the value at its own position."""
+        """`multi_set` gives each key the value at the same position."""
         self._need("multi_set")
         keys = [f"key{-index}" for index in range(len(ODD_VALUES))]
         store.set(keys[1], "old")
@@ -138,7 +172,7 @@ class ValueTests(StoreTests):
         assert [store.get(key) for key in keys] == list(ODD_VALUES)
 
     def test_multi_get(self, store: Any) -> None:
-        """Values come in the order of the keys, repeats included."""
+        """`multi_get` returns the values in the order of the keys, repeats included."""
         self._need("multi_get")
         for index, value in enumerate(ODD_VALUES):
             store.set(f"key{index}", value)
@@ -146,7 +180,7 @@ class ValueTests(StoreTests):
         assert store.multi_get([f"key{i}" for i in order]) == [ODD_VALUES[i] for i in order]
 
     def test_delete_key(self, store: Any) -> None:
-        """Only that key goes, and it comes back as new."""
+        """`delete_key` removes only the given key, which starts afresh when it is used again."""
         self._need("delete_key")
         others = ["ke", "key/a", "key2"]
         for key in ("key", *others):
@@ -159,7 +193,7 @@ class ValueTests(StoreTests):
         assert store.delete_key("empty") is True
 
     def test_delete_key_that_is_missing(self, store: Any) -> None:
-        """It returns False."""
+        """`delete_key` returns False for a key that does not exist."""
         self._need("delete_key")
         assert store.delete_key("key") is False
         store.set("key", "1")
@@ -167,7 +201,7 @@ class ValueTests(StoreTests):
         assert store.delete_key("key") is False
 
     def test_num_keys(self, store: Any) -> None:
-        """The count follows keys and not writes. It may include the store's own keys."""
+        """`num_keys` counts keys and not writes. The count may include the store's own keys."""
         self._need("num_keys")
         store.set("first", "1")
         before = store.num_keys()
@@ -183,7 +217,7 @@ class ValueTests(StoreTests):
             assert store.num_keys() == before + 2
 
     def test_list_keys(self, store: Any) -> None:
-        """The list follows writes and deletes, and spells each key as it was given."""
+        """`list_keys` follows writes and deletes, and spells each key as it was given."""
         self._need("list_keys")
         before = store.list_keys()
         for key in ("a", "b/c", "\xe9", "a"):
@@ -195,13 +229,13 @@ class ValueTests(StoreTests):
             assert sorted(store.list_keys()) == sorted([*before, "b/c", "\xe9", "counter"])
 
     def test_list_keys_shows_only_real_keys(self, store: Any) -> None:
-        """Whatever is listed is a key that a user can find."""
+        """`list_keys` lists only keys that `check` can find."""
         self._need("list_keys")
         store.set("key", "1")
         assert [key for key in store.list_keys() if not store.check([key])] == []
 
     def test_behind_a_prefix_store(self, store: Any) -> None:
-        """torch reaches a store from C++, through a PrefixStore, with the same results."""
+        """A store gives the same results when torch calls it from C++, through a `PrefixStore`."""
         wrapped: Any = dist.PrefixStore("prefix", store)
         wrapped.set("key", b"\xff\0")
         assert wrapped.get("key") == store.get("prefix/key") == b"\xff\0"

@@ -1,3 +1,5 @@
+"""Tests of a store's blocking calls."""
+
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -20,12 +22,12 @@ _WRITES: dict[str, Callable[[Any], object]] = {
 
 
 class WaitingTests(StoreTests):
-    """Calls that block: what wakes them, and when they give up."""
+    """Tests of what wakes a blocked call, and of when it gives up."""
 
     @pytest.mark.parametrize("write", _WRITES)
     @three_users
     def test_write_wakes_every_waiter(self, team: Team, write: str) -> None:
-        """However a key comes to be, both a wait and a get that are blocked on it return."""
+        """Any write that creates a key wakes both a `wait` and a `get` that are blocked on it."""
         self._need(write)
 
         def script(user: User) -> None:
@@ -47,7 +49,7 @@ class WaitingTests(StoreTests):
 
     @three_users
     def test_wait_needs_every_key(self, team: Team) -> None:
-        """Some of the keys, or other keys, do not end a wait or a multi_get."""
+        """`wait` and `multi_get` stay blocked until every one of their keys exists."""
         keys = ["first", "early", "last", "third"]
 
         def script(user: User) -> None:
@@ -63,8 +65,9 @@ class WaitingTests(StoreTests):
                 if call:
                     call.check_blocked("a key is missing")
                 user.meet(f"before {written}")
-                for key in written if user.index == 0 else ():
-                    user.store.set(key, key)
+                if user.index == 0:
+                    for key in written:
+                        user.store.set(key, key)
                 user.meet(f"after {written}")
             if call:
                 values = [b"first", b"", b"last", b"third"]
@@ -74,7 +77,7 @@ class WaitingTests(StoreTests):
 
     @three_users
     def test_set_timeout(self, team: Team) -> None:
-        """The store's timeout ends get, wait and multi_get, and the store works afterwards."""
+        """The store's timeout ends `get`, `wait` and `multi_get`, and the store still works."""
 
         def script(user: User) -> None:
             store = user.store
@@ -99,7 +102,7 @@ class WaitingTests(StoreTests):
 
     @three_users
     def test_wait_with_a_timeout(self, team: Team) -> None:
-        """Its own timeout ends a wait, and a key that comes too late disturbs no later call."""
+        """A `wait` gives up at its own timeout, and a key that comes too late disturbs no call."""
 
         def script(user: User) -> None:
             store = user.store
@@ -119,7 +122,7 @@ class WaitingTests(StoreTests):
 
     @three_users
     def test_barrier(self, team: Team) -> None:
-        """Nobody leaves before the last has come, and each key is a barrier of its own."""
+        """No user leaves a barrier before the last has come, and each key is a separate barrier."""
         self._need_barrier()
 
         def script(user: User) -> None:
@@ -136,7 +139,7 @@ class WaitingTests(StoreTests):
         team.run(script)
 
     def test_barrier_with_a_timeout(self, store: Any) -> None:
-        """Its own timeout ends a barrier."""
+        """A barrier gives up at the timeout that it is given."""
         self._need_barrier()
         BackgroundCall(
             "barrier", partial(store.barrier, "key", 2, timedelta(seconds=SHORT))
@@ -144,7 +147,7 @@ class WaitingTests(StoreTests):
         check_usable(store)
 
     def test_barrier_with_the_stores_timeout(self, store: Any) -> None:
-        """A barrier that is given no timeout has the store's."""
+        """A barrier that is given no timeout gives up at the store's timeout."""
         self._need_barrier()
         store.set_timeout(timedelta(seconds=SHORT))
         BackgroundCall("barrier", partial(store.barrier, "key", 2)).times_out(SHORT)

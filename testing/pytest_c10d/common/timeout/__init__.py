@@ -1,4 +1,4 @@
-"""Timeouts, and peers that are late, absent or dead."""
+"""The conformance tests of timeouts, and of peers that are late, absent or dead."""
 
 import re
 import time
@@ -35,16 +35,24 @@ _FRESH_PROCESSES = pytest.mark.ranks(isolation="process")
 
 @pytest.mark.ranks(2, init=False, diagnose=False, timeout=90, rules="off")
 class AbstractTimeoutTest(RecoveryTests):
-    """A call that cannot finish must fail: not early, not much late, and never with a result."""
+    """The tests of a backend's timeouts, and of what it does when a peer is absent or dead.
+
+    A call that cannot finish must fail: not early, not much late, and never with a result. The
+    tests cover the timeouts of groups, of single calls and of `Work.wait`, and also aborting a
+    group and starting again, on 1 to 3 ranks. To run them, write a subclass whose name starts with
+    `Test`, and set its `backend`.
+    """
 
     backend: Backend | str | None = None
+    """The backend to test, as a `Backend` or a name. With None, `--c10d-backend` chooses it."""
 
     @_NO_DNS
     @pytest.mark.ranks(1)
     @pytest.mark.parametrize("scheme", ["file", pytest.param("tcp", marks=_TCP)])
     def test_default_store_timeout(self, world: World, scheme: str) -> None:
-        """The timeout of init_process_group bounds a read from the store that it makes."""
-        backend, timeout = world.backend, 0.3
+        """The timeout of `init_process_group` bounds a read from the store that it makes."""
+        backend = world.backend
+        timeout = 0.3
         if backend.init:
             raise unsupported(f"{backend} is not made by init_process_group")
         url = loopback.file_url(world.shared_dir / "rendezvous")
@@ -66,17 +74,17 @@ class AbstractTimeoutTest(RecoveryTests):
     @pytest.mark.ranks(3)
     @needs("group_timeout", "all_reduce")
     def test_default_group_timeout(self, world: World) -> None:
-        """The timeout of init_process_group ends a call on every rank that waits."""
+        """The timeout of `init_process_group` ends a call on every rank that waits."""
         check_stall(world, scenarios.default_group, absent=0)
 
     @needs("group_timeout", "subgroups", "all_reduce")
     def test_subgroup_timeout(self, world: World) -> None:
-        """The timeout of new_group ends every kind of call, however long the world's is."""
+        """The timeout of `new_group` ends every kind of call, whatever the default group's is."""
         check_stall(world, scenarios.subgroup_for_each_call, absent=1)
 
     @needs("group_timeout", "subgroups", "all_reduce")
     def test_timeout_is_per_group_and_per_call(self, world: World) -> None:
-        """A short timeout does not reach other groups, and does not run between calls."""
+        """A group's short timeout does not affect other groups, and does not run between calls."""
         timeout = scenarios.measured_timeout(world)
         short = scenarios.short_subgroup(world, timeout, "all_reduce")
         for group, delay in ((None, timeout * 1.25), (short, timeout / 8)):
@@ -90,7 +98,7 @@ class AbstractTimeoutTest(RecoveryTests):
     @needs("wait_timeout")
     @pytest.mark.parametrize("family", _FAMILIES)
     def test_wait_timeout(self, world: World, family: str) -> None:
-        """Work.wait(timeout) returns if the peer comes, and gives up if it does not."""
+        """`Work.wait(timeout)` returns if the peer makes the call, and gives up if it does not."""
         names = [name for name in _FAMILIES[family] if world.backend.supports(name)]
         if not names:
             raise unsupported(f"{world.backend} has no {' or '.join(_FAMILIES[family])}")
@@ -101,7 +109,7 @@ class AbstractTimeoutTest(RecoveryTests):
     @needs("call_timeout", "all_reduce")
     @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated")
     def test_call_timeout(self, world: World) -> None:
-        """A timeout in any call's options takes the place of the group's."""
+        """A timeout in any call's options takes the place of the group's timeout."""
         check_stall(world, scenarios.timeout_in_options, absent=1)
 
     @pytest.mark.ranks(3)
@@ -113,7 +121,7 @@ class AbstractTimeoutTest(RecoveryTests):
     @_FRESH_PROCESSES
     @needs("group_timeout", "all_reduce")
     def test_rank_0_never_arrives(self, world: World) -> None:
-        """Making the group, or else its first call, fails when the timeout is over."""
+        """Without rank 0, making the group or else its first call fails at the timeout."""
         check_stall(world, scenarios.first_call, absent=0)
 
     @_TCP
@@ -129,7 +137,10 @@ class AbstractTimeoutTest(RecoveryTests):
     @pytest.mark.ranks(3)
     @needs("monitored_barrier", "all_reduce")
     def test_monitored_barrier_names_the_absent_rank(self, world: World) -> None:
-        """It passes when all arrive. Otherwise it fails on the others, and rank 0 says who."""
+        """`monitored_barrier` passes when all ranks arrive, and otherwise fails on those that did.
+
+        Rank 0's error names the absent rank.
+        """
         timeout = scenarios.measured_timeout(world)
         dist.monitored_barrier(timeout=timedelta(seconds=30))
         since = time.monotonic()

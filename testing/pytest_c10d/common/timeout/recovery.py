@@ -1,7 +1,8 @@
+"""Tests of aborting a stuck call, changing a timeout, and starting again with a new group."""
+
 import time
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import pytest
 import torch
@@ -18,9 +19,10 @@ needs = pytest.mark.c10d_needs
 
 
 class RecoveryTests:
-    """What a program does about a call that is stuck, and after one."""
+    """Tests of the ways in which a program frees a stuck call, and goes on afterwards."""
 
-    # torch's docstring asks for it, so that NCCL's watchdog does not end the process meanwhile.
+    # torch's docstring asks for this variable, so that NCCL's watchdog does not end the process
+    # during the abort.
     @pytest.mark.ranks(env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
     @needs("abort", "all_reduce")
     def test_abort_frees_a_stuck_call(self, world: World) -> None:
@@ -33,7 +35,8 @@ class RecoveryTests:
             stuck = BackgroundCall("an all_reduce whose group was aborted", partial(_sum, world))
             stuck.check_blocked("the peer has not made the call")
             BackgroundCall("abort", abort).result(_patience(world))
-            # A stream that is freed carries on with whatever its tensor holds.
+            # Only on the CPU must the call raise. On an accelerator, the freed stream carries on
+            # with whatever its tensor holds.
             if not stuck.has_raised(_patience(world)) and world.device.type == "cpu":
                 stuck.error()
         meet(world, "aborted")
@@ -48,7 +51,7 @@ class RecoveryTests:
 
     @needs("set_timeout", "group_timeout", "subgroups", "all_reduce")
     def test_set_timeout_lengthens_the_timeout(self, world: World) -> None:
-        """They also outlast the timeout that it had before."""
+        """After `set_timeout` has lengthened a group's timeout, a call outlasts the old timeout."""
         timeout = scenarios.measured_timeout(world)
         group = scenarios.short_subgroup(world, timeout, "all_reduce")
         group.set_timeout(timedelta(minutes=5))
@@ -59,7 +62,7 @@ class RecoveryTests:
 
     @needs("all_reduce")
     def test_destroyed_group(self, world: World) -> None:
-        """A group that is used after it was destroyed raises or is right. It never hangs."""
+        """A call in a destroyed group raises or gives the right result. It never hangs."""
         world.init_group()
         kept = dist.group.WORLD
         assert _sum(world, kept) == [7.0]
@@ -73,7 +76,7 @@ class RecoveryTests:
 
     @needs("group_timeout", "timeout_errors", "all_reduce")
     def test_new_group_after_a_timeout(self, world: World) -> None:
-        """A group whose call has timed out can be destroyed, and the next one works."""
+        """A group whose call has timed out can be destroyed, and the next group works."""
         stall = scenarios.default_group(world)
         if world.rank == 0:
             BackgroundCall("all_reduce", partial(_sum, world)).error(stall.timeout)
@@ -83,6 +86,7 @@ class RecoveryTests:
 
 
 def _start_again(world: World) -> None:
+    """Makes a new default group, and checks that it works."""
     __tracebackhide__ = True
     meet(world, "starting again")
     world.init_group(store=dist.PrefixStore("again", world.store))
@@ -90,7 +94,7 @@ def _start_again(world: World) -> None:
     meet(world, "started again")
 
 
-def _sum(world: World, group: Any = None) -> list[float]:
+def _sum(world: World, group: dist.ProcessGroup | None = None) -> list[float]:
     select_device(world)
     tensor = torch.tensor([world.rank + 3.0], device=world.device)
     dist.all_reduce(tensor, group=group)

@@ -1,4 +1,8 @@
-"""The groups and calls with which each kind of timeout is provoked."""
+"""The scenarios that provoke each kind of timeout.
+
+A scenario runs on every rank. It makes the groups, and returns a `Stall` with the calls that an
+absent rank will hold up.
+"""
 
 import time
 from collections.abc import Sequence
@@ -19,9 +23,10 @@ _HEADROOM = 5
 
 
 def measured_timeout(world: World) -> float:
-    """Make the default group, and agree on a short timeout in which another can be made.
+    """Makes the default group, and returns a short timeout that is long enough to make a group.
 
-    A group's timeout also bounds connecting, which takes longer on a GPU or a loaded machine.
+    All ranks get the same value. It is measured because a group's timeout also bounds connecting,
+    which takes longer on a GPU or a loaded machine.
     """
     meet(world, "measuring")
     started = time.monotonic()
@@ -33,7 +38,7 @@ def measured_timeout(world: World) -> float:
 
 
 def short_subgroup(world: World, timeout: float, name: str) -> Any:
-    """A group of all ranks that has made this call once, so that it is connected."""
+    """Returns a new group of all ranks with this timeout, connected by making the named call."""
     meet(world, name)
     group = world.new_group(timeout=timedelta(seconds=timeout))
     calls.complete(name, world, group)
@@ -41,6 +46,7 @@ def short_subgroup(world: World, timeout: float, name: str) -> Any:
 
 
 def default_group(world: World) -> Stall:
+    """Prepares an all_reduce in a default group that has a short timeout."""
     timeout = measured_timeout(world)
     meet(world, "measured")
     world.destroy_group()
@@ -53,7 +59,10 @@ def default_group(world: World) -> Stall:
 
 
 def subgroup_for_each_call(world: World) -> Stall:
-    """A group each, because a timeout may ruin the group."""
+    """Prepares every supported call, each in its own subgroup that has a short timeout.
+
+    The calls share no group, because a timeout may ruin the group.
+    """
     timeout = measured_timeout(world)
     stalled = {
         name: partial(calls.complete, name, world, short_subgroup(world, timeout, name))
@@ -64,7 +73,10 @@ def subgroup_for_each_call(world: World) -> Stall:
 
 
 def wait_with_timeout(names: Sequence[str], world: World) -> Stall:
-    """One call uses the default group, and several use a group each."""
+    """Prepares the named calls as async calls whose `Work.wait` has a short timeout.
+
+    A single call uses the default group. Several calls each get a group of their own.
+    """
 
     def wait(name: str, group: object, seconds: float = CALL_TIMEOUT) -> None:
         work = calls.start(name, world, group, async_op=True)
@@ -81,7 +93,11 @@ def wait_with_timeout(names: Sequence[str], world: World) -> Stall:
 
 
 def timeout_in_options(world: World) -> Stall:
-    """A group each, because a timeout may ruin the group. A receive has no options."""
+    """Prepares every supported call with a short timeout in its options.
+
+    Each call has its own group, because a timeout may ruin the group. Without subgroups, only
+    all_reduce is prepared. A receive is left out, since it has no options.
+    """
     world.init_group()
     has_subgroups = world.backend.supports("subgroups")
     names = (
@@ -101,21 +117,24 @@ def timeout_in_options(world: World) -> Stall:
 
 
 def shortened_timeout(world: World) -> Stall:
+    """Prepares an all_reduce in a group whose timeout `set_timeout` has shortened."""
     world.init_group()
     all_reduce = partial(calls.complete, "all_reduce", world)
     all_reduce()
     meet(world, "connected")
-    # Newer releases have a function for it.
+    # Newer releases of torch have `set_timeout` as a function too.
     owner: Any = dist if hasattr(dist, "set_timeout") else dist.group.WORLD
     owner.set_timeout(timedelta(seconds=CALL_TIMEOUT))
     return Stall(CALL_TIMEOUT, {"all_reduce after set_timeout": all_reduce})
 
 
 def first_call(world: World) -> Stall:
+    """Prepares making the default group on a FileStore, and the group's first call."""
     return _joining(world, dist.FileStore(str(world.shared_dir / "rendezvous"), -1))
 
 
 def first_call_with_store_on_rank_0(world: World) -> Stall:
+    """Prepares making the default group on a TCPStore that rank 0 serves, and its first call."""
     if world.rank == 0:
         store = loopback.serve()
         world.store.set("port", str(store.port))
@@ -125,9 +144,12 @@ def first_call_with_store_on_rank_0(world: World) -> Stall:
 
 
 def _joining(world: World, store: dist.Store) -> Stall:
-    """A backend may connect in init_process_group, or not until its first call."""
+    """Prepares making the default group and using it, as one call.
+
+    A backend may connect in init_process_group, or not until its first call.
+    """
     timeout = timedelta(seconds=_LEAST_GROUP_TIMEOUT)
-    # As init_process_group does to a store that it makes itself.
+    # init_process_group sets this timeout too, on a store that it makes itself.
     store.set_timeout(timeout)
 
     def join() -> None:

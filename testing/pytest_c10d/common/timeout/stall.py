@@ -1,4 +1,4 @@
-"""Keeps one rank away from calls that need it, and checks how they end on the others."""
+"""Keeps one rank away from calls that need it, and checks how the calls end on the other ranks."""
 
 import contextlib
 import dataclasses
@@ -21,29 +21,31 @@ _TIME_TO_BLOCK = 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Stall:
-    """Calls that an absent rank holds up."""
+    """A set of calls that an absent rank holds up."""
 
     timeout: float
+    """The number of seconds after which the calls must give up."""
     calls: Mapping[str, Callable[[], object]]
-    """What the ranks that are present call, all at once, by description."""
+    """The calls that the ranks that are present make, all at once, by their descriptions."""
     made_up_later: bool = False
     """Whether the absent rank makes the calls afterwards, so that no work is left pending."""
 
 
 Scenario = Callable[[World], Stall]
-"""Runs on every rank, and makes the groups. It must be picklable."""
+"""A function that runs on every rank, makes the groups and returns a `Stall`. It must pickle."""
 
 
 def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = False) -> None:
-    """Every call must raise when the timeout is over, and no sooner unless the peer `dies`.
+    """Checks that each of a scenario's calls raises when its timeout is over.
 
-    Where a watchdog ends the process instead, a child takes each rank's place, and its death
-    counts as the error.
+    The rank `absent` stays away from the calls. They must not raise early, unless that rank `dies`.
+    If the backend has a watchdog that ends the process instead of raising, a child process takes
+    each rank's place, and the child's death counts as the error.
     """
     __tracebackhide__ = True
     is_absent = world.rank == absent
     if is_absent and dies:
-        # It may hold what the others connect to.
+        # The result is kept alive, since it may hold the store that the other ranks connect to.
         _held = scenario(world)
         meet(world, "ready")
         time.sleep(_TIME_TO_BLOCK)
@@ -65,9 +67,11 @@ def check_stall(world: World, scenario: Scenario, *, absent: int, dies: bool = F
 
 @contextlib.contextmanager
 def _together(world: World, staying: list[int], make_up: Stall | None = None) -> Iterator[float]:
-    """Gives a moment before any rank's call, since one rank's timeout may end another's call.
+    """Starts and ends a block on all ranks together, and yields a time before any rank's call.
 
-    No rank leaves before all have given up, since leaving would end their calls too.
+    Timeouts are measured from that time, since one rank's timeout may end another rank's call. No
+    rank leaves before all have given up, since leaving would end their calls too. Then this rank
+    makes the calls of `make_up`, if that is given.
     """
     since = time.monotonic()
     meet(world, "ready")
@@ -75,9 +79,10 @@ def _together(world: World, staying: list[int], make_up: Stall | None = None) ->
         yield since
     finally:
         share(world, "given up", among=staying)
-        # Whether these succeed after a timeout is up to the backend.
-        for call in _start_calls(world, make_up) if make_up else ():
-            call.ends_within(PATIENCE)
+        if make_up:
+            # Whether these calls succeed after a timeout is up to the backend.
+            for call in _start_calls(world, make_up):
+                call.ends_within(PATIENCE)
         share(world, "over", among=staying)
 
 
@@ -92,6 +97,7 @@ def _start_calls(world: World, stall: Stall) -> list[BackgroundCall[object]]:
 
 
 def _check_calls(world: World, stall: Stall, since: float | None) -> None:
+    """Makes the calls and checks that each raises. With `since`, none may raise early."""
     __tracebackhide__ = True
     for call in _start_calls(world, stall):
         if since is None:
@@ -101,6 +107,7 @@ def _check_calls(world: World, stall: Stall, since: float | None) -> None:
 
 
 def _take_part(scenario: Scenario, world: World, pipe: "Connection[Any, Any]") -> None:
+    """Runs a scenario and checks its calls, in the child process that stands in for a rank."""
     stall = scenario(world)
     pipe.send(stall.timeout)
     _check_calls(world, stall, pipe.recv())
@@ -108,6 +115,7 @@ def _take_part(scenario: Scenario, world: World, pipe: "Connection[Any, Any]") -
 
 
 def _check_child(child: StandIn, timeout: float, since: float | None) -> None:
+    """Has the child make its calls, and checks that they raise or that the watchdog ends it."""
     __tracebackhide__ = True
     child.pipe.send(since)
     try:

@@ -1,4 +1,4 @@
-"""A child process that takes a rank's place in a group, for a watchdog to end in its stead."""
+"""A child process that takes a rank's place in a group, so that a watchdog ends only the child."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ Part = Callable[[World, "Connection[Any, Any]"], None]
 
 @dataclasses.dataclass(frozen=True)
 class _Failed:
-    """Tells the rank that its child has failed."""
+    """The message that tells a rank that its child has failed."""
 
     text: str
     is_a_hang: bool = False
@@ -30,13 +30,16 @@ class _Failed:
 
 @dataclasses.dataclass(frozen=True)
 class StandIn:
-    """The rank's handle on its child."""
+    """A rank's handle on the child process that takes its place."""
 
     process: BaseProcess
     pipe: "Connection[Any, Any]"
 
     def receive(self) -> Any:
-        """Its next message. Raises EOFError if it has died."""
+        """Returns the child's next message.
+
+        Raises EOFError if the child has died, and fails the test if the child has failed.
+        """
         __tracebackhide__ = True
         try:
             message = self.pipe.recv()
@@ -51,8 +54,12 @@ class StandIn:
 
 @contextlib.contextmanager
 def stand_in(world: World, part: Part) -> Iterator[StandIn]:
-    """Run `part` in a child, and kill it afterwards. This rank must not have a group."""
-    # A copy has not opened the store yet. It gets no way to speak in this rank's name.
+    """Runs `part` in a child process, and kills the child when the block ends.
+
+    This rank must not have a group.
+    """
+    # A copy of the world has not opened the store yet. Without `_depart`, the child cannot report
+    # to the controller in this rank's name.
     copy = dataclasses.replace(world, _depart=None)
     role = (copy, part) if _can_fork(world) else pickling.dumps(copy, part)
     context: Any = multiprocessing.get_context("fork" if _can_fork(world) else "spawn")
@@ -83,6 +90,6 @@ def _play(role: tuple[World, Part] | bytes, pipe: "Connection[Any, Any]") -> Non
         pipe.send(_Failed(str(failure), isinstance(failure, Blocked)))
     except Exception:
         pipe.send(_Failed(f"this rank's child process raised:\n{traceback.format_exc()}"))
-    # Its rank decides when it ends: leaving sooner would tell the peers something.
+    # The child waits for its rank to end it, since the peers would notice if it left sooner.
     with contextlib.suppress(EOFError):
         pipe.recv()
