@@ -1,6 +1,7 @@
-"""The five kernels of SyncBatchNorm, which torch has only for GPUs. The rest of it is torch's."""
+"""CPU versions of the five kernels of SyncBatchNorm, which torch has only for GPUs.
 
-from typing import Any
+The rest of SyncBatchNorm is torch's own code.
+"""
 
 import torch
 from torch import Tensor
@@ -8,11 +9,13 @@ from torch import Tensor
 from .._compat.patches import replace
 
 _libraries: list[torch.library.Library] = []
-"""Kernels last as long as their library does."""
+"""Holds the library of the kernels, since they stay registered only as long as it lives."""
 
 
 def install() -> None:
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    """Registers the kernels, and turns off DDP's check that a SyncBatchNorm is on a GPU."""
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
     library.impl("batch_norm_stats", _stats, "CPU")
     library.impl("batch_norm_gather_stats_with_counts", _gather_stats, "CPU")
     library.impl("batch_norm_elemt", _normalize, "CPU")
@@ -55,7 +58,7 @@ def _gather_stats(
     variances = inverse_deviations**-2 - eps
     variance = ((variances + (means - mean) ** 2) * shares).sum(0)
     if running_mean is not None and running_variance is not None:
-        # Through `data`, since the real kernel does not count as a change for autograd.
+        # The writes go through `data`, since autograd does not count the real kernel's as changes.
         running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
         unbiased = variance * total / (total - 1)
         running_variance.data.lerp_(unbiased.to(running_variance.dtype), momentum)
@@ -63,7 +66,12 @@ def _gather_stats(
 
 
 def _normalize(
-    batch: Tensor, weight: Any, bias: Any, mean: Tensor, inverse_deviation: Tensor, eps: float
+    batch: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    eps: float,
 ) -> Tensor:
     scale = inverse_deviation if weight is None else inverse_deviation * weight
     result = (batch - _by_channel(mean, batch)) * _by_channel(scale, batch)
@@ -71,7 +79,12 @@ def _normalize(
 
 
 def _backward_sums(
-    gradient: Tensor, batch: Tensor, mean: Tensor, inverse_deviation: Tensor, weight: Any, *_: bool
+    gradient: Tensor,
+    batch: Tensor,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    weight: Tensor | None,
+    *_: bool,
 ) -> tuple[Tensor, ...]:
     plain = _wide(gradient).sum(_all_but_channels(batch))
     centred = (gradient * (batch - _by_channel(mean, batch))).sum(_all_but_channels(batch))
@@ -84,7 +97,7 @@ def _backward(
     batch: Tensor,
     mean: Tensor,
     inverse_deviation: Tensor,
-    weight: Any,
+    weight: Tensor | None,
     plain_sum: Tensor,
     centred_sum: Tensor,
     counts: Tensor,

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import errors, queues
 
 Pieces = Sequence[Tensor | None]
-"""One for each member of the group, or None where there is nothing to send or to receive."""
+"""A tensor for each member of the group, or None where there is nothing to send or receive."""
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "PRODUCT": torch.mul,
@@ -30,14 +30,22 @@ class Plan(NamedTuple):
     sends: Pieces
     receives: Pieces
     is_reduced: bool = False
-    """The pieces are combined into one tensor, which is then each of `receives`."""
+    """Whether the received pieces are combined into one tensor.
+
+    Each of `receives` is that tensor.
+    """
 
 
 class Planner:
-    """Has a method for each collective, which takes the arguments of the group's own."""
+    """The maker of one rank's plans for a collective.
+
+    It has a method for each collective, which takes the same tensors as the group's own method.
+    """
 
     def __init__(self, rank: int, size: int, root: int) -> None:
-        self._rank, self._size, self._root = rank, size, root
+        self._rank = rank
+        self._size = size
+        self._root = root
         self.copies: list[tuple[Tensor, Tensor]] = []
         """Each output that is not contiguous, with the tensor that stands in for it."""
 
@@ -81,29 +89,39 @@ class Planner:
         return [Plan(self._cut(tensor, input_rows), self._cut(output, output_rows))]
 
     def _cut(self, tensor: Tensor, rows: Sequence[int] = ()) -> Pieces:
+        """Splits a tensor into a piece for each rank, with the given numbers of rows or equally."""
         if not rows and len(tensor) % self._size:
             text = f"Tensor's dim 0 does not divide equally across group size {self._size}"
             raise errors.as_on_gpus(text)
         return torch.split(tensor, list(rows) or [len(tensor) // self._size] * self._size)
 
     def _writable(self, output: Tensor) -> Tensor:
+        """Returns the output, or a contiguous stand-in that is later copied into the output."""
         if not output.is_contiguous():
             self.copies.append((output, output.contiguous()))
             return self.copies[-1][1]
         return output
 
     def _only_the_roots(self, tensor: Tensor) -> Pieces:
+        """Returns pieces that have the tensor in the root's position, and None in all others."""
         return [tensor if rank == self._root else None for rank in range(self._size)]
 
     def _at_the_root(self, tensors: Sequence[Tensor] = ()) -> Pieces:
+        """Returns the tensors if this rank is the root, and otherwise None for each rank."""
         return tensors if self._rank == self._root else [None] * self._size
 
 
-def start(gloo: Any, operation: str, reduce_op: str, args: Sequence[Any], outputs: Any) -> Any:
-    """Starts a collective on the group's gloo. `args` end with the call's options."""
+def start(
+    gloo: Any, operation: str, reduce_op: str, args: Sequence[Any], outputs: Sequence[Tensor]
+) -> queues.Handle:
+    """Starts a collective on the group's gloo backend, and returns its handle.
+
+    `args` are the arguments of the group's method, and end with the call's options.
+    """
     __tracebackhide__ = True
     *tensors, options = args
-    root, size = getattr(options, "rootRank", 0), gloo.size()
+    root = getattr(options, "rootRank", 0)
+    size = gloo.size()
     if not 0 <= root < size:
         raise errors.as_on_gpus(f"invalid root rank: {root}", ValueError)
     planner = Planner(gloo.rank(), size, root)
@@ -138,6 +156,7 @@ def start(gloo: Any, operation: str, reduce_op: str, args: Sequence[Any], output
 
 
 def _check(plan: Plan, operation: str, rank: int, size: int) -> None:
+    """Raises as NCCL would if a plan's tensors do not fit in number, dtype or size."""
     __tracebackhide__ = True
     if len(plan.sends) != size or len(plan.receives) != size:
         text = f"{operation} takes a list with one tensor for each of the group's {size} ranks"
@@ -154,6 +173,7 @@ def _length(tensor: Tensor | None) -> int:
 
 
 def _bytes(tensor: Tensor | None, reduce_op: str, options: Any) -> Tensor:
+    """Returns a copy of the bytes to send for a tensor, multiplied first for `PREMUL_SUM`."""
     if tensor is None or not tensor.numel():
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     if reduce_op == "PREMUL_SUM":
@@ -165,7 +185,8 @@ def _bytes(tensor: Tensor | None, reduce_op: str, options: Any) -> Tensor:
 
 
 def _deliver(plan: Plan, parts: Sequence[Tensor], reduce_op: str) -> None:
-    # The copy aligns it.
+    """Writes the bytes from each rank into a plan's outputs, combining them if it is reduced."""
+    # Cloning a part aligns its memory for the output's dtype.
     pairs = [
         (output, part.clone().view(output.dtype).view(output.shape))
         for output, part in zip(plan.receives, parts, strict=True)
@@ -174,7 +195,7 @@ def _deliver(plan: Plan, parts: Sequence[Tensor], reduce_op: str) -> None:
     if plan.is_reduced and pairs:
         pairs = [(pairs[0][0], _combine([value for _, value in pairs], reduce_op))]
     for output, value in pairs:
-        # Through `data`, since NCCL's writes do not count as a change for autograd.
+        # The write goes through `data`, since autograd does not count NCCL's writes as changes.
         output.data.copy_(value)
 
 

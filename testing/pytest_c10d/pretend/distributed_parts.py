@@ -1,4 +1,4 @@
-"""What DDP, FSDP and meshes would do with a GPU. They themselves are given the CPU."""
+"""Does for DDP, FSDP and meshes what they would do with a GPU, and hands them the CPU instead."""
 
 import functools
 import os
@@ -11,21 +11,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.patches import replace
 from ..early.import_hooks import when_imported
-from . import callers, gpus, nccl, places
+from . import callers, gpus, nccl_calls, places
 from .places import Lately
 from .torch_parts import Function, with_arguments
 
 _CPU_FOR_CUDA = "".join(["c", "pu"])
-"""The device type of a mesh that was asked to be on GPUs. It is told apart by its identity."""
+"""The device type of a mesh that was asked to be on GPUs.
+
+The string equals "cpu", but is a separate object, so `is` tells it from any other "cpu".
+"""
 
 
 def install() -> None:
+    """Patches DDP and meshes now, and FSDP and DTensor once they are imported."""
     replace(DistributedDataParallel, "__init__", with_arguments(_take_ddps_gpu))
     replace(DistributedDataParallel, "_pre_forward", _moving_inputs)
     replace(device_mesh.DeviceMesh, "__init__", with_arguments(_put_mesh_on_the_cpu))
     replace(device_mesh.DeviceMesh, "device_type", lambda _: property(_device_type))
     when_imported("torch.distributed.fsdp", _install_fsdp)
-    # It would warn of the CPU. `generators` gives each shard its own numbers.
+    # DTensor's check would warn of a mesh on the CPU. `generators` gives each shard its own random
+    # numbers instead.
     when_imported(
         "torch.distributed.tensor._random",
         lambda module: replace(module, "is_rng_supported_mesh", _doing_nothing),
@@ -33,12 +38,14 @@ def install() -> None:
 
 
 def _take_ddps_gpu(given: dict[str, Any]) -> None:
+    """Takes the GPU out of DDP's arguments, and notes it on the wrapper for moving inputs."""
     __tracebackhide__ = True
-    ids, parameters = given["device_ids"], list(given["module"].parameters())
-    # Its first collectives are made from C++.
+    ids = given["device_ids"]
+    parameters = list(given["module"].parameters())
+    # DDP makes its first collectives from C++, where they would not be checked.
     if given["device_mesh"] is None and dist.is_initialized():
         group = given["process_group"] or dist.group.WORLD
-        nccl.admit(group, "DistributedDataParallel", parameters[:1])
+        nccl_calls.admit(group, "DistributedDataParallel", parameters[:1])
     # With a model on the host, or several ids, torch's own error is the right one.
     if ids and len(ids) == 1 and parameters and places.of(parameters[0]).is_gpu:
         # torch fills the instance's other attributes in later, and leaves this one.
@@ -47,6 +54,8 @@ def _take_ddps_gpu(given: dict[str, Any]) -> None:
 
 
 def _moving_inputs(pre_forward: Function) -> Function:
+    """Wraps DDP's `_pre_forward`, so that it moves the inputs to the wrapper's pretend GPU."""
+
     @functools.wraps(pre_forward)
     def move_inputs(model: Any, *inputs: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -60,6 +69,7 @@ def _moving_inputs(pre_forward: Function) -> Function:
 
 
 def _put_mesh_on_the_cpu(given: dict[str, Any]) -> None:
+    """Changes a mesh's device type from "cuda" to the CPU, and sets up what a CUDA mesh would."""
     __tracebackhide__ = True
     if given["device_type"] != "cuda":
         return
@@ -67,7 +77,7 @@ def _put_mesh_on_the_cpu(given: dict[str, Any]) -> None:
     if not dist.is_initialized() and given["_init_backend"]:
         dist.init_process_group()
     if not gpus.is_initialized():
-        # As a mesh does where nobody has picked a GPU.
+        # A real mesh picks a GPU in this way if the program has not picked one.
         local_rank = os.environ.get("LOCAL_RANK")
         gpus.select(int(local_rank) if local_rank else dist.get_rank() % len(gpus.visible()))
     Lately.shards_on_gpus = True
@@ -92,7 +102,7 @@ def _install_fsdp(package: Any) -> None:
         return lambda: device_mesh.init_device_mesh("cuda", (dist.get_world_size(),))
 
     replace(package.FullyShardedDataParallel, "__init__", with_arguments(take_the_gpu))
-    # It refuses parameters on the CPU.
+    # This check of FSDP's refuses parameters on the CPU.
     replace(package._init_utils, "_check_module_states_for_sync_module_states", _doing_nothing)
     for module in (package._fully_shard._fully_shard, package._fully_shard._fsdp_init):
         if hasattr(module, "_init_default_mesh"):

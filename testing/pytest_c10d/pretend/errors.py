@@ -1,4 +1,4 @@
-"""The two ways in which a call ends badly: as on real GPUs, or because it cannot be pretended."""
+"""The two kinds of error on pretend GPUs: what real GPUs raise, and what cannot be pretended."""
 
 import contextlib
 import os
@@ -12,12 +12,19 @@ from ..unpatched import unpatched
 
 
 def as_on_gpus(text: str, kind: type[Exception] = RuntimeError) -> Exception:
-    """Makes an error that real GPUs would give. `text` starts with their words."""
+    """Returns an error that real GPUs would give, with the user's line added.
+
+    `text` starts with the words of the real error.
+    """
     return kind(f"{text}{_at_the_users_line()}")
 
 
 def refuse(what: str) -> NoReturn:
-    """Raises, and tells the runner, so that a program which catches this does not pass."""
+    """Raises `NotImplementedError` for a feature that cannot be pretended.
+
+    It also notes the refusal in a file for the runner, so that a program which catches the error
+    does not pass.
+    """
     __tracebackhide__ = True
     text = f"{what}{_at_the_users_line()}"
     with unpatched(), contextlib.suppress(OSError):

@@ -1,8 +1,8 @@
-"""Each pretend GPU's random numbers, which are apart from the host's, as real ones are."""
+"""Each pretend GPU's random generator, which is separate from the host's, as a real one is."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ _first_seed: list[int] = []
 
 
 class OnAGpu(_Real):
-    """What `torch.Generator(device="cuda")` gives."""
+    """The generator that `torch.Generator(device="cuda")` returns."""
 
     place: places.Place
 
@@ -26,6 +26,7 @@ class OnAGpu(_Real):
 
 
 def make(device: Any = "cpu") -> torch.Generator:
+    """Returns a new generator for a device, as `torch.Generator` does."""
     __tracebackhide__ = True
     if not gpus.is_named_by(device):
         return _Real(device)
@@ -35,6 +36,7 @@ def make(device: Any = "cpu") -> torch.Generator:
 
 
 def default(device: Any = None) -> torch.Generator:
+    """Returns a GPU's default generator, which is made and seeded at its first use."""
     __tracebackhide__ = True
     index = gpus.index_of(device)
     if index not in _defaults:
@@ -44,13 +46,14 @@ def default(device: Any = None) -> torch.Generator:
 
 
 def seed_all(seed: int) -> None:
-    """Seeds every GPU. Like CUDA's, this does not count as the first use of one."""
+    """Seeds every GPU. As in CUDA, seeding does not count as the first use of a GPU."""
     _first_seed[:] = [int(seed)]
     for generator in _defaults.values():
         generator.manual_seed(int(seed))
 
 
 def seed_current(seed: int) -> None:
+    """Seeds the current GPU, or every GPU if none has been used yet."""
     if gpus.is_initialized():
         default().manual_seed(int(seed))
     else:
@@ -59,11 +62,12 @@ def seed_current(seed: int) -> None:
 
 @contextlib.contextmanager
 def drawing_on(index: int, tensor: Any) -> Iterator[None]:
-    """Lends the GPU's state to the CPU's generator, which is the one that kernels read."""
-    host, own = torch.default_generator, default(index)
+    """Lends a GPU's random state to the CPU's generator, which is the one that kernels read."""
+    host = torch.default_generator
+    own = default(index)
     saved = host.get_state()
     if hasattr(tensor, "device_mesh"):
-        # With equal seeds, a DTensor's shards get other numbers and its replicas the same.
+        # With equal seeds, a DTensor's shards get different numbers, and its replicas the same.
         coordinates = zip(
             tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False
         )
@@ -78,8 +82,11 @@ def drawing_on(index: int, tensor: Any) -> Iterator[None]:
         host.set_state(saved)
 
 
-def getting_all_states(get_state: Any) -> Any:
-    """Wraps `get_rng_state`. torch knows of no GPU, and must still repeat a checkpoint's masks."""
+def getting_all_states(get_state: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Wraps `get_rng_state`, so that the state which torch's own code gets carries the GPUs' too.
+
+    torch knows of no GPU, and must still repeat the dropout masks of a checkpointed block.
+    """
 
     @functools.wraps(get_state)
     def get() -> torch.Tensor:
@@ -92,7 +99,9 @@ def getting_all_states(get_state: Any) -> Any:
     return get
 
 
-def setting_all_states(set_state: Any) -> Any:
+def setting_all_states(set_state: Callable[[torch.Tensor], None]) -> Callable[[torch.Tensor], None]:
+    """Wraps `set_rng_state`, so that it also restores the GPUs' states that a state carries."""
+
     @functools.wraps(set_state)
     def restore(new_state: torch.Tensor) -> None:
         __tracebackhide__ = True
@@ -104,7 +113,7 @@ def setting_all_states(set_state: Any) -> Any:
 
 
 def on_the_host(state: torch.Tensor) -> torch.Tensor:
-    """Refuses a state that `map_location` has put on a GPU, as CUDA does."""
+    """Returns a random state, or raises as CUDA does if `map_location` has put it on a GPU."""
     __tracebackhide__ = True
     place = places.of(state)
     if place.is_gpu and place.is_sure:

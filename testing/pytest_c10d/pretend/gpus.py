@@ -14,12 +14,15 @@ from . import errors
 
 
 class _Process:
-    """What CUDA's driver would remember."""
+    """The state that CUDA's driver would keep for this process."""
 
     def __init__(self) -> None:
         self.count = pretence.Machine.parse(os.environ[PRETEND]).gpus
         self.visible: tuple[int, ...] | None = None
-        """Fixed at the first use of a GPU. To change the variable after that has no effect."""
+        """The GPUs that the process sees, or None until it first uses a GPU.
+
+        After that first use, changing `CUDA_VISIBLE_DEVICES` has no effect.
+        """
         self.thread = threading.local()
 
 
@@ -30,7 +33,7 @@ if sys.platform != "win32":
 
 
 def visible() -> tuple[int, ...]:
-    """Gives the machine's number for each GPU that this process sees."""
+    """Returns the machine's number for each GPU that this process sees."""
     if _process.visible is not None:
         return _process.visible
     # A test may have cleared the environment.
@@ -46,22 +49,28 @@ def visible() -> tuple[int, ...]:
 
 
 def is_initialized() -> bool:
+    """Tells whether this process has used a GPU yet."""
     return _process.visible is not None
 
 
 def current() -> int:
-    """Gives this thread's GPU. A new thread starts on the first one."""
+    """Returns the index of this thread's current GPU. A new thread starts on the first GPU."""
     return getattr(_process.thread, "index", 0)
 
 
 def select(device: Any) -> None:
+    """Makes a GPU this thread's current one. A negative index changes nothing."""
     __tracebackhide__ = True
     if not (isinstance(device, int) and device < 0):
         _process.thread.index = index_of(device)
 
 
 def index_of(device: Any = None) -> int:
-    """Gives the index that a name, a number or a `torch.device` stands for, if that GPU exists."""
+    """Returns the index of the GPU that a name, a number or a `torch.device` stands for.
+
+    None stands for the current GPU. The call counts as a use of a GPU, and raises as CUDA would if
+    there is no such GPU.
+    """
     __tracebackhide__ = True
     if isinstance(device, (str, torch.device)):
         device = torch.device(device)

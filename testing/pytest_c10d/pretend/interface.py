@@ -1,4 +1,4 @@
-"""The table of `torch.cuda` and `torch.accelerator`. Each public name is pretended or refused."""
+"""Replaces `torch.cuda` and `torch.accelerator`. Each public name is pretended or refused."""
 
 import collections
 import contextlib
@@ -28,7 +28,10 @@ def _giving(value: object) -> Callable[..., Any]:
 
 
 def _of_a_gpu(make: Callable[[int], object]) -> Callable[..., Any]:
-    """Makes a function that takes a device, and raises if there is no such GPU."""
+    """Returns a function that takes a device, and calls `make` with the index of that GPU.
+
+    The function raises if there is no such GPU.
+    """
 
     def ask(device: Any = None, *args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
@@ -54,7 +57,7 @@ def _properties(index: int) -> object:
 
 def _synchronize(index: int) -> None:
     queues.wait_for_all()
-    # NCCL's rules hear of it there.
+    # NCCL's rules learn of a synchronization through this call.
     torch.cpu.synchronize()
 
 
@@ -70,7 +73,7 @@ def _set_states(new_states: Any) -> None:
 
 
 class _Generators:
-    """`default_generators`, which is a tuple in CUDA."""
+    """The stand-in for `torch.cuda.default_generators`, which is a tuple in CUDA."""
 
     def __getitem__(self, index: int) -> torch.Generator:
         return generators.default(range(len(self))[index])
@@ -80,7 +83,7 @@ class _Generators:
 
 
 class _TensorType(type):
-    """The class of such as `torch.cuda.FloatTensor`."""
+    """The metaclass of the pretend tensor types, such as `torch.cuda.FloatTensor`."""
 
     def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         __tracebackhide__ = True
@@ -164,14 +167,16 @@ PRETENDED: dict[str, dict[str, object]] = {
     },
     "torch.cuda.profiler": {},
 }
+"""For each of torch's modules, the names that are pretended, with their replacements."""
 
 
 def install() -> None:
-    # The arguments' parser calls it for any "cuda", before a mode hears of the call.
+    """Puts the replacements of `PRETENDED` in place, and has the other public callables refuse."""
+    # torch's argument parser calls `_lazy_init` for any "cuda", before a mode sees the call.
     torch.cuda._lazy_init = _NOTHING
     torch.cuda._lazy_call = answering(lambda call, **kwargs: call(), None)
     torch.cuda._sleep = _NOTHING
-    # Its parser would refuse a pretend stream, before a mode hears of the call.
+    # The argument parser of `record_stream` would refuse a pretend stream before a mode sees it.
     torch.Tensor.record_stream = _NOTHING  # type: ignore[method-assign]
     for module_name, table in PRETENDED.items():
         module = sys.modules[module_name]
@@ -182,7 +187,7 @@ def install() -> None:
 
 
 def refused_names(module: types.ModuleType) -> list[str]:
-    """Gives the public functions and classes that the table lacks. Exceptions stay as they are."""
+    """Returns a module's public functions and classes that `PRETENDED` lacks, except exceptions."""
     public = {name: getattr(module, name) for name in module.__all__}
     return [
         name
@@ -197,13 +202,13 @@ def _refuse(original: Any, title: str, module: types.ModuleType, name: str) -> N
         __tracebackhide__ = True
         errors.refuse(title)
 
-    # A class stays one, since libraries derive from it and annotate with it as they load.
+    # A class must stay a class, since libraries derive from it and annotate with it as they load.
     is_a_class = inspect.isclass(original)
     _replace(module, name, type(name, (), {"__init__": refused}) if is_a_class else refused)
 
 
 def _replace(module: types.ModuleType, name: str, value: object) -> None:
-    """Replaces it also in the submodule that it comes from, as `torch.cuda.memory` is one."""
+    """Replaces a name in a module, and in the submodule that defines it, like `cuda.memory`."""
     original = getattr(module, name)
     home = str(getattr(original, "__module__", ""))
     for owner in (module, sys.modules[home] if home.startswith(module.__name__) else module):

@@ -1,4 +1,4 @@
-"""The functions that ask where a tensor is, or move it."""
+"""The handlers of torch's functions that ask where a tensor is, or that move a tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ _PINNED = "_c10d_is_pinned"
 
 
 def to(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Runs `Tensor.to` on the CPU, and gives the result the place that was asked for."""
     __tracebackhide__ = True
     tensor, *rest = args
     first = rest[0] if rest else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
@@ -33,7 +34,10 @@ def to(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _arrive(source: Tensor, result: Tensor, place: Place | None) -> Tensor:
-    """Finishes a move. On the CPU it has made no copy, which between two devices it must."""
+    """Finishes a move to `place`, and returns the tensor that the caller gets.
+
+    A move from the CPU to the CPU makes no copy, but a move between two devices must make one.
+    """
     if place is None:
         return result
     if places.holder(result) is not places.holder(source):
@@ -92,6 +96,8 @@ def _type(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _asking(answer: Callable[[Place], object]) -> Callable[[Any, Arguments, Keywords], Any]:
+    """Returns a handler that answers from a tensor's place, if the caller is told of CUDA."""
+
     def ask(func: Any, args: Arguments, kwargs: Keywords) -> Any:
         is_pretended = callers.sees_cuda() and not args[0].is_meta
         return answer(places.of(args[0])) if is_pretended else func(*args)
@@ -100,16 +106,20 @@ def _asking(answer: Callable[[Place], object]) -> Callable[[Any, Arguments, Keyw
 
 
 def _device(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Returns a tensor's `device`, as the caller is to see it."""
     if (real := func(*args)).type != "cpu":
         return real
     place = places.of(args[0])
     if place is HOST and places.is_sharding():
-        # It asks in order to move the tensor, and will find nothing to do.
-        places.put(args[0], place := HOST.as_a_guess)
+        # torch's sharding code asks in order to move the tensor, and will find nothing to do. So
+        # the tensor is no longer sure to be on the host.
+        place = HOST.as_a_guess
+        places.put(args[0], place)
     return place.device if callers.sees_cuda() else place.for_torch
 
 
 def _grad(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Returns a tensor's `grad`, and notes that the gradient is where the tensor is."""
     if (gradient := func(*args)) is not None:
         places.put(gradient, places.of(args[0]))
     return gradient
@@ -119,11 +129,13 @@ def _set_storage(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Runs `set_`, with which a tensor is rebuilt on a storage from a file or another process."""
     __tracebackhide__ = True
     place = places.of(args[0])
-    places.settle(result := func(*args, **kwargs), place)
+    result = func(*args, **kwargs)
+    places.settle(result, place)
     return result
 
 
 def to_numpy(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Converts a tensor to an array, or raises as CUDA does if the tensor is surely on a GPU."""
     __tracebackhide__ = True
     place = places.of(args[0])
     if place.is_gpu and place.is_sure and not kwargs.get("force") and callers.sees_cuda():
@@ -134,7 +146,8 @@ def to_numpy(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _pin_memory(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     __tracebackhide__ = True
-    tensor, place = args[0], places.of(args[0])
+    tensor = args[0]
+    place = places.of(tensor)
     if place.is_gpu and place.is_sure:
         text = f"cannot pin a tensor on {place.device}: only dense CPU tensors can be pinned"
         raise errors.as_on_gpus(text)
@@ -142,6 +155,7 @@ def _pin_memory(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def pin(tensor: Tensor) -> Tensor:
+    """Notes that a tensor is in the host's pinned memory, and returns the tensor."""
     places.put(tensor, HOST)
     setattr(places.holder(tensor), _PINNED, True)
     return tensor
@@ -152,6 +166,7 @@ def _is_pinned(func: Any, args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _make_device(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Runs `torch.device`. A bare number means a GPU, and a place's device keeps its identity."""
     __tracebackhide__ = True
     if len(args) == 1 and places.behind(args[0]):
         return args[0]
@@ -192,3 +207,4 @@ HANDLERS: dict[Any, Callable[[Any, Arguments, Keywords], Any]] = {
     torch.device: _make_device,
     torch._C._nn._parse_to: _parse_to,
 }
+"""The handler that the mode in `tensors` calls in place of each of these functions."""

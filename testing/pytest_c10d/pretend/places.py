@@ -1,12 +1,12 @@
-"""Where each tensor would be: on the host, or on which GPU.
+"""Keeps track of each tensor's place, which is where it would be: on the host, or on which GPU.
 
-The note is on the tensor's storage, so that views share it. Some tensors are made where the mode
-cannot see it, such as gradients in C++. Their place is a guess, and a guess is never held against
-the program.
+The place is noted on the tensor's storage, so that views share it. Some tensors are made where the
+torch function mode cannot see them, such as gradients in C++. Their place is a guess, and a guess
+is never held against the program.
 
-A place has two `torch.device` objects, for those who are told of CUDA and for torch. Each is known
-again by its identity. So `torch.zeros(3, device=x.device)` lands beside `x`, also inside torch,
-where that device equals any other "cpu".
+A place has two `torch.device` objects: one for code that is told of CUDA, and one for torch's own
+code. Each object is recognized by its identity. So `torch.zeros(3, device=x.device)` lands beside
+`x`, also inside torch, where that device equals any other "cpu".
 """
 
 import functools
@@ -18,24 +18,28 @@ from . import callers, gpus
 
 _NOTE = "_c10d_place"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-# They move tensors to the mesh's device by themselves, and here they take that for the CPU.
+# These modules move tensors to the mesh's device by themselves. On pretend GPUs they are told that
+# this device is the CPU.
 _SHARDING = tuple(
     f"torch.distributed.{name}"
     for name in ("fsdp", "tensor", "utils", "_composable", "_state_dict_utils", "checkpoint")
 )
-# What they call the CPU is what their caller has asked for.
+# When these modules name the CPU, their caller has really asked for the CPU.
 _FAITHFUL = ("torch.nn.modules", "torch._utils")
 _by_device: dict[int, "Place"] = {}
 
 
 class Place:
-    """The host if `index` is None, and otherwise that GPU. Equal places are one object."""
+    """Where a tensor would be: on the host if `index` is None, and otherwise on that GPU.
+
+    A place that is not sure is a guess. Places come from `at`, so equal places are one object.
+    """
 
     def __init__(self, index: int | None, is_sure: bool) -> None:
         self.index = index
         self.is_sure = is_sure
         self.is_gpu = index is not None
-        # A result is where the operand with the highest of these is.
+        # An operation's result gets the place with the highest weight among its operands.
         self.weight = 2 + is_sure if self.is_gpu else 1 - is_sure
         self.for_torch = torch.device("cpu")
         self.device = torch.device("cpu" if index is None else f"cuda:{index}")
@@ -54,25 +58,28 @@ HOST = at(None, True)
 
 
 class Lately:
-    """What the process has done since its default group was made, which guesses go by."""
+    """What the process has done since its default group was made. Guesses are based on it."""
 
     gpu: Place | None = None
+    """The GPU that the program has last named."""
     shards_on_gpus = False
+    """Whether the program has asked for a mesh or for FSDP on GPUs."""
 
 
 def gpu(device: Any = None) -> Place:
+    """Returns the place of a GPU, by default the current one, and remembers it for guesses."""
     __tracebackhide__ = True
     Lately.gpu = place = at(gpus.index_of(device), True)
     return place
 
 
 def behind(device: object) -> Place | None:
-    """Gives the place whose device this very object is."""
+    """Returns the place that owns this very `torch.device` object, or None."""
     return _by_device.get(id(device))
 
 
 def named_by(device: Any) -> Place | None:
-    """Gives the place that an argument for a device means. There is none for such as "meta"."""
+    """Returns the place that a device argument means, or None for another type, such as "meta"."""
     __tracebackhide__ = True
     if place := behind(device):
         return place
@@ -92,16 +99,18 @@ def is_sharding() -> bool:
 
 
 def of(tensor: torch.Tensor) -> Place:
+    """Returns the place that is noted for a tensor, or a guess if there is no note."""
     place: Place | None = vars(holder(tensor)).get(_NOTE)
     return place or _guess(tensor)
 
 
 def put(tensor: torch.Tensor, place: Place) -> None:
+    """Notes the place of a tensor and of all its views, replacing any earlier note."""
     vars(holder(tensor))[_NOTE] = place
 
 
 def settle(result: object, place: Place) -> None:
-    """Notes the place of an operation's new tensors. A view has one already."""
+    """Notes the place of an operation's new tensors. A view keeps the place that it has."""
     if isinstance(result, torch.Tensor):
         vars(holder(result)).setdefault(_NOTE, place)
     elif isinstance(result, (tuple, list)) and result and isinstance(result[0], torch.Tensor):
@@ -118,7 +127,10 @@ def put_storage(storage: torch.UntypedStorage, place: Place) -> None:
 
 
 def holder(tensor: torch.Tensor) -> Any:
-    """Gives the tensor's storage. One that has none, such as a sparse one, holds its own note."""
+    """Returns the object that holds the note of a tensor's place, which is the tensor's storage.
+
+    A tensor without a storage, such as a sparse one, holds the note itself.
+    """
     try:
         if type(tensor) in _PLAIN:
             return tensor.untyped_storage()

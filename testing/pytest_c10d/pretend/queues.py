@@ -18,11 +18,11 @@ _all: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 
 
 class Handle(dist.Work):
-    """The handle of a call that is made of gloo's calls, and then of a step on this rank."""
+    """The handle of a call that consists of gloo's calls, and then a last step on this rank."""
 
     def __init__(
         self,
-        parts: Sequence[Any],
+        parts: Sequence[dist.Work],
         finish: Callable[[], object] | None = None,
         outputs: Sequence[torch.Tensor] = (),
     ) -> None:
@@ -30,12 +30,14 @@ class Handle(dist.Work):
         self._parts = collections.deque(parts)
         self._finish = finish
         self._outputs = list(outputs)
-        self._waiting, self._finishing = threading.Lock(), threading.Lock()
+        self._waiting = threading.Lock()
+        self._finishing = threading.Lock()
 
     def complete(self, timeout: timedelta = _NO_LIMIT) -> None:
+        """Waits for gloo's calls and runs the last step. Earlier collectives are not awaited."""
         __tracebackhide__ = True
         with self._waiting:
-            # Each only once: gloo would wait for a second message.
+            # Each part is waited for only once, since gloo would wait for a second message.
             while self._parts:
                 complete(self._parts[0], timeout)
                 self._parts.popleft()
@@ -43,11 +45,13 @@ class Handle(dist.Work):
 
     def _finish_once(self) -> None:
         with self._finishing, unseen():
-            finish, self._finish = self._finish, None
+            finish = self._finish
+            self._finish = None
             if finish:
                 finish()
 
     def is_done(self) -> bool:
+        """Tells whether gloo's calls have ended, and if so runs the last step."""
         if is_done := all(map(_is_done, list(self._parts))):
             self.complete()
         return is_done
@@ -67,9 +71,10 @@ class Handle(dist.Work):
     def get_future(self) -> Any:
         def outputs(every: Any) -> list[torch.Tensor]:
             for future in every.value():
-                # It raises the error of a call that has failed.
+                # Asking for the value raises the error of a call that has failed.
                 future.value()
-            # gloo lets a wait end only after this has returned.
+            # `complete` would block here, since gloo lets a wait end only after this callback has
+            # returned.
             self._finish_once()
             return self._outputs
 
@@ -78,7 +83,11 @@ class Handle(dist.Work):
 
 
 class Transfer(Handle):
-    """The handle of a send or a receive. gloo's is complete only once somebody has waited."""
+    """The handle of a send or a receive.
+
+    gloo's own handle completes only once it is waited for, so `is_completed` starts a thread that
+    waits.
+    """
 
     _waiter: threading.Thread | None = None
 
@@ -97,16 +106,23 @@ class Transfer(Handle):
 
 
 class Queue:
-    """The calls of one group that are in flight, each with the storages that it uses."""
+    """The calls of one group that are in flight."""
 
     def __init__(self) -> None:
-        self.collectives: dict[Any, set[int]] = {}
+        self.collectives: dict[dist.Work, set[int]] = {}
+        """The handle of each collective, in order, with the ids of the storages that it uses."""
         self.transfers: list[Transfer] = []
-        """NCCL keeps them going when their handles are dropped, and gloo would not."""
+        """The handles of sends and receives, which are held here to keep the calls going.
+
+        NCCL goes on with a call whose handle is dropped, and gloo would not.
+        """
         _all.add(self)
 
     def make_way_for(self, tensors: Sequence[torch.Tensor]) -> set[int]:
-        """Completes the calls that a new one must follow, since gloo would run it beside them."""
+        """Completes the collectives that use these tensors' storages, and returns the storage ids.
+
+        NCCL would run a new call after those collectives, and gloo would run it beside them.
+        """
         __tracebackhide__ = True
         storages = {id(places.holder(tensor)) for tensor in tensors}
         self.transfers = [one for one in self.transfers if not one.is_done()]
@@ -118,13 +134,17 @@ class Queue:
         return storages
 
 
-def complete(work: Any, timeout: timedelta = _NO_LIMIT) -> None:
-    """Waits, and not as the program's own wait, which would tell the tracer."""
+def complete(work: dist.Work, timeout: timedelta = _NO_LIMIT) -> None:
+    """Waits for a call without telling the tracer, which the program's own wait would do."""
     __tracebackhide__ = True
-    work.complete(timeout) if isinstance(work, Handle) else dist.Work.wait(work, timeout)
+    if isinstance(work, Handle):
+        work.complete(timeout)
+    else:
+        dist.Work.wait(work, timeout)
 
 
-def complete_those_ahead(work: Any, timeout: timedelta | None = None) -> None:
+def complete_those_ahead(work: dist.Work, timeout: timedelta | None = None) -> None:
+    """Waits for the collectives that were issued before `work` on the same group."""
     __tracebackhide__ = True
     for queue in [queue for queue in _all if work in queue.collectives]:
         for earlier in list(queue.collectives):
@@ -135,6 +155,7 @@ def complete_those_ahead(work: Any, timeout: timedelta | None = None) -> None:
 
 
 def wait_for_all() -> None:
+    """Waits for every call that is in flight, in all groups."""
     __tracebackhide__ = True
     for queue in list(_all):
         for work in (*queue.collectives, *queue.transfers):
@@ -148,5 +169,5 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def _is_done(work: Any) -> bool:
+def _is_done(work: dist.Work) -> bool:
     return work.is_done() if isinstance(work, Handle) else dist.Work.is_completed(work)

@@ -1,4 +1,4 @@
-"""Streams and events. Work is done as it is issued, so there is nothing to order."""
+"""Pretend streams and events. Work is done as it is issued, so they have nothing to order."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ _thread = threading.local()
 
 
 class Event:
-    """A point in time, for `elapsed_time`."""
+    """A pretend CUDA event, which only remembers when it was recorded, for `elapsed_time`."""
 
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         self._is_timing = enable_timing
@@ -47,7 +47,7 @@ class Event:
 
 
 class Stream:
-    """A stream of one GPU. As a context manager it is that GPU's current one."""
+    """A pretend stream of one GPU. Inside a `with` block, it is that GPU's current stream."""
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -87,17 +87,20 @@ class Stream:
 
 
 def default(device: Any = None) -> Stream:
+    """Returns a GPU's default stream."""
     __tracebackhide__ = True
     index = gpus.index_of(device)
     return _defaults.get(index) or _defaults.setdefault(index, Stream(index))
 
 
 def current(device: Any = None) -> Stream:
+    """Returns this thread's current stream on a GPU."""
     __tracebackhide__ = True
     return vars(_thread).get(str(gpus.index_of(device))) or default(device)
 
 
 def select(stream: Stream | None) -> None:
+    """Makes a stream and its GPU the current ones of this thread. None changes nothing."""
     if stream:
         gpus.select(stream.device)
         setattr(_thread, str(stream.device_index), stream)
@@ -105,6 +108,7 @@ def select(stream: Stream | None) -> None:
 
 @contextlib.contextmanager
 def using(stream: Stream | None) -> Iterator[None]:
+    """Selects a stream for a `with` block, and then restores the earlier streams and GPU."""
     earlier = [current(stream.device), current()] if stream else []
     select(stream)
     try:
@@ -115,7 +119,10 @@ def using(stream: Stream | None) -> Iterator[None]:
 
 
 class OnDevice:
-    """Makes a GPU the current one, as `torch.cuda.device` does. A negative index leaves it."""
+    """A context in which a GPU is the current one, as with `torch.cuda.device`.
+
+    A negative index leaves the current GPU as it is.
+    """
 
     def __init__(self, device: Any) -> None:
         __tracebackhide__ = True

@@ -18,12 +18,14 @@ from . import errors, generators, gpus, moving, places
 from .places import HOST, Place
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""A function that runs one of torch's, given that function, its arguments and its keywords."""
 
 _RANDOM = re.compile(
     r"dropout|^rand|^normal|(normal|uniform|random|exponential|geometric|cauchy)_$|bernoulli"
     r"|multinomial|poisson|binomial|gamma$|dirichlet|gumbel|rrelu|attention|^(lstm|gru|rnn_\w+)$"
 )
-# On real GPUs too, these take tensors from several places. The result is where the first one is.
+# These functions take tensors from several places, on real GPUs too. The result is where the first
+# tensor is.
 _MIXING = re.compile(
     r"^(_foreach_)?copy_$|_as_?$|_like$|^new|^is_(same|set)|^__set(item)?__$|^index_put|ctc_loss"
     r"|^_pa(ck|d)_pa|^(lstm|gru|rnn_\w+)$|split$|^(backward|grad)$|shallow_copy|^module_load$"
@@ -38,10 +40,12 @@ _IN_FLOAT32 = re.compile(
 _QUESTIONS = ("shape", "dtype", "ndim", "requires_grad", "layout", "is_leaf", "is_sparse")
 _PLAIN_METHODS = ("dim", "size", "numel", "stride", "untyped_storage", "item", "is_contiguous")
 handlers: dict[Any, Handler] = {}
-"""By function. What is not in here yet gets its handler from its name."""
+"""The handler of each of torch's functions. A missing one is chosen by the function's name."""
 
 
 class _Mode(TorchFunctionMode):
+    """The torch function mode that passes each call to its handler."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         handle = handlers.get(func) or handlers.setdefault(func, _handler_for(func))
@@ -73,6 +77,8 @@ def _mode_on() -> Iterator[None]:
 
 
 def _starting_with_the_mode(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps `Thread.start`, so that a new thread runs with the mode on."""
+
     def start_with_the_mode(thread: Any) -> None:
         def run() -> None:
             del thread.run
@@ -87,16 +93,18 @@ def _starting_with_the_mode(start: Callable[[Any], None]) -> Callable[[Any], Non
 
 
 def _handler_for(func: Any) -> Handler:
+    """Chooses the handler of a function that has none yet, by its module and its name."""
     name = getattr(func, "__name__", "").partition(".")[0]
     if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
-        # Its group checks it.
+        # A distributed call's tensors are checked by its group.
         return _pass_on
     if name == "numpy":
-        # By its name, since NCCL's rules may wrap the method later.
+        # The method is recognized by its name, since NCCL's rules may wrap it later.
         return moving.to_numpy
     if _IN_FLOAT32.search(name):
         return _widen_under_autocast
-    is_random, may_mix = bool(_RANDOM.search(name)), bool(_MIXING.search(name))
+    is_random = bool(_RANDOM.search(name))
+    may_mix = bool(_MIXING.search(name))
     if is_random or may_mix:
         return functools.partial(compute, is_random=is_random, may_mix=may_mix)
     return compute
@@ -128,13 +136,16 @@ def compute(
 
 
 def _construct(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs a factory. A tensor among its arguments is a size or is data, and may be anywhere."""
+    """Runs a factory, such as `torch.zeros`, and gives the new tensor its place.
+
+    A tensor among the arguments is a size or is data, and may be in any place.
+    """
     __tracebackhide__ = True
     device = kwargs.get("device")
     device = default_device.CURRENT_DEVICE if device is None else device
     is_of_a_tensor = bool(args) and isinstance(args[0], Tensor)
     if is_of_a_tensor and func in (torch.as_tensor, torch.asarray):
-        # These give the tensor itself if it is in the right place.
+        # These functions return the tensor itself if it is in the right place.
         source = args[0] if device is None else moving.to(Tensor.to, (args[0], device), {})
         return compute(func, (source, *args[1:]), kwargs | {"device": places.of(source).device})
     place: Place | None = HOST
@@ -146,13 +157,16 @@ def _construct(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif is_of_a_tensor and "tensor" in func.__name__:
         place = places.of(args[0])
     if place and place.is_gpu and func is torch.as_tensor:
-        # It would share an array's memory.
+        # `as_tensor` would share an array's memory, which a tensor on a GPU cannot do.
         func = torch.tensor
     return _run_at(place, func, args, kwargs, func.__name__.startswith("rand"))
 
 
 def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs `tensor[indices]`. Indices from the host are copied over, and a lone number is read."""
+    """Runs `tensor[indices]`, and checks the places of indices that are on a GPU.
+
+    CUDA copies indices from the host over, and reads a lone number from any place.
+    """
     __tracebackhide__ = True
     tensor, *indices = _tensors_in(args)
     for index in indices:
@@ -162,6 +176,7 @@ def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _widen_under_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation that CUDA's autocast would run in float32, widening its GPU operands."""
     __tracebackhide__ = True
 
     def widened(value: Any) -> Any:
@@ -177,7 +192,10 @@ def _widen_under_autocast(func: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs attention. DTensor can shard CUDA's fused kernels, and not the CPU's."""
+    """Runs attention, with the unfused kernel if it is given DTensors.
+
+    DTensor can shard CUDA's fused kernels, but not the CPU's.
+    """
     __tracebackhide__ = True
     if not (args and hasattr(args[0], "device_mesh")):
         return compute(func, args, kwargs, is_random=True)
@@ -191,6 +209,7 @@ def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _run_at(
     place: Place | None, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_random: bool
 ) -> Any:
+    """Runs a function with the random generator of `place`, and gives its results that place."""
     __tracebackhide__ = True
     is_pinned = kwargs.get("pin_memory")
     if is_pinned:
@@ -216,6 +235,7 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 
 def _common_place(func: Any, operands: list[Tensor]) -> Place:
+    """Returns the place of an operation's result, and raises if its operands are surely apart."""
     __tracebackhide__ = True
     first = places.of(operands[0]) if operands else HOST
     for tensor in operands[1:]:
@@ -225,7 +245,11 @@ def _common_place(func: Any, operands: list[Tensor]) -> Place:
 
 
 def _heaviest_place(func: Any, operands: list[Tensor]) -> Place:
-    """Raises if the operands are surely apart. A number on the host goes with any of them."""
+    """Returns the place with the highest weight, among operands that differ in place.
+
+    It raises if the operands are surely on different devices. A single number on the host goes with
+    any device.
+    """
     __tracebackhide__ = True
     known = [(places.of(tensor), tensor) for tensor in operands if not tensor.is_meta]
     sure = {place for place, tensor in known if place.is_sure and (place.is_gpu or tensor.dim())}
@@ -239,7 +263,11 @@ def _heaviest_place(func: Any, operands: list[Tensor]) -> Place:
 
 
 def _loosen(operands: list[Tensor]) -> Place:
-    """Takes the place of what sharding code touches for a guess, since it would have moved it."""
+    """Marks the place of sharding code's host operands as a guess, and returns the result's place.
+
+    On real GPUs, that code would have moved the operands. The result is guessed to be on the
+    current GPU.
+    """
     for tensor in operands:
         if places.of(tensor) is HOST:
             places.put(tensor, HOST.as_a_guess)

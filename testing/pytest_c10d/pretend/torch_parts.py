@@ -14,13 +14,13 @@ from . import callers, errors, generators, gpus, places, streams
 
 Function = Callable[..., Any]
 Change = Callable[[dict[str, Any]], object]
-"""Gets a call's arguments by name, defaults included, and changes them in place."""
+"""A function that gets a call's arguments by name, with defaults, and changes them in place."""
 
 _CUDA_VERSION = "12.8"
 
 
 def with_arguments(change: Change) -> Callable[[Function], Function]:
-    """Makes a wrapper that has `change` see the arguments first."""
+    """Returns a decorator that lets `change` see and alter each call's arguments first."""
 
     def wrap(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -39,6 +39,7 @@ def with_arguments(change: Change) -> Callable[[Function], Function]:
 
 
 def install() -> None:
+    """Patches the parts of torch that take a device, other than `cuda` and `distributed`."""
     _install_facts()
     _install_mixed_precision()
     _install_files()
@@ -59,6 +60,7 @@ def install() -> None:
 
 
 def _install_facts() -> None:
+    """Has torch report a CUDA build to the user's code, and no accelerator to its own code."""
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     # On a CUDA build, torch would put its barriers and streams on a real GPU.
     replace(torch._C, "_get_accelerator", lambda _: lambda *args: torch.device("cpu"))
@@ -71,7 +73,7 @@ def _install_facts() -> None:
 
 
 def _install_mixed_precision() -> None:
-    """The CPU's autocast stands in for CUDA's."""
+    """Has the CPU's autocast and `GradScaler` stand in for CUDA's."""
 
     def autocast_on_the_cpu(given: dict[str, Any]) -> None:
         if given["device_type"] == "cuda":
@@ -95,7 +97,7 @@ def _install_mixed_precision() -> None:
 
 
 def _install_files() -> None:
-    """A file names each tensor's GPU, as a real one does, and loads onto that GPU."""
+    """Has a saved file name each tensor's GPU, as a real file does, and load onto that GPU."""
 
     def location_of(storage: Any) -> str | None:
         place = places.of_storage(storage)
@@ -125,7 +127,10 @@ def _install_files() -> None:
 
 
 def _stand_in(name: str, pretended: type, make: Function) -> None:
-    """Has a class of torch's C++ make its instances with `make`, and stay a class."""
+    """Replaces a C++ class of torch by a subclass that makes its instances with `make`.
+
+    The name must stay a class, so that programs can derive from it and use it in `isinstance`.
+    """
     real = getattr(torch, name)
 
     class Meta(type(real)):  # type: ignore[misc]
@@ -145,6 +150,8 @@ def _stand_in(name: str, pretended: type, make: Function) -> None:
 
 
 def _on_a_gpu_or_real(pretended: Function, real: Function) -> Function:
+    """Returns a factory that calls `pretended` if a GPU is meant, and otherwise `real`."""
+
     def make(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         device = args[0] if args else kwargs.get("device")
@@ -159,10 +166,11 @@ def _event(device: Any = None, **kwargs: Any) -> streams.Event:
 
 
 def _giving_a_host_tensor(make: Function) -> Function:
-    """Wraps a factory that tells no mode of its calls."""
+    """Wraps a factory whose calls no mode sees, to note that its tensors are on the host."""
 
     def made(*args: Any, **kwargs: Any) -> Any:
-        places.put(tensor := make(*args, **kwargs), places.HOST)
+        tensor = make(*args, **kwargs)
+        places.put(tensor, places.HOST)
         return tensor
 
     return made
@@ -174,10 +182,14 @@ def _refuse_a_cuda_default(given: dict[str, Any]) -> None:
 
 
 def _without_pinning(begin: Function) -> Function:
-    """Wraps the start of a pass over a loader, which would warn that there is no accelerator."""
+    """Wraps the start of a pass over a loader, to turn its `pin_memory` off for that moment.
 
-    def begin_unpinned(iterator: Any, loader: Any) -> None:
-        is_pinning, loader.pin_memory = loader.pin_memory, False
+    The loader would otherwise warn that there is no accelerator.
+    """
+
+    def begin_unpinned(iterator: object, loader: "torch.utils.data.DataLoader[Any]") -> None:
+        is_pinning = loader.pin_memory
+        loader.pin_memory = False
         try:
             begin(iterator, loader)
         finally:
@@ -187,10 +199,13 @@ def _without_pinning(begin: Function) -> Function:
 
 
 def refusing(what: str) -> Callable[[Function], Function]:
+    """Returns a decorator that makes a function refuse each call, as a use of `what`."""
     return with_arguments(lambda given: errors.refuse(what))
 
 
 def _compiling_nothing(compile_: Function) -> Function:
+    """Wraps `torch.compile`, to say once that compiled code runs eagerly."""
+
     @functools.cache
     def say_once() -> None:
         print("c10d: on pretend GPUs, what torch.compile is given runs eagerly", file=sys.stderr)

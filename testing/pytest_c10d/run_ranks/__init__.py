@@ -1,1 +1,1 @@
-"""Ranks for an ordinary test: a function or a script, run when the test asks."""
+"""The `run_ranks` fixture, with which an ordinary test runs a function or a script on ranks."""

@@ -1,4 +1,4 @@
-"""A function of `run_ranks`, as a rank runs it."""
+"""Runs, in a rank, the function that a test has given to `run_ranks`."""
 
 import inspect
 import pickle
@@ -18,18 +18,21 @@ from .caller import CallersBody
 
 @dataclass(frozen=True)
 class FunctionCall(CallersBody):
-    """A function and its arguments."""
+    """The body that calls a function with the rank's `World` and the test's arguments."""
 
     pickled: bytes
+    """The function and its arguments, pickled as one tuple."""
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
+        """Unpickles the function, and returns a call of it that keeps its value for the report."""
         __tracebackhide__ = True
         writes.watch()
         recording: AbstractContextManager[object] = nullcontext()
         if self.recording and (current := world.current()):
             from ..training.recorder import Recorder
 
-            # First, so that it knows the models among the arguments.
+            # The recorder starts before the unpickling, so that it knows the models among the
+            # arguments.
             recording = Recorder(self.recording, current.rank, current.size).until_the_end()
         function, *args = pickle.loads(self.pickled)
 
@@ -42,6 +45,7 @@ class FunctionCall(CallersBody):
 
 
 def _pack(value: object) -> bytes:
+    """Pickles the value that the function has returned, or fails the test if it cannot be sent."""
     if inspect.iscoroutine(value):
         value.close()
         pytest.fail("run_ranks takes no async function; wrap it in asyncio.run", pytrace=False)

@@ -1,3 +1,5 @@
+"""Lets a rank run a body that the calling test has sent, in place of a collected test."""
+
 import os
 import pickle
 import sys
@@ -13,31 +15,40 @@ from ..protocol import values
 
 
 class Caller(NamedTuple):
-    """The process of the test that has asked for ranks, as things stand at that moment."""
+    """The state of the test's process at the moment when the test asks for ranks."""
 
     folder: str
     sys_path: tuple[str, ...]
     case_and_marks: bytes
-    """The marks are those that bear on what a rank raises. Both may hold the user's code."""
+    """The pickled case, and the marks that bear on what a rank raises.
+
+    Both may hold the user's code, so a rank unpickles them only once it has the caller's
+    `sys.path`.
+    """
 
     @classmethod
     def now(cls, case: marker.Case, marks: Sequence[pytest.Mark] = ()) -> "Caller":
+        """Returns this process's current folder and `sys.path`, with the case and the marks."""
         pickled = values.dumps((case, marks), "the backend or the xfail mark", "sent to the ranks")
         return cls(os.getcwd(), tuple(sys.path), pickled)
 
 
 @dataclass(frozen=True)
 class CallersBody(Body):
-    """A body that no file holds. It runs in an item with no fixtures."""
+    """A body that the calling test sends, and that no file holds.
+
+    It runs in a pytest item that has no fixtures.
+    """
 
     scope = "part of the call"
     caller: Caller
 
     def prepare(self, item: pytest.Item) -> Callable[[], None]:
-        """The item's setup, which gives its call."""
+        """Runs as the item's setup, and returns the function to run as the item's call."""
         raise NotImplementedError
 
     def load(self, collected: CollectedTests) -> tuple[pytest.Item, marker.Case]:
+        """Takes on the caller's folder and `sys.path`, and returns a new item with its case."""
         os.chdir(self.caller.folder)
         sys.path[:] = self.caller.sys_path
         case, marks = pickle.loads(self.caller.case_and_marks)
@@ -48,7 +59,7 @@ class CallersBody(Body):
 
 
 class _Item(pytest.Function):
-    """An item that no file holds."""
+    """A pytest item that was not collected from a file, and gets its function during setup."""
 
     prepare: Callable[[pytest.Item], Callable[[], None]]
 

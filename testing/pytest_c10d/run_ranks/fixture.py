@@ -18,9 +18,10 @@ T = TypeVar("T")
 
 
 class RunRanks:
-    """Starts ranks from an ordinary test. This is the type of the `run_ranks` fixture.
+    """The type of the `run_ranks` fixture, which starts ranks from an ordinary test.
 
     Each method starts `size` fresh processes, and raises `RankFailure` unless all of them succeed.
+    Each also takes the keywords of the `ranks` marker.
     """
 
     def __init__(self, config: pytest.Config) -> None:
@@ -29,7 +30,11 @@ class RunRanks:
     def __call__(
         self, size: int, function: Callable[..., T], /, *args: Any, **keywords: Unpack[RankKeywords]
     ) -> list[T]:
-        """Calls `function(world, *args)` on each rank, and returns the values in rank order."""
+        """Calls `function(world, *args)` on each rank, and returns the values in rank order.
+
+        The function, its arguments and its values are pickled. A rank that dies or freezes on
+        purpose gives `None`.
+        """
         __tracebackhide__ = True
         return launching.function(self._config, Call(size, function, args, dict(keywords)))
 
@@ -41,7 +46,12 @@ class RunRanks:
         *args: str | os.PathLike[str] | float,
         **keywords: Unpack[RankKeywords],
     ) -> list[ScriptOutput]:
-        """Runs a file on each rank as torchrun would, and returns the outputs in rank order."""
+        """Runs a file on each rank as torchrun would, and returns the outputs in rank order.
+
+        The file runs as `__main__`, with `args` as its command line. Each rank has torchrun's
+        variables, and the script makes its own group. A relative `path` is looked for in the
+        current folder, and then beside the test.
+        """
         __tracebackhide__ = True
         return launching.script(self._config, Call(size, path, args, dict(keywords)))
 
@@ -54,12 +64,16 @@ class RunRanks:
         steps: int | None = None,
         **keywords: Unpack[RankKeywords],
     ) -> "Recording":
-        """Runs a function or a script unchanged, and records each of its optimizer steps.
+        """Runs a function or a script unchanged, and returns a `Recording` of its optimizer steps.
 
-        With `steps`, the program is stopped once it has taken that many.
+        A function runs as under `run_ranks`, and a script as under `run_ranks.script`. All ranks
+        must be on one host.
+
+        With `steps=N`, the program gets a `SystemExit` as it begins step N + 1. So it has done all
+        that follows step N, such as saving. Inside DDP's `join()` it is not stopped.
         """
         __tracebackhide__ = True
-        from . import recorded  # It imports torch.
+        from . import recorded  # Imported late, since it imports torch.
 
         return recorded.record(self._config, Call(size, program, args, dict(keywords)), steps)
 
@@ -77,10 +91,13 @@ class RunRanks:
     ) -> "Recording":
         """Fails unless a function or a script trains on `size` ranks as it does on `like` ranks.
 
-        Both runs are changed as far as a fair comparison needs: dropout is turned off, for example.
-        Each stops after `steps` optimizer steps. `rtol` is the relative difference to allow, in
-        place of the measured noise, and `ignore` has the names of parameters, buffers or modules
-        to leave out. The recording of the run on `size` ranks is returned.
+        It returns the `Recording` of the run on `size` ranks. Both runs are changed as far as a
+        fair comparison needs: dropout is turned off, for example. The program may be launched up to
+        six times, each time in a private copy of the current folder.
+
+        Each run stops after `steps` optimizer steps. `rtol` is the relative difference to allow, in
+        place of the measured noise. `ignore` has the names of parameters, buffers or modules to
+        leave out, in which `*` stands for any text.
         """
         __tracebackhide__ = True
         from . import recorded

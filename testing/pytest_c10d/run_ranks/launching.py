@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -29,6 +29,9 @@ from ..verdict.results import RankResult
 from .bodies import FunctionCall
 from .caller import Caller
 
+if TYPE_CHECKING:
+    from ..training.records import Request
+
 _SENT = "sent to the ranks"
 _BETWEEN = ("pytest_c10d.run_ranks", "pytest_c10d.training")
 
@@ -38,7 +41,9 @@ class ScriptOutput:
     """The whole output of one rank of a script, as `run_ranks.script` returns it."""
 
     stdout: str
+    """All that the rank wrote to its standard output."""
     stderr: str
+    """All that the rank wrote to its standard error."""
 
 
 class Module(NamedTuple):
@@ -48,21 +53,25 @@ class Module(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What a test has asked for."""
+    """One call of `run_ranks`: which program to run, on how many ranks, and how."""
 
     size: int
     program: Any
+    """A function, the path of a script, or a `Module`."""
     args: tuple[Any, ...]
     keywords: dict[str, Any]
-    """Those of the marker."""
-    recording: Any = None
+    """The keywords of the `ranks` marker that the call was given."""
+    recording: "Request | None" = None
+    """The request that has the ranks record their training, if they are to."""
     is_compared: bool = False
+    """Whether the launch is one of a comparison, whose launches all get the same seeds."""
     folder: str | None = None
-    """Where the ranks work, if not where this process does."""
+    """The folder in which the ranks work. None means this process's current folder."""
     variables: Environment = ()
 
 
 def function(config: pytest.Config, call: Call) -> list[Any]:
+    """Runs the call's function on fresh ranks, and returns its values in rank order."""
     __tracebackhide__ = True
     hooks = config.stash[HOOKS]
 
@@ -85,10 +94,11 @@ def function(config: pytest.Config, call: Call) -> list[Any]:
 
 
 def script(config: pytest.Config, call: Call) -> list[ScriptOutput]:
+    """Runs the call's script on each rank, and returns the outputs in rank order."""
     __tracebackhide__ = True
     hooks = config.stash[HOOKS]
 
-    def launch(item: pytest.Function, case: marker.Case) -> tuple[Verdict, Any]:
+    def launch(item: pytest.Function, case: marker.Case) -> tuple[Verdict, list[tuple[str, str]]]:
         if call.keywords.get("init") or call.keywords.get("torchrun_env") is False:
             raise Misuse("a script always gets torchrun's variables, and makes its own group")
         argv = (*_command_for(call, item), *map(_as_argument, call.args))
@@ -113,9 +123,13 @@ def _run(
     keywords: dict[str, Any],
     launch: Callable[[pytest.Function, marker.Case], tuple[Verdict, Any]],
 ) -> tuple[Verdict, Any]:
-    """Gives what `launch` does, if that is a pass."""
+    """Calls `launch` for the current test, and returns its verdict and value.
+
+    Unless the verdict is a pass, it raises the exception that fails or skips the test.
+    """
     __tracebackhide__ = True
-    item, note = config.stash[HOOKS].current, ""
+    item = config.stash[HOOKS].current
+    note = ""
     assert isinstance(item, pytest.Function)
     try:
         case = marker.case_of_call(item, size, keywords)
@@ -131,7 +145,10 @@ def _run(
 
 
 def _where_it_was_started() -> str:
-    """A test may ask for ranks several times. A command has no line to show."""
+    """Returns a note of the line that asked for ranks, since a test may ask several times.
+
+    The note is empty for a `c10d-test` command, which has no line to show.
+    """
     frame: Any = sys._getframe()
     while frame.f_globals.get("__package__") in _BETWEEN:
         frame = frame.f_back
@@ -141,6 +158,7 @@ def _where_it_was_started() -> str:
 
 
 def _command_for(call: Call, item: pytest.Item) -> list[str]:
+    """Returns the interpreter's arguments that name the script: its path, or `-m` and a name."""
     path = call.program
     if isinstance(path, Module):
         return ["-m", path.name]
@@ -149,12 +167,13 @@ def _command_for(call: Call, item: pytest.Item) -> list[str]:
     places = list(dict.fromkeys(folder / path for folder in (Path.cwd(), item.path.parent)))
     for place in places:
         if place.is_file():
-            # As it was given, where torchrun would find it too.
+            # The path stays as it was given, if torchrun would find the script by it too.
             return [os.fspath(path) if place is places[0] and not call.folder else str(place)]
     raise Misuse(f"there is no script at {' or '.join(map(str, places))}")
 
 
 def _marks_of(item: pytest.Item) -> list[pytest.Mark]:
+    """Returns the test's marks that apply in the ranks too: its warning filters and its xfail."""
     marks = list(item.iter_markers("filterwarnings"))
     if xfail := pytest_api.evaluated_xfail(item):
         # Whether a pass is unexpected depends on the rest of the test.
@@ -163,10 +182,12 @@ def _marks_of(item: pytest.Item) -> list[pytest.Mark]:
 
 
 def _pack_call(function: object, args: tuple[Any, ...]) -> bytes:
+    """Pickles a function with its arguments. If that fails, the error names the part at fault."""
     if not callable(function):
         raise Misuse(f"{function!r} is not a function; for a file, use run_ranks.script")
     try:
-        # Together, so that an object which two of them hold stays one.
+        # The function and its arguments are pickled together, so that an object which two of them
+        # hold stays one object.
         return values.dumps((function, *args), "the call", _SENT)
     except Misuse:
         for number, part in enumerate((function, *args)):
@@ -175,10 +196,12 @@ def _pack_call(function: object, args: tuple[Any, ...]) -> bytes:
 
 
 def _setup_of(item: pytest.Function, case: marker.Case) -> tuple[tuple[str, ...], bytes] | None:
+    """Returns `sys.path` and the backend's pickled setup for a script, or None without a setup."""
     if case.backend.setup is None:
         return None
     plugins = filter(inspect.ismodule, item.config.pluginmanager.get_plugins())
-    # A script would otherwise import the tests, with all that those do as they load.
+    # What the setup needs from these modules is copied. A script would otherwise import the tests,
+    # with all that they do as they load.
     copied = [item.module, *(one for one in plugins if one.__name__.endswith("conftest"))]
     return tuple(sys.path), values.dumps(
         case.backend.setup, "the backend's setup", _SENT, copied=copied
@@ -186,7 +209,7 @@ def _setup_of(item: pytest.Function, case: marker.Case) -> tuple[tuple[str, ...]
 
 
 def _for_coverage() -> Environment:
-    """Has a script measure its lines, if this process does."""
+    """Returns the variable that has a script measure coverage, if this process does so."""
     coverage = sys.modules.get("coverage")
     config = coverage and getattr(coverage.Coverage.current(), "config", None)
     return ((COVERAGE, config.serialize()),) if hasattr(config, "serialize") else ()  # type: ignore[union-attr]
@@ -199,7 +222,7 @@ def _as_argument(value: object) -> str:
 
 
 def _unpack(known: RankResult) -> Any:
-    """None for a rank that died or froze on purpose."""
+    """Returns the value of a rank's function, or None if the rank died or froze on purpose."""
     __tracebackhide__ = True
     data = known.report.returned if known.report else None
     try:

@@ -34,11 +34,11 @@ _TITLES = {
 
 
 class Like(NamedTuple):
-    """The reference, and how to compare with it."""
+    """The size and arguments of a comparison's reference, and the options of the comparison."""
 
     size: int
     args: tuple[str, ...] = ()
-    """They follow the tested run's."""
+    """Further arguments for the reference alone, which follow those of the tested run."""
     steps: int | None = None
     rtol: float | None = None
     ignore: Iterable[str] = ()
@@ -47,6 +47,10 @@ class Like(NamedTuple):
 def record(
     config: pytest.Config, call: Call, steps: int | None, terms: Terms | None = None
 ) -> Recording:
+    """Launches the call's program once, and returns the recording of its training.
+
+    With `terms`, the ranks change the program for a fair comparison.
+    """
     __tracebackhide__ = True
     if steps is not None:
         _check_count("steps", steps)
@@ -63,9 +67,8 @@ def record(
     request = Request(str(folder.path), seed_of(config) % 2**32, steps, terms)
     launch = launching.function if callable(call.program) else launching.script
     try:
-        return recording.read(folder, launch(config, call._replace(recording=request)), tell)[
-            :steps
-        ]
+        results = launch(config, call._replace(recording=request))
+        return recording.read(folder, results, tell)[:steps]
     except BaseException:
         folder.remove()
         raise
@@ -74,9 +77,15 @@ def record(
 def compare(
     config: pytest.Config, call: Call, like: Like, say: Callable[[str], None] = print
 ) -> Recording:
+    """Compares the call's program with its reference, and returns the tested run's recording.
+
+    It raises if the runs differ or were not checked. `say` gets the text that is meant for the
+    user.
+    """
     __tracebackhide__ = True
     _check_count("like", like.size)
-    rtol, ignore = recording.checked_rtol(like.rtol), recording.patterns(like.ignore)
+    rtol = recording.checked_rtol(like.rtol)
+    ignore = recording.patterns(like.ignore)
     keywords = {name: value for name, value in call.keywords.items() if name != "nodes"}
     if call.keywords.get("nodes"):
         keywords["torchrun_env"] = True
@@ -102,7 +111,10 @@ def compare(
 def _record_apart(
     config: pytest.Config, call: Call, steps: int | None, terms: Terms, since: float
 ) -> Recording:
-    """Records a launch that leaves no file behind. The first of its comparison began at `since`."""
+    """Records a launch in a private copy of the current folder, so that it leaves no file behind.
+
+    `since` is the time at which the first launch of the comparison began.
+    """
     __tracebackhide__ = True
     workspace = config.stash[HOOKS].controller.pools.workspace
     sandbox = Sandbox.make(workspace.new_path("sandbox"), protects=True)
@@ -114,7 +126,7 @@ def _record_apart(
     finally:
         refusal = sandbox.refusal()
         sandbox.undo()
-        # Whatever the program has made of the error that it got.
+        # A refused file decides the result, whatever the program has made of the error that it got.
         if refusal:
             raise NotChecked(refusal, _ABOUT_FILES) from None
 

@@ -1,4 +1,4 @@
-"""The ways in which two recordings can differ, as records. `wording` has the words for each."""
+"""The ways in which two recordings can differ, as records. `wording` puts each into words."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
@@ -20,7 +20,7 @@ Obstacle = Literal[
     "incomparable",
     "by the batch",
 ]
-"""The runs could not be compared, so the program may well be right."""
+"""A kind of difference that means the runs could not be compared. The program may be right."""
 Fault = Literal[
     "twins",
     "repeats",
@@ -42,6 +42,7 @@ Fault = Literal[
     "state",
     "update",
 ]
+"""A kind of difference that means the program is wrong."""
 Kind = Obstacle | Fault
 
 
@@ -52,7 +53,7 @@ class Row(NamedTuple):
     error: float
     """The norm of the difference, over the reference's norm."""
     ratio: float
-    """Its norm over the reference's."""
+    """The norm of the run's tensor, over the reference's norm."""
 
 
 class Difference(NamedTuple):
@@ -62,7 +63,7 @@ class Difference(NamedTuple):
     what: str = ""
     """The particulars, in a few words."""
     rows: Sequence[Row] = ()
-    """The worst comes first."""
+    """The parameters that differ, with the worst first."""
     tolerance: float | None = None
     factor: float | None = None
     drift: float = 0.0
@@ -77,15 +78,15 @@ class Difference(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a comparison has come to."""
+    """The result of a comparison. `difference` is None for a pass."""
 
     difference: Difference | None
     not_compared: Sequence[str] = ()
-    """Each names something that a pass does not vouch for, and says why."""
+    """A phrase for each thing that a pass does not vouch for, with the reason."""
 
 
 class Differs(Exception):
-    """Ends a comparison."""
+    """The exception that ends a comparison, and carries the `Difference` that was found."""
 
     def __init__(self, kind: Kind, what: str = "", **details: object) -> None:
         self.difference = Difference(kind, what, **details)  # type: ignore[arg-type]

@@ -21,12 +21,15 @@ _WITH_OWN_SEEDS = (
 
 Role = Literal["run", "probe", "reference"]
 Launcher = Callable[[Role, Terms], Recording]
-"""Records the program. A probe is the reference, for one step."""
+"""A function that launches the program and returns its recording.
+
+A probe is a launch of the reference for one step, which shows how many samples it loads.
+"""
 Compare = Callable[[Recording, Recording], Outcome]
 
 
 class Compared(NamedTuple):
-    """Both runs, and what came of them."""
+    """The recordings of a run and its reference, and the outcome of comparing them."""
 
     run: Recording
     reference: Recording | None
@@ -36,7 +39,11 @@ class Compared(NamedTuple):
 
 
 def compare(launch: Launcher, compare: Compare, like: int) -> Compared:
-    """Gives each rank seeds of its own, as a cluster would, unless that cannot be compared."""
+    """Launches the program and a reference on `like` ranks, and compares their training.
+
+    Each rank first gets seeds of its own, as on a cluster. If those seeds may be why the runs
+    cannot be compared, both are launched again with one seed for all ranks.
+    """
     first = _compare(launch, compare, like, Terms())
     if not _may_be_down_to_seeds(first):
         return first
@@ -45,7 +52,8 @@ def compare(launch: Launcher, compare: Compare, like: int) -> Compared:
     if not (found and found.kind in ("twins", "repeats")):
         left_out = [*second.outcome.not_compared, _WITH_OWN_SEEDS]
         return second._replace(outcome=Outcome(found, left_out))
-    # Ranks that draw their samples at random now draw the same ones, which is our doing.
+    # Ranks that draw their samples at random draw the same ones from a shared seed. That is the
+    # program's fault only if their samples overlapped with seeds of their own too.
     if samples.overlap(steps_of(first.run)) > _OVERLAP_BY_CHANCE:
         return second
     hint = "From one seed the ranks get the same samples, so a DistributedSampler may be missing."
@@ -54,6 +62,7 @@ def compare(launch: Launcher, compare: Compare, like: int) -> Compared:
 
 
 def _compare(launch: Launcher, compare: Compare, like: int, terms: Terms) -> Compared:
+    """Launches the run, a probe if one is needed, and the reference, and compares once."""
     run = launch("run", terms)
     taken = steps_of(run)
     if found := comparing.of_one_run(SIDES[0], taken) or comparing.twins_in(taken):
@@ -76,20 +85,27 @@ def _compare(launch: Launcher, compare: Compare, like: int, terms: Terms) -> Com
 
 
 def _for_the_same_batch(terms: Terms, ours: Step, probe: Sequence[Step]) -> Terms:
-    """Goes by what each run has really loaded, since a batch size may be global or per rank."""
+    """Returns the terms that give the reference the run's global batch, and a rate to match.
+
+    The terms go by what each launch has really loaded, since a script's batch size may be global or
+    per rank.
+    """
     if not probe or samples.match([ours], probe, 0) != "other":
         return terms
     if len(samples.of(ours).samples) == len(samples.of(probe[0]).samples):
         return terms
     factor = Fraction(len(samples.shares(ours)), len(samples.shares(probe[0])))
     rates = ours.base_rates.get(0, 0) / probe[0].base_rates.get(0, math.inf)
-    # The two usual rules by which a script raises its rate with the global batch.
+    # A script usually raises its rate in proportion to the global batch, or to its square root.
     is_by_a_rule = any(math.isclose(rates, factor**power) for power in (1, 0.5))
     return terms._replace(batch_factor=factor, rate_factor=rates if is_by_a_rule else 1)
 
 
 def _may_go_by_the_batch(found: Difference, run: Sequence[Step]) -> bool:
-    """The reference still believes in its smaller batch, and may plan its steps by that."""
+    """Tells whether scaling the reference's batch size may have caused the difference.
+
+    The reference's script still believes in its own batch size, and may plan its steps by that.
+    """
     if found.kind != "settings":
         return found.kind == "step counts"
     # No batch size explains ranks that disagree with each other.
@@ -102,6 +118,7 @@ def _may_go_by_the_batch(found: Difference, run: Sequence[Step]) -> bool:
 
 
 def _may_be_down_to_seeds(compared: Compared) -> bool:
+    """Tells whether the ranks' own seeds may be why the first weights or samples differ."""
     found = compared.outcome.difference
     if not (found and found.step == 1 and found.kind in ("first weights", "samples")):
         return False

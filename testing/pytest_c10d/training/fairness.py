@@ -1,4 +1,4 @@
-"""Takes out of a rank's program what would make it train otherwise on another number of ranks."""
+"""Removes from a rank's program what would make it train differently on another world size."""
 
 import collections
 import contextlib
@@ -20,11 +20,17 @@ from .records import Change, Terms
 from .steady import Steady
 
 LOSS_SCALE = 256.0
-"""Gradients then do not overflow, which they would at other steps on each number of ranks."""
+"""The largest scale that a `GradScaler` starts at.
+
+Gradients then do not overflow. If they did, it would be at different steps for each world size.
+"""
 
 
 class Fairness:
-    """Applies the `Terms` until the process ends, and tells of each kind of change."""
+    """The changes to one rank's program, which last until its process ends.
+
+    It applies the `Terms`, and calls `tell` once for each kind of change that has taken effect.
+    """
 
     def __init__(
         self, terms: Terms, seed: int, orders_to: Path | None, tell: Callable[[Change], None]
@@ -45,10 +51,12 @@ class Fairness:
         patches.replace(data.RandomSampler, "__iter__", self._with_a_repeated_order)
         patches.replace(data.DistributedSampler, "__iter__", self._with_a_noted_order)
         patches.limit_loss_scales(LOSS_SCALE, lambda: tell("loss scale"))
-        # On one rank it is a plain BatchNorm, whose statistics are off.
+        # On one rank a SyncBatchNorm acts as a plain BatchNorm, whose batch statistics `Steady`
+        # turns off. It must do the same on several.
         patches.replace(torch.nn.SyncBatchNorm, "forward", lambda _: torch.nn.BatchNorm1d.forward)
 
-    def begin_step(self, optimizer: Any) -> None:
+    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Scales the learning rates for one step, and reports a program that has set no seed."""
         if torch.initial_seed() == self._first_seed:
             self._tell("no seed")
         if self._terms.rate_factor != 1:
@@ -57,11 +65,12 @@ class Fairness:
             group["lr"] = rate * self._terms.rate_factor
 
     def end_step(self) -> None:
-        """Gives a scheduler back the rates that it has set."""
+        """Restores the learning rates, so that a scheduler finds the rates that it has set."""
         for group, rate in self._rates:
             group["lr"] = rate
 
     def _with_a_scaled_batch(self, init: Callable[..., None]) -> Callable[..., None]:
+        """Wraps the `__init__` of a loader or a batch sampler, to scale its batch size."""
         signature = inspect.signature(init)
 
         @functools.wraps(init)
@@ -77,7 +86,10 @@ class Fairness:
         return scaled
 
     def _with_a_repeated_order(self, iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Many scripts shuffle with a RandomSampler on one rank, and otherwise on several."""
+        """Wraps `RandomSampler.__iter__`, so that the reference repeats the run's shuffles.
+
+        Many scripts shuffle with a RandomSampler on one rank, and in another way on several.
+        """
 
         def repeated(sampler: Any) -> Iterator[int]:
             if sampler.replacement or len(sampler) != len(sampler.data_source):
@@ -95,6 +107,8 @@ class Fairness:
         return repeated
 
     def _with_a_noted_order(self, iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wraps `DistributedSampler.__iter__`, to note its shuffle of the whole dataset."""
+
         def noted(sampler: Any) -> Any:
             if sampler.shuffle:
                 whole = data.DistributedSampler[Any](sampler.dataset, 1, 0, seed=sampler.seed)
@@ -105,7 +119,10 @@ class Fairness:
         return noted
 
     def _note_order(self, order: list[int]) -> str:
-        """Gives the name of its file, by which another launch finds the same shuffle."""
+        """Counts a shuffle, and returns the file name by which another launch finds it.
+
+        Only a rank that has a folder in `orders_to` writes the file.
+        """
         self._shuffles[len(order)] += 1
         name = f"order-{len(order)}-{self._shuffles[len(order)]}.npy"
         if self._orders_to:
@@ -118,7 +135,7 @@ class _Scaled(int):
 
 
 class _SeededSamples:
-    """A dataset whose random transforms depend on the sample alone."""
+    """A wrapper of a dataset, which seeds each sample's random transforms by the sample's index."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

@@ -7,13 +7,16 @@ from typing import NamedTuple
 import torch
 
 _ELEMENTS_AT_ONCE = 2**20
-"""They are worked on in double precision, so that comparing adds no rounding of its own."""
+"""How many elements are converted to double precision at a time.
+
+In double precision, comparing adds no rounding of its own.
+"""
 _AGREEING = 0.01
 _FEWEST_FOR_A_FACTOR = 8
 
 
 class Spread(NamedTuple):
-    """The largest distance between two replicas, and who has them."""
+    """The largest distance between two replicas of a tensor, and the ranks that hold those two."""
 
     distance: float = 0.0
     holders: tuple[str, str] = ("", "")
@@ -23,35 +26,40 @@ class Gap(NamedTuple):
     """How one tensor of a run compares with the reference's. All lengths are Euclidean."""
 
     distance: float
+    """The norm of the difference between the two tensors."""
     norm: float
-    """The reference's."""
+    """The norm of the reference's tensor."""
     own_norm: float
+    """The norm of the run's tensor."""
     factor: float
-    """The multiple of the reference's tensor that is nearest."""
+    """The factor that brings the reference's tensor nearest to the run's."""
     elements: int
     nonzero: int = 0
-    """How many of the reference's elements are."""
+    """How many of the reference's elements are not zero."""
     is_in_one_row: bool = False
-    """The other rows agree far better."""
+    """Whether the difference lies mostly in one row, so that the other rows agree far better."""
     spreads: tuple[Spread, Spread] = (Spread(), Spread())
+    """How far apart the replicas are within the run, and within the reference."""
 
     @property
     def error(self) -> float:
+        """Returns the distance as a share of the reference's norm."""
         return ratio(self.distance, self.norm)
 
     @property
     def residual(self) -> float:
-        """Gives what the factor leaves unexplained. It is the noise that this tensor has."""
+        """Returns the part of the distance that `factor` leaves unexplained: the tensor's noise."""
         return math.sqrt(max(self.distance**2 - ((self.factor - 1) * self.norm) ** 2, 0))
 
     @property
     def is_a_multiple(self) -> bool:
-        """Tells whether the factor stands far out of that noise."""
+        """Tells whether `factor` explains far more of the distance than it leaves unexplained."""
         explained = abs(self.factor - 1) * self.norm
         return self.nonzero >= _FEWEST_FOR_A_FACTOR and explained > 4 * self.residual
 
 
 def between(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
+    """Measures how the run's tensor differs from the reference's tensor of the same shape."""
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     worst_row = (0.0, 0.0)
     nonzero = 0
@@ -77,7 +85,7 @@ def between(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
 
 
 def agreeing(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """Gives a mask of the elements that are nearly equal."""
+    """Returns a mask of the elements in which two tensors are nearly equal."""
     parts = [
         (own - other).abs() <= other.abs() * _AGREEING for own, other in _in_parts(ours, theirs)
     ]
@@ -85,11 +93,17 @@ def agreeing(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
 
 
 def ratio(one: float, other: float) -> float:
-    return one / other if other else math.inf if one else 0.0
+    """Divides two numbers. 0 over 0 is 0, and any other number over 0 is infinite."""
+    if other:
+        return one / other
+    return math.inf if one else 0.0
 
 
 def _in_parts(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    """Yields some rows of each at a time. A row that is too long counts as several."""
+    """Yields the same few rows of each tensor at a time, in double precision.
+
+    A row that is too long counts as several rows.
+    """
     first = tensors[0]
     if not first.numel():
         return

@@ -1,8 +1,7 @@
 """Puts a tensor together from the ranks' pieces, and measures how far its replicas are apart."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +10,7 @@ from .differences import Differs
 from .gaps import Spread
 from .records import Piece
 
-_COMBINE: dict[str, Any] = {
+_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "max": torch.maximum,
@@ -20,7 +19,11 @@ _COMBINE: dict[str, Any] = {
 
 
 def join(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
-    """Each piece comes with its holder, in words. Of replicas, the first one counts."""
+    """Returns the whole tensor that the pieces make up, and how far apart its replicas are.
+
+    Each piece comes with the words for its holder, such as "rank 1". Where pieces are replicas of
+    each other, the first goes into the tensor.
+    """
     layouts: dict[object, list[tuple[str, Piece]]] = {}
     for holder, piece in pieces:
         if piece.whole_shape != pieces[0][1].whole_shape:
@@ -38,6 +41,7 @@ def join(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, 
 
 
 def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.Tensor, Spread]:
+    """Joins pieces that all have the same placements, as `join` does."""
     first = pieces[0][1]
     replicas: dict[tuple[int, ...], dict[str, tuple[str, Piece]]] = {}
     for holder, piece in pieces:
@@ -49,7 +53,8 @@ def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.T
         is_whole = sum(length for _, length in replicas) == math.prod(first.whole_shape)
     if not is_whole:
         raise Differs("one side", f"only some of the ranks that share {name} have updated it")
-    parts, spread = {}, Spread()
+    parts = {}
+    spread = Spread()
     for place, distinct in replicas.items():
         (holder, piece), *others = distinct.values()
         parts[place] = storage.load(piece)
@@ -62,7 +67,7 @@ def _join_alike(name: str, pieces: Sequence[tuple[str, Piece]]) -> tuple[torch.T
 
 
 def _place_of(piece: Piece) -> tuple[int, ...]:
-    """Gives what a piece has in common with its replicas, and with no other."""
+    """Returns a key that a piece shares with its replicas, and with no other piece."""
     if piece.start is not None:
         return piece.start, *piece.shape
     places = zip(piece.placements, piece.coordinate, strict=True)
@@ -72,12 +77,16 @@ def _place_of(piece: Piece) -> tuple[int, ...]:
 def _assemble(
     parts: dict[tuple[int, ...], torch.Tensor], like: Piece, above: tuple[int, ...]
 ) -> torch.Tensor:
-    """Undoes the mesh's dimensions from the last to the first. `above` are the earlier places."""
+    """Joins the parts along the mesh's dimensions, from the last dimension to the first.
+
+    `above` has the coordinates in the earlier dimensions, and selects the parts to join.
+    """
     if len(above) == len(like.placements):
         return parts[above]
     placement = like.placements[len(above)]
     count = 1 if placement.kind == "replicate" else placement.ranks
-    first, *rest = some = [_assemble(parts, like, (*above, at)) for at in range(count)]
+    some = [_assemble(parts, like, (*above, at)) for at in range(count)]
+    first, *rest = some
     if placement.kind == "partial":
         first = first.to(torch.promote_types(first.dtype, torch.float32))
         for one in rest:
@@ -88,19 +97,22 @@ def _assemble(
     joined = torch.cat(some, placement.dim)
     if placement.split_factor == 1:
         return joined
-    # FSDP over tensor parallelism: a rank has one slice of each of the other dimension's shards.
+    # With FSDP over tensor parallelism, a rank has one slice of each shard of the other dimension.
     strides = _chunks(range(joined.shape[placement.dim]), placement.split_factor)
     order = [index for at in range(count) for one in strides for index in _chunks(one, count)[at]]
     return joined.index_select(placement.dim, torch.tensor(order, device="cpu").argsort())
 
 
 def _chunks(indices: range, count: int) -> list[range]:
-    """As `torch.chunk` cuts, with empty ones at the end."""
+    """Cuts a range as `torch.chunk` would, and adds empty chunks at the end to make `count`."""
     length = math.ceil(len(indices) / count)
     return [indices[at * length : (at + 1) * length] for at in range(count)]
 
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
-    """Infinite for a NaN, which would otherwise be smaller than nothing."""
+    """Returns the distance between two tensors.
+
+    A NaN becomes infinity, since it would otherwise never count as the largest distance.
+    """
     distance = gaps.between(one, other).distance
     return math.inf if math.isnan(distance) else distance

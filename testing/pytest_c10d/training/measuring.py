@@ -1,4 +1,4 @@
-"""Reduces one parameter's tensors on both sides to a few numbers, with few of them in memory."""
+"""Reduces one parameter's tensors in two runs to a few numbers, loading few tensors at once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,30 +19,38 @@ _Reader = Callable[[str, Side], tuple[torch.Tensor, Spread]]
 
 
 class Gaps(NamedTuple):
-    """Of one parameter in one step."""
+    """How one parameter differs from the reference's, at each stage of one step."""
 
     before: Gap
     gradient: Gap
     state: dict[str, Gap]
     after: Gap
     update: Gap
-    """Of the step's change, in the elements whose gradient and state agree."""
+    """The gap between the step's changes, in the elements whose gradient and state agree."""
 
 
 class Changes(NamedTuple):
     """How one tensor has changed in each run, outside an optimizer's step."""
 
     change: Gap
+    """The gap between the two runs' changes."""
     value: Gap
-    """Afterwards."""
+    """The gap between the two runs' tensors, after the change."""
     epsilon: float
+    """The epsilon of the coarsest dtype that the tensor has had."""
 
 
 def measure(pair: Pair) -> Gaps:
-    # First, since its shape says best why the runs do not fit.
+    """Returns the gaps of one parameter in one step.
+
+    It raises `Differs` if the two sides' tensors cannot be joined, differ in shape, or are not
+    finite.
+    """
+    # The weight comes first, since its shape says best why two runs do not fit each other.
     before = _both(pair, "the weight", _weight_in)[1]
     gradients, gradient = _both(pair, "the gradient", _gradient_in)
-    # Adam makes a full step of a gradient that is only rounding noise, so those are left out.
+    # Adam makes a full step of a gradient that is only rounding noise. So the update is compared
+    # only in the elements that agree.
     agrees = gaps.agreeing(*gradients)
     del gradients
     state = {}
@@ -59,7 +67,10 @@ def measure(pair: Pair) -> Gaps:
 
 
 def changes(name: str, run: tuple[Held, Held], reference: tuple[Held, Held]) -> Changes | None:
-    """Takes a tensor at two times on each side. Gives None if it has changed on neither."""
+    """Compares how a tensor has changed in each run, given its earlier and its later pieces.
+
+    None means that the tensor has changed in neither run.
+    """
     both = (run, reference)
     if all(_files(earlier) == _files(later) for earlier, later in both):
         return None
@@ -69,14 +80,15 @@ def changes(name: str, run: tuple[Held, Held], reference: tuple[Held, Held]) -> 
     value = gaps.between(*values)
     for at, (earlier, _) in enumerate(both):
         old = _first_copy(name, earlier)
-        values[at] = _difference(values[at], old) if old.shape == values[at].shape else values[at]
+        if old.shape == values[at].shape:
+            values[at] = _difference(values[at], old)
     change = gaps.between(*values)
     dtypes = {piece.dtype for times in both for held in times for _, piece in held}
     return Changes(change, value, epsilon_of(*dtypes)) if change.norm or change.own_norm else None
 
 
 def epsilon_of(*dtypes: str) -> float:
-    """Gives the distance from 1 to the next number, in the coarsest of them."""
+    """Returns the distance from 1 to the next number, in the coarsest of the named dtypes."""
     # TF32 has float16's digits.
     known = (getattr(torch, "float16" if name == "tf32" else name, None) for name in dtypes)
     floating = (one for one in known if one and (one.is_floating_point or one.is_complex))
@@ -84,7 +96,11 @@ def epsilon_of(*dtypes: str) -> float:
 
 
 def states_in(side: Side) -> list[dict[str, Piece]]:
-    """Leaves out the ranks that keep none, if others do. Under Muon one rank owns each state."""
+    """Returns the optimizer's state of one parameter, from each rank that has it.
+
+    Empty states are left out if some rank has a full one, since under Muon one rank owns each
+    state.
+    """
     states = [one.state for one in side if one.state is not None]
     return [state for state in states if state] or states
 
@@ -98,25 +114,36 @@ def _first_copy(name: str, held: Held) -> torch.Tensor:
 
 
 def _of_one_copy(held: Held) -> Held:
-    """Only rank 0 may keep an average, or load the best weights at the end."""
+    """Returns the pieces of one copy of a tensor: all if it is distributed, and else the first.
+
+    The ranks' copies need not agree. Rank 0 alone may keep an average, or load the best weights at
+    the end.
+    """
     return held if held[0][1].placements or held[0][1].start is not None else held[:1]
 
 
 def _difference(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    """Reuses the memory of `new` where it can. Between near values a difference is exact."""
+    """Returns `new - old`, in the memory of `new` where it can.
+
+    No wider dtype is needed for floats, since the difference between near values is exact.
+    """
     can_subtract = (new.is_floating_point() and new.element_size() > 1) or new.is_complex()
     if not (can_subtract and new.dtype == old.dtype):
-        new, old = new.double(), old.double()
+        new = new.double()
+        old = old.double()
     return new.sub_(old)
 
 
 def _kept_by_all(pair: Pair) -> list[str]:
-    ours, theirs = states_in(pair.run), states_in(pair.reference)
+    """Returns the keys of the optimizer's state that both sides have, on each rank with a state."""
+    ours = states_in(pair.run)
+    theirs = states_in(pair.reference)
     keys = theirs[0] if ours and theirs else ()
     return [key for key in keys if all(key in state for state in (*ours, *theirs))]
 
 
 def _both(pair: Pair, what: str, whole_of: _Reader) -> tuple[list[torch.Tensor], Gap]:
+    """Loads one whole tensor from each side, and returns the two with their gap."""
     ours, our_spread = whole_of(pair.name, pair.run)
     theirs, their_spread = whole_of(pair.name, pair.reference)
     if ours.shape != theirs.shape:
@@ -126,7 +153,7 @@ def _both(pair: Pair, what: str, whole_of: _Reader) -> tuple[list[torch.Tensor],
         is_a_piece = is_plain and len(pair.run) != len(pair.reference)
         raise Differs("sharded by hand" if is_a_piece else "shapes", told)
     gap = gaps.between(ours, theirs)._replace(spreads=(our_spread, their_spread))
-    # The reference first, since a run is not to blame if that has diverged too.
+    # The reference is checked first, since the run is not to blame if both have diverged.
     if not math.isfinite(gap.norm + their_spread.distance):
         raise Differs("diverged", f"{what} of {pair.name} has NaN or infinity in {SIDES[1]}")
     if not math.isfinite(gap.own_norm + our_spread.distance):
@@ -147,7 +174,11 @@ def _in_state(key: str) -> _Reader:
 
 
 def _gradient_in(name: str, side: Side) -> tuple[torch.Tensor, Spread]:
-    """A rank that has none counts as having zeros."""
+    """Returns one side's whole gradient, and how far apart its replicas are.
+
+    A rank without a gradient counts as having zeros. If the optimizer itself reduces the ranks'
+    gradients, their mean is returned.
+    """
     having = [one for one in side if one.gradient and math.prod(one.gradient.shape)]
     if not having:
         return torch.zeros(side[0].before.whole_shape, device="cpu"), Spread()
@@ -165,7 +196,7 @@ def _gradient_in(name: str, side: Side) -> tuple[torch.Tensor, Spread]:
 
 
 def _is_reduced_in_the_step(side: Side) -> bool:
-    """Tells whether the optimizer has made one update of each rank's own gradient."""
+    """Tells whether the optimizer has turned the ranks' own gradients into one common update."""
     is_plain = all(one.before.shape == one.before.whole_shape for one in side)
     is_reduced_before = any(one.replicated_on or one.before.placements for one in side)
     updates = {(one.before.file, one.after.file) for one in side}
@@ -181,5 +212,6 @@ def _whole(
 
 
 def _holder(one: ParameterUpdate, side: Side) -> str:
+    """Returns the words for who holds a piece: its rank, and also its name if it is tied."""
     is_tied = any(other.names[0] != one.names[0] for other in side)
     return f"{one.names[0]} on rank {one.rank}" if is_tied else f"rank {one.rank}"

@@ -1,16 +1,28 @@
 """Tells a wrong gradient from a rounded one, by the noise that the two runs show. Pure.
 
-Two correct runs differ in three ways, and each can be measured:
+Two correct runs add their numbers in different orders, so their gradients differ. How much depends
+on the model, so the noise is measured in each step. It has three sources:
 
-1. Rounding, and the drift of the weights that it leads to, move every gradient a little.
-2. A value that lies next to a kink, such as a ReLU's, may fall on its other side. That changes one
-   sample's part of the gradients below the kink by much, and leaves those above it alone. Many
-   small flips add up to the root of the noise before them. One large flip shows in one row.
-3. A gradient that should be 0 is all rounding, and has nothing in common with its twin.
+1. Rounding moves every gradient a little, and so does the drift of the weights that it leads to.
+   The bound for rounding is `Noise.rounding`, and the bound for both is `Noise.smooth`.
+2. A value that lies next to a kink, such as a ReLU's at 0, may flip to the kink's other side. That
+   changes one sample's part of the gradients below the kink by much, and leaves those above it
+   alone. Many small flips add up to about the square root of the noise that caused them, which
+   `Noise.rough` allows for. One large flip shows as a difference in one row of a tensor.
+3. A gradient that should be 0 is all rounding, and has nothing in common with the reference's. So
+   the difference of a small gradient is measured against a share of a typical gradient's size.
 
-So the gradient that agrees best must be within the first, and no other far beyond the second.
-Noise points in no particular direction. So a gradient that is a clean multiple of its twin is
-wrong however small it is. What is neither close nor clearly wrong is unsure, and gets listed.
+`Noise.judge` finds a step's gradients wrong in these cases, which it tries in order:
+
+- One factor explains all the gradients, and is further from 1 than `smooth`.
+- No large gradient is within `smooth`. Flips would have left some gradient alone.
+- Some gradient is beyond what flips explain, or is a clean multiple of the reference's. Noise
+  points in no particular direction, so a multiple is wrong however small the gradient is. In a
+  small gradient the factor must stay for three steps, to rule out chance.
+
+A gradient that is neither close nor clearly wrong goes into `Noise.unsure`, and is listed as not
+compared. For example, in the first step in float32, `smooth` is about 0.0001 and `rough` at most
+about 0.002. One layer's gradient may then be off by 0.001, but not the gradients of all layers.
 """
 
 import math
@@ -22,16 +34,19 @@ from .differences import Kind
 from .gaps import Gap, ratio
 
 CLOSE = 0.1
-"""A larger difference is never called agreement, whatever the noise."""
+"""The largest relative difference that can count as agreement, whatever the noise is."""
 _SMALL = 0.1
-"""Rounding comes from a tensor's neighbours too, so each counts as this share of a typical one."""
+"""The least size that a tensor counts as having, as a share of a typical tensor's size.
+
+A small tensor gets rounding errors from its larger neighbours too.
+"""
 _HOPELESS = 0.5
-"""Where kinks may make so large a difference, they may make any."""
+"""The relative difference from which flips at kinks could explain any difference at all."""
 _STEPS_FOR_A_SMALL_MULTIPLE = 3
 
 
 class Unexplained(NamedTuple):
-    """The gradients that noise cannot explain."""
+    """The gradients of one step whose differences noise cannot explain."""
 
     kind: Kind
     names: Sequence[str]
@@ -40,28 +55,43 @@ class Unexplained(NamedTuple):
 
 
 class Noise:
-    """Follows one comparison from step to step. `rtol` takes the place of what it measures."""
+    """The noise of one comparison, measured from step to step.
+
+    An `rtol` takes the place of the measured bounds.
+    """
 
     def __init__(self, rtol: float | None) -> None:
         self._rtol = rtol
         self.largest_gradient = 0.0
-        self.rounding = self.smooth = self.rough = 0.0
-        """The last step's bounds: for rounding, for that with drift, and for those with kinks."""
+        """The largest root mean square that the reference's gradients have had in any step."""
+        self.rounding = 0.0
+        """The last step's bound on the relative difference that rounding alone may make."""
+        self.smooth = 0.0
+        """The last step's bound for rounding and the drift of the weights."""
+        self.rough = 0.0
+        """The last step's bound for rounding, drift, and flips at kinks."""
         self.widest = 0.0
-        """The largest difference of a gradient so far."""
+        """The largest relative difference of any gradient so far."""
         self.drift = 0.0
         """How far apart the weights were before the last step, as a share of their norm."""
         self._quietest = 0.0
+        """The smallest relative difference among the last step's large gradients."""
         self.scales: dict[str, float] = {}
+        """For each parameter, the norm that its gradient's last difference was measured against."""
         self.unsure: list[str] = []
+        """The parameters whose last gradients were neither close nor clearly wrong."""
         self._has_agreed: dict[str, bool] = {}
         self._factors: dict[str, list[float]] = {}
-        """Of each gradient's last steps, for as long as it has been a multiple of its twin."""
+        """Each gradient's factors in the last steps, while it was a multiple of the reference's."""
 
     def judge(
         self, weights: Mapping[str, Gap], gradients: Mapping[str, Gap], epsilon: float
     ) -> Unexplained | None:
-        """`epsilon` is that of the coarsest dtype which the runs have computed in."""
+        """Takes in one step, and returns the gradients that noise cannot explain, or None.
+
+        `weights` are those before the step. `epsilon` is that of the coarsest dtype in which either
+        run has computed.
+        """
         self.largest_gradient = max(self.largest_gradient, typical(gradients))
         # Near a minimum gradients vanish, and their rounding does not.
         self.scales = scales = scales_of(gradients, least=self.largest_gradient / 100)
@@ -124,14 +154,18 @@ class Noise:
         self.rough = self.smooth + max(5 * math.sqrt(usual), 10 * math.sqrt(self.drift))
 
     def _with_one_flip(self, errors_in_one_row: Iterable[float]) -> float:
-        """Gives the bound for any gradient, if a large flip shows in one of these."""
+        """Returns the bound for any gradient, allowing for a large flip that shows in one row."""
         if self._rtol is not None:
             return self._rtol
         flip = max((error for error in errors_in_one_row if error < _HOPELESS), default=0.0)
         return max(self.rough, 5 * flip) if self.rough < _HOPELESS else math.inf
 
     def _is_a_wrong_multiple(self, name: str, gap: Gap, bound: float) -> bool:
-        """Within the bound, or in a small tensor, chance is ruled out by a factor that stays."""
+        """Tells whether a gradient is a multiple of the reference's, and not by chance.
+
+        A factor that is further from 1 than `bound` is wrong at once. Any other factor must stay
+        for several steps. A small gradient has an infinite bound.
+        """
         if not (gap.is_a_multiple and abs(gap.factor - 1) > self._close):
             self._factors[name] = []
             return gap.is_a_multiple and abs(gap.factor - 1) > bound
@@ -141,7 +175,7 @@ class Noise:
         return abs(gap.factor - 1) > bound or (len(last) == _STEPS_FOR_A_SMALL_MULTIPLE and stays)
 
     def _common_factor(self, gaps: Mapping[str, Gap], names: Iterable[str]) -> float | None:
-        """Gives the one factor that explains nearly all of these gaps."""
+        """Returns the one factor that explains nearly all of the named gaps, or None."""
         some = [(gaps[name], self.scales[name]) for name in names]
         if not (weight := sum(gap.norm**2 for gap, _ in some)):
             return None
@@ -155,17 +189,24 @@ class Noise:
 
 
 def rounding_of(epsilon: float) -> float:
-    """Gives what rounding alone may do: long sums and cancellation cost up to half the digits."""
+    """Returns the relative difference that rounding alone may make, given a dtype's epsilon.
+
+    Long sums and cancellation cost up to half the digits.
+    """
     return math.sqrt(epsilon) / 3
 
 
 def typical(gaps: Mapping[str, Gap]) -> float:
-    """Gives the root mean square of all the reference's elements."""
+    """Returns the root mean square of all the elements of the reference's tensors."""
     elements = sum(gap.elements for gap in gaps.values())
     return math.hypot(*(gap.norm for gap in gaps.values())) / math.sqrt(elements or 1)
 
 
 def scales_of(gaps: Mapping[str, Gap], least: float = 0.0) -> dict[str, float]:
-    """Gives what each distance is measured against."""
+    """Returns, for each tensor, the norm that its distance is measured against.
+
+    That is the reference's norm, but no less than a share of what a typical tensor of that many
+    elements has. A typical element counts as at least `least`.
+    """
     floor = _SMALL * max(typical(gaps), least)
     return {name: max(gap.norm, floor * math.sqrt(gap.elements)) for name, gap in gaps.items()}

@@ -1,7 +1,7 @@
 """Compares what changes outside the optimizer: weights between steps, buffers, and copies.
 
-It looks at each run's own change of a tensor, and not at the tensor. So a change on one side only
-needs no tolerance, however far rounding has taken the runs apart.
+What is compared is each run's own change of a tensor, and not the tensor itself. So a change on one
+side only needs no tolerance, however far rounding has taken the runs apart.
 """
 
 import math
@@ -16,24 +16,28 @@ from .steps import Step
 
 
 class Outside:
-    """Remembers each tensor as the last step has left it."""
+    """The checks of what changes between steps. It remembers each tensor from the last step."""
 
     def __init__(self, rtol: float | None, ignore: Sequence[str]) -> None:
         self._rtol = rtol
         self._ignore = ignore
         self._pairs: dict[str, Pair] = {}
         self._distances: dict[str, float] = {}
-        """Between the runs' weights, after the last step of each."""
+        """For each weight, the distance between the two runs after its last step."""
         self._widest: dict[str, float] = {}
+        """For each weight, the largest distance between the two runs so far."""
         self._per_element = 0.0
         """The largest distance of any weight so far, as a root mean square."""
         self._last: tuple[Step, Step] | None = None
         self._left_out: dict[str, dict[str, None]] = {}
+        """For each reason, the names of what was not compared, in order."""
 
     def knows(self, name: str) -> bool:
+        """Tells whether an earlier step has updated the named parameter."""
         return name in self._pairs
 
     def note_step(self, pairs: Sequence[Pair], after: Mapping[str, Gap]) -> None:
+        """Remembers the weights as a step has left them, and how far apart the runs then were."""
         self._pairs |= {pair.name: pair for pair in pairs}
         for name, gap in after.items():
             self._distances[name] = gap.distance
@@ -41,11 +45,15 @@ class Outside:
             self._per_element = max(self._per_element, gap.distance / math.sqrt(gap.elements or 1))
 
     def not_compared(self) -> list[str]:
+        """Returns a phrase for each reason why tensors were left out, with their names."""
         return [f"{why}: {pairing.listed(list(names))}" for why, names in self._left_out.items()]
 
     def check_weights(self, pairs: Sequence[Pair], kind: Kind = "weights") -> None:
+        """Raises `Differs` if the runs changed a weight differently since its last step."""
         rows = []
-        for name, ours, theirs in (pair for pair in pairs if self.knows(pair.name)):
+        for name, ours, theirs in pairs:
+            if not self.knows(name):
+                continue
             last = self._pairs[name]
             changes = measuring.changes(
                 name, (_after(last.run), _before(ours)), (_after(last.reference), _before(theirs))
@@ -55,10 +63,12 @@ class Outside:
         _fail_on(kind, rows)
 
     def check_others(self, ours: Step, theirs: Step, measured: noise.Noise) -> None:
-        earlier, self._last = self._last, (ours, theirs)
+        """Raises `Differs` if the runs changed a buffer or copy differently since the last step."""
+        earlier = self._last
+        self._last = (ours, theirs)
         if earlier is None:
             return
-        # Stages number their layers as they like, so a name may mean another tensor.
+        # Pipeline stages number their layers as they like, so one name may mean two tensors.
         is_staged = any(one.stage is not None for one in (*ours.parameters, *theirs.parameters))
         rows = []
         for name in filter(self._counts, theirs.others | ours.others):
@@ -80,6 +90,7 @@ class Outside:
         _fail_on("others", rows)
 
     def check_ending(self, ours: Step, theirs: Step, measured: noise.Noise) -> None:
+        """Checks what both programs changed after their last steps, if both ran to their ends."""
         if ours.ending and theirs.ending:
             pairs = pairing.pair(ours.ending.parameters, theirs.ending.parameters, self._ignore)
             self.check_weights(pairs, "last weights")
@@ -93,7 +104,7 @@ class Outside:
     def _is_wrong_for_a_weight(self, name: str, changes: Changes) -> bool:
         change, value, epsilon = changes
         if not (change.norm and change.own_norm):
-            # A clamp may bite in one run only, and then brings the two nearer to each other.
+            # A clamp may take effect in one run only. It then brings the two runs nearer together.
             return not value.distance <= self._distances[name]
         rounding = 2 * epsilon * value.norm
         if change.is_a_multiple and change.distance > rounding:
@@ -104,7 +115,7 @@ class Outside:
         change, value, epsilon = changes
         rounding = epsilon * value.norm
         if not math.isfinite(change.distance):
-            # Such as a best loss that starts at infinity.
+            # A value may be infinite on purpose, such as a best loss that starts at infinity.
             return math.isfinite(value.norm) and not math.isfinite(value.own_norm)
         if change.distance <= rounding:
             return False

@@ -1,4 +1,4 @@
-"""Says which parameters of a run are which of its reference. Pure."""
+"""Matches each parameter of a run with the same parameter of its reference. Pure."""
 
 import fnmatch
 from collections.abc import Callable, Sequence
@@ -9,11 +9,12 @@ from .records import ParameterUpdate
 
 _MOST_NAMED = 5
 Side = Sequence[ParameterUpdate]
+"""The records of parameters that the ranks of one run have written in one step."""
 _Named = dict[str, list[ParameterUpdate]]
 
 
 class Pair(NamedTuple):
-    """All that the ranks of each side have of one parameter."""
+    """The records of one parameter, from all ranks of the run and of the reference."""
 
     name: str
     run: Side
@@ -21,11 +22,20 @@ class Pair(NamedTuple):
 
 
 def is_named(name: str, pattern: str) -> bool:
-    """A module's name stands for all its parameters."""
+    """Tells whether a pattern of `ignore` matches a name.
+
+    A module's name stands for all its parameters.
+    """
     return any(fnmatch.fnmatchcase(name, one) for one in (pattern, f"{pattern}.*"))
 
 
 def pair(run: Side, reference: Side, ignore: Sequence[str]) -> list[Pair]:
+    """Matches the parameters of one step on both sides, apart from those in `ignore`.
+
+    Parameters are matched by name, or by order where pipeline stages have renumbered their layers.
+    It raises `Differs` if only one side has updated a parameter.
+    """
+
     def is_kept(one: ParameterUpdate) -> bool:
         return not any(is_named(name, pattern) for name in one.names for pattern in ignore)
 
@@ -52,6 +62,7 @@ def pair(run: Side, reference: Side, ignore: Sequence[str]) -> list[Pair]:
 
 
 def listed(names: Sequence[str]) -> str:
+    """Joins the first few names with commas, and says how many more there are."""
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
 
@@ -64,6 +75,7 @@ def _grouped(side: Side, name_of: Callable[[ParameterUpdate], str]) -> _Named:
 
 
 def _in_order(side: Side) -> _Named:
+    """Groups one side's records by parameter, in the order of stages, models and positions."""
     ordered = sorted(
         side, key=lambda one: (one.stage or 0, one.model * (one.stage is None), one.position)
     )
@@ -77,13 +89,19 @@ def _shapes(named: _Named) -> list[tuple[int, ...]]:
 
 
 def _has_renumbered(run: Side, reference: Side) -> bool:
-    """Whether the names cannot be the whole model's: they differ, or several stages have one."""
+    """Tells whether the names cannot be those of the whole model.
+
+    That is so if the two sides' names differ, or if several stages use the same name.
+    """
     names = [{one.names[0] for one in side} for side in (run, reference)]
     return names[0] != names[1] or len(_in_order(run)) > len(names[0])
 
 
 def _in_use(copies: Side) -> Side:
-    """A stage's optimizer may hold the whole model, and never touch most of it."""
+    """Returns the records of the ranks that really train a parameter.
+
+    A pipeline stage's optimizer may hold the whole model, and never touch most of it.
+    """
     is_trained = any(one.gradient for one in copies)
     return [
         one

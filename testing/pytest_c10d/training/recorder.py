@@ -1,4 +1,4 @@
-"""The rank's end of `run_ranks.record`. It makes no collective call."""
+"""Writes a recording in a rank, for `run_ranks.record`, without making any collective call."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +29,25 @@ from .records import Ending, ParameterUpdate, Piece, Request, Update
 from .storage import Writer
 
 _BACKWARD_PASSES_SEARCHED = 64
-# They choose how an optimizer computes, and not what.
+# These options choose how an optimizer computes, and not what it computes.
 _NO_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
 _TENSORS_OF_A_FIRST_STEP = 3
 _MOST_BYTES_OF_OTHERS = 2**28
 _SECONDS_FOR_PEERS_TO_STOP = 30.0
 
 _Key = tuple[int, int | None, int]
+"""What identifies a parameter on one rank: its model, its pipeline stage and its position."""
 
 
 class Stopped(SystemExit):
-    """Ends a program that has taken the steps which were asked for."""
+    """The exit that ends a program once it has taken the steps which were asked for."""
 
 
 class Recorder(optimizers.Observer, Listener):
-    """Writes each tensor as it sees it, and each update as it ends, until the process ends."""
+    """The observer of one rank's optimizers and calls, which stays until the process ends.
+
+    It writes each tensor as soon as it sees the tensor, and each update as the update ends.
+    """
 
     def __init__(self, request: Request, rank: int, size: int) -> None:
         self._request = request
@@ -58,10 +63,10 @@ class Recorder(optimizers.Observer, Listener):
         self._inputs = Inputs()
         self._others = Others()
         self._other_pieces: dict[str, Piece | None] = {}
-        self._stepped: dict[_Key, tuple[Any, FlatPart | None, torch.Size]] = {}
-        """The parameters of the step that is going on, or of the last, with their shapes then."""
+        self._stepped: dict[_Key, tuple[torch.Tensor, FlatPart | None, torch.Size]] = {}
+        """The parameters of the current or the last step, with the shapes that they had then."""
         self._pieces: dict[_Key, list[Any]] = {}
-        """During an update: each parameter's value before, and then its gradient."""
+        """For each parameter of the current update, its value before and then its gradient."""
         self._fairness = None
         if request.terms:
             orders_to = None if rank else folder
@@ -74,7 +79,10 @@ class Recorder(optimizers.Observer, Listener):
 
     @contextlib.contextmanager
     def until_the_end(self) -> Iterator[None]:
-        """Surrounds a function, whose end is not that of its process."""
+        """Surrounds a recorded function, and finishes the recording when it returns or is stopped.
+
+        A function's end, unlike a script's, is not the end of its process.
+        """
         __tracebackhide__ = True
         with contextlib.suppress(Stopped):
             yield
@@ -93,10 +101,12 @@ class Recorder(optimizers.Observer, Listener):
         self._let_go()
 
     def ended(self, wait: Wait, *, raised: bool = False, is_awaited_in_cpp: bool = False) -> None:
+        """Records a distributed call that was issued without an error."""
         if wait.issuing and not raised:
             self._write(wait.call)
 
     def before(self, step: OptimizerStep) -> None:
+        """Records the weights as an optimizer's `step` begins, or stops the program there."""
         __tracebackhide__ = True
         held = list(_held_in(step))
         is_new = not self._stepped or any(_key(one) in self._stepped for _, one, _ in held)
@@ -114,7 +124,8 @@ class Recorder(optimizers.Observer, Listener):
             self._fairness.begin_step(step.optimizers[0])
 
     def with_gradients(self, step: OptimizerStep) -> None:
-        # GradScaler leaves it to a fused optimizer to unscale them.
+        """Records the gradients that an optimizer's `step` uses."""
+        # GradScaler leaves it to a fused optimizer to unscale the gradients.
         scale = getattr(step.optimizers[0], "grad_scale", None)
         for parameter, identity, part in _held_in(step):
             gradient = parameter.grad
@@ -126,8 +137,9 @@ class Recorder(optimizers.Observer, Listener):
             self._pieces[_key(identity)].append(piece)
 
     def after(self, step: OptimizerStep) -> None:
+        """Records the new weights, state and settings, and writes the update to the log."""
         # An inner optimizer does the work, and under ZeRO it has only this rank's share.
-        owners: dict[int, Any] = {}
+        owners: dict[int, torch.optim.Optimizer] = {}
         settings: dict[int, dict[str, object]] = {}
         for optimizer in step.optimizers[1:] or step.optimizers:
             for group in optimizer.param_groups:
@@ -138,7 +150,10 @@ class Recorder(optimizers.Observer, Listener):
             before, gradient = self._pieces.pop(_key(identity))
             update = ParameterUpdate(
                 self._rank,
-                *(identity.model, identity.names, identity.stage, identity.position),
+                identity.model,
+                identity.names,
+                identity.stage,
+                identity.position,
                 replicated_on=hooks.install().in_this_world(identity.replicated_on),
                 data_dims=identity.data_dims,
                 line=(os.path.realpath(step.line[0]), *step.line[1:]),
@@ -166,29 +181,35 @@ class Recorder(optimizers.Observer, Listener):
             self._fairness.end_step()
 
     def _write(self, record: object) -> None:
-        # Opened each time, since a program may end, or fork, at any moment.
+        # The log is opened for each record, since a program may end, or fork, at any moment.
         with self._lock, self._log.open("ab") as file:
             pickle.dump(record, file)
 
-    def _around_a_call(self, module: Any, arguments: object) -> Any:
+    def _around_a_call(
+        self, module: torch.nn.Module, arguments: object
+    ) -> AbstractContextManager[object]:
         self._inputs.note_call(module, arguments)
         return self._steadily()
 
-    def _around_a_backward_pass(self, outputs: Any) -> Any:
+    def _around_a_backward_pass(self, outputs: Any) -> AbstractContextManager[object]:
         self._inputs.note_backward(outputs)
         self._passes += 1
         if self._passes <= _BACKWARD_PASSES_SEARCHED:
             # The graph shows autocast, FSDP's mixed precision and a program's own casts alike.
             dtypes = training_api.dtypes_in_graph(outputs)
             self._precisions.update(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        # A checkpointed part of the model is computed again in it.
+        # A checkpointed part of the model is computed again during the backward pass.
         return self._steadily()
 
-    def _steadily(self) -> Any:
+    def _steadily(self) -> AbstractContextManager[object]:
+        """Returns the context to run the model in, which is `Steady` in a compared launch."""
         return self._fairness.steady if self._fairness else contextlib.nullcontext()
 
     def _begin_step(self, step: OptimizerStep) -> None:
-        """Stops only here, so that the program has done all that belongs to its last step."""
+        """Counts a new step, or stops the program if it has taken the steps that were asked for.
+
+        A program is stopped only here, so that it has done all that belongs to its last step.
+        """
         __tracebackhide__ = True
         self._stepped.clear()
         # Inside a Join, ranks that have run out of data would never get here.
@@ -199,33 +220,41 @@ class Recorder(optimizers.Observer, Listener):
         self._steps += 1
 
     def _let_go(self) -> None:
+        """Drops the references to the program's tensors, and marks this rank as done."""
         self._stepped.clear()
         self._others.let_go()
         (self._folder / f"{self._rank}.done").touch()
 
     def _wait_for_peers(self) -> None:
-        """A rank that left at once would break a call that a peer is still in."""
+        """Waits, for a limited time, until all ranks are done.
+
+        A rank that left at once would break a call that a peer is still in.
+        """
         limit = Real.monotonic() + _SECONDS_FOR_PEERS_TO_STOP
         for rank in range(self._size):
             while not (self._folder / f"{rank}.done").exists() and Real.monotonic() < limit:
                 Real.sleep(0.01)
 
     def _make_room(self, parameters: list[torch.Tensor]) -> None:
+        """Fails the test if the recording has no room for another step of these parameters."""
         __tracebackhide__ = True
         try:
             self._tensors.make_room(_TENSORS_OF_A_FIRST_STEP * sum(map(_bytes_in, parameters)))
         except Misuse as error:
-            import pytest  # A script has not imported it.
+            import pytest  # Imported late, since a script has not loaded pytest.
 
-            # No Exception, which a training loop might catch.
+            # pytest's failure is not an `Exception`, so a training loop is unlikely to catch it.
             raise pytest.fail.Exception(f"run_ranks.record: {error}", pytrace=False) from None
 
     def _put_others(self) -> dict[str, Piece | None]:
-        """Leaves out the largest, if there is much. They are mostly frozen weights."""
+        """Writes the tensors that no optimizer has, and returns their pieces by name.
+
+        Beyond a limit in bytes, the largest tensors get None. They are mostly frozen weights.
+        """
         pieces: dict[str, Piece | None] = {}
         total = 0
         for name, tensor in sorted(self._others.tensors().items(), key=lambda it: _bytes_in(it[1])):
-            # It belongs to the statistics that are off.
+            # This counter belongs to BatchNorm's batch statistics, which are turned off.
             if self._fairness and name.endswith("num_batches_tracked"):
                 continue
             total += _bytes_in(tensor)
@@ -233,24 +262,35 @@ class Recorder(optimizers.Observer, Listener):
         return pieces
 
     def _obstacles(self, step: OptimizerStep) -> Iterator[str]:
+        """Yields the words for whatever would give another world size other gradients."""
         has_drawn = self._inputs.has_drawn
         is_steady = self._fairness is not None and has_drawn is not None
         for root in {one.model: one.root() for _, one in step.parameters if one.root}.values():
             if root is not None and not is_steady:
                 yield from models.batch_norms_in(root)
-                yield from () if has_drawn is False else models.dropouts_in(root)
+                if has_drawn is not False:
+                    yield from models.dropouts_in(root)
         if has_drawn:
             yield "the program draws random numbers on its way to the loss"
 
     def _state_of(
-        self, parameter: torch.Tensor, part: FlatPart | None, optimizer: Any
+        self,
+        parameter: torch.Tensor,
+        part: FlatPart | None,
+        optimizer: torch.optim.Optimizer | None,
     ) -> dict[str, Piece] | None:
-        # Not by index, which would make an entry.
+        """Writes the optimizer's state of a parameter.
+
+        Returns None if another rank has that state.
+        """
+        # Indexing would add an entry to the optimizer's state.
         state = optimizer.state.get(parameter) if optimizer else None
         if optimizer is None or (part and not part.length):
             return None
+        if not isinstance(state, dict):
+            return {}
         pieces = {}
-        for name, value in state.items() if isinstance(state, dict) else ():
+        for name, value in state.items():
             if isinstance(value, int | float):
                 value = torch.tensor(value, dtype=torch.float64)
             if isinstance(value, torch.Tensor):
@@ -259,8 +299,8 @@ class Recorder(optimizers.Observer, Listener):
         return pieces
 
 
-def _held_in(step: OptimizerStep) -> Iterator[tuple[Any, Identity, FlatPart | None]]:
-    """Yields each of the model's parameters, with the optimizer's tensor that has it."""
+def _held_in(step: OptimizerStep) -> Iterator[tuple[torch.Tensor, Identity, FlatPart | None]]:
+    """Yields the optimizer's tensor, the identity and the FSDP1 part of each model parameter."""
     for parameter, identity in step.parameters:
         if not training_api.is_held(parameter):
             continue
@@ -278,12 +318,13 @@ def _bytes_in(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _settings_of(group: dict[str, Any], optimizer: Any) -> dict[str, object]:
+def _settings_of(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, object]:
     names = (name for name in optimizer.defaults if name in group and name not in _NO_SETTINGS)
     return {name: value for name in names if (value := _plain(group[name])) is not None}
 
 
 def _plain(value: object) -> object:
+    """Returns a setting as a float, a bool, a string or a tuple, or None if it is none of those."""
     if isinstance(value, (list, tuple)):
         return tuple(map(_plain, value))
     if isinstance(value, (bool, str)):

@@ -1,4 +1,4 @@
-"""Judges which samples the steps of two runs have seen. Pure."""
+"""Compares the samples that two runs have seen in their steps. Pure."""
 
 import collections
 from collections.abc import Sequence
@@ -12,16 +12,17 @@ Match = Literal["same", "padded", "other", "unknown"]
 
 
 def of(step: Step) -> Seen:
-    """Gives the global batch. Ranks that were given the same rows count once."""
+    """Returns a step's global batch. Ranks that were given the same rows count once."""
     return sum(shares(step), Seen())
 
 
 def shares(step: Step) -> list[Seen]:
+    """Returns the distinct batches that the ranks were given in a step."""
     return list({seen.samples: seen for seen in step.seen.values() if seen.samples}.values())
 
 
 def twins(step: Step) -> list[int]:
-    """Gives data-parallel ranks that have got the same losses from the same samples."""
+    """Returns data-parallel ranks that got the same losses from the same samples in a step."""
     parts = collections.defaultdict(list)
     for one in step.parameters:
         # Ranks with other pieces of the model, as in tensor parallelism, are meant to share data.
@@ -32,8 +33,13 @@ def twins(step: Step) -> list[int]:
 
 
 def match(run: Sequence[Step], reference: Sequence[Step], at: int) -> Match:
-    """Compares one step. It is "padded" if a sampler has evened out the end of an epoch."""
-    ours, theirs = of(run[at]), of(reference[at])
+    """Says whether two runs saw the same samples in the step with the index `at`.
+
+    The answer is "padded" if a sampler has evened out the end of an epoch, and "unknown" if no
+    samples were seen in one of the runs.
+    """
+    ours = of(run[at])
+    theirs = of(reference[at])
     if not (ours.samples and theirs.samples):
         return "unknown"
     extra, missing = unmatched(ours.samples, theirs.samples)
@@ -51,9 +57,12 @@ def match(run: Sequence[Step], reference: Sequence[Step], at: int) -> Match:
 def unmatched(
     ours: Sequence[Sample], theirs: Sequence[Sample]
 ) -> tuple[list[Sample], list[Sample]]:
-    """Pairs the samples off, and gives those that are left on each side."""
-    extra, missing = collections.Counter(ours), collections.Counter(theirs)
-    extra, missing = extra - missing, missing - extra
+    """Pairs off equal samples, and returns the samples that are left over on each side."""
+    our_counts = collections.Counter(ours)
+    their_counts = collections.Counter(theirs)
+    extra = our_counts - their_counts
+    missing = their_counts - our_counts
+    # A sample has several forms, with and without padding, and any one of them may match.
     by_form = collections.defaultdict(list)
     for sample in missing:
         for form in sample:
@@ -67,10 +76,10 @@ def unmatched(
 
 
 def repeats(run: Sequence[Step], reference: Sequence[Step]) -> tuple[int, int] | None:
-    """Gives how many of how many first samples are repeats, if far more are than should be.
+    """Returns (n, total) if n of the run's first `total` samples are repeats, and n is too many.
 
-    The reference shows how many different samples there are at least, and how often chance
-    repeats one.
+    Otherwise it returns None. The reference shows how many different samples there are at least,
+    and how often chance repeats one.
     """
     ours, theirs = (
         [sample[0] for step in steps for sample in of(step).samples] for steps in (run, reference)
@@ -81,7 +90,7 @@ def repeats(run: Sequence[Step], reference: Sequence[Step]) -> tuple[int, int] |
     own, usual = (count - len(set(some[:count])) for some in (ours, theirs))
     if own > 2 * usual + run[0].size + count / 10:
         return own, count
-    # Where each rank's epoch has all of the data, the run goes on for longer over the same.
+    # If each rank's epoch has all of the data, the run takes more steps over the same samples.
     has_its_batch = len(of(run[0]).samples) == len(of(reference[0]).samples)
     if has_its_batch and set(ours) == set(theirs) and len(ours) >= 2 * len(theirs):
         return len(ours) - len(set(ours)), len(ours)
@@ -89,7 +98,7 @@ def repeats(run: Sequence[Step], reference: Sequence[Step]) -> tuple[int, int] |
 
 
 def overlap(run: Sequence[Step]) -> float:
-    """Gives the share of all samples that repeat another of the same step."""
+    """Returns the share of a run's samples that repeat another sample of the same step."""
     batches = [[one for seen in step.seen.values() for one in seen.samples] for step in run]
     total = sum(map(len, batches))
     return 1 - sum(len(set(batch)) for batch in batches) / total if total else 0.0

@@ -8,19 +8,24 @@ from torch.overrides import TorchFunctionMode
 
 from .records import Change
 
-# In each of these, the dropout's rate is the only float that is passed by position.
+# In each of these functions, the dropout rate is the only float that is passed by position.
 _WITH_DROPOUT = (
-    *("scaled_dot_product_attention", "multi_head_attention_forward"),
-    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    "scaled_dot_product_attention",
+    "multi_head_attention_forward",
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
 )
 _RATES = ("p", "dropout", "dropout_p")
 _MEANS = {"rand": 0.5, "rand_like": 0.5, "randn": 0.0, "randn_like": 0.0}
 
 
 class Steady(TorchFunctionMode):
-    """Turns dropout and batch statistics off, and replaces common random draws by their means.
+    """A torch function mode that turns dropout and batch statistics off.
 
-    The draws are those of dropout that is written by hand, such as stochastic depth.
+    It also replaces common random draws by their means. That turns off dropout which is written by
+    hand, such as stochastic depth.
     """
 
     def __init__(self, tell: Callable[[Change], None]) -> None:
@@ -29,7 +34,8 @@ class Steady(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if "dropout" in name or name in _WITH_DROPOUT:
             args = [self._no_rate(one) if type(one) is float else one for one in args]
             kwargs = {k: self._no_rate(v) if k in _RATES else v for k, v in kwargs.items()}
@@ -55,15 +61,20 @@ class Steady(TorchFunctionMode):
             self._tell(change)
 
 
-def _with_statistics(batch: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
-    """A BatchNorm that tracks none gets those that the others start with."""
+def _with_statistics(
+    batch: torch.Tensor, mean: torch.Tensor | None, variance: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Returns the batch with the running mean and variance to normalize it by.
+
+    A BatchNorm that tracks no statistics gets 0 and 1, which other BatchNorms start with.
+    """
     if mean is not None:
         return batch, mean, variance
     zeros = torch.zeros(batch.shape[1], dtype=batch.dtype, device=batch.device)
     return batch, zeros, zeros + 1
 
 
-def _mean_of_bernoulli(is_in_place: bool, input: Any, p: Any = None) -> Any:
+def _mean_of_bernoulli(is_in_place: bool, input: torch.Tensor, p: Any = None) -> torch.Tensor:
     if is_in_place:
         return input.copy_(torch.as_tensor(0.5 if p is None else p, dtype=torch.float64))
     return input.detach().clone() if p is None else torch.full_like(input, p)

@@ -1,4 +1,4 @@
-"""From each rank's log to the run's steps and calls. Pure."""
+"""Merges the ranks' logs into the steps and the calls of a run. Pure."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,33 +14,39 @@ Log = Sequence[Update | TracedCall | Ending | Change]
 
 @dataclass
 class Step:
-    """What all optimizers of all ranks did, up to where one steps a parameter again."""
+    """One training step: what all ranks' optimizers did, until one updates a parameter again."""
 
     size: int
+    """The number of ranks in the launch."""
     folder: str
-    """That of its launch's recording."""
+    """The folder of the launch's recording."""
     parameters: list[ParameterUpdate] = field(default_factory=list)
     precisions: set[str] = field(default_factory=set)
     obstacles: dict[str, None] = field(default_factory=dict)
     idle: Sequence[int] = ()
-    """Ranks that should have taken it, and did not."""
+    """The ranks that should have taken the step, and did not."""
     has_world: bool = False
-    """A rank was in a group of the run's size."""
+    """Whether some rank was in a default group of the launch's size."""
     is_alone: bool = False
-    """The run has several ranks, and they made no call at all."""
+    """Whether the launch has several ranks, and they made no distributed call at all."""
     seen: dict[int, Seen] = field(default_factory=dict)
+    """For each rank, the samples that its model was given."""
     others: dict[str, list[tuple[int, Piece | None]]] = field(default_factory=dict)
-    """The state that no optimizer has, by its name, with each rank that has it."""
+    """The tensors that no optimizer has, by name, with the piece of each rank that has one."""
     base_rates: dict[int, float] = field(default_factory=dict)
-    """By rank, the rate that its first optimizer was made with."""
+    """For each rank, the learning rate that its first optimizer was made with."""
     changes: frozenset[Change] = frozenset()
-    """Of its whole launch."""
+    """The changes that were made to the program, in the whole launch."""
     is_first: bool = False
-    """Of its launch."""
+    """Whether the step is the first of its launch."""
     ending: "Step | None" = None
-    """For a launch's last step: its parameters, with their `before` as the program ended."""
+    """The state as the program ended, if this is a launch's last step.
+
+    The ending has this step's parameters, each with its final value in `before`.
+    """
 
     def add(self, rank: int, update: Update) -> None:
+        """Adds one rank's call of an optimizer to the step."""
         self.parameters += update.parameters
         self.precisions |= update.precisions
         self.obstacles |= dict.fromkeys(update.obstacles)
@@ -56,6 +62,7 @@ class Step:
 
 
 def assemble(logs: Sequence[Log], folder: str) -> tuple[list[Step], list[RecordedCall]]:
+    """Returns a run's steps and calls, given the log of each rank in rank order."""
     steps: dict[tuple[int, int], Step] = {}
     calls: list[tuple[tuple[int, int] | None, int, TracedCall]] = []
     for rank, log in enumerate(logs):
@@ -94,7 +101,10 @@ def assemble(logs: Sequence[Log], folder: str) -> tuple[list[Step], list[Recorde
 
 
 def _ending_after(last: Step, logs: Sequence[Log]) -> Step | None:
-    """Gives None if a rank was stopped, or has ended without Python's exit."""
+    """Returns the state in which the program ended, as a step that follows the last one.
+
+    None means that a rank was stopped, or has ended without Python's exit.
+    """
     endings = {rank: one for rank, log in enumerate(logs) for one in log if isinstance(one, Ending)}
     ending = Step(last.size, last.folder)
     for one in last.parameters:
@@ -108,24 +118,31 @@ def _ending_after(last: Step, logs: Sequence[Log]) -> Step | None:
 
 
 def shifted(calls: Sequence[RecordedCall], steps: int) -> list[RecordedCall]:
+    """Returns the calls with `steps` added to their step numbers."""
     return [call._replace(step=call.step and call.step + steps) for call in calls]
 
 
 def _with_keys(updates: Sequence[Update]) -> Iterator[tuple[tuple[int, int], Update]]:
-    """Ranks take unequal numbers of steps inside a `Join`, so each count starts again after one."""
+    """Yields each of a rank's updates with a key that is the same for one step on all ranks.
+
+    Ranks take unequal numbers of steps inside a `Join`, so the count starts again wherever a `Join`
+    is entered or left.
+    """
     for joins, some in itertools.groupby(updates, key=lambda update: update.joins):
-        turn, stepped = 0, set[object]()
+        turn = 0
+        stepped: set[object] = set()
         for update in some:
             names = {(one.stage, one.names[0]) for one in update.parameters}
             if names & stepped:
-                turn, stepped = turn + 1, set()
+                turn += 1
+                stepped = set()
             stepped |= names
             yield (joins, turn), update
 
 
 @dataclass
 class _Model:
-    """When one rank has trained it, counted in updates, and under which names."""
+    """The first and last update in which a rank trained one model, and its parameters' names."""
 
     first: int
     last: int = 0
@@ -134,7 +151,10 @@ class _Model:
 
 
 def _with_distinct_names(updates: Sequence[Update]) -> list[Update]:
-    """Models that train side by side may share names. One that replaces another keeps them."""
+    """Returns the updates with a prefix, such as `model2.`, on names that two models share.
+
+    Only models that train side by side get a prefix. A model that replaces another keeps its names.
+    """
     models: dict[int, _Model] = {}
     for at, update in enumerate(updates):
         for one in update.parameters:

@@ -21,19 +21,21 @@ _BYTES_BETWEEN_CHECKS = 2**23
 
 
 class Writer:
-    """One rank's end."""
+    """The writer of one rank's tensors into the folder of a recording."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._tally = folder, folder / "sizes" / str(rank)
+        self._folder = folder
+        self._tally = folder / "sizes" / str(rank)
+        """The file in which this rank tells its peers how many bytes it has written."""
         self._tally.parent.mkdir(exist_ok=True)
         self._written = self._told = 0
 
     def make_room(self, expected: int) -> None:
-        """Refuses before a step that would not fit, by what all ranks have written."""
+        """Raises `Misuse` if `expected` more bytes would not fit beside what all ranks wrote."""
         __tracebackhide__ = True
         if self._written - self._told + expected < _BYTES_BETWEEN_CHECKS:
             return
-        # Appended to, so that a peer which reads it never finds it empty.
+        # The tally is appended to, so that a peer which reads it never finds it empty.
         with self._tally.open("a") as file:
             file.write(f"{self._written - self._told}\n")
         self._told = self._written
@@ -51,6 +53,7 @@ class Writer:
             )
 
     def put(self, tensor: Any, part: FlatPart | None = None) -> Piece:
+        """Writes what this rank has of a tensor, or only `part` of it, and returns the record."""
         if part:
             stretch = self.put(tensor.reshape(-1)[part.offset : part.offset + part.length])
             return stretch._replace(whole_shape=part.shape, start=part.start)
@@ -58,7 +61,8 @@ class Writer:
         path = os.path.join(self._folder, contents.digest(data))
         with contextlib.suppress(FileExistsError), open(path, "xb") as file:
             self._written += file.write(data)
-        dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        shape = tuple(tensor.shape)
         if not training_api.is_dtensor(tensor):
             return Piece(path, dtype, shape, shape)
         mesh = tensor.device_mesh
@@ -76,6 +80,7 @@ def _placement(placement: Any, ranks: int) -> Placement:
 
 
 def load(piece: Piece) -> torch.Tensor:
+    """Reads a piece from its file, as a tensor on the CPU."""
     dtype = getattr(torch, piece.dtype)
     data = torch.from_numpy(numpy.fromfile(piece.file, numpy.uint8))
     values = data.view(dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")

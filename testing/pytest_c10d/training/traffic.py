@@ -11,17 +11,24 @@ from ..protocol.text import alike, in_ranges
 from ..protocol.trace import TracedCall
 from .records import RecordedCall
 
-# The trace has the size of one rank's piece for these.
+# For these operations, the trace has the size of one rank's piece, and not of the whole tensor.
 _BY_PIECE = ("all_gather_", "gather", "scatter")
 
 
 def record_of(call: TracedCall, rank: int, step: int | None) -> RecordedCall:
+    """Turns a call of a rank's trace into the record that `Recording.calls` has."""
     members = call.group[0] if call.group else None
-    group = "unknown" if members is None else f"[{in_ranges(members)}]" if members else "default"
+    if members is None:
+        group = "unknown"
+    elif members:
+        group = f"[{in_ranges(members)}]"
+    else:
+        group = "default"
     elements = sum(call.size) if isinstance(call.size, tuple) else call.size
     if elements is None:
         elements = sum(call.exchange[1]) if call.exchange else math.prod(call.shape or (0,))
-    elements *= (call.group_size or 1) if call.op.startswith(_BY_PIECE) else 1
+    if call.op.startswith(_BY_PIECE):
+        elements *= call.group_size or 1
     size = elements * getattr(torch, call.dtype).itemsize if call.dtype else 0
     return RecordedCall(
         step, rank, call.dimension or group, call.op, call.dtype, size, *call.line[:2]
@@ -29,6 +36,7 @@ def record_of(call: TracedCall, rank: int, step: int | None) -> RecordedCall:
 
 
 def table(calls: Iterable[RecordedCall]) -> str:
+    """Returns a table of calls and bytes, in which ranks with the same figures share a row."""
     sizes: dict[tuple[str, ...], dict[int, list[int]]] = collections.defaultdict(dict)
     for call in calls:
         kind = (call.group, call.operation, call.dtype or "-")

@@ -16,7 +16,7 @@ _LARGE_DRIFT = 1e-3
 NOT_COMPARED = "not compared: "
 _OTHER_ARGUMENTS = "The command's --like-args gives the reference further arguments of its own."
 _IGNORE = "To leave it out, name it in ignore= or --ignore."
-# For each kind: what is so, and what usually causes it.
+# Each kind of difference has a headline, and advice on what usually causes it.
 _WORDS: dict[Kind, tuple[str, str]] = {
     "no steps": (
         "{what} took no optimizer steps, so there is nothing to compare",
@@ -155,7 +155,7 @@ _CHANGES: dict[Change, str] = {
 
 
 def changes(terms: Terms, firsts: Sequence[Step]) -> list[str]:
-    """Says what was changed in two runs, given the first step of each."""
+    """Returns a phrase for each change that was made to two runs, given the first step of each."""
     told = ["both runs start from the same seeds"]
     if terms.shares_seeds:
         told = ["all ranks of both runs start from one seed, and each sample has its own"]
@@ -168,13 +168,14 @@ def changes(terms: Terms, firsts: Sequence[Step]) -> list[str]:
 
 
 def reason(found: Difference) -> str:
-    """Gives the headline, without its step."""
+    """Returns the headline of a difference, without the number of its step."""
     factor = "" if found.factor is None else f"{_short(found.factor)}x"
     names = listed([row.name for row in found.rows])
     return _WORDS[found.kind][0].format(what=found.what, factor=factor, names=names)
 
 
 def describe(found: Difference, run: Sequence[Step], reference: Sequence[Step]) -> str:
+    """Returns the whole report of a difference: its headline, table, source line and advice."""
     parts = [f"step {found.step}: {reason(found)}." if found.step else f"{reason(found)}."]
     if found.kind == "no reference":
         parts.append(found.what)
@@ -193,6 +194,7 @@ def describe(found: Difference, run: Sequence[Step], reference: Sequence[Step]) 
 
 
 def _particulars(found: Difference, ours: Step, theirs: Step) -> list[str]:
+    """Returns the sentences of advice that depend on the step in which the runs differ."""
     notes = []
     if found.kind == "first replicas":
         notes.append(f"Here {found.what}.")
@@ -218,6 +220,8 @@ def _particulars(found: Difference, ours: Step, theirs: Step) -> list[str]:
 
 
 def _meaning(factor: float, size_ratio: float) -> str:
+    """Returns the usual cause of a factor between gradients, given the ratio of the world sizes."""
+
     def is_near(value: float) -> bool:
         return value != 1 and math.isclose(factor, value, rel_tol=0.02)
 
@@ -250,5 +254,6 @@ def _table(found: Difference) -> str:
 
 
 def _short(factor: float) -> str:
-    """With as many digits as it takes to tell it from 1."""
-    return f"{factor:.{3 if abs(factor - 1) > 0.05 or abs(factor - 1) < 1e-5 else 5}g}"
+    """Formats a factor with as many digits as it takes to tell it from 1."""
+    digits = 3 if abs(factor - 1) > 0.05 or abs(factor - 1) < 1e-5 else 5
+    return f"{factor:.{digits}g}"
