@@ -53,7 +53,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    """Returns the run's exit status, which a follower under torchrun works out for itself."""
+    """Returns the exit status. Under torchrun, only the process of rank 0 reports errors."""
 
     def follower() -> Any:
         session = config.pluginmanager.get_plugin(_TORCHRUN)

@@ -45,7 +45,7 @@ class SharingTests(StoreTests):
 
     @three_users
     def test_others_see_each_write(self, team: Team) -> None:
-        """After a change nobody gets an old answer, not even a user who has asked before."""
+        """No user gets an old answer after a write, not even a user who has asked before."""
 
         def script(user: User) -> None:
             store = user.store

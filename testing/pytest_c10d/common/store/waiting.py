@@ -122,7 +122,7 @@ class WaitingTests(StoreTests):
 
     @three_users
     def test_barrier(self, team: Team) -> None:
-        """No user leaves a barrier before the last has come, and each key is a separate barrier."""
+        """A barrier holds every user until the last has come. Each key is a separate barrier."""
         self._need_barrier()
 
         def script(user: User) -> None:

@@ -51,7 +51,7 @@ class RecoveryTests:
 
     @needs("set_timeout", "group_timeout", "subgroups", "all_reduce")
     def test_set_timeout_lengthens_the_timeout(self, world: World) -> None:
-        """After `set_timeout` has lengthened a group's timeout, a call outlasts the old timeout."""
+        """A call outlasts its group's old timeout once `set_timeout` has lengthened it."""
         timeout = scenarios.measured_timeout(world)
         group = scenarios.short_subgroup(world, timeout, "all_reduce")
         group.set_timeout(timedelta(minutes=5))
