@@ -26,15 +26,19 @@ LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main(
 
 
 def in_parallel(args: list[str]) -> list[str]:
-    """One worker more than there are cores, since many tests wait. A later -n wins."""
+    """Returns xdist's options, or none if `args` has an option that needs a single process.
+
+    There is one worker more than there are cores, since many tests wait. A later -n wins.
+    """
     if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # By file, since the tests of one share a run of a scenario.
+    # Workers get whole files, since the tests of one file share a run of a scenario.
     return ["-n", str(min((cores or 1) + 1, MOST_WORKERS)), "--dist", "loadfile"]
 
 
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
+    """Returns the arguments of each Python command of a task, or None for an unknown task."""
     named_backend = bool(args) and not args[0].startswith("-")
     pytest = ["-m", "pytest", *in_parallel(args), "--c10d-require", "gloo"]
     return {
@@ -52,11 +56,13 @@ def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
 
 
 def python(*args: str) -> None:
+    """Runs the virtual environment's Python, and exits with its status if it fails."""
     if status := subprocess.call([str(PYTHON), *args], cwd=ROOT):
         sys.exit(status)
 
 
 def set_up() -> None:
+    """Creates .venv and installs the project into it, unless the installation is up to date."""
     inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
     digest = hashlib.sha256(inputs + bytes(ROOT)).hexdigest()
     stamp = VENV / "installed"
@@ -65,7 +71,7 @@ def set_up() -> None:
     print(f"Installing into {VENV}", flush=True)
     if sys.platform == "linux" and not any(VENV.glob("lib/*/site-packages/torch")):
         print(LARGE_DOWNLOAD, flush=True)
-    # If it is activated, its interpreter is running and cannot be replaced.
+    # If the environment is activated, its interpreter is running and cannot be replaced.
     if Path(sys.prefix).resolve() != VENV.resolve():
         venv.create(VENV, with_pip=True)
     python("-m", "pip", "install", "--quiet", *INSTALL)

@@ -1,1 +1,1 @@
-"""Private API of pytest, torch and Python, each in a module of its own."""
+"""The uses of the private API of pytest, torch and Python, kept in modules of their own."""

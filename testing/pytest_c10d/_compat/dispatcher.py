@@ -1,4 +1,4 @@
-"""torch's dispatcher, as far as the tracer uses it. tests/framework/_compat checks it."""
+"""The parts of torch's dispatcher that the tracer uses. tests/framework/_compat checks them."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ import torch.utils._python_dispatch as modes
 from . import torch_api
 
 Around = Callable[[Callable[[], Any], tuple[Any, ...]], Any]
-"""Gets what runs the operator, and its positional arguments."""
+"""A wrapper that gets a function to run the operator, and the positional arguments."""
 
-# The last key before the backend's own: tensor subclasses and modes have had their turn.
+# This is the last key before the backend's own, so tensor subclasses and modes have had their turn.
 _KEY = torch._C.DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 _META = torch._C.DispatchKey.Meta
@@ -22,6 +22,7 @@ Future = torch._C.Future
 
 
 def operators(namespace: str) -> dict[str, Any]:
+    """Returns the default overload of each operator in a namespace, by the operator's name."""
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     return {
         name: getattr(getattr(torch.ops, namespace), name).default
@@ -31,16 +32,19 @@ def operators(namespace: str) -> dict[str, Any]:
 
 
 def parameters(operator: Any) -> list[str]:
+    """Returns the names of an operator's parameters, in order."""
     return [argument.name for argument in operator._schema.arguments]
 
 
 @functools.cache
-def _library(namespace: str) -> Any:
-    """Its kernels last as long as it does."""
+def _library(namespace: str) -> torch.library.Library:
+    """Returns the library for a namespace's kernels. It is cached, since they end when it does."""
     return torch.library.Library(namespace, "IMPL")
 
 
 def add_kernel(operator: Any, around: Around) -> None:
+    """Sends each call of an operator through `around`, just before the backend's own kernel."""
+
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
 
@@ -55,25 +59,28 @@ def add_kernel(operator: Any, around: Around) -> None:
     _library(operator.namespace).impl(operator, kernel, _KEY.name, with_keyset=True)
 
 
-def unbox_group(boxed: Any) -> Any:
+def unbox_group(boxed: Any) -> dist.ProcessGroup:
+    """Returns the Python process group for the boxed group in an operator's arguments."""
     return dist.ProcessGroup.unbox(boxed)
 
 
-def unbox_work(result: Any) -> Any:
+def unbox_work(result: Any) -> dist.Work:
+    """Returns the Python handle for the boxed `Work` in an operator's result."""
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
 def unbox_reduce_op(boxed: Any) -> int | None:
+    """Returns the number of a boxed reduce op, or None if the operator has no reduce op."""
     return None if boxed is None else int(boxed.op())
 
 
 Observer = Callable[[Any, Any, Any, Any], None]
-"""Gets an operator, its arguments, its keywords and its result."""
+"""A callback that gets an operator, its arguments, its keywords and its result."""
 Use = Literal["read", "write", "view"]
 
 
 class _Observing(modes.TorchDispatchMode):
-    """A mode that changes nothing, and that `torch.compile` overlooks."""
+    """A dispatch mode that shows each call to an observer, and that `torch.compile` overlooks."""
 
     supports_higher_order_operators = True
 
@@ -87,7 +94,7 @@ class _Observing(modes.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # That would import dynamo.
+        # With True, torch would import dynamo.
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,7 +109,10 @@ torch_api.hide_from_dynamo(_Observing.__torch_dispatch__)
 
 @contextlib.contextmanager
 def observing(observe: Observer) -> Iterator[None]:
-    """Beneath the test's own modes, which may begin and end at other times."""
+    """Shows `observe` each operator that runs in the block.
+
+    The observing mode goes beneath the test's own modes, which may begin and end at other times.
+    """
     mode = _Observing(observe)
     _set_modes([mode, *modes._get_current_dispatch_mode_stack()])
     try:
@@ -123,12 +133,17 @@ def is_in_backward() -> bool:
 
 
 def is_observed() -> bool:
+    """Tells whether this thread is inside `observing`."""
     return any(isinstance(mode, _Observing) for mode in modes._get_current_dispatch_mode_stack())
 
 
 @functools.cache
 def uses(operator: Any) -> tuple[str, list[tuple[int, str, Use]]]:
-    """Its name, and the position, keyword and use of each tensor whose memory it may touch."""
+    """Returns an operator's name, and how it uses each tensor whose memory it may touch.
+
+    Each tensor has its position among the arguments, its keyword and its use. An operator that is
+    of no interest, such as a collective, has an empty name and no tensors.
+    """
     schema = getattr(operator, "_schema", None)
     if schema is None or operator.namespace in ("c10d", "prim", "profiler"):
         return "", []
@@ -138,20 +153,33 @@ def uses(operator: Any) -> tuple[str, list[tuple[int, str, Use]]]:
     for position, argument in enumerate(schema.arguments):
         if "Tensor" in str(argument.type):
             alias = argument.alias_info
-            use: Use = "read" if alias is None else "write" if alias.is_write else "view"
+            use: Use
+            if alias is None:
+                use = "read"
+            elif alias.is_write:
+                use = "write"
+            else:
+                use = "view"
             found.append((position, argument.name, use))
     return schema.name.partition("::")[2].replace("_local_scalar_dense", "item"), found
 
 
 def is_view_of(result: Any, tensor: torch.Tensor) -> bool:
+    """Tells whether `result` shares memory with `tensor`.
+
+    A result that is not a plain strided tensor counts as a view.
+    """
     if type(result) is not torch.Tensor or result.layout != torch.strided:
         return True
     is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     return any(is_alias(result, inner) for inner in plain_tensors(tensor))
 
 
-def plain_tensors(tensor: Any) -> list[torch.Tensor]:
-    """The tensor itself, or those that a subclass such as DTensor wraps. None of a fake one."""
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the tensor itself, or the tensors that a subclass such as DTensor wraps.
+
+    For a fake tensor the list is empty.
+    """
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [t for one in inner if isinstance(one, torch.Tensor) for t in plain_tensors(one)]

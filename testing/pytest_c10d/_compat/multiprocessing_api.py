@@ -1,6 +1,7 @@
-"""What it takes to give `torch.multiprocessing.start_processes` processes of another origin.
+"""Lets `torch.multiprocessing.start_processes` run on processes that this plugin supplies.
 
-All of it is private to `multiprocessing` or torch. tests/framework/adopt fails if it moves.
+Everything used here is private to `multiprocessing` or torch. The tests in tests/framework/adopt
+fail if any of it moves.
 """
 
 import contextlib
@@ -24,26 +25,33 @@ _python: Any = types.SimpleNamespace(context=context, tracker=resource_tracker)
 
 
 class Start(NamedTuple):
-    """One call of `start_processes`."""
+    """What one call of `start_processes` asks for."""
 
     size: int
     method: str
     is_joined: bool
-    """Its caller waits until the processes have ended."""
+    """Whether the caller waits until the processes have ended."""
 
 
 class Origin(Protocol):
-    """Runs the processes of one call."""
+    """The supplier of the processes for one call of `start_processes`."""
 
     def add(self, pickled: bytes) -> tuple[int, int]:
-        """Gives the process's index, and a descriptor that is readable once it has ended."""
+        """Adds a process that is to run a pickled `Process`.
+
+        Returns the process's index, and a descriptor that becomes readable once it has ended.
+        """
 
     def pid(self, index: int) -> int: ...
     def status(self, index: int) -> int | None: ...
 
 
 def intercept(origin_for: Callable[[Start], Origin | None], wait: Callable[..., Any]) -> None:
-    """torch's own code still starts, joins and raises, so how it was imported does not matter."""
+    """Has `start_processes` get its processes from `origin_for`, and wait for them with `wait`.
+
+    If `origin_for` returns None, the processes start as usual. torch's own code still starts, joins
+    and raises, so it does not matter how the caller imported `start_processes`.
+    """
 
     def get_context(method: str) -> Any:
         caller = sys._getframe(1)
@@ -67,11 +75,12 @@ def intercept(origin_for: Callable[[Start], Origin | None], wait: Callable[..., 
 
 
 class _Process(multiprocessing.process.BaseProcess):
-    """Arrives in the child as the start method's own kind of process."""
+    """A `Process` that an `Origin` runs. The child unpickles it as the start method's own class."""
 
     def __init__(self, own: Any, origin: Origin, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._kind, self._origin = own.Process, origin
+        self._kind = own.Process
+        self._origin = origin
         self._name = self.name.replace(type(self).__name__, own.Process.__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,13 +92,17 @@ class _Process(multiprocessing.process.BaseProcess):
 
 
 class _Popen:
-    """What a `Process` asks about its child. Descriptors travel as a tensor's do."""
+    """The object that a `Process` asks about its child.
+
+    File descriptors reach the child as those of a shared tensor do, by the resource sharer.
+    """
 
     DupFd = resource_sharer.DupFd if sys.platform != "win32" else None
 
     def __init__(self, process: Any, origin: Origin) -> None:
         self._origin = origin
-        stream, (lifeline, self._held) = io.BytesIO(), connection.Pipe(duplex=False)
+        stream = io.BytesIO()
+        lifeline, self._held = connection.Pipe(duplex=False)
         _python.context.set_spawning_popen(self)
         try:
             reduction.dump(spawn.get_preparation_data(process.name), stream)
@@ -132,20 +145,20 @@ def _after(first: Callable[[], object], then: Callable[[], object]) -> object:
 
 
 def run_process(pickled: bytes, on_return: Callable[[], object]) -> int:
-    """In the child, as a spawned one would. Gives its exit code.
+    """Runs a pickled `Process` here, as a spawned child would, and returns its exit code.
 
-    Under `elastic_launch`, `on_return` is called when the function has returned: the process
-    then waits until all the others' have.
+    Under `elastic_launch`, `on_return` is called when the user's function has returned, because the
+    process then waits until the function has returned in all the other processes.
     """
     __tracebackhide__ = True
-    stream, current = io.BytesIO(pickled), multiprocessing.current_process()
+    stream = io.BytesIO(pickled)
+    current = multiprocessing.current_process()
     vars(current)["_inheriting"] = True
     try:
         spawn.prepare(pickle.load(stream))
         process = pickle.load(stream)
-        lifeline, _python.tracker._resource_tracker._fd = (
-            one.detach() for one in pickle.load(stream)
-        )
+        lifeline, tracker = (one.detach() for one in pickle.load(stream))
+        _python.tracker._resource_tracker._fd = tracker
     finally:
         del vars(current)["_inheriting"]
     function, _, arguments, _ = process._args

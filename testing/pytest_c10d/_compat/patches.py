@@ -1,10 +1,10 @@
-"""Every patch of torch is installed by `replace` here, which fails if torch has dropped the name.
+"""The patches of torch. `replace` installs each, and fails if torch has dropped the name.
 
 The tracer wraps methods of groups, handles, futures and stores, the making of groups and of DDP
 models, and for NCCL's rules a few readers of tensors. To follow training it wraps `Join`, backward
-passes, loaders, and the making and calling of modules. A rank also gets the runner's rendezvous
-and debugger, and a program a name for the profiler's thread. `--c10d-adopt` replaces how
-`torch.multiprocessing` and torch's harness start processes. What pretend GPUs replace is in
+passes, loaders, and the making and calling of modules. A rank also gets the runner's rendezvous and
+debugger, and a program gets a name for the profiler's thread. `--c10d-adopt` replaces how
+`torch.multiprocessing` and torch's harness start processes. The patches for pretend GPUs are in
 `pretend/`.
 """
 
@@ -16,28 +16,37 @@ import threading
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import frames
 from .torch_api import hide_from_dynamo
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from torch.distributed import Store
+    from torch.nn import Module
 
 Method = Callable[..., Any]
 Wrap = Callable[[Method], Method]
 
 _GROUP_MAKER = "_new_process_group_helper"
-"""In `distributed_c10d`: every rank calls it for every group, the default one included."""
+"""The function in `distributed_c10d` that every rank calls for every group, even the default."""
 installed: list[tuple[object, str]] = []
 _before_ddp: list[Callable[[], None]] = []
 
 
 def replace(owner: object, name: str, make: Callable[[Any], Any]) -> None:
-    """`make` gets the original, and gives what takes its place."""
+    """Replaces an attribute of `owner` with what `make` returns when given the original."""
     setattr(owner, name, make(getattr(owner, name)))
     installed.append((owner, name))
 
 
 def wrap_method(cls: type, name: str, wrap: Wrap, *, is_innermost: bool = False) -> None:
-    """For a class written in C++. Its subclasses keep the original."""
+    """Wraps a method of a class that is written in C++. Subclasses keep the original method.
+
+    The new wrapper goes around any earlier wrappers, or inside them if `is_innermost` is set.
+    """
     hide_from_dynamo(_OnlyForTheClassItself.__get__)
     if not isinstance(vars(cls).get(name), _OnlyForTheClassItself):
         replace(cls, name, lambda _: _OnlyForTheClassItself(cls, name))
@@ -45,11 +54,15 @@ def wrap_method(cls: type, name: str, wrap: Wrap, *, is_innermost: bool = False)
 
 
 class _OnlyForTheClassItself:
-    """C++ would take the wrapper on a subclass for an override, and call it without end."""
+    """A descriptor that wraps a method for a class's own instances, and not for subclasses.
+
+    C++ would mistake the wrapper on a subclass for an override, and call it without end.
+    """
 
     def __init__(self, cls: type, name: str) -> None:
         self._cls = cls
-        self._original = self._wrapped = getattr(cls, name)
+        self._original = getattr(cls, name)
+        self._wrapped = self._original
         self._descriptor = inspect.getattr_static(cls, name)
         self._wraps: list[Wrap] = []
 
@@ -66,15 +79,23 @@ class _OnlyForTheClassItself:
 
 
 def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], object]) -> None:
-    """`begin` gets name, ranks, size, rank, timeout, store, backend and description.
+    """Calls `begin` before torch makes any process group, and `end` afterwards.
 
-    `end` gets its result, and the group.
+    `begin` gets the group's name, global ranks, size, this process's rank in it, timeout, store,
+    backend and description. `end` gets the result of `begin` and the group, which is None if making
+    it raised.
     """
     make = getattr(_c10d(), _GROUP_MAKER)
     signature = inspect.signature(make)
     names = (
-        *("group_name", "global_ranks_in_group", "group_size", "group_rank", "timeout", "store"),
-        *("backend", "group_desc"),
+        "group_name",
+        "global_ranks_in_group",
+        "group_size",
+        "group_rank",
+        "timeout",
+        "store",
+        "backend",
+        "group_desc",
     )
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +103,8 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], obje
         begun = begin(*map(signature.bind(*args, **kwargs).arguments.get, names))
         made = [None]
         try:
-            return (made := make(*args, **kwargs))
+            made = make(*args, **kwargs)
+            return made
         finally:
             end(begun, made[0])
 
@@ -90,7 +112,7 @@ def watch_group_making(begin: Callable[..., Any], end: Callable[[Any, Any], obje
 
 
 def watch_default_groups(made: Callable[[int], object]) -> None:
-    """`made` gets the size of each default group."""
+    """Calls `made` with the size of each default group, once that group has been made."""
     watch_group_making(
         lambda name, ranks, size, *rest: None if ranks else size,
         lambda size, group: size and group is not None and made(size),
@@ -98,11 +120,13 @@ def watch_default_groups(made: Callable[[int], object]) -> None:
 
 
 def around_default_groups(prepare: Callable[[], None], around: Method) -> None:
-    """`prepare` may patch the making of groups further, and is called before each default one.
+    """Calls `prepare` before each default group is made, and then has `around` make the group.
 
-    `around` then gets what makes the group, and its size, rank, store and backend.
+    `prepare` may patch the making of groups further. `around` gets a function that makes the group,
+    and the group's size, rank, store and backend.
     """
-    module, inner = _c10d(), getattr(_c10d(), _GROUP_MAKER)
+    module = _c10d()
+    inner = getattr(module, _GROUP_MAKER)
     signature = inspect.signature(inner)
 
     @functools.wraps(inner)
@@ -112,6 +136,7 @@ def around_default_groups(prepare: Callable[[], None], around: Method) -> None:
         given = signature.bind(*args, **kwargs).arguments
         if given["global_ranks_in_group"]:
             return inner(*args, **kwargs)
+        # Whatever `prepare` patches must go beneath this wrapper, to be a part of this very call.
         present = getattr(module, _GROUP_MAKER)
         setattr(module, _GROUP_MAKER, inner)
         try:
@@ -126,12 +151,13 @@ def around_default_groups(prepare: Callable[[], None], around: Method) -> None:
 
 
 def watch_ddp_making(begin: Callable[[], None]) -> None:
+    """Calls `begin` before each `DistributedDataParallel` model is made."""
     model = sys.modules["torch"].nn.parallel.DistributedDataParallel
     _before_ddp.append(begin)
     if len(_before_ddp) > 1:
         return
 
-    # Not `__init__`, whose warnings would then point at the wrapper.
+    # `__new__` is wrapped because the warnings of a wrapped `__init__` would point at the wrapper.
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
         for one in _before_ddp:
             one()
@@ -143,7 +169,7 @@ def watch_ddp_making(begin: Callable[[], None]) -> None:
 
 
 def watch_joins(passed: Callable[[], None]) -> None:
-    """`passed` is called as DDP's `join` or any other `Join` is entered, and as it is left."""
+    """Calls `passed` after DDP's `join` or any other `Join` is entered, and after it is left."""
 
     def then_tell(method: Method) -> Method:
         def told(*args: Any) -> Any:
@@ -160,7 +186,10 @@ def watch_joins(passed: Callable[[], None]) -> None:
 
 
 def around_backward(around: Callable[[Any], AbstractContextManager[Any]]) -> None:
-    """`around` gets the tensors that each backward pass starts from."""
+    """Runs each backward pass inside the context manager that `around` returns.
+
+    `around` gets the tensors that the pass starts from.
+    """
 
     def wrap(run: Method) -> Method:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,12 +203,12 @@ def around_backward(around: Callable[[Any], AbstractContextManager[Any]]) -> Non
     replace(sys.modules["torch.autograd"], "_engine_run_backward", wrap)
 
 
-def watch_module_making(made: Callable[[Any], object]) -> None:
-    """`made` gets each new module, and each copy of one."""
+def watch_module_making(made: Callable[["Module"], object]) -> None:
+    """Calls `made` with each new `nn.Module`, and with each copy of a module."""
 
     def wrap(method: Method) -> Method:
         @functools.wraps(method)
-        def making(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        def making(module: "Module", /, *args: Any, **kwargs: Any) -> None:
             method(module, *args, **kwargs)
             if not torch.compiler.is_compiling():
                 made(module)
@@ -191,11 +220,15 @@ def watch_module_making(made: Callable[[Any], object]) -> None:
         replace(torch.nn.Module, name, wrap)
 
 
-def around_model_calls(around: Callable[[Any, object], AbstractContextManager[Any]]) -> None:
-    """`around` gets each module that is called from outside any other, and its arguments."""
-    torch, inside = sys.modules["torch"], threading.local()
+def around_model_calls(around: Callable[["Module", object], AbstractContextManager[Any]]) -> None:
+    """Runs each outermost call of an `nn.Module` inside the context manager that `around` returns.
 
-    def enter(stack: ExitStack, module: Any, arguments: object) -> None:
+    `around` gets the module and its arguments. Calls from inside another module are left alone.
+    """
+    torch = sys.modules["torch"]
+    inside = threading.local()
+
+    def enter(stack: ExitStack, module: "Module", arguments: object) -> None:
         stack.enter_context(around(module, arguments))
         inside.is_so = True
         stack.callback(delattr, inside, "is_so")
@@ -216,7 +249,7 @@ def around_model_calls(around: Callable[[Any, object], AbstractContextManager[An
 
 
 def watch_loading(begin: Callable[[], None]) -> None:
-    """`begin` is called as each pass over a DataLoader begins."""
+    """Calls `begin` as each pass over a DataLoader begins."""
 
     def wrap(iterate: Method) -> Method:
         def __iter__(loader: Any) -> Any:
@@ -229,7 +262,7 @@ def watch_loading(begin: Callable[[], None]) -> None:
 
 
 def watch_fetching(wrap: Callable[[Any], Any]) -> None:
-    """`wrap` gets the dataset of each loader that goes by index, and gives what is to be read."""
+    """Has each DataLoader that reads by index read from `wrap(dataset)` instead of its dataset."""
 
     def wrapped(init: Method) -> Method:
         return lambda fetcher, dataset, *rest: init(fetcher, wrap(dataset), *rest)
@@ -238,7 +271,10 @@ def watch_fetching(wrap: Callable[[Any], Any]) -> None:
 
 
 def watch_checkpoints(saver: Any, saved: Callable[[Any, str], object]) -> None:
-    """`saved` gets the state and the place of each checkpoint that ranks save together."""
+    """Calls `saved` with the state and the path of each checkpoint that ranks save together.
+
+    `saver` is torch's module that saves checkpoints. The call comes before the saving.
+    """
     signature = inspect.signature(saver._save_state_dict)
 
     def wrap(save: Method) -> Method:
@@ -255,7 +291,7 @@ def watch_checkpoints(saver: Any, saved: Callable[[Any, str], object]) -> None:
 
 
 def limit_loss_scales(limit: float, limited: Callable[[], None]) -> None:
-    """Has each GradScaler start at `limit`, if it would start higher."""
+    """Has each GradScaler start at `limit` if it would start higher, and then calls `limited`."""
 
     def wrap(begin: Method) -> Method:
         def begin_lower(scaler: Any, device: Any) -> None:
@@ -270,19 +306,23 @@ def limit_loss_scales(limit: float, limited: Callable[[], None]) -> None:
 
 
 def watch_get_backend(answer: Callable[[Any, str], str]) -> None:
-    """`answer` gets the group and its backend's name, and gives what `get_backend` returns."""
+    """Has `dist.get_backend` return what `answer` makes of the group and its backend's name."""
 
     def new(make: Method, cls: type, name: str) -> Any:
-        value, caller = make(cls, name), sys._getframe(1)
+        value = make(cls, name)
+        caller = sys._getframe(1)
         is_asked = caller.f_code.co_name == "get_backend" and caller.f_globals is vars(_c10d())
         return answer(frames.group_asked_about(caller), value) if is_asked else value
 
-    # Not the function itself, which a test's module may have imported by name.
+    # `get_backend` itself is not replaced, since a test's module may have imported it by name.
     replace(_c10d().Backend, "__new__", lambda make: staticmethod(functools.partial(new, make)))
 
 
 def watch_rendezvous(find: Callable[[int], Any]) -> None:
-    """For env:// and tcp://. `find` gets the port, and gives a store or None."""
+    """Lets `find` supply the store of each env:// or tcp:// rendezvous.
+
+    `find` gets the port, and returns a store, or None to have torch make the store as usual.
+    """
 
     def create_store(make: Method, host: str, port: int, *args: Any, **more: Any) -> Any:
         __tracebackhide__ = True
@@ -291,38 +331,46 @@ def watch_rendezvous(find: Callable[[int], Any]) -> None:
 
     module = sys.modules["torch.distributed.rendezvous"]
     replace(module, "_create_c10d_store", lambda make: functools.partial(create_store, make))
-    # Otherwise code that picks a port of its own would wait for an agent to serve it.
+    # Otherwise code that picks a port of its own would wait for an agent to serve that port.
     replace(module, "_torchelastic_use_agent_store", lambda _: lambda: False)
 
 
 def replace_debugger(make: Callable[[], Any]) -> None:
-    """The one of `torch.distributed.breakpoint`, whose name differs between releases."""
+    """Has `torch.distributed.breakpoint` use the debugger that `make` returns.
+
+    torch's private name for its debugger differs between releases.
+    """
     dist = sys.modules["torch.distributed"]
     for name in vars(dist).keys() & {"_make_distributed_pdb", "_DistributedPdb"}:
         replace(dist, name, lambda _: make)
 
 
 def keep_gloo_on_loopback() -> None:
-    """Have new gloo groups listen there. On Windows no variable can ask for that."""
+    """Has new gloo groups listen on loopback on Windows, where no variable can ask for that."""
     if sys.platform != "win32" or "GLOO_SOCKET_IFNAME" in os.environ:
         return
     module = _c10d()
-    gloo, make = module.ProcessGroupGloo, getattr(module, _GROUP_MAKER)
+    gloo = module.ProcessGroupGloo
+    make = getattr(module, _GROUP_MAKER)
 
     class Bound(gloo):  # type: ignore[misc, valid-type]
-        """Gloo, listening on loopback."""
+        """A gloo group that listens on loopback."""
 
-        def __init__(self, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> None:
+        def __init__(
+            self, store: "Store", rank: int, size: int, timeout: "timedelta", **more: Any
+        ) -> None:
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname="127.0.0.1")]
             options._timeout = timeout
-            # Such as enable_reconfigure. One that the options lack raises, and is not lost.
+            # Further keywords, such as enable_reconfigure, become options. An unknown keyword
+            # raises, so that it is not lost.
             for name, value in more.items():
                 setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     def make_bound(*args: Any, **kwargs: Any) -> Any:
-        # Only meanwhile: torch also uses the name to recognise gloo groups that C++ hands back.
+        # The class is replaced only during this call, because torch also uses the name to
+        # recognise gloo groups that C++ hands back.
         module.ProcessGroupGloo = Bound
         try:
             return make(*args, **kwargs)

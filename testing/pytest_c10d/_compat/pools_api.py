@@ -1,4 +1,7 @@
-"""Python's process pools, from inside and outside. tests/framework/adopt fails if they change."""
+"""The private state of Python's process pools, as their workers and their owner see it.
+
+The tests in tests/framework/adopt fail if Python changes that state.
+"""
 
 import gc
 import multiprocessing.queues
@@ -9,24 +12,30 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
-_POOL, _EXECUTOR = "multiprocessing.pool", "concurrent.futures.process"
+_POOL = "multiprocessing.pool"
+_EXECUTOR = "concurrent.futures.process"
 _WORKER_LOOPS = {(_POOL, "worker"), (_EXECUTOR, "_process_worker"), (_EXECUTOR, "_sendback_result")}
 _WAITING = ("multiprocessing.", "torch.multiprocessing", "concurrent.", "subprocess", "asyncio.")
-_BELOW_THOSE = ("threading", "selectors", "queue")
+_CALLED_WHILE_WAITING = ("threading", "selectors", "queue")
 
 
 def watch_tasks(begin: Callable[[], None], end: Callable[[str], None]) -> None:
-    """In a pool's worker. `end` comes before the result is sent, and gets a failure's traceback."""
+    """Has this worker of a pool call `begin` before each task, and `end` after it.
+
+    `end` is called before the result is sent. It gets the traceback of a failure, or else an empty
+    string.
+    """
     queues: Any = multiprocessing.queues
     pickler = queues._ForkingPickler
 
     def is_for_the_loop() -> bool:
-        """The loop calls a queue, which calls the pickler."""
+        """Tells whether the worker's loop called the queue that is now calling the pickler."""
         frame = sys._getframe(2).f_back
         return bool(frame and _place(frame) in _WORKER_LOOPS)
 
     def dumps(result: Any, *args: Any) -> Any:
         if is_for_the_loop():
+            # A `Pool` sends a tuple, and an executor sends an object with an `exception`.
             is_well, value = result[2] if isinstance(result, tuple) else (True, None)
             error = getattr(result, "exception", None) if is_well else value
             end("" if error is None else str(getattr(error, "tb", error)).strip('\n"'))
@@ -41,12 +50,15 @@ def watch_tasks(begin: Callable[[], None], end: Callable[[str], None]) -> None:
 
 
 def at_the_end_of_a_child(action: Callable[[], None]) -> None:
-    """A forked child of `multiprocessing` runs no exit handlers."""
+    """Runs `action` as this child of `multiprocessing` ends.
+
+    `atexit` would not do, because a forked child runs no exit handlers.
+    """
     multiprocessing.util.Finalize(None, action, exitpriority=100)
 
 
 def open_tasks() -> int | None:
-    """How many tasks of this process's pools have no result yet. None if that is not known."""
+    """Returns how many tasks of this process's pools have no result yet, or None if unknown."""
     count = 0
     for frame in (one for top in sys._current_frames().values() for one in _outwards(top)):
         if _place(frame) == (_EXECUTOR, "run"):
@@ -56,16 +68,15 @@ def open_tasks() -> int | None:
                 if getattr(job, "_length", 0) is None:
                     return None
                 is_lazy = hasattr(job, "_index")
-                count += (
-                    job._length - job._index - len(job._unsorted)
-                    if is_lazy
-                    else getattr(job, "_number_left", 1)
-                )
+                if is_lazy:
+                    count += job._length - job._index - len(job._unsorted)
+                else:
+                    count += getattr(job, "_number_left", 1)
     return count
 
 
 def pools_with(pids: Collection[int]) -> list[Any]:
-    """This process's `multiprocessing` pools that have one of these workers."""
+    """Returns this process's `multiprocessing` pools that have a worker with one of these ids."""
     pool = getattr(sys.modules.get(_POOL), "Pool", None)
     pools = (one for one in gc.get_objects() if pool and pool in type(one).__mro__)
     workers = ((one, list(getattr(one, "_pool", ()))) for one in pools)
@@ -73,17 +84,24 @@ def pools_with(pids: Collection[int]) -> list[Any]:
 
 
 def children() -> list[int]:
-    """The ids of the processes that `multiprocessing` has started here, and not yet reaped."""
+    """Returns the ids of the children that `multiprocessing` has started and not yet reaped."""
     return [one.pid for one in list(multiprocessing.process._children)]  # type: ignore[attr-defined]
 
 
 def wait_of(thread: int) -> tuple[str, float] | None:
-    """If a thread waits for other processes: the module that it has called, and for how long."""
-    found, seconds = None, float("inf")
+    """Returns the module in which a thread waits for other processes, and the wait's timeout.
+
+    The module is the one that the thread's own code has called. The timeout is in seconds, and is
+    infinite if the call has none. Returns None if the thread is in no such wait.
+    """
+    found = None
+    seconds = float("inf")
     for frame in _outwards(sys._current_frames().get(thread)):
-        if not (module := _place(frame)[0]).startswith((*_WAITING, *_BELOW_THOSE)):
+        module = _place(frame)[0]
+        if module.startswith(_WAITING):
+            found = module
+        elif not module.startswith(_CALLED_WHILE_WAITING):
             break
-        found = module if module.startswith(_WAITING) else found
         if "timeout" in frame.f_code.co_varnames:
             timeout = frame.f_locals.get("timeout")
             seconds = float(timeout) if isinstance(timeout, (int, float)) else float("inf")
@@ -91,10 +109,12 @@ def wait_of(thread: int) -> tuple[str, float] | None:
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields a frame, and then each of its callers."""
     while frame:
         yield frame
         frame = frame.f_back
 
 
 def _place(frame: FrameType) -> tuple[str, str]:
+    """Returns the names of a frame's module and function."""
     return str(frame.f_globals.get("__name__")), frame.f_code.co_name

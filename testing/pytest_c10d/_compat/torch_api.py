@@ -1,4 +1,4 @@
-"""The runner's uses of torch's private API. tests/framework/_compat checks each."""
+"""The runner's uses of torch's private API. tests/framework/_compat checks each use."""
 
 import contextlib
 import functools
@@ -15,7 +15,10 @@ _unpickle = pickle.loads
 
 
 def sequence_number(group: Any) -> int | None:
-    """How many calls the backend has had on this group, from Python or C++, if it counts them."""
+    """Returns how many calls the backend has had on this group, from Python or C++.
+
+    Returns None if the backend does not count its calls.
+    """
     try:
         return int(group._get_sequence_number_for_group())
     except (RuntimeError, AttributeError, NotImplementedError):
@@ -23,7 +26,7 @@ def sequence_number(group: Any) -> int | None:
 
 
 def group_timeout(group: Any) -> float | None:
-    """The group's timeout as it is now, in seconds, if its backend tells."""
+    """Returns the group's present timeout in seconds, or None if its backend does not tell."""
     try:
         backends = [group._get_backend(device) for device in group._device_types]
         return min(float(backend.options._timeout.total_seconds()) for backend in backends)
@@ -32,11 +35,14 @@ def group_timeout(group: Any) -> float | None:
 
 
 def unfinished_collectives() -> list[tuple[str, int, str]]:
-    """From the Flight Recorder, oldest first: group name, sequence number, operation."""
+    """Returns the collectives that the Flight Recorder has as unfinished, oldest first.
+
+    Each collective has its group's name, its sequence number and the name of its operation.
+    """
     import torch
 
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
-    # Without stack frames, whose first dump imports for seconds.
+    # Stack frames are left out, because the first dump with them spends seconds on imports.
     entries = _unpickle(dump(True, False, False)).get("entries", []) if dump else []
     return [
         (entry["process_group"][0], entry["collective_seq_id"], entry["profiling_name"])
@@ -46,7 +52,7 @@ def unfinished_collectives() -> list[tuple[str, int, str]]:
 
 
 def hang_up() -> None:
-    """Break this process's connections in every group, so that whoever waits on one raises."""
+    """Breaks this process's connections in every group, so that each waiting peer raises."""
     import torch.distributed as dist
 
     for group in list(dist.distributed_c10d._world.pg_map):
@@ -57,7 +63,10 @@ def hang_up() -> None:
 
 
 def close_gloos_connections(group: Any) -> None:
-    """Gloo cannot abort, but closes all its connections when a wait times out."""
+    """Closes the connections of a group's gloo backend, if the group has one.
+
+    Gloo cannot abort, but it closes all its connections when a wait times out.
+    """
     import torch
     import torch.distributed as dist
 
@@ -72,13 +81,21 @@ def close_gloos_connections(group: Any) -> None:
 
 
 def mesh_dimension(description: str | None) -> str:
-    """From a group's description: its name, "dim_0" if it has none, or empty for no mesh's."""
-    is_a_meshs = description and description.startswith("mesh_") and description != "mesh_default"
-    return str(description).removeprefix("mesh_") if is_a_meshs else ""
+    """Returns the name of the mesh dimension that a group's description refers to.
+
+    An unnamed dimension has a name such as "dim_0". The result is empty if the group is not a
+    mesh's.
+    """
+    if description and description.startswith("mesh_") and description != "mesh_default":
+        return str(description).removeprefix("mesh_")
+    return ""
 
 
 def forget_meshes() -> None:
-    """Caches take a new mesh for an equal old one, and would go on using the old one's groups."""
+    """Clears torch's caches that hold device meshes.
+
+    The caches mistake a new mesh for an equal old one, and would go on using the old mesh's groups.
+    """
     import torch
 
     for name, module in list(sys.modules.items()):
@@ -86,7 +103,8 @@ def forget_meshes() -> None:
             classes = (vars(one) for one in vars(module).values() if isinstance(one, type))
             for names in (vars(module), *classes):
                 for value in list(names.values()):
-                    if isinstance(cached := getattr(value, "__func__", value), _CACHED):
+                    cached = getattr(value, "__func__", value)
+                    if isinstance(cached, _CACHED):
                         cached.cache_clear()
             vars(module).get("_planner_cache", {}).clear()
     if tensors := sys.modules.get("torch.distributed.tensor"):
@@ -98,7 +116,7 @@ def forget_meshes() -> None:
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Keep `torch.compile` out of a function and what it calls, without importing dynamo."""
+    """Keeps `torch.compile` out of a function and what it calls, without importing dynamo."""
     import torch
 
     frames = torch._C._dynamo.eval_frame

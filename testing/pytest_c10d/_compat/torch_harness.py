@@ -1,4 +1,7 @@
-"""torch's own test classes, all of which is private. Nothing here imports them."""
+"""Access to torch's own multi-process test classes, which are wholly private.
+
+This module never imports those classes. It uses them only after a test has imported them.
+"""
 
 import sys
 import types
@@ -12,30 +15,33 @@ from . import patches
 REPLACED = ("_start_processes", "_join_processes", "_check_return_codes", "join_or_run")
 """The methods that `replace_processes` puts out of use."""
 CONTINUOUS_REPLACED = ("_spawn_processes", "_worker_loop", "_worker_run_main_wait")
+"""The methods that `replace_workers` puts out of use."""
 QUEUES = ("processes", "task_queues", "completion_queues")
-"""What `replace_workers` leaves empty."""
+"""The class's lists that `replace_workers` leaves empty."""
 
 
 def module() -> Any:
-    """None unless a test has imported it."""
+    """Returns the module of torch's test classes, or None if no test has imported it."""
     return sys.modules.get("torch.testing._internal.common_distributed")
 
 
 def replace_processes(test: Any, start: Callable[[Any], None], join: Callable[[Any], None]) -> None:
-    test._start_processes, test._join_processes = start, join
+    """Replaces the methods with which one `MultiProcessTestCase` starts and joins its processes."""
+    test._start_processes = start
+    test._join_processes = join
 
 
 def run_on_own_processes(test: Any, make_process: object, function: object) -> None:
-    """Does what the two methods would have, had they not been replaced."""
+    """Runs a test on torch's own processes, as if `replace_processes` had not been called."""
     __tracebackhide__ = True
     type(test)._start_processes(test, make_process)
     type(test)._join_processes(test, function)
 
 
 def run(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:
-    """What each of its processes does."""
+    """Runs one rank of a `MultiProcessTestCase` test, as each of torch's own processes would."""
     __tracebackhide__ = True
-    # Its thread only serves stack dumps, and would keep deadlocks from being proven.
+    # The listener's thread only serves stack dumps, and would keep deadlocks from being proven.
     patches.replace(
         module().MultiProcessTestCase, "_event_listener", lambda _: staticmethod(nothing)
     )
@@ -44,10 +50,13 @@ def run(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:
 
 
 def replace_workers(cls: Any, start: Callable[[int], None]) -> Callable[[], None]:
-    """For a `MultiProcContinuousTest`. Gives what undoes it."""
+    """Has a `MultiProcContinuousTest` call `start` instead of spawning its workers.
+
+    Returns a function that undoes the change.
+    """
 
     def spawn(size: int) -> None:
-        # tearDownClass removes the file, if it can.
+        # tearDownClass tries to remove the file that this attribute names.
         cls.rdvz_file = ""
         start(size)
 
@@ -60,12 +69,15 @@ def replace_workers(cls: Any, start: Callable[[int], None]) -> Callable[[], None
 
 
 def join_group(cls: Any, rank: int, size: int, file: object) -> None:
+    """Makes the process group of a `MultiProcContinuousTest` in this rank."""
     __tracebackhide__ = True
-    cls.rank, cls.world_size = rank, size
+    cls.rank = rank
+    cls.world_size = size
     cls._init_pg(rank, size, str(file))
 
 
 def run_continuous(cls: Any, test_id: str) -> None:
+    """Runs one test of a `MultiProcContinuousTest` in this rank."""
     __tracebackhide__ = True
     cls._run_test_given_id(test_id)
 

@@ -1,7 +1,7 @@
-"""What torch's models, optimizers and DTensors tell only privately.
+"""Facts about torch's models, optimizers and DTensors that only private API gives.
 
-It imports none of their packages, since a program that has not done so has no such object.
-tests/framework/training checks it.
+This module imports none of their packages: a program that has not imported a package has no objects
+from it. The tests in tests/framework/training check this module.
 """
 
 import contextlib
@@ -25,27 +25,30 @@ _KINDS = {
 
 
 class FlatPart(NamedTuple):
-    """The stretch of one parameter that a rank has under FSDP1."""
+    """The stretch of one parameter that a rank holds under FSDP1."""
 
-    owners: tuple[tuple[Any, str], ...]
-    """Each module that has the parameter, and its name there."""
+    owners: tuple[tuple[torch.nn.Module, str], ...]
+    """Each module that has the parameter, and the parameter's name in that module."""
     shape: tuple[int, ...]
     start: int
-    """In the flattened parameter."""
+    """The index at which the stretch starts in the flattened parameter."""
     offset: int
-    """In the tensor that the optimizer has."""
+    """The index at which the stretch starts in the tensor that the optimizer has."""
     length: int
 
 
 def live_objects() -> dict[str, list[Any]]:
-    """All modules, DDP wrappers, pipeline stages and FSDP parameters that are not frozen."""
+    """Returns all live modules, DDP wrappers, pipeline stages and FSDP parameters, by their kind.
+
+    Objects that `gc.freeze` has frozen are not found.
+    """
     classes = {
         kind: getattr(sys.modules[module], name)
         for kind, (module, name) in _KINDS.items()
         if module in sys.modules
     }
     everything = gc.get_objects()
-    # By the bases, since isinstance runs the code of proxies.
+    # Objects are matched by their types' bases, since isinstance would run the code of proxies.
     wanted = set(classes.values())
     types = {one for one in set(map(type, everything)) if wanted.intersection(one.__mro__)}
     found = [one for one in everything if type(one) in types]
@@ -54,24 +57,30 @@ def live_objects() -> dict[str, list[Any]]:
     }
 
 
-def children(module: Any) -> dict[str, Any]:
-    """A module that is still being made has none."""
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Returns a module's direct submodules by name. A module that is still being made has none."""
     return {name: one for name, one in vars(module).get("_modules", {}).items() if one is not None}
 
 
-def own_parameters(module: Any) -> dict[str, Any]:
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Returns a module's parameters by name, without those of its submodules."""
     named = vars(module).get("_parameters", {}).items()
     return {name: one for name, one in named if one is not None}
 
 
-def saved_buffers(module: Any) -> dict[str, Any]:
+def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Returns a module's own buffers that go into its state dict, by name."""
     left_out = vars(module).get("_non_persistent_buffers_set", ())
     named = vars(module).get("_buffers", {}).items()
     return {name: one for name, one in named if one is not None and name not in left_out}
 
 
 def is_held(tensor: Any) -> bool:
-    """A rank outside a DTensor's mesh has none of it, nor has a stage of another's parameters."""
+    """Tells whether this rank has the tensor's data.
+
+    A rank outside a DTensor's mesh has none of that DTensor, and a pipeline stage has none of
+    another stage's parameters.
+    """
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return False
     if is_dtensor(tensor):
@@ -82,12 +91,12 @@ def is_held(tensor: Any) -> bool:
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
-    """Tells it from a tensor inside `vmap`, a nested one, and their like."""
+    """Tells whether a tensor has ordinary storage, unlike a nested tensor or one inside `vmap`."""
     return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_meta)
 
 
-def unwrapped(module: Any) -> Any:
-    """What is inside DDP, `torch.compile`, a checkpoint wrapper, Fabric and their like."""
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Returns the module inside DDP, `torch.compile`, a checkpoint wrapper, Fabric or the like."""
     inner = children(module)
     is_only_a_shell = list(inner) == ["module"] and not own_parameters(module)
     name = "module" if is_only_a_shell else next((one for one in _WRAPPED if one in inner), None)
@@ -95,18 +104,22 @@ def unwrapped(module: Any) -> Any:
 
 
 def sharded_by_unsharded(fsdp_parameters: Iterable[Any]) -> dict[int, Any]:
-    """A module that FSDP has left unsharded does not hold what its optimizer does."""
+    """Returns each sharded parameter of FSDP2, by the id of its unsharded counterpart.
+
+    A module that FSDP has left unsharded holds the unsharded parameter, while its optimizer holds
+    the sharded one.
+    """
     gathered = (one for one in fsdp_parameters if hasattr(one, "_unsharded_param"))
     return {id(one._unsharded_param): one.sharded_param for one in gathered}
 
 
 def data_dims_of(fsdp_parameters: Iterable[Any]) -> dict[int, int]:
-    """Gives the number of FSDP2's own mesh dimensions, by the id of each sharded parameter."""
+    """Returns the number of FSDP2's own mesh dimensions, by the id of each sharded parameter."""
     return {id(one.sharded_param): one.mesh_info.mesh.ndim for one in fsdp_parameters}
 
 
 def flat_parts(handles: Iterable[Any]) -> dict[int, list[FlatPart]]:
-    """Gives what each of FSDP1's tensors holds, by its id."""
+    """Returns the parts of parameters that each of FSDP1's tensors holds, by the tensor's id."""
     parts: dict[int, list[FlatPart]] = {}
     for flat in (handle.flat_param for handle in handles):
         for at, (info, shard) in enumerate(
@@ -129,7 +142,7 @@ def flat_parts(handles: Iterable[Any]) -> dict[int, list[FlatPart]]:
 
 
 def kept_equal_by(ddp: Any) -> tuple[list[Any], tuple[int, ...]]:
-    """The parameters that it promises to keep equal, and on which ranks."""
+    """Returns the parameters that a DDP wrapper promises to keep equal, and on which ranks."""
     hooks = (getattr(hook, "__module__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
     ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(
         getattr(ddp, "process_group", None)  # type: ignore[arg-type]
@@ -145,28 +158,37 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
+    """Returns this rank's part of a DTensor, or any other tensor as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def leave_a_compiled_graph() -> None:
-    """Has dynamo run the caller as it is. It would find that out itself, but with a warning."""
+    """Has dynamo run the caller uncompiled.
+
+    Dynamo would find that necessary by itself, but would give a warning.
+    """
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()
 
 
 def is_only_making_state(frame: FrameType | None) -> bool:
-    """`get_state_dict` and `set_state_dict` take a step with a rate of 0, to create the state."""
+    """Tells whether an optimizer's step, called from `frame`, only creates the optimizer's state.
+
+    `get_state_dict` and `set_state_dict` take such a step, with a learning rate of 0.
+    """
     while frame and frame.f_code.co_name != "_init_optim_state":
         frame = frame.f_back
     return frame is not None
 
 
 def dtypes_in_graph(outputs: Iterable[Any]) -> set[torch.dtype]:
-    """Of every gradient that a backward pass from these tensors will compute."""
+    """Returns the dtypes of all gradients that a backward pass from these tensors will compute."""
     pending = [getattr(one, "grad_fn", None) or getattr(one, "node", None) for one in outputs]
-    seen, dtypes = set(), set[torch.dtype]()
+    seen = set()
+    dtypes = set[torch.dtype]()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             dtypes.update(one.dtype for one in node._input_metadata if hasattr(one, "dtype"))
             pending += (earlier for earlier, _ in node.next_functions)
@@ -174,7 +196,10 @@ def dtypes_in_graph(outputs: Iterable[Any]) -> set[torch.dtype]:
 
 
 def uses_tf32(parameter: torch.Tensor, name: str) -> bool:
-    """cuDNN's convolutions and recurrent layers do by default."""
+    """Tells whether the layer that has this parameter may compute in TF32.
+
+    cuDNN's convolutions and recurrent layers do so by default.
+    """
     if not (parameter.is_cuda and parameter.dtype == torch.float32):
         return False
     cudnn: Any = torch.backends.cudnn
@@ -186,6 +211,6 @@ def uses_tf32(parameter: torch.Tensor, name: str) -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Our own reads of tensors are none of the program's, for autograd or for a mode."""
+    """Hides the block's reads of tensors from autograd and modes, as they are not the program's."""
     with torch.no_grad(), torch._C.DisableTorchFunction(), modes._disable_current_modes():
         yield

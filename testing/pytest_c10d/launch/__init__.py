@@ -1,1 +1,1 @@
-"""Making and ending ranks' processes."""
+"""Starts and ends the processes that ranks run in."""

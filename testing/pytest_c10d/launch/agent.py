@@ -1,3 +1,5 @@
+"""A stand-in for torchrun's agent, for tests that ask for torchrun's environment."""
+
 import os
 import select
 import socket
@@ -12,14 +14,17 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Agent:
-    """Stands in for torchrun's agent in one test: it holds MASTER_PORT, and gives the variables.
+    """Stands in for torchrun's agent in one test: holds MASTER_PORT, and makes the variables.
 
-    Ranks take `init_process_group` at that port to a store of the runner's. So a server is
-    needed only for code that connects by itself, and starts only then.
+    A rank redirects `init_process_group` at that port to one of the runner's stores. So a TCPStore
+    server is needed only for code that connects to the port by itself, and starts only then.
     """
 
     def __init__(self, nodes: Sequence[int], listening: tuple[str, socket.socket] | None) -> None:
-        """`nodes` has each rank's machine."""
+        """Reserves a port on loopback, unless `listening` gives an address and a socket.
+
+        `nodes` has the number of each rank's machine.
+        """
         self._nodes = nodes
         listening = listening or (_LOOPBACK, socket.create_server((_LOOPBACK, 0), backlog=1024))
         self._host, self._listener = listening
@@ -28,14 +33,25 @@ class Agent:
         self.port: int = self._listener.getsockname()[1]
 
     def variables(self, rank: int) -> dict[str, str]:
-        node, machines, size = self._nodes[rank], sorted(set(self._nodes)), len(self._nodes)
-        values = (
-            *(rank, self._nodes[:rank].count(node), machines.index(node), rank),
-            *(size, self._nodes.count(node), len(machines), size),
-            *(self._host, self.port, self._run_id),
-        )
+        """Returns the variables that torchrun would give this rank."""
+        node = self._nodes[rank]
+        machines = sorted(set(self._nodes))
+        size = len(self._nodes)
+        values = {
+            "RANK": rank,
+            "LOCAL_RANK": self._nodes[:rank].count(node),
+            "GROUP_RANK": machines.index(node),
+            "ROLE_RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": self._nodes.count(node),
+            "GROUP_WORLD_SIZE": len(machines),
+            "ROLE_WORLD_SIZE": size,
+            "MASTER_ADDR": self._host,
+            "MASTER_PORT": self.port,
+            torchrun_env.MARK: self._run_id,
+        }
         on_error = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-        return dict(zip(torchrun_env.FOR_EACH_RANK, map(str, values), strict=True)) | {
+        return {name: str(values[name]) for name in torchrun_env.FOR_EACH_RANK} | {
             "ROLE_NAME": "default",
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": "0",
@@ -45,7 +61,10 @@ class Agent:
         }
 
     def serve_if_called(self) -> None:
-        """Call it often."""
+        """Starts the TCPStore server if a rank is connecting to MASTER_PORT.
+
+        The rank waits until then, so call this method often.
+        """
         if self._listener.fileno() < 0 or not select.select([self._listener], [], [], 0)[0]:
             return
         if sys.platform == "win32":
@@ -56,7 +75,8 @@ class Agent:
         import torch.distributed as dist
 
         self._server = dist.TCPStore(
-            *(self._host, self.port),
+            self._host,
+            self.port,
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=self._listener.detach(),

@@ -1,4 +1,4 @@
-"""What every rank's process offers, and how to wait for some."""
+"""The interface of a rank's process, and ways to wait for such processes."""
 
 import contextlib
 import pickle
@@ -14,54 +14,73 @@ from .files import RankFiles
 _TICK = 0.05
 _STACK_WAIT = 1.5
 _MOST_WAITABLES = 60
-"""Windows' limit. Any ranks beyond it are heard at the next tick."""
+"""Windows cannot wait on more objects at once. Further ranks are heard at the next tick."""
 
 _T = TypeVar("_T")
 
 
 class RankProcess(Protocol):
-    """A process that can be a rank. Unless it is a script, it first reports the phase "start"."""
+    """The controller's handle on a process that can be a rank.
+
+    Unless the process is a script, its first report is that of the phase "start".
+    """
 
     files: RankFiles
     started: bool
+    """Whether the process has reported the phase "start". A script counts as started at once."""
 
     def send(self, order: Order) -> None:
-        """Never fails. If the process is dead, `receive` says so."""
+        """Sends an order to the process. This never fails: `receive` reports a dead process."""
 
     def receive(self) -> Message | None:
-        """The next event, without waiting. Once the process has ended, always its exit."""
+        """Returns the process's next message without waiting, or None if there is none yet.
+
+        Once the process has ended and its reports have been read, every call returns its exit.
+        """
 
     def waitables(self) -> Sequence[Any]:
-        """What to pass to `multiprocessing.connection.wait` to wake at the next event."""
+        """Returns what to pass to `multiprocessing.connection.wait` to wake at the next message."""
 
     def kill(self) -> None:
-        """Begin to end the process and all that it started."""
+        """Begins to end the process and all the processes that it started."""
 
     def close(self) -> object:
-        """Kill it, wait until it is gone, and free what was held for it."""
+        """Kills the process, waits until it is gone, and frees what was held for it."""
 
 
 def wait_for(ranks: Sequence[RankProcess], *others: Any) -> None:
-    """Sleep until one of them may have a message, or for a tick."""
-    each = [rank.waitables() for rank in ranks]
+    """Sleeps for at most a tick, until a rank or one of the `others` may have a message."""
+    by_rank = [rank.waitables() for rank in ranks]
     # A rank with nothing to wait on has closed its channel, and its exit is about to show.
-    timeout = _TICK if all(each) else 0.002
-    if waitables := list({id(one): one for several in (others, *each) for one in several}.values()):
-        wait(waitables[:_MOST_WAITABLES], timeout)
+    timeout = _TICK if all(by_rank) else 0.002
+    distinct = {id(one): one for several in (others, *by_rank) for one in several}
+    if distinct:
+        wait(list(distinct.values())[:_MOST_WAITABLES], timeout)
     else:
         time.sleep(timeout)
 
 
 def wait_until(look: Callable[[], _T], seconds: float, waitables: Callable[[], Any] = list) -> _T:
-    """Gives the first value of `look` that is true, or its last one once the time has run out."""
+    """Calls `look` until it returns a true value or the time runs out, and returns its last value.
+
+    Between calls, the wait ends early if one of the objects that `waitables` returns is ready.
+    """
     limit = time.monotonic() + seconds
-    while not (value := look()) and time.monotonic() < limit:
-        wait(found, _TICK) if (found := waitables()) else time.sleep(0.005)
+    value = look()
+    while not value and time.monotonic() < limit:
+        if found := waitables():
+            wait(found, _TICK)
+        else:
+            time.sleep(0.005)
+        value = look()
     return value
 
 
 def stacks_of(ranks: Mapping[int, RankProcess]) -> dict[int, str]:
-    """Waits until the stacks are whole that busy ranks dump by themselves at their deadline."""
+    """Returns the stack of each rank, which a busy rank dumps by itself at its deadline.
+
+    The function waits a short time for every dump to appear and to stop growing.
+    """
     stacks: dict[int, str] = {}
     give_up = time.monotonic() + _STACK_WAIT
     while True:
@@ -87,6 +106,7 @@ class Channel:
             self.connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> Any:
+        """Returns the next message, or None if none has come or the other end is gone."""
         try:
             is_ready = self.is_open and self.connection.poll()
             return self.connection.recv() if is_ready else None

@@ -1,4 +1,4 @@
-"""The files in which a rank leaves its output, so that it outlives the rank."""
+"""The files in which a rank leaves its output, so that the output outlives the rank."""
 
 import contextlib
 import functools
@@ -16,7 +16,10 @@ _TAIL_BYTES = 16_000
 
 @dataclass
 class RankFiles:
-    """Files named `<stem>.<stream>`. The rank appends; its supervisor reads what is new."""
+    """A rank's files, named `<stem>.<stream>`.
+
+    The rank appends to the files, and its supervisor takes the text that is new.
+    """
 
     stem: Path
     _read: dict[str, int] = field(default_factory=dict)
@@ -31,12 +34,14 @@ class RankFiles:
         return Reader(self.path("trace"))
 
     def open(self, suffix: str) -> int:
+        """Opens one of the files for appending, and returns the descriptor."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
         return os.open(self.path(suffix), flags, 0o666)
 
     def take(self, stream: str) -> str:
-        """The text that has not been taken yet, cut to its head and its tail."""
-        start, end = self._read.get(stream, 0), self._size(stream)
+        """Takes and returns a stream's new text. A long text is cut to its head and its tail."""
+        start = self._read.get(stream, 0)
+        end = self._size(stream)
         if end <= start:
             return ""
         self._read[stream] = end
@@ -49,7 +54,7 @@ class RankFiles:
         return f"{head}\n... {cut:,} bytes cut; the whole is in {self.path(stream)}\n{tail}"
 
     def take_lines(self, stream: str, *, unfinished: bool) -> str:
-        """The whole lines that have not been taken yet, and with `unfinished` the rest too."""
+        """Takes and returns a stream's new whole lines, and with `unfinished` the rest too."""
         start = self._read.get(stream, 0)
         data = self._bytes(stream, start, self._size(stream))
         if not unfinished:
@@ -58,38 +63,34 @@ class RankFiles:
         return _decode(data)
 
     def peek(self, stream: str) -> str:
-        """The tail of the text that has not been taken yet, without taking it."""
+        """Returns the tail of a stream's new text, without taking it."""
         end = self._size(stream)
         return _decode(self._bytes(stream, max(self._read.get(stream, 0), end - _TAIL_BYTES), end))
 
     def skip(self) -> None:
+        """Skips what the streams hold so far, so that no method returns that text."""
         self._skipped = {stream: self._size(stream) for stream in STREAMS}
         self._read = dict(self._skipped)
 
     def whole(self, stream: str) -> str:
-        """All that it has written as a rank, whether taken or not."""
+        """Returns all of a stream's text since `skip`, whether it has been taken or not."""
         return _decode(self._bytes(stream, self._skipped.get(stream, 0), self._size(stream)))
 
     def output(self) -> str:
-        """Gives the tail of stdout and stderr, without taking it."""
+        """Returns the tails of the new text in stdout and stderr, without taking that text."""
         return (self.peek("stdout") + self.peek("stderr")).strip()
 
     def stack(self) -> str:
+        """Returns the stack that the rank has dumped as a traceback, or else an empty string."""
         return stacks.tidy(self.whole("stack"))
 
     def discard(self) -> None:
+        """Deletes the files. The streams stay if a report has referred the user to one of them."""
         self.trace.close()
-        streams = () if self._named_in_a_report else STREAMS
-        for suffix in (
-            "stack",
-            "trace",
-            "trace.all",
-            "job",
-            "loaded",
-            "notes",
-            "failure",
-            *streams,
-        ):
+        suffixes = ["stack", "trace", "trace.all", "job", "loaded", "notes", "failure"]
+        if not self._named_in_a_report:
+            suffixes += STREAMS
+        for suffix in suffixes:
             with contextlib.suppress(OSError):
                 os.unlink(self.path(suffix))
 
@@ -108,6 +109,7 @@ class RankFiles:
 
 
 def label(rank: int, text: str) -> str:
+    """Returns the text with the rank's number before each line."""
     return "".join(f"[rank {rank}] {line}\n" for line in text.splitlines())
 
 

@@ -1,7 +1,8 @@
-"""The parent of each new interpreter on POSIX. It outlasts the controller to clean up.
+"""The keeper: the parent of each new interpreter on POSIX. It outlasts the controller to clean up.
 
-Run as: keeper.py LIFELINE_DESCRIPTOR. The controller sends the command, its variables and the
-descriptors that are for it alone, and then any signals. The keeper sends back the exit status.
+Run as: keeper.py LIFELINE_DESCRIPTOR. The lifeline is a pipe to the controller, and closes when the
+controller ends. Over it the controller sends the command, the command's variables, the descriptors
+that only the command may hold, and then any signals. The keeper sends back the exit status.
 """
 
 import contextlib
@@ -20,14 +21,14 @@ _FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 class _Signalled(Exception):
-    """The keeper itself was told to end."""
+    """Raised when the keeper itself gets a signal that tells it to end."""
 
 
 def keep(lifeline: "Connection[Any, Any]") -> NoReturn:
-    """Runs the command until it ends or the lifeline closes, and leaves no descendant."""
+    """Runs the command until it ends or the lifeline closes, and then kills every descendant."""
     controller = os.getppid()
     if sys.platform == "linux":
-        # Orphans come to us instead of init, so that not even a daemon gets away.
+        # Orphans become the keeper's children instead of init's, so not even a daemon gets away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(lifeline.fileno(), False)
     command, env, descriptors = lifeline.recv()
@@ -37,7 +38,8 @@ def keep(lifeline: "Connection[Any, Any]") -> NoReturn:
     try:
         status = _watch(kept, controller, lifeline)
     except _Signalled as signalled:
-        status, fatal = None, signalled.args[0]
+        status = None
+        fatal = signalled.args[0]
     finally:
         for number in _FATAL:
             signal.signal(number, signal.SIG_IGN)
@@ -52,7 +54,7 @@ def keep(lifeline: "Connection[Any, Any]") -> NoReturn:
 
 
 def wake_on_child_exit() -> tuple[int, int]:
-    """A pipe whose first end becomes readable when a child ends."""
+    """Returns the read and write ends of a pipe that becomes readable when a child process ends."""
     readable, writable = os.pipe()
     os.set_blocking(writable, False)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
@@ -61,12 +63,14 @@ def wake_on_child_exit() -> tuple[int, int]:
 
 
 def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
-    # A group's id is not reused while it has members, so this reaches only our own.
+    """Sends a signal to the process group of `leader`, if the group still exists."""
+    # A group's id is not reused while it has members, so the signal reaches no stranger.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
 
 
 def kill_tree(pid: int) -> None:
+    """Kills a process and all its descendants."""
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in [root, *root.children(recursive=True)]:
@@ -75,6 +79,7 @@ def kill_tree(pid: int) -> None:
 
 
 def _watch(kept: int, controller: int, lifeline: "Connection[Any, Any]") -> int:
+    """Passes on the controller's signals until the kept process ends, and returns its status."""
     wakeup, _ = wake_on_child_exit()
     for number in _FATAL:
         signal.signal(number, _give_up)
@@ -97,6 +102,7 @@ def _watch(kept: int, controller: int, lifeline: "Connection[Any, Any]") -> int:
 
 
 def _next_signal(lifeline: "Connection[Any, Any]") -> int:
+    """Returns the signal that the controller asks for, or SIGKILL if the lifeline has closed."""
     try:
         return int(lifeline.recv())
     except (EOFError, OSError):
@@ -104,6 +110,7 @@ def _next_signal(lifeline: "Connection[Any, Any]") -> int:
 
 
 def _kill_descendants() -> None:
+    """Kills and reaps the keeper's children until none is left, adopted orphans included."""
     while children := psutil.Process().children():
         for child in children:
             kill_tree(child.pid)

@@ -12,19 +12,23 @@ from .server import Server
 from .workspace import Workspace
 
 _HASH_SEEDS = 8
-"""Each takes a server, since a fork cannot change its hash seed."""
+"""The number of hash seeds. Each needs a server, since a fork cannot change its hash seed."""
 _MOST_IDLE_SETS = 3
 
 
 class LocalLauncher:
-    """Owns the fork servers. There is a set for each value of the variables that torch reads."""
+    """Starts ranks on this machine, and owns the fork servers.
+
+    Some variables must be set before torch is imported, so each combination of their values has its
+    own set of servers.
+    """
 
     def __init__(self, settings: Settings, make_workspace: Callable[[], Workspace]) -> None:
         self._settings = settings
         self._make_workspace = make_workspace
         self._forks = settings.initial_start[0] == "fork"
         self._servers: dict[Environment, dict[int, Server]] = {}
-        """The most recently used set is the last."""
+        """The sets of servers, by their variables. The most recently used set comes last."""
         self.notes: list[str] = []
 
     @functools.cached_property
@@ -32,24 +36,27 @@ class LocalLauncher:
         return self._make_workspace()
 
     def warm_up(self, seats: Sequence[Seat]) -> list[Server]:
-        """Begins to start the servers of these seats, unless ranks are spawned."""
-        return [self._server_for(seat) for seat in seats if self._forks]
+        """Begins to start these seats' servers, and returns them. Spawned ranks have no servers."""
+        if not self._forks:
+            return []
+        return [self._server_for(seat) for seat in seats]
 
     def warm_up_towards(self, size: int) -> None:
         """Begins to start the next server that a later world will need, unless one is loading.
 
-        One at a time leaves the other cores to the tests that run meanwhile.
+        Starting one server at a time leaves the other cores to the tests that run meanwhile.
         """
         servers = self._servers.get((), {})
         if 0 < len(servers) < size and not any(map(Server.is_loading, servers.values())):
             self.warm_up([Seat(len(servers))])
 
     def start(self, seats: Sequence[Seat]) -> list[RankProcess]:
-        """Begins to start a process for each seat. It waits only for their servers."""
+        """Begins to start a process for each seat. This waits only for the seats' servers."""
         if all(seat.kind == "script" for seat in seats):
             return [ScriptProcess(self.workspace, "rank") for _ in seats]
         servers = self.warm_up(seats)
-        hazard = next(filter(None, [server.wait_until_ready().hazard for server in servers]), None)
+        hazards = [server.wait_until_ready().hazard for server in servers]
+        hazard = next(filter(None, hazards), None)
         if hazard and self._settings.start == "fork":
             self.notes.append(f"ranks were forked as asked, which may hang them: {hazard}")
         elif hazard:
@@ -72,9 +79,12 @@ class LocalLauncher:
         return rank
 
     def _server_for(self, seat: Seat) -> Server:
+        """Returns the seat's fork server, and starts it if it is missing or lost."""
         workspace = self.workspace
         env = tuple(pair for pair in seat.early if workspace.env.get(pair[0]) != pair[1])
-        servers = self._servers[env] = self._servers.pop(env, {})
+        # Taking the set out and putting it back makes it the most recently used.
+        servers = self._servers.pop(env, {})
+        self._servers[env] = servers
         number = seat.number % _HASH_SEEDS
         if number not in servers or servers[number].is_lost():
             self._close_idle(spare=_MOST_IDLE_SETS)
@@ -82,7 +92,7 @@ class LocalLauncher:
         return servers[number]
 
     def _close_idle(self, *, spare: int) -> None:
-        """Ends the sets that have no ranks, but for the `spare` most recently used ones."""
+        """Ends the sets of servers that have no ranks, except the `spare` most recently used."""
         for env in list(reversed(self._servers))[spare:]:
             if not any(server.ranks for server in self._servers[env].values()):
                 for server in self._servers.pop(env).values():

@@ -1,3 +1,5 @@
+"""Process trees on POSIX, where a keeper process ends a program and all that it started."""
+
 import contextlib
 import multiprocessing
 import os
@@ -15,15 +17,15 @@ from ..protocol.reports import Exited
 from .base import Channel
 from .keeper import kill_tree
 
-# Run by path, so that it starts without importing pytest.
+# The keeper is run by its path, so that it starts without importing pytest.
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
-_OURS = "PYTEST_C10D_"
-_TREE = f"{_OURS}TREE"
+_OUR_PREFIX = "PYTEST_C10D_"
+_TREE = f"{_OUR_PREFIX}TREE"
 _EXIT_SECONDS = 10
 
 
 class ProcessTree:
-    """A process tree on POSIX that ends when the controller does, however that happens."""
+    """A program and its descendants, which end when the controller does, however that happens."""
 
     def __init__(
         self,
@@ -32,6 +34,7 @@ class ProcessTree:
         handle: int | None = None,
         **options: Any,
     ) -> None:
+        """Starts the command, which inherits `handle`. The `options` go to `subprocess.Popen`."""
         self._name = secrets.token_hex(8)
         self._exited: Exited | None = None
         handles = [] if handle is None else [handle]
@@ -41,8 +44,8 @@ class ProcessTree:
             self._keeper = subprocess.Popen(
                 [sys.executable, _KEEPER, str(theirs.fileno())],
                 pass_fds=[theirs.fileno(), *handles],
-                # Ours would have the keeper taken for a script.
-                env={name: text for name, text in env.items() if not name.startswith(_OURS)},
+                # With this plugin's variables, the keeper would be mistaken for a script.
+                env={name: text for name, text in env.items() if not name.startswith(_OUR_PREFIX)},
                 # Ctrl-C then reaches only the controller, which stops the ranks in good order.
                 start_new_session=True,
                 **options,
@@ -50,7 +53,11 @@ class ProcessTree:
         self._lifeline.send((list(command), {**env, _TREE: self._name}, handles))
 
     def exited(self) -> Exited | None:
-        if self._exited is None and (status := self._keeper.poll()) is not None:
+        """Returns how the program ended, or None while its keeper runs."""
+        if self._exited is not None:
+            return self._exited
+        status = self._keeper.poll()
+        if status is not None:
             if (told := self._lifeline.receive()) is not None:
                 self._exited = Exited(told)
             else:
@@ -61,12 +68,14 @@ class ProcessTree:
         return self._exited
 
     def send_signal(self, number: int) -> None:
+        """Has the keeper send a signal to the program's group. SIGKILL reaches the whole tree."""
         self._lifeline.send(int(number))
 
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
 
     def wait(self) -> Exited:
+        """Waits for the keeper, and returns how the program ended. A stuck keeper is killed."""
         try:
             self._keeper.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -77,7 +86,11 @@ class ProcessTree:
         return exited
 
     def _kill_orphans(self) -> None:
-        """For a keeper that was killed. A daemon has left its session, but has its variable."""
+        """Kills the processes that a killed keeper has left behind.
+
+        They are found by the keeper's session. A daemon has left that session, but still has the
+        variable that names this tree.
+        """
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 is_in_session = os.getsid(process.pid) == self._keeper.pid

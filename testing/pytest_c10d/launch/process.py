@@ -1,4 +1,4 @@
-"""New interpreters, none of which can outlive the controller."""
+"""Processes that start as new interpreters. None of them can outlive the controller."""
 
 import contextlib
 import multiprocessing
@@ -24,7 +24,7 @@ _BOOT = "from pytest_c10d.rank.startup.boot import main; main()"
 
 
 class Process:
-    """A program whose output goes to files. It ends together with all that it has started."""
+    """A program whose output goes to files. Ending the program also ends all that it started."""
 
     started = False
     _tree: ProcessTree | None = None
@@ -34,6 +34,7 @@ class Process:
         self.files = RankFiles(workspace.new_path(prefix))
 
     def exited(self) -> Exited | None:
+        """Returns how the program ended, or None if it is running or was never started."""
         return self._tree.exited() if self._tree else None
 
     def kill(self) -> None:
@@ -41,6 +42,7 @@ class Process:
             self._tree.kill()
 
     def close(self) -> Exited | None:
+        """Kills the program, waits for it, and returns its exit, or None if it never started."""
         self.kill()
         return self._tree.wait() if self._tree else None
 
@@ -54,7 +56,7 @@ class Process:
 
 
 class Interpreter(Process):
-    """A fork server or a spawned rank, with its channel."""
+    """A new interpreter that runs a fork server or a spawned rank, and the channel to it."""
 
     def __init__(
         self, workspace: Workspace, role: Literal["server", "rank"], seed: int, env: Environment

@@ -1,4 +1,4 @@
-"""One rank of a script: a new interpreter, started as torchrun starts it."""
+"""The process of one rank of a script: a new interpreter, started as torchrun would start it."""
 
 import pickle
 import shutil
@@ -16,11 +16,14 @@ from .process import Process
 from .workspace import load_seed
 
 SECONDS_FOR_TORCH = 30.0
-"""A script's deadline runs from its import of torch. Until then it has this much more."""
+"""The extra time that a script has until it imports torch. Its deadline runs from that import."""
 
 
 class ScriptProcess(Process):
-    """It starts with its job, and has no channel: it tells all by its files and its exit."""
+    """A script's process, which starts only when it is sent its job.
+
+    The process has no channel. The controller learns everything from its files and its exit.
+    """
 
     started = True
 

@@ -21,7 +21,10 @@ _REAP_SECONDS = 10
 
 
 class Server:
-    """A process that has imported torch and pytest, and none of the user's code. It forks ranks."""
+    """A fork server: a process that forks ranks.
+
+    The server has imported torch and pytest, and none of the user's code.
+    """
 
     def __init__(
         self, workspace: Workspace, number: int, env: Environment, settings: Settings
@@ -34,17 +37,20 @@ class Server:
         self._ready: Ready | None = None
         self._lost: Exited | None = None
         self.ranks: dict[str, Exited | None] = {}
-        """By their stems, until they are closed."""
-        self._turn = threading.RLock()
-        """Ranks that run in the background are watched from other threads."""
+        """The exit of each rank that is not yet closed, by its stem. A running rank has None."""
+        self._lock = threading.RLock()
+        """Guards the channel, since other threads watch the ranks that run in the background."""
 
     def is_lost(self) -> bool:
+        """Tells whether the server has ended. Until it is ready, only a known loss counts."""
         return bool(self._listen() if self._ready else self._lost)
 
     def is_loading(self) -> bool:
+        """Tells whether the server is alive and has not yet said that it is ready."""
         return not (self._listen() or self._ready)
 
     def wait_until_ready(self) -> Ready:
+        """Waits until the server has loaded. Raises `StartError` if it dies or takes too long."""
         seconds = self._workspace.start_timeout
         if not wait_until(lambda: not self.is_loading(), seconds, self.waitables):
             self._lose(f"was not ready after {seconds:g} s (--c10d-start-timeout)")
@@ -53,19 +59,22 @@ class Server:
         return self._ready
 
     def fork(self, seat: Seat) -> "ForkedRank":
+        """Asks the server to fork a rank for this seat, and returns the rank without waiting."""
         stem = self._workspace.new_path("rank")
         ours, theirs = multiprocessing.Pipe()
-        with theirs, self._turn:
+        with theirs, self._lock:
             self.ranks[str(stem)] = None
             self._interpreter.send(self._workspace.invocation_for(seat, stem))
             self._send_descriptor(theirs.fileno())
         return ForkedRank(self, Channel(ours), RankFiles(stem))
 
     def kill(self, stem: Path) -> None:
-        with self._turn:
+        """Asks the server to kill the rank whose files have this stem."""
+        with self._lock:
             self._interpreter.send(Kill(str(stem)))
 
     def exit_of(self, stem: Path) -> Exited | None:
+        """Returns how the rank with this stem ended or was lost, or None while it runs."""
         lost = self._listen()
         return self.ranks.get(str(stem)) or lost
 
@@ -85,8 +94,8 @@ class Server:
             self._listen()
 
     def _listen(self) -> Exited | None:
-        """Gives how it has ended, if it has."""
-        with self._turn:
+        """Reads the server's messages, and returns how the server ended, or None while it runs."""
+        with self._lock:
             while message := self._interpreter.channel.receive():
                 if isinstance(message, Reaped):
                     self.ranks[message.stem] = Exited(message.status)
@@ -98,6 +107,7 @@ class Server:
         return self._lost
 
     def _lose(self, how: str | None) -> None:
+        """Ends the server, and records why it was lost: `how`, or else the server's own exit."""
         if how is None:
             wait_until(self._interpreter.exited, _REAP_SECONDS)
         exited = self._interpreter.close()
@@ -108,10 +118,12 @@ class Server:
 
 
 class ForkedRank:
-    """A rank that is a child of the server."""
+    """A rank that is a child of a fork server."""
 
     def __init__(self, server: Server, channel: Channel, files: RankFiles) -> None:
-        self._server, self._channel, self.files = server, channel, files
+        self._server = server
+        self._channel = channel
+        self.files = files
         self._exited: Exited | None = None
         self.started = False
 
@@ -124,8 +136,13 @@ class ForkedRank:
 
     def receive(self) -> Message | None:
         report: Message | None = self._channel.receive()
-        # Once more, since a report that was sent just before the exit must not be missed.
-        return report or (None if self.is_alive() else self._channel.receive() or self._exited)
+        if report:
+            return report
+        if self.is_alive():
+            return None
+        # The channel is read again, so that a report sent just before the exit is not missed.
+        report = self._channel.receive()
+        return report or self._exited
 
     def waitables(self) -> Sequence[Any]:
         return [*self._channel.waitables(), *self._server.waitables()]

@@ -13,6 +13,10 @@ _PLUMBING = re.compile(
 
 
 def tidy(dump: str) -> str:
+    """Returns a dump's stacks as tracebacks, with the main thread first and no plumbing frames.
+
+    Another thread is left out if its outermost frame is plumbing.
+    """
     threads: list[list[re.Match[str]]] = []
     for line in dump.splitlines():
         if line.startswith(("Thread 0x", "Current thread 0x", "Stack (")):
@@ -29,10 +33,12 @@ def tidy(dump: str) -> str:
 
 
 def is_plumbing(path: str) -> bool:
+    """Tells whether a file is part of the machinery that runs a test, such as pytest's source."""
     return bool(_PLUMBING.search(path))
 
 
 def _format(frame: re.Match[str]) -> str:
+    """Returns a frame as a traceback shows it, or an empty string for a plumbing frame."""
     path = frame["path"]
     if is_plumbing(path):
         return ""

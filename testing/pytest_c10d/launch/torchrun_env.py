@@ -1,4 +1,4 @@
-"""What torchrun tells a process about itself, and which processes a test runs under."""
+"""The variables that torchrun gives a process, and the launched processes that a test uses."""
 
 import os
 from collections.abc import Mapping
@@ -10,16 +10,32 @@ from ..protocol.hosts import Position
 
 MARK = "TORCHELASTIC_RUN_ID"
 VARIABLES = (
-    *("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "TORCHELASTIC_",
+    "ROLE_",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
 )
-"""How torchrun's variables begin. Ranks do not inherit them, since their world is another."""
+"""The prefixes of torchrun's variables, which ranks do not inherit: they form another world."""
 FOR_EACH_RANK = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", MARK),
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "ROLE_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    MARK,
 )
-"""Those whose values depend on the rank or on the launch."""
+"""The variables of torchrun whose values depend on the rank or on the launch."""
 
 
 class TorchrunLaunch(NamedTuple):
@@ -35,7 +51,10 @@ class TorchrunLaunch(NamedTuple):
 
 
 def launch(env: Mapping[str, str] = os.environ) -> TorchrunLaunch | None:
-    """None unless all of torchrun's variables are there: shells and images keep stray ones."""
+    """Returns the torchrun launch that the variables describe, or None if they describe none.
+
+    All of torchrun's variables must be there, because shells and images keep stray ones.
+    """
     names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "MASTER_PORT")
     texts = [env.get(name, "") for name in names]
     address = env.get("MASTER_ADDR")
@@ -46,26 +65,31 @@ def launch(env: Mapping[str, str] = os.environ) -> TorchrunLaunch | None:
 
 
 def is_follower() -> bool:
-    """Whether torchrun started this process as a rank other than 0."""
+    """Tells whether torchrun started this process as a rank other than 0."""
     found = launch()
     return found is not None and found.position.rank != 0
 
 
 class Cluster(NamedTuple):
-    """All the launched processes."""
+    """The positions of all the processes that torchrun has launched."""
 
     positions: tuple[Position, ...]
 
     def positions_for(self, size: int) -> list[Position]:
-        """One from each host in turn, so that even two ranks cross the network; in launch order."""
+        """Returns the launched processes that a world of this size runs under, in launch order.
+
+        They are picked from each host in turn, so that even two ranks cross the network.
+        """
         return sorted(
             sorted(self.positions, key=lambda position: (position.local_rank, position.rank))[:size]
         )
 
     def local_ranks(self, size: int) -> tuple[int, ...]:
+        """Returns the local rank of each launched process that a world of this size runs under."""
         return tuple(position.local_rank for position in self.positions_for(size))
 
     def hosts(self, size: int) -> int:
+        """Returns the number of hosts that a world of this size spans."""
         return len({position.host for position in self.positions_for(size)})
 
 

@@ -1,3 +1,5 @@
+"""Process trees on Windows, where a Job Object ends a program and all that it started."""
+
 import ctypes
 import os
 import subprocess
@@ -19,11 +21,12 @@ _CREATE_SUSPENDED = 0x4
 _PROCESS_SET_QUOTA_AND_TERMINATE = 0x0101
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+_kernel.CreateJobObjectW.restype = wintypes.HANDLE
+_kernel.OpenProcess.restype = wintypes.HANDLE
 
 
 class _Limits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
+    """The Windows structure JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
 
     _fields_ = (
         ("time_limits", ctypes.c_int64 * 2),
@@ -38,13 +41,14 @@ class _Limits(ctypes.Structure):
 
 
 def _checked(result: Any) -> Any:
+    """Returns the result of a Windows call, or raises the call's error if it failed."""
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
 class ProcessTree:
-    """A process tree on Windows that ends when the controller does: a Job Object."""
+    """A program and its descendants, held in a Job Object that ends them with the controller."""
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class ProcessTree:
         handle: int | None = None,
         **options: Any,
     ) -> None:
+        """Starts the command, which inherits `handle`. The `options` go to `subprocess.Popen`."""
         job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
         self._job: wintypes.HANDLE | None = job
         # Without the second flag, a crash waits for someone to close its dialog.
@@ -69,8 +74,9 @@ class ProcessTree:
             command,
             env=env,
             startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            # Suspended until it is in the job: a virtual environment's python.exe starts the
-            # real one at once. In a group of its own, Ctrl-C reaches only the controller.
+            # The process is suspended until it is in the job, because a virtual environment's
+            # python.exe starts the real interpreter at once. The new process group makes Ctrl-C
+            # reach only the controller.
             creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP,
             **options,
         )
@@ -81,6 +87,7 @@ class ProcessTree:
             raise
 
     def _enter(self, job: wintypes.HANDLE) -> None:
+        """Puts the suspended process in the job, and then lets the process run."""
         pid = self._process.pid
         opened = _checked(_kernel.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, pid))
         try:
@@ -90,6 +97,7 @@ class ProcessTree:
         psutil.Process(pid).resume()
 
     def exited(self) -> Exited | None:
+        """Returns how the program ended, or None while it runs."""
         return None if self._process.poll() is None else self.wait()
 
     def send_signal(self, number: int) -> None:

@@ -19,6 +19,8 @@ _SECONDS_FOR_ABANDONED_WORK = 5
 
 
 class GroupBase(dist.ProcessGroup):
+    """A process group without operations. It registers the backend, runs jobs and shuts down."""
+
     supports_coalescing = supports_splitting = False
     device_type = "cpu"
 
@@ -38,7 +40,7 @@ class GroupBase(dist.ProcessGroup):
 
     @classmethod
     def register(cls, name: str) -> None:
-        """Make `init_process_group(name)` use this class."""
+        """Makes `init_process_group(name)` use this class."""
 
         def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GroupBase:
             group = cls(store, rank, size, timeout)
@@ -50,12 +52,12 @@ class GroupBase(dist.ProcessGroup):
     def submit(
         self, job: Job, outputs: Sequence[Tensor], lane: Hashable = "collectives"
     ) -> ReferenceWork:
-        """Run the job in the background, after the earlier jobs of its lane."""
+        """Runs a job in the background after its lane's earlier jobs, and returns its handle."""
         if not self._is_open:
             raise dist.DistBackendError("the group has been destroyed")
         work = ReferenceWork(outputs)
         # DDP's join hands the work that counts the ranks to C++ and drops it. C++ alone does not
-        # keep the Python half alive, and waiting on the other half never ends.
+        # keep the object's Python half alive, and a wait on the C++ half alone never ends.
         if [output.shape for output in outputs] == [(1,)]:
             self._lent.append(work)
         self._collectives += lane == "collectives"
@@ -70,11 +72,11 @@ class GroupBase(dist.ProcessGroup):
         self.timeout = timeout
 
     def shutdown(self) -> None:
-        """Finish what was started, as long as the peers keep up, then let go of everything."""
+        """Finishes the started operations, as long as the peers keep up, and frees the group."""
         self._close(_SECONDS_FOR_ABANDONED_WORK)
 
     def abort(self) -> None:
-        """Fail whatever waits for a peer, then let go of everything."""
+        """Fails every operation that waits for a peer, and frees the group."""
         self._close(0)
 
     def _close(self, patience: float) -> None:
@@ -87,7 +89,10 @@ class GroupBase(dist.ProcessGroup):
             atexit.unregister(self.shutdown)
 
     def _get_backend(self, device: torch.device) -> Any:
-        """torch asks the inner backend about optional features. This group stands in for one."""
+        """Returns this group in place of an inner backend.
+
+        torch asks the inner backend about optional features.
+        """
         if device.type != self.device_type:
             raise RuntimeError(f"no backend for {device.type} tensors")
         return self
@@ -112,7 +117,7 @@ class GroupBase(dist.ProcessGroup):
         return whole
 
     def _enable_collectives_timing(self) -> None:
-        """A hook gets the call's handle, which has no times."""
+        """Does nothing, because the handle that a completion hook gets has no times."""
 
     def _register_on_completion_hook(self, hook: Callable[[Any], None]) -> None:
         self._hooks.append(hook)
@@ -122,7 +127,7 @@ class GroupBase(dist.ProcessGroup):
 
     # Functional collectives and DeviceMesh find a group by its name. torch keeps the name in the
     # group's inner backend, which would also serve any call that this class forgot. Keeping the
-    # names here does without one. C++ calls these methods, hence their spelling.
+    # names here avoids an inner backend. C++ calls these methods, hence their spelling.
 
     def getBackendName(self) -> str:
         return self._names["backend"]

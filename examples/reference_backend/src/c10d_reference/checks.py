@@ -1,4 +1,4 @@
-"""Arguments that one rank can see are wrong. They are refused before anything is sent."""
+"""Checks that refuse, before anything is sent, the arguments that one rank can see are wrong."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -10,14 +10,17 @@ T = TypeVar("T")
 
 
 def only(items: Sequence[T]) -> T:
-    """torch wraps most arguments in a list, from the days of several GPUs to a process."""
+    """Returns the only item of a list.
+
+    torch wraps most arguments in a list, from the days when a process had several GPUs.
+    """
     if not isinstance(items, (list, tuple)) or len(items) != 1:
         raise ValueError("expected a list of exactly one item")
     return items[0]
 
 
 def dense(*tensors: Tensor) -> None:
-    """The tensors of one call are dense, have data, and are of one dtype."""
+    """Checks that the tensors of one call are dense, have data, and are of one dtype."""
     if not tensors:
         raise ValueError("expected at least one tensor")
     for tensor in tensors:
@@ -28,18 +31,21 @@ def dense(*tensors: Tensor) -> None:
 
 
 def rank(value: int, size: int) -> int:
+    """Returns `value`, after checking that it is a rank in a group of this size."""
     if not 0 <= value < size:
         raise ValueError(f"invalid rank {value} in a group of {size}")
     return value
 
 
 def root(rank_given: int, tensor_index: int, size: int) -> int:
+    """Returns the root's rank, after checking that rank and the index of the root's tensor."""
     if tensor_index != 0:
         raise ValueError(f"invalid root tensor {tensor_index}; there is only one")
     return rank(rank_given, size)
 
 
 def one_per_rank(lists: Sequence[Sequence[Tensor]], size: int) -> Sequence[Tensor]:
+    """Returns the only list in `lists`, after checking that it has one tensor for each rank."""
     tensors = only(lists)
     if len(tensors) != size:
         raise ValueError(f"expected a list of {size} tensors, one per rank, got {len(tensors)}")
@@ -49,7 +55,7 @@ def one_per_rank(lists: Sequence[Sequence[Tensor]], size: int) -> Sequence[Tenso
 def root_list(
     lists: Sequence[Sequence[Tensor]], like: Tensor, is_root: bool, size: int
 ) -> Sequence[Tensor]:
-    """The list of gather or scatter, which the root gives and nobody else."""
+    """Returns the list of tensors of a gather or a scatter, which only the root may give."""
     if not is_root and any(lists):
         raise ValueError("only the root may give a list of tensors")
     tensors = one_per_rank(lists, size) if is_root else []
@@ -66,7 +72,7 @@ def same_shape(one: Tensor, other: Tensor) -> None:
 
 
 def wholes(whole: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> None:
-    """Each whole has room for exactly one of its part from every rank."""
+    """Checks that each tensor in `whole` has exactly the room for its part from every rank."""
     if not parts or len(whole) != len(parts):
         raise ValueError(f"expected lists of one length, got {len(whole)} and {len(parts)}")
     for big, small in zip(whole, parts, strict=True):
@@ -76,7 +82,7 @@ def wholes(whole: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> None:
 
 
 def splits(tensor: Tensor, given: Sequence[int] | None, size: int) -> list[int]:
-    """How many rows of the tensor belong to each rank."""
+    """Returns how many rows of the tensor belong to each rank."""
     if tensor.dim() == 0:
         raise ValueError("a scalar has no rows to split")
     rows = len(tensor)

@@ -1,4 +1,4 @@
-"""The backend, as pytest-c10d needs to know it."""
+"""The description of the reference backend that pytest-c10d needs to test it."""
 
 import functools
 
@@ -11,7 +11,7 @@ _FLOATS = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "fl
 _COMPLEX = ("complex64", "complex128")
 
 _UNSUPPORTED = (
-    # torch refuses it for every backend but gloo.
+    # torch refuses this call for every backend but gloo.
     "monitored_barrier",
     # A future made in Python holds a Python list, which one of these hooks cannot read.
     "ddp_cpp_hooks",
@@ -24,7 +24,7 @@ _UNSUPPORTED = (
 
 
 def describe(name: str, group_class: type[ReferenceGroup]) -> Backend:
-    """Describe `ReferenceGroup` or a subclass, which each rank will register as `name`."""
+    """Returns the `Backend` for `ReferenceGroup` or a subclass, which ranks register as `name`."""
     return Backend(
         name, setup=functools.partial(group_class.register, name), unsupported=_UNSUPPORTED
     )

@@ -1,4 +1,4 @@
-"""The operations. Each checks its arguments, then submits a job.
+"""The backend's operations. Each operation checks its arguments, and then submits a job.
 
 Every collective is one `exchange`, in which all ranks see what all ranks put in, and then some
 local arithmetic. Ranks in the arguments are ranks within the group.
@@ -26,8 +26,10 @@ Tensors = Sequence[Tensor]
 class ReferenceGroup(GroupBase):
     # The steps that operations share.
 
+    """A process group whose collectives, sends and receives move their data through a Store."""
+
     def exchange(self, call: str, tensors: Tensors, opts: Any) -> list[Tensors]:
-        """Every rank's tensors, in rank order. All ranks must give the same `call`."""
+        """Returns every rank's tensors, in rank order. All ranks must give the same `call`."""
         timeout = opts.timeout if opts and opts.timeout > timedelta(0) else self.timeout
         messages = self.transport.exchange(Message(call, tensors), timeout)
         for rank, message in enumerate(messages):
@@ -38,14 +40,15 @@ class ReferenceGroup(GroupBase):
         return [message.tensors for message in messages]
 
     def combine(self, parts: Tensors, op: str) -> Tensor:
-        """Reduce one tensor from each rank. `op` is a name such as "SUM"."""
+        """Reduces `parts`, which has one tensor from each rank. `op` is a name such as "SUM"."""
         return reductions.combine(parts, op)
 
     def write(self, output: Tensor, value: Tensor) -> None:
-        """Put a result into the caller's tensor, whatever its strides."""
+        """Puts a result into the caller's tensor, whatever that tensor's strides are."""
         if (output.dtype, output.numel()) != (value.dtype, value.numel()):
             raise dist.DistBackendError(f"got {_layout(value)} for an output of {_layout(output)}")
-        # Through `data`, because autograd does not count a collective as an in-place change.
+        # Writing through `data` hides the change from autograd, which does not count a collective
+        # as an in-place change.
         output.data.copy_(value.reshape(output.shape))
 
     def _reduced(self, call: str, tensors: Tensors, op: reductions.Op, opts: Any) -> Tensors:
@@ -235,7 +238,7 @@ class ReferenceGroup(GroupBase):
 
         return self.submit(job, outputs)
 
-    # Point-to-point. A lane for each peer and tag keeps order where it is promised, and only there.
+    # Point-to-point. Each peer and tag has a lane, so order is kept only where it is promised.
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> ReferenceWork:
         checks.dense(checks.only(tensors))
@@ -263,7 +266,7 @@ class ReferenceGroup(GroupBase):
 
         return self.submit(job, [tensor], lane=("recv", peers, tag))
 
-    # The names before torch 2.13. They forward, so that a subclass overrides one method.
+    # The names before torch 2.13 forward to the new ones, so that a subclass overrides one method.
 
     def _allgather_base(self, *arguments: Any) -> ReferenceWork:
         return self.all_gather_single(*arguments)

@@ -14,6 +14,7 @@ class Lanes:
         self._threads: list[threading.Thread] = []
 
     def add(self, lane: Hashable, job: Callable[[], None]) -> None:
+        """Queues a job in a lane, and starts a thread for the lane if it has none."""
         with self._lock:
             if lane in self._queues:
                 self._queues[lane].append(job)
@@ -26,7 +27,7 @@ class Lanes:
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def join(self) -> None:
-        """Wait for the jobs that have been added."""
+        """Waits for the jobs that have been added."""
         for thread in self._threads:
             thread.join()
 

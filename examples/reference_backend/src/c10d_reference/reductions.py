@@ -26,13 +26,15 @@ _SIGN_BIT = -(2**63)
 
 
 class Op(NamedTuple):
+    """A reduce op, by its name in `ReduceOp`."""
+
     name: str
     factor: float | Tensor | None = None
-    """What PREMUL_SUM multiplies this rank's input by."""
+    """The factor by which PREMUL_SUM multiplies this rank's input."""
 
 
 def parse(op: ReduceOp, tensors: Sequence[Tensor]) -> Op:
-    """Read torch's reduce op, and refuse it if it means nothing for these tensors."""
+    """Reads torch's reduce op, and raises if the op means nothing for these tensors."""
     name = op.op.name  # type: ignore[attr-defined]
     for tensor in tensors:
         real = _FOR_FLOATS if tensor.is_floating_point() else _FOR_INTEGERS
@@ -44,14 +46,14 @@ def parse(op: ReduceOp, tensors: Sequence[Tensor]) -> Op:
 
 
 def contribution(tensor: Tensor, op: Op) -> Tensor:
-    """What this rank puts into the reduction."""
+    """Returns what this rank puts into the reduction: its tensor, scaled for PREMUL_SUM."""
     if op.factor is None:
         return tensor
     return (_widen(tensor) * op.factor).to(tensor.dtype).view_as(tensor)
 
 
 def combine(parts: Sequence[Tensor], op: str) -> Tensor:
-    """Reduce in rank order and at full width, so that all ranks round once and alike."""
+    """Reduces the parts in rank order and at full width, so that all ranks round once and alike."""
     dtype = parts[0].dtype
     # Flipping the top bit gives signed numbers the order of the unsigned ones.
     if dtype == torch.uint64 and op in ("MIN", "MAX"):

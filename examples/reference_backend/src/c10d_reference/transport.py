@@ -1,4 +1,4 @@
-"""Messages between the ranks of one group, through its store."""
+"""Carries messages between the ranks of one group, through the group's store."""
 
 import contextlib
 import functools
@@ -21,6 +21,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 
 
 class Transport:
+    """One rank's means to exchange messages with its peers. It breaks for good if a wait fails."""
+
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         # torch may give a new group the store prefix of one that was destroyed.
         generation = store.add(f"joined/{rank}", 1)
@@ -33,7 +35,10 @@ class Transport:
         self._broken: str | None = None
 
     def exchange(self, message: Message, timeout: timedelta) -> list[Message]:
-        """Give every rank this message, and get theirs in rank order. One call at a time."""
+        """Gives every rank this message, and returns all the ranks' messages in rank order.
+
+        Only one call may run at a time.
+        """
         self._round += 1
         keys = [f"round/{self._round}/{rank}" for rank in range(self._size)]
         self._put(keys[self._rank], message)
@@ -43,19 +48,25 @@ class Transport:
         readers = f"round/{self._round}/readers"
         if self._store.add(readers, 1) == self._size:
             self._store.delete_key(readers)
-            # Rank 0's goes last: see `leave`.
+            # Rank 0's key is deleted last, because `leave` waits for that key to go.
             for key in reversed(keys):
                 self._delete(key)
         return messages
 
     def send(self, message: Message, peer: int, tag: int, timeout: timedelta) -> None:
-        """Return once the peer has the message. One call at a time for a peer and tag."""
+        """Sends a message, and returns once the peer has taken it.
+
+        Only one call may run at a time for each peer and tag.
+        """
         key = f"mail/{self._rank}/{peer}/{tag}"
         self._put(key, message)
         self._poll(lambda: not self._has(key), [peer], f"send with tag {tag}", timeout)
 
     def receive(self, peers: Sequence[int], tag: int, timeout: timedelta) -> tuple[int, Message]:
-        """Take the next message with this tag from any of the peers, and say whose it was."""
+        """Takes the next message with this tag from any of the peers.
+
+        Returns the sender's rank and the message.
+        """
 
         def take() -> tuple[int, Message] | None:
             with self._receiving:
@@ -69,15 +80,15 @@ class Transport:
         return self._poll(take, peers, f"recv with tag {tag}", timeout)
 
     def hurry(self, seconds: float) -> None:
-        """From now on wait no longer than this for a peer, whatever the call's timeout."""
+        """Limits every wait for a peer to `seconds` from now on, whatever the call's timeout."""
         self._patience = seconds
 
     def leave(self) -> None:
-        """Tell the peers not to wait for this rank."""
+        """Tells the peers not to wait for this rank, and lets go of the store."""
         # The rank that serves the store may have gone first.
         with contextlib.suppress(RuntimeError):
             self._store.set(f"left/{self._rank}", "")
-            # That rank is usually 0, so it stays until all have read the last collective.
+            # Rank 0 usually serves the store, so it stays until all have read the last collective.
             if self._rank == 0 and not self._broken:
                 last, peers = f"round/{self._round}/0", range(self._size)
                 self._poll(lambda: not self._has(last), peers, "shutdown", timedelta.max)
@@ -88,13 +99,17 @@ class Transport:
     def _poll(
         self, attempt: Callable[[], T | None], peers: Sequence[int], call: str, timeout: timedelta
     ) -> T:
-        # Store.wait cannot be interrupted, keeps other threads off a TCPStore, and takes a
-        # FileStore 10 ms a look.
+        """Calls `attempt` until it returns a true value, and returns that value.
+
+        If all the `peers` have left or the time runs out, the group breaks and the call raises.
+        """
+        # Store.wait would not do: it cannot be interrupted, it keeps other threads off a TCPStore,
+        # and on a FileStore it looks only every 10 ms.
         start = time.monotonic()
         while True:
             waited = time.monotonic() - start
             pause = min(max(waited / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            # Asked first, because a peer may do its part and then leave.
+            # This is checked before the attempt, because a peer may do its part and then leave.
             left = pause == _LONGEST_PAUSE and self._store.check([f"left/{p}" for p in peers])
             if result := attempt():
                 return result
@@ -113,7 +128,10 @@ class Transport:
         return bool(self._store.check([key]))
 
     def _put(self, key: str, message: Message) -> None:
-        """Store a message. `key` comes last: it holds the number of further pieces, then one."""
+        """Stores a message in pieces.
+
+        `key` itself is set last. It holds the number of further pieces, and then the first piece.
+        """
         self._check_intact()
         data = encode(message)
         first, *rest = (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))

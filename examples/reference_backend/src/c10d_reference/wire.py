@@ -1,4 +1,4 @@
-"""A message as bytes: a line of JSON, then the tensors' elements in row-major order."""
+"""A message's form as bytes: a line of JSON, then the tensors' elements in row-major order."""
 
 import io
 import json
@@ -11,8 +11,10 @@ from torch import Tensor
 
 
 class Message(NamedTuple):
+    """The tensors that one rank sends in one call."""
+
     call: str
-    """What the sender was doing, in words. Receivers compare it with what they are doing."""
+    """What the sender was doing, in words. Each receiver compares this with its own call."""
     tensors: Sequence[Tensor]
 
 
@@ -29,7 +31,8 @@ def decode(data: bytes) -> Message:
 
 
 def _elements(tensor: Tensor) -> bytes:
-    # A copy, because `contiguous` keeps lazy conjugation and the strides of short dimensions.
+    # The tensor is copied, because `contiguous` keeps lazy conjugation and the strides of short
+    # dimensions.
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor.detach())
     return flat.view(torch.uint8).numpy().tobytes()

@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.futures import Future
 
 Job = Callable[[], int | None]
-"""Does an operation's work. A receive returns the sender's rank."""
+"""A function that does an operation's work. The job of a receive returns the sender's rank."""
 
 
 class ReferenceWork(dist.Work):
+    """The handle of one operation, which completes when the operation's job has run."""
+
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._outputs = list(outputs)
@@ -25,9 +27,9 @@ class ReferenceWork(dist.Work):
         self._signal: Future[None] | None = None
 
     def run(self, job: Job) -> None:
-        """Do the job in this thread, and complete."""
+        """Runs the job in this thread, and then marks the operation as complete."""
         try:
-            # The mode in which both ordinary and inference tensors can be written to.
+            # In this mode, both ordinary and inference tensors can be written to.
             with torch.inference_mode():
                 self._sender = job()
         except Exception as error:
@@ -35,7 +37,7 @@ class ReferenceWork(dist.Work):
         with self._lock:
             self._done.set()
             if self._signal is not None:
-                # Callbacks may wait for further collectives, so they can't hold up this thread.
+                # Callbacks may wait for further collectives, so they get a thread of their own.
                 threading.Thread(target=self._signal.set_result, args=(None,)).start()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -55,7 +57,8 @@ class ReferenceWork(dist.Work):
                 self._signal = Future()
                 if self._done.is_set():
                     self._signal.set_result(None)
-        # C++ sees an error that a callback raised. It would take `set_exception`'s for a value.
+        # The error is raised in a callback, where C++ sees it. C++ would mistake an error from
+        # `set_exception` for a value.
         return self._signal.then(lambda _: self.result())
 
     def result(self) -> list[Tensor]:

@@ -1,3 +1,5 @@
+"""The follower: what a process that torchrun has launched does, unless it is rank 0's."""
+
 import operator
 import shutil
 import socket
@@ -25,25 +27,31 @@ from .leader import SAME_TESTS, for_host
 
 
 def _beat(link: links.Link) -> None:
+    """Sends a heartbeat every second, so that the leader knows that this follower is alive."""
     while link.is_open:
         link.send(links.HEARTBEAT)
         time.sleep(1)
 
 
 class Follower:
-    """A launched process other than rank 0's: it looks after one rank, and reports nothing."""
+    """A launched process other than rank 0's, which looks after at most one rank of each world.
+
+    A follower passes its ranks' messages to the leader, and reports no test itself.
+    """
 
     def __init__(
         self, config: pytest.Config, launch: TorchrunLaunch, maker: WorkspaceMaker
     ) -> None:
-        """Waits until it has reached the leader."""
+        """Connects to the leader, and waits for it for as long as the start timeout allows."""
         settings = config.stash[options.SETTINGS]
         try:
             self._link = handshake.connect(launch, settings.start_timeout)
         except (OSError, EOFError, RuntimeError) as error:
             late = f"the process of rank 0 did not come within {settings.start_timeout:g} s"
             raise StartError(f"{late} ({error}). {SAME_TESTS}") from None
-        self._launch, self._maker, self._folder = launch, maker, maker.new_folder()
+        self._launch = launch
+        self._maker = maker
+        self._folder = maker.new_folder()
         self._link.send(Hello(launch.position, socket.gethostname(), str(self._folder)))
         threading.Thread(target=_beat, args=(self._link,), daemon=True).start()
         self._launcher = LocalLauncher(settings, self._make_workspace)
@@ -52,16 +60,17 @@ class Follower:
         self._farewell: Answer | None = None
 
     def serve(self) -> None:
-        """Until the leader says goodbye, or is lost."""
+        """Serves the leader's requests until the leader says goodbye or is lost."""
         try:
             self._relay()
         finally:
             self._close()
 
     def linger(self) -> int:
-        """Wait until the leader's process has ended, and give the status to exit with.
+        """Waits until the leader's process has ended, and returns the status to exit with.
 
-        That is 0 after a goodbye: any other makes torchrun end the leader before it has reported.
+        After a goodbye the status is 0, because any other status makes torchrun end the leader
+        before the leader has reported.
         """
         if not self._farewell:
             address = self._launch.master_address
@@ -74,29 +83,31 @@ class Follower:
         return 0
 
     def _relay(self) -> None:
+        """Carries out the leader's requests, and passes the ranks' messages on to the leader."""
         while self._link.is_open and not self._farewell:
             wait_for([self._ranks[number] for number in self._watched], *self._link.waitables())
             while (message := self._link.receive()) is not None:
                 self._handle(message)
             for number in list(self._watched):
-                while number in self._watched and (event := self._ranks[number].receive()):
+                while event := self._ranks[number].receive():
                     self._link.send(Event(number, event))
                     if isinstance(event, Exited):
                         self._watched.remove(number)
+                        break
 
     def _close(self) -> None:
         self._launcher.close()
         self._watched.clear()
         while self._ranks:
             self._ranks.popitem()[1].close()
-        # What is still there was named in a report, as the whole of a long output.
+        # An output file that is still there was named in a report, which showed only a part of it.
         named = (*self._folder.glob("rank-*.std*"), *self._folder.glob("rank-*.exception"))
         if not (named and self._farewell):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _handle(self, request: Request) -> None:
         if request.action == "dismiss":
-            # Sent once this process has ended its session, since the leader's ends with it.
+            # The answer ends the leader's session, so `linger` sends it after this session's end.
             self._farewell = Answer(request.id, None)
             return
         self._link.send(Answer(request.id, getattr(self, f"_on_{request.action}")(*request.args)))
@@ -112,8 +123,10 @@ class Follower:
             return
         self._watched.add(number)
 
-    def _on_invoke(self, number: int, method: str, args: Any, kwargs: Any) -> object:
-        """Calls a method of a rank's process, or of something that it has."""
+    def _on_invoke(
+        self, number: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        """Calls a method of a rank's process, or of one of its attributes, as in "files.take"."""
         if number not in self._ranks:
             return None
         rank = self._ranks[number]

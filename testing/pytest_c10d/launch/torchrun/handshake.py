@@ -1,8 +1,8 @@
-"""How the launched processes find each other, and keep everybody else out.
+"""How the processes that torchrun has launched find each other, and keep everybody else out.
 
-They send each other pickles, and anyone who reaches torchrun's store can read and write it. So on
-one host they meet at a Unix socket in a private folder, and on several they prove that they know a
-secret from the environment.
+The processes send each other pickles, and anyone who reaches torchrun's store can read and write
+that store. So on one host the processes meet at a Unix socket in a private folder. On several hosts
+they prove that they know a secret from the environment.
 """
 
 import contextlib
@@ -18,12 +18,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing import AuthenticationError, connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import StartError
 from ..torchrun_env import TorchrunLaunch
 from ..workspace import SHORT_TEMP
 from .link import LOOPBACK, Link
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 SECRET = "PYTEST_C10D_SECRET"
 HANDSHAKE_SECONDS = 10.0
@@ -34,6 +37,7 @@ _HANDSHAKE_ERRORS = (AuthenticationError, AssertionError, EOFError, OSError)
 
 
 def check_secret(launch: TorchrunLaunch) -> None:
+    """Raises `StartError` if the launch needs a secret, and the secret is missing or too short."""
     if not _is_private(launch) and len(os.environ.get(SECRET, "")) < _SHORTEST_SECRET:
         raise StartError(
             f"the launched processes send each other pickles over the network, so they need a "
@@ -44,9 +48,9 @@ def check_secret(launch: TorchrunLaunch) -> None:
 
 
 def accept(launch: TorchrunLaunch, seconds: float) -> Iterator[Link]:
-    """Yields a link to each other launched process, as it comes."""
+    """Yields the leader's link to each follower, as that follower connects."""
     deadline = time.monotonic() + seconds
-    # Held to the end: without torchrun's own store, this process serves it.
+    # The store is held to the end, because this process serves it if torchrun does not.
     store = _rendezvous(launch, seconds)
     with _open(launch, store) as (server, place):
         store.set(_PLACE_KEY, place)
@@ -63,6 +67,7 @@ def accept(launch: TorchrunLaunch, seconds: float) -> Iterator[Link]:
 
 
 def connect(launch: TorchrunLaunch, seconds: float) -> Link:
+    """Returns a follower's link to the leader, whose address is read from torchrun's store."""
     store = _rendezvous(launch, seconds)
     if launch.position.host and not launch.position.local_rank:
         store.compare_set(_ADDRESS_KEY, "", _own_address_towards(launch.master_address))
@@ -83,17 +88,19 @@ def connect(launch: TorchrunLaunch, seconds: float) -> Link:
 
 
 def listen(address: str) -> socket.socket:
+    """Returns a socket that listens on a free port of this address."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=1024)
 
 
 @contextlib.contextmanager
-def _open(launch: TorchrunLaunch, store: Any) -> Iterator[tuple[socket.socket, str]]:
-    """The socket to accept on, and the text that leads a follower to it."""
+def _open(launch: TorchrunLaunch, store: "Store") -> Iterator[tuple[socket.socket, str]]:
+    """Yields the socket that the leader accepts on, and the text that leads a follower to it."""
     token = secrets.token_hex(8)
     if not _is_private(launch):
         peer = LOOPBACK if launch.is_one_host else store.get(_ADDRESS_KEY).decode()
-        with listen(address := _own_address_towards(peer)) as server:
+        address = _own_address_towards(peer)
+        with listen(address) as server:
             yield server, f"{address} {server.getsockname()[1]} {token}"
         return
     folder = _private_folder(token)
@@ -108,20 +115,27 @@ def _open(launch: TorchrunLaunch, store: Any) -> Iterator[tuple[socket.socket, s
 
 
 def _shake_hands(opened: socket.socket, place: str, seconds: float, *, is_leader: bool) -> Link:
-    """The key holds the address, so that nobody can relay a handshake from another one."""
+    """Has each side prove that it knows the secret, and returns the link between them.
+
+    The key includes the leader's address, so that nobody can relay a handshake from another
+    address.
+    """
     key = f"{os.environ.get(SECRET, '')} {place}".encode(errors="replace")
-    # Each side's own, so that an answer from one connection is of no use on another.
-    ours, theirs = (b"leader", b"follower") if is_leader else (b"follower", b"leader")
+    # Each side has its own key, so that an answer from one connection is of no use on another.
+    ours = b"leader" if is_leader else b"follower"
+    theirs = b"follower" if is_leader else b"leader"
     steps = [(connection.deliver_challenge, theirs), (connection.answer_challenge, ours)]
+    if not is_leader:
+        steps.reverse()
     wire: Any = _TimedWire(opened, time.monotonic() + seconds)
-    for step, side in steps if is_leader else reversed(steps):
+    for step, side in steps:
         step(wire, side + key)
     return Link(opened)
 
 
 @dataclass
 class _TimedWire:
-    """What `multiprocessing`'s challenges need of a connection, with one deadline for them all."""
+    """The connection that `multiprocessing`'s challenges run on, with one deadline for them all."""
 
     opened: socket.socket
     deadline: float
@@ -143,6 +157,7 @@ class _TimedWire:
 
 
 def _is_private(launch: TorchrunLaunch) -> bool:
+    """Tells whether the launched processes can meet at a Unix socket, which needs no secret."""
     return launch.is_one_host and sys.platform != "win32"
 
 
@@ -159,7 +174,10 @@ def _check_is_ours(folder: Path) -> None:
 
 
 def _own_address_towards(host: str) -> str:
-    """It only asks for the route: connecting a datagram socket sends nothing."""
+    """Returns this machine's address on the route to `host`.
+
+    Only the route is looked up: connecting a datagram socket sends nothing.
+    """
     errors = []
     for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
         try:
@@ -171,7 +189,8 @@ def _own_address_towards(host: str) -> str:
     raise errors[0]
 
 
-def _rendezvous(launch: TorchrunLaunch, seconds: float) -> Any:
+def _rendezvous(launch: TorchrunLaunch, seconds: float) -> "Store":
+    """Returns torchrun's store, under a prefix that belongs to this run of pytest alone."""
     import torch.distributed as dist
 
     store = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]

@@ -1,3 +1,5 @@
+"""The leader: rank 0's launched process, and its handles on the followers and their ranks."""
+
 import collections
 import functools
 import itertools
@@ -26,17 +28,23 @@ _ANSWER_SECONDS = 120
 
 
 def for_host(workspace: Workspace, position: int, **changes: Any) -> Workspace:
+    """Returns a copy of a workspace for one launched process, with changes to its invocation."""
     invocation = workspace.invocation._replace(**changes)
     return replace(workspace, position=position, invocation=invocation)
 
 
 class RemoteHost:
-    """The leader's end of the link to a follower, which has `seconds` for each request."""
+    """The leader's end of the link to one follower.
+
+    The follower counts as lost if it falls silent, or takes more than `seconds` over a request.
+    """
 
     def __init__(self, link: links.Link, seconds: float) -> None:
-        self._link, self._seconds = link, seconds
+        self._link = link
+        self._seconds = seconds
         hello: Hello = link.connection.recv()
-        self.position, self.folder = hello.position, hello.folder
+        self.position = hello.position
+        self.folder = hello.folder
         self.name = f"{hello.host_name} (torchrun rank {hello.position.rank})"
         self.events: dict[int, collections.deque[Message]] = {}
         self._ids = itertools.count()
@@ -50,13 +58,14 @@ class RemoteHost:
         return not self._link.is_open
 
     def tell(self, action: Action, *args: Any) -> int:
+        """Sends a request without waiting for the answer, and returns the request's id."""
         request = Request(next(self._ids), action, args)
         self._deadlines[request.id] = time.monotonic() + self._seconds
         self._link.send(request)
         return request.id
 
     def ask(self, action: Action, *args: Any) -> Any:
-        """The answer, or None if the follower is lost."""
+        """Sends a request and returns the answer, or None if the follower is lost."""
         awaited = self.tell(action, *args)
         while not self.is_lost and awaited in self._deadlines:
             wait(self.waitables(), 0.1)
@@ -66,6 +75,7 @@ class RemoteHost:
         return self._link.waitables()
 
     def _listen(self) -> None:
+        """Takes in the follower's messages, and closes the link if the follower is overdue."""
         while (message := self._link.receive()) is not None:
             self._heard_at = time.monotonic()
             if isinstance(message, Answer):
@@ -81,21 +91,22 @@ class RemoteHost:
 class Leader:
     """Rank 0's launched process, which reaches the other ranks through its followers."""
 
-    # Followers end when their links close, which must not be before this process has.
+    # A follower ends when its link closes, which must not happen before this process has ended.
     _kept_until_exit: list[links.Link] = []  # noqa: RUF012
 
     def __init__(self, launch: TorchrunLaunch, seconds: float, folder: Path) -> None:
+        """Waits up to `seconds` for all the followers to connect."""
         self._launch = launch
         self._numbers = itertools.count()
         self._shared_root = folder
-        """Where the ranks of this host find their `shared_dir`."""
+        """The folder in which the ranks of this host find their `shared_dir`."""
         self._followers: dict[int, RemoteHost] = {}
         self._address = links.LOOPBACK
-        """This host's, on the interface that reaches the others."""
+        """This host's address on the interface that reaches the other hosts."""
         try:
             for link in handshake.accept(launch, seconds):
                 self._kept_until_exit.append(link)
-                # Starting a rank may take a server's start and its own, and holds up the rest.
+                # A request may wait behind the start of a fork server, and then that of a rank.
                 follower = RemoteHost(link, 2 * seconds + _ANSWER_SECONDS)
                 self._followers[follower.position.rank] = follower
                 self._address = link.own_address
@@ -105,7 +116,10 @@ class Leader:
         self.cluster = Cluster((launch.position, *(f.position for f in self._followers.values())))
 
     def welcome(self, seed: int, options: object) -> None:
-        """Each host's ranks share the folder of one of its processes."""
+        """Sends each follower the run's seed and options, and the folder that its host shares.
+
+        The ranks of each host share the folder of one launched process on that host.
+        """
         shared = {self._launch.position.host: str(self._shared_root)}
         for follower in self._followers.values():
             folder = shared.setdefault(follower.position.host, follower.folder)
@@ -117,7 +131,10 @@ class Leader:
 
     @functools.cached_property
     def store_address(self) -> tuple[str, int] | None:
-        """The address of a TCP store, which replaces the file store across hosts."""
+        """Starts the TCP store that replaces the file store across hosts, and returns its address.
+
+        On one host there is no such store, and the address is None.
+        """
         if self._launch.is_one_host:
             return None
         import torch.distributed as dist
@@ -130,33 +147,42 @@ class Leader:
         return address
 
     def listen(self) -> tuple[str, socket.socket]:
-        """A new socket that every host can reach, and the address to reach it by."""
+        """Returns an address that every host can reach, and a new socket that listens there."""
         return self._address, handshake.listen(self._address)
 
     def lost(self) -> list[str]:
+        """Returns the names of the followers that have been lost."""
         return [follower.name for follower in self._followers.values() if follower.is_lost]
 
     def close(self) -> None:
+        """Dismisses the followers, and removes the folder that this host's ranks shared."""
         for follower in self._followers.values():
             follower.ask("dismiss")
         shutil.rmtree(self._shared_root, ignore_errors=True)
 
     def start_remote(self, size: int, rank: int, seat: Seat) -> RankProcess:
-        """Begins to start one rank of a world, under the launched process that is to have it."""
+        """Begins to start one rank of a world, under the follower that the rank belongs to."""
         position = self.cluster.positions_for(size)[rank]
         return RemoteRank(self._followers[position.rank], next(self._numbers), seat)
 
 
 class _Remote:
-    """Stands for an object in a follower. If that is lost, methods return the defaults given."""
+    """A proxy for an object in a follower, whose methods run in that follower.
 
-    def __init__(self, follower: RemoteHost, process: int, path: str, **nothing: Any) -> None:
-        self._follower, self._process, self._path, self._nothing = follower, process, path, nothing
+    If the follower is lost or answers None, a method returns its entry in `defaults`, or else an
+    empty string.
+    """
+
+    def __init__(self, follower: RemoteHost, process: int, path: str, **defaults: object) -> None:
+        self._follower = follower
+        self._process = process
+        self._path = path
+        self._defaults = defaults
 
     def __getattr__(self, name: str) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             value = self._follower.ask("invoke", self._process, self._path + name, args, kwargs)
-            return self._nothing.get(name, "") if value is None else value
+            return self._defaults.get(name, "") if value is None else value
 
         return call
 
@@ -165,10 +191,12 @@ class RemoteRank:
     """A rank that a follower supervises."""
 
     def __init__(self, follower: RemoteHost, number: int, seat: Seat) -> None:
-        self._follower, self._number = follower, number
+        self._follower = follower
+        self._number = number
         self._process = _Remote(follower, number, "")
         self._exited: Exited | None = None
-        self._events = follower.events[number] = collections.deque[Message]()
+        self._events = collections.deque[Message]()
+        follower.events[number] = self._events
         files: Any = _Remote(follower, number, "files.")
         files.trace = _Remote(follower, number, "files.trace.", read=Batch(), status=Status())
         self.files = files
@@ -182,14 +210,15 @@ class RemoteRank:
         is_lost = self._follower.is_lost
         if self._events:
             event = self._events.popleft()
-            self._exited = event if isinstance(event, Exited) else self._exited
+            if isinstance(event, Exited):
+                self._exited = event
             return event
         if is_lost and self._exited is None:
             self._exited = Exited(None, f"the connection to {self._follower.name} broke")
         return self._exited
 
     def waitables(self) -> Sequence[Any]:
-        # Events that came while we waited for an answer will wake nobody.
+        # Events that were queued during the wait for an answer would not wake the caller.
         return [] if self._events else self._follower.waitables()
 
     def kill(self) -> None:
