@@ -1,6 +1,7 @@
 """Finds deadlocks, mismatches and violations of NCCL's rules in traces, without pytest or torch.
 
-`analyse` looks once. `watch.Watch` follows ranks that are running. `wording.describe` gives words.
+`analyse` looks at the traces once, and `watch.Watch` follows ranks that are running.
+`wording.describe` turns a finding into words.
 """
 
 import itertools
@@ -22,13 +23,17 @@ def analyse(
     rules: Collection[Rule] = (),
     seconds_left: float = 60,
 ) -> list[Finding]:
-    """Give both by rank. The statuses must have been read first, and have held at one moment.
+    """Returns what one look at the ranks' traces and statuses finds.
 
-    A wait that will time out by itself within `seconds_left` is no deadlock.
+    Give both in rank order. The statuses must have been read before the traces, and must all have
+    been true at one moment. A wait that will time out by itself within `seconds_left` is no
+    deadlock.
     """
-    log, replay = CallLog(len(traces)), Replay(rules, len(traces))
+    log = CallLog(len(traces))
+    replay = Replay(rules, len(traces))
     replicas = ReplicaLog(rules)
-    # Rank after rank would leave all of the first one's calls open at once.
+    # The traces are read side by side. Reading a whole trace first would leave all of its calls
+    # open at once.
     for records in itertools.zip_longest(*traces):
         for rank, record in enumerate(records):
             if record:
@@ -42,6 +47,8 @@ def analyse(
         found = Deadlock(stuck, statuses, log.found_mismatch(), log.history())
     has_ended = all(status.state == "finished" for status in statuses)
     found = found or (unmatched.find(log) if has_ended else None)
-    violations = replay.take(range(len(traces))) + (replay.run() if has_ended and not found else [])
+    violations = replay.take(range(len(traces)))
+    if has_ended and not found:
+        violations += replay.run()
     drift = replicas.take(is_whole=has_ended and not found)
     return [one for one in (found, Violations(violations) if violations else None, drift) if one]

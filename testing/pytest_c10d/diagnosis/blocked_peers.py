@@ -1,4 +1,4 @@
-"""Whether the ranks that are still busy only wait for ranks that have failed."""
+"""Tells whether the ranks that are still busy only wait for ranks that have failed."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,7 +7,7 @@ from .call_log import CallLog
 
 
 def left_waiting(failed: Collection[int], log: CallLog) -> set[int]:
-    """The ranks that have made a call which a failed rank would have had to match."""
+    """Returns the ranks that have made a call which a failed rank would have had to match."""
     return {
         issuer
         for issuer, call in log.open_calls()
@@ -22,7 +22,10 @@ def left_waiting(failed: Collection[int], log: CallLog) -> set[int]:
 
 
 def all_wait_for(failed: Collection[int], busy: Mapping[int, Status], log: CallLog | None) -> bool:
-    """Directly or through each other. Without a log, any member of a group may be awaited."""
+    """Tells whether every busy rank waits for a failed rank, directly or through other ranks.
+
+    Without a log, a rank that waits in a collective is taken to wait for any member of the group.
+    """
     awaited = {rank: _awaited(rank, status, failed, log) for rank, status in busy.items()}
     reached = set(failed)
     while held := {rank for rank, peers in awaited.items() if reached.intersection(peers)}:
@@ -34,6 +37,7 @@ def all_wait_for(failed: Collection[int], busy: Mapping[int, Status], log: CallL
 def _awaited(
     rank: int, status: Status, failed: Collection[int], log: CallLog | None
 ) -> Collection[int]:
+    """Returns the ranks that a busy rank waits for. If they are unknown, it returns `failed`."""
     if status.blocked_in is None:
         return ()
     if not status.peers:

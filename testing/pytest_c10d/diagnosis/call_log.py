@@ -1,3 +1,5 @@
+"""Matches the ranks' calls with each other as their records arrive, and finds mismatches."""
+
 import collections
 from collections.abc import Collection, Iterator
 
@@ -11,40 +13,48 @@ _MOST_OPEN = 20_000
 _MUST_AGREE = ("op", "root", "dtype", "size", "reduce_op", "module")
 
 _Meeting = tuple[dict[int, TracedCall], dict[object, TracedCall]]
-"""The calls that should match, by rank, and one of each kind among them."""
+"""The calls that should match each other, by rank, and an example of each kind among them."""
 
 
 class CallLog:
-    """Matches each rank's calls with its peers', in bounded memory. Notes the first mismatch."""
+    """Matches each rank's calls with its peers' in bounded memory, and keeps the first mismatch."""
 
     def __init__(self, size: int, *, has_tags: bool = True) -> None:
-        """`has_tags` says whether the backend pairs transfers by their tags, as the log does."""
+        """Makes an empty log.
+
+        `has_tags` says whether the backend pairs transfers by tag, as the log does.
+        """
         self.has_tags = has_tags
         self.last_calls = [collections.deque[TracedCall](maxlen=_LAST_CALLS) for _ in range(size)]
         self.mismatch: Mismatch | None = None
         self.transfers = Pairing()
         self.has_refusal = False
         self.oversized: dict[tuple[Line, Line], tuple[Transfer, Transfer]] = {}
-        """For each pair of lines, the first send whose receive had a larger buffer."""
+        """For each pair of lines, the first send and receive where the receive's buffer was larger.
+        """
         self.any_source_groups: set[GroupKey] = set()
         self.group_states: dict[int, dict[GroupKey, GroupState]] = {}
-        """By rank, its groups as they were when it last ended a phase."""
+        """Each rank's groups, as they were when the rank last ended a phase."""
         self.unchecked: dict[trace.Unchecked, None] = {}
         self._knows_all_transfers = True
         self._left_out: dict[GroupKey | None, list[range]] = {}
-        """The positions of the collectives for which there was no room."""
+        """For each group, the positions of the collectives for which the log had no room."""
         self._forward_lines = [frozenset[Line]()] * size
         self._collectives: dict[object, _Meeting] = {}
         self._makings: dict[object, _Meeting] = {}
         self._unclear_groups: set[GroupKey] = set()
-        """On these, the backend may have paired transfers otherwise."""
+        """The groups on which the backend may have paired transfers differently from the log."""
         self._unsettled: dict[int, TracedCall] = {}
+        """Each rank's latest call, which is held back because the backend may yet refuse it."""
         self._first_threads: dict[tuple[int, GroupKey | None], str] = {}
         self._shared_by_threads: set[GroupKey | None] = set()
         """The groups on which some rank has made collectives from two threads."""
 
     def add(self, rank: int, record: trace.Record) -> None:
-        """A rank's latest call is held back, since the next record may say that it was refused."""
+        """Takes in a rank's next record.
+
+        A rank's latest call is held back, since the next record may say that it was refused.
+        """
         if isinstance(record, trace.Unchecked):
             self.unchecked[record] = None
         if not isinstance(record, (TracedCall, trace.Refusal, trace.GroupStates)):
@@ -69,20 +79,24 @@ class CallLog:
                 self._forward_lines[rank] |= {record.line}
 
     def settle(self, but_for: Collection[int] = ()) -> None:
-        """Leave out the ranks that may be in the middle of a call which will yet be refused."""
+        """Matches the calls that were held back, except those of the ranks in `but_for`.
+
+        Name there the ranks that may be in the middle of a call which will yet be refused.
+        """
         for rank in sorted(self._unsettled.keys() - set(but_for), reverse=True):
             self._enter(rank, self._unsettled.pop(rank))
 
     def settle_taken(self, rank: int, serial: int) -> None:
-        """The rank's call with this serial can no longer be refused."""
+        """Matches a rank's held-back call if it has this serial, which the backend has accepted."""
         if rank in self._unsettled and self._unsettled[rank].serial == serial:
             self._enter(rank, self._unsettled.pop(rank))
 
     def history(self) -> History:
+        """Returns a copy of each rank's last calls, for a report."""
         return History(list(map(tuple, self.last_calls)), tuple(self._forward_lines))
 
     def found_mismatch(self) -> Mismatch | None:
-        """A copy of the first mismatch, with all that a report needs."""
+        """Returns a copy of the first mismatch with all that a report needs, or None."""
         if self.mismatch is None:
             return None
         calls = dict(self.mismatch.calls)
@@ -91,25 +105,32 @@ class CallLog:
         return Mismatch(self.mismatch.aspect, calls, is_between_threads, self.history())
 
     def has_spoilt_a_group(self) -> bool:
+        """Tells whether a wait may have raised on a group that still exists."""
         states = (state for own in self.group_states.values() for state in own.values())
         return any(state.gave_up and not state.destroyed for state in states)
 
     def lose_track(self, unchecked: str) -> None:
-        """Some records were missed. Collectives carry their positions; transfers do not."""
+        """Stops pairing transfers, and notes that what `unchecked` names has not been checked.
+
+        Call it when records were missed. Collectives can still be matched, since they carry their
+        positions, which transfers do not.
+        """
         self.unchecked[trace.Unchecked(unchecked)] = None
-        self._knows_all_transfers, self.transfers = False, Pairing()
+        self._knows_all_transfers = False
+        self.transfers = Pairing()
 
     def issuers(self, group: GroupKey | None, position: int | None) -> dict[int, TracedCall]:
-        """Who has made this collective, if some member has not."""
+        """Returns the calls of a collective by rank. It is empty once every member has made it."""
         return self._collectives.get((group, position), ({}, {}))[0]
 
     def open_calls(self) -> Iterator[tuple[int, TracedCall]]:
-        """Each rank's calls that some peer has not been seen to match."""
+        """Yields each call that some peer has not been seen to match, with its rank."""
         for calls, _ in self._collectives.values():
             yield from calls.items()
         yield from self.transfers
 
     def _enter(self, rank: int, call: TracedCall) -> None:
+        """Matches a call that can no longer be refused with the peers' calls."""
         if call.making:
             parent, name, members = call.making
             size = len(parent[0] or self.last_calls)
@@ -141,7 +162,11 @@ class CallLog:
         kind: object,
         size: int,
     ) -> None:
-        """A call is compared with one of each other kind, so the cost is linear in ranks."""
+        """Adds a call to its meeting, notes any mismatch, and drops the meeting once it is full.
+
+        The call is compared with only one call of each other kind, so the cost is linear in the
+        number of ranks.
+        """
         calls, kinds = meetings.setdefault(key, ({}, {}))
         calls[rank] = call
         if self.mismatch is None and kind not in kinds:
@@ -153,7 +178,10 @@ class CallLog:
             del meetings[key]
 
     def _has_room_for(self, group: GroupKey | None, position: int) -> bool:
-        """The oldest are kept, since the first calls that differ explain the later ones."""
+        """Tells whether the log can hold a collective, and notes it as unchecked if not.
+
+        The oldest collectives are kept, since the first calls that differ explain the later ones.
+        """
         if (group, position) in self._collectives:
             return True
         spans = self._left_out.get(group, [])
@@ -182,7 +210,8 @@ class CallLog:
             self._compare(*pair)
 
     def _compare(self, send: Transfer, receive: Transfer) -> None:
-        sent, room = send.call.size, receive.call.size
+        sent = send.call.size
+        room = receive.call.size
         is_sure = send.call.hidden == receive.call.hidden and send.rank != receive.rank
         if not (is_sure and isinstance(sent, int) and isinstance(room, int)):
             return
@@ -195,33 +224,43 @@ class CallLog:
 
 
 def _disagreement(one: TracedCall, other: TracedCall) -> str | None:
+    """Returns the name of the first field on which two calls disagree, or None if they match."""
     if one.making and other.making:
-        # Groups of one never look for a peer, so sharing a name does them no harm.
+        # A group of one rank never looks for a peer, so two such groups may share a name.
         return "making" if max(len(one.making[2]), len(other.making[2])) > 1 else None
     if one.hidden != other.hidden:
         # Some backends count C++ transfers among collectives, so the positions may be skewed.
         return None
     if one.op != other.op:
-        one, other = _uncoalesced(one), _uncoalesced(other)
+        one = _uncoalesced(one)
+        other = _uncoalesced(other)
     for aspect in _MUST_AGREE:
-        ours, theirs = getattr(one, aspect), getattr(other, aspect)
+        ours = getattr(one, aspect)
+        theirs = getattr(other, aspect)
         if ours != theirs and ours is not None and theirs is not None:
             return aspect
     return "exchange" if uneven_exchange(one, other) or uneven_exchange(other, one) else None
 
 
 def _uncoalesced(call: TracedCall) -> TracedCall:
-    """Functional collectives coalesce even one tensor, and backends pair that with a plain call."""
+    """Returns the plain form of a coalesced call of one tensor, and any other call as it is.
+
+    Functional collectives coalesce even one tensor, and backends pair that with a plain call.
+    """
     if call.op.endswith("_coalesced") and isinstance(call.size, tuple) and len(call.size) == 1:
         return call._replace(op=call.op.removesuffix("_coalesced"), size=call.size[0])
     return call
 
 
 def uneven_exchange(sender: TracedCall, receiver: TracedCall) -> tuple[int, int] | None:
-    """What one sends the other in an all-to-all and what that expects, if they differ."""
+    """Returns how many elements an all-to-all's sender sends, and how many its receiver expects.
+
+    Returns None if the two numbers are equal, or are not known.
+    """
     if not (sender.exchange and receiver.exchange):
         return None
-    (source, sent, _), (target, _, expected) = sender.exchange, receiver.exchange
+    source, sent, _ = sender.exchange
+    target, _, expected = receiver.exchange
     if target >= len(sent) or source >= len(expected) or sent[target] == expected[source]:
         return None
     return sent[target], expected[source]

@@ -1,4 +1,51 @@
-"""Whether the ranks are deadlocked: a pure function of their calls and their statuses."""
+"""Decides whether the ranks are deadlocked, as a pure function of their calls and their statuses.
+
+The idea
+--------
+Only a rank that moves can make the call which another rank waits for. So the ranks are deadlocked
+if each has either finished, or waits for a call that some peer has not made. There is no need to
+search for a circle of waits. A false alarm would fail a correct test, while a missed deadlock only
+costs the wait until the deadline. So in every doubtful case the answer is "no deadlock".
+
+There are two inputs. The `CallLog` has the calls that peers have not matched. Each rank's `Status`
+has the call that the rank waits in, and how many collectives it has issued on each of its groups.
+That count includes the collectives from torch's C++, which are not in the log.
+
+The steps
+---------
+1. `find` gives up if any rank is running, or if a timeout will end a wait before the deadline.
+2. For each rank that has not finished, `_Search.wait_of` names the peers that it waits for:
+
+       The rank waits in    It waits for
+       new_group            the members that have not made the group.
+       a collective         the members whose call mismatches its own; or else those that have not
+                            issued the collective at its position; or else those whose backend
+                            shows another operation at that position (a "clash").
+       a send or receive    its peer, if the log has not paired the call with its other half.
+       torch's C++          the members that have not issued its last collective on some group, or
+                            that have issued another operation there.
+
+3. If some rank waits for nobody, its call may be about to finish, and there is no deadlock.
+
+Proven and unproven waits
+-------------------------
+A wait is `proven` if no backend could end it without the missing peer. An all_reduce needs every
+member, and a receive needs its send. But a backend that buffers may finish a send, or the root's
+part of a broadcast, without the peer, and any backend may skip a call that has no data. A rank in
+such a call may only be slow, so its wait is returned unproven. `Watch.look` reports a deadlock at
+once if every wait is proven. Otherwise it first sees the unproven ranks stay idle for a second.
+
+What the caller must ensure
+---------------------------
+- All the statuses were true at one moment. `Watch.look` waits until several samples are equal.
+- The log was read after the statuses, so it has every call that they speak of.
+
+Example
+-------
+Rank 0 waits in its third collective on the default group, an all_reduce at position 2. Rank 1 has
+finished after two collectives, so it has not issued position 2. An all_reduce needs every member,
+so `find` returns one `OpenCall`, for rank 0, with `waits_for=(1,)` and `proven=True`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,13 +61,18 @@ _ROOT_NEEDS_EVERYONE = ("reduce", "gather")
 
 
 def find(log: CallLog, statuses: Sequence[Status], seconds_left: float) -> list[OpenCall]:
-    """Every unfinished rank's wait if none of them can end before the deadline, else nothing."""
+    """Returns every unfinished rank's wait, if none of those waits can end before the deadline.
+
+    Returns an empty list if any rank may still move.
+    """
     if any(status.state == "running" for status in statuses):
         return []
-    # Whoever waits for such a call, through a future or behind it, gets an error in time.
+    # If an open call times out before the deadline, a rank that waits for it gets an error in
+    # time, even if the rank waits through a future or in a later call.
     if any(call.timeout and call.timeout < seconds_left for _, call in log.open_calls()):
         return []
-    search, found = _Search(log, statuses, seconds_left), []
+    search = _Search(log, statuses, seconds_left)
+    found = []
     for rank, status in enumerate(statuses):
         if status.state == "finished":
             continue
@@ -33,13 +85,20 @@ def find(log: CallLog, statuses: Sequence[Status], seconds_left: float) -> list[
 
 
 def _cannot_return(stuck: OpenCall, status: Status) -> bool:
-    """From a call that is still being issued, and may need no peer once it has connected."""
+    """Tells whether a call that is still being issued is sure to block.
+
+    Such a call may only be connecting, and need no peer after that. So only a blocking collective
+    whose wait is proven counts.
+    """
     is_collective = stuck.call is not None and stuck.call.position is not None
     return is_collective and status.is_blocking and stuck.proven
 
 
 class _Group:
-    """All members' accounts of one group. Its answers are cached, so each rank's costs little."""
+    """All members' states of one group.
+
+    Its answers are cached, since every member asks for them.
+    """
 
     def __init__(self, states: dict[int, GroupState | None]) -> None:
         self.members = tuple(states)
@@ -47,36 +106,53 @@ class _Group:
         self._states = made = {rank: state for rank, state in states.items() if state}
         hidden = {state.hidden for state in made.values()}
         self.is_plain = len(hidden) == 1 and not any(state.destroyed for state in made.values())
-        """The counts can be taken at their word, and no error is on its way."""
+        """Whether the members' counts can be compared, and no error is on its way.
+
+        Every member has then made as many calls from C++, and no member has destroyed the group.
+        """
         self.has_hidden_calls = any(hidden)
-        self.behind, self.clash = functools.cache(self._behind), functools.cache(self._clash)
+        self.behind = functools.cache(self._behind)
+        self.clash = functools.cache(self._clash)
 
     def _behind(self, position: int) -> tuple[int, ...]:
+        """Returns the members that have not issued the collective at this position."""
         states = self._states
         return tuple(r for r in self.members if r not in states or states[r].issued <= position)  # type: ignore[operator]
 
     def _clash(self, position: int, op: str) -> tuple[tuple[int, ...], str]:
-        """The members whose backend shows another operation at this position, and the first's."""
+        """Returns the members whose backend shows another operation at this position.
+
+        The second value is the operation of the first such member.
+        """
         oldest = ((rank, state.oldest_unfinished) for rank, state in self._states.items())
         others = {rank: it[1] for rank, it in oldest if it and it[0] == position and it[1] != op}
         return tuple(others), next(iter(others.values()), "")
 
 
 class _Search:
-    """Tells for one rank at a time whom it waits for."""
+    """Finds, for one rank at a time, the peers that the rank waits for."""
 
     def __init__(self, log: CallLog, statuses: Sequence[Status], seconds_left: float) -> None:
-        self._log, self._statuses, self._seconds_left = log, statuses, seconds_left
+        self._log = log
+        self._statuses = statuses
+        self._seconds_left = seconds_left
         self._groups: dict[GroupKey, _Group | None] = {}
         self._disagreeing = functools.cache(self._find_disagreeing)
         self._unpaired = {(rank, call.serial) for rank, call in log.transfers}
         self._by_route = {(n, it.group, it.op, it.peer): it for n, it in [*log.transfers][::-1]}
+        """The oldest open transfer for each rank, group, operation and peer, whatever its tag."""
 
     def wait_of(self, rank: int, call: TracedCall | None) -> OpenCall | None:
-        """None if the wait may end."""
+        """Returns the rank's wait with the peers that it waits for, or None if the wait may end.
+
+        `call` is None if the rank waits inside torch's C++, and not in a traced call.
+        """
         if call is None:
             return self._inside_torch(rank)
-        if call.group is None or not (group := self._group(rank, call.group)):
+        if call.group is None:
+            return None
+        group = self._group(rank, call.group)
+        if not group:
             return None
         stuck = OpenCall(rank, call, call.group, group.never_made_by)
         if call.op == NEW_GROUP:
@@ -97,8 +173,12 @@ class _Search:
         return self._with_clash(stuck, group)
 
     def _group(self, rank: int, key: GroupKey) -> _Group | None:
-        """None if this rank has no account of it, or if any member's account is in doubt."""
-        if (own := self._own_groups(rank).get(key)) and key not in self._groups:
+        """Returns all members' states of a group, or None if they cannot be relied on.
+
+        They cannot if this rank does not list the group, or if any member's count is in doubt.
+        """
+        own = self._own_groups(rank).get(key)
+        if own and key not in self._groups:
             states = {member: self._own_groups(member).get(key) for member in own.members}
             is_in_doubt = any(
                 state.issued is None if state else not self._statuses[member].lists_all_groups
@@ -111,7 +191,10 @@ class _Search:
         return self._statuses[rank].groups or {}
 
     def _mismatched_peers(self, rank: int, call: TracedCall) -> tuple[int, ...]:
-        """A mismatch spoils the group, so it also explains a wait in a later call there."""
+        """Returns the peers whose call mismatches this rank's, at or before `call` on its group.
+
+        A mismatch spoils the group, so it also explains a wait in a later call there.
+        """
         mismatch = self._log.mismatch
         own = mismatch.calls.get(rank) if mismatch else None
         if not (mismatch and own and own.group == call.group and own.position is not None):
@@ -120,27 +203,42 @@ class _Search:
         return self._disagreeing(getattr(own, mismatch.aspect)) if is_earlier else ()
 
     def _find_disagreeing(self, value: object) -> tuple[int, ...]:
+        """Returns the ranks of the mismatch whose calls have another value for its aspect."""
         assert self._log.mismatch is not None
-        aspect, calls = self._log.mismatch[:2]
+        aspect = self._log.mismatch.aspect
+        calls = self._log.mismatch.calls
         return tuple(sorted(rank for rank, it in calls.items() if getattr(it, aspect) != value))
 
     def _with_clash(self, stuck: OpenCall, group: _Group) -> OpenCall | None:
-        if (own := self._own_groups(stuck.rank)[stuck.group].oldest_unfinished) is None:
+        """Returns the wait if a peer's backend shows another operation in its place, or None."""
+        own = self._own_groups(stuck.rank)[stuck.group].oldest_unfinished
+        if own is None:
             return None
         others, theirs = group.clash(*own)
         return stuck._replace(waits_for=others, clash=(own[1], theirs)) if others else None
 
     def _inside_torch(self, rank: int) -> OpenCall | None:
-        found, mismatch = None, self._log.mismatch
+        """Returns the wait of a rank that stands still in torch's C++, or None if it may end.
+
+        The call is not known, so the rank's last collective on each of its groups is tried.
+        """
+        found = None
+        mismatch = self._log.mismatch
         for key, own in self._own_groups(rank).items():
-            if own.destroyed or not own.issued or not (group := self._group(rank, key)):
+            if own.destroyed or not own.issued:
+                continue
+            group = self._group(rank, key)
+            if not group:
                 continue
             behind = group.behind(own.issued - 1)
-            # The last collective is one of Python's if the rank waits on that call's future.
-            last, calls = (key, own.issued - 1), self._log.last_calls[rank]
+            # The last collective may be in the log, since the rank may wait on the future of a
+            # call that it has made from Python.
+            last = (key, own.issued - 1)
+            calls = self._log.last_calls[rank]
             call = next((one for one in calls if (one.group, one.position) == last), None)
             if call and mismatch and mismatch.aspect == "op":
-                # The trace shows what a clash needs gloo's Flight Recorder for, which 2.10 lacks.
+                # Seeing a clash takes gloo's Flight Recorder, which torch 2.10 lacks. A mismatch
+                # in the trace shows the same thing.
                 behind = behind or self._mismatched_peers(rank, call)
             waiting = OpenCall(rank, call, key, behind)
             stuck = waiting if behind else self._with_clash(waiting, group)
@@ -150,7 +248,9 @@ class _Search:
         return found
 
     def _transfer(self, stuck: OpenCall, call: TracedCall, group: _Group) -> OpenCall | None:
-        rank, peer = stuck.rank, call.peer
+        """Returns the wait in a send or a receive, or None if its other half may have been made."""
+        rank = stuck.rank
+        peer = call.peer
         if peer is None or (rank, call.serial) not in self._unpaired:
             return None
         others = (one for one in group.members if one != rank)
@@ -168,5 +268,6 @@ class _Search:
 
 
 def _has_data(call: TracedCall) -> bool:
+    """Tells whether a call is a barrier or moves data. A backend may skip an empty call."""
     sizes = call.size if isinstance(call.size, tuple) else (call.size,)
     return call.op == "barrier" or all(sizes)

@@ -12,10 +12,14 @@ _MOST_SHOWN = 5
 
 
 class ReplicaLog:
-    """Holds a step only until all its ranks have written it. Notes the first drift."""
+    """Compares the ranks' parameters step by step, and keeps the first drift.
+
+    The records of a step are held only until all of its ranks have written theirs.
+    """
 
     def __init__(self, rules: Collection[Rule]) -> None:
-        # As a part of the whole set, it is also on for programs that train nothing.
+        # With the other rules of training, this rule is also on for programs that train nothing.
+        # Having nothing to compare is then not worth reporting.
         self._has_compared = "replicas" not in rules or not ON_FACTS.isdisjoint(rules)
         self._is_local_sgd = False
         self.has_lost_records = False
@@ -32,13 +36,20 @@ class ReplicaLog:
                 self._note(_compare(self._open.pop(key), is_whole=True))
 
     def take(self, *, is_whole: bool) -> Drift | None:
-        """At the end of a phase. Unless all ranks have passed it, some may have stopped early."""
+        """Returns the first drift or None, and forgets the steps so far. Call it as a phase ends.
+
+        `is_whole` says that all ranks have passed the phase. Otherwise some may have stopped early,
+        so a step that they lack is no drift.
+        """
         for records in self._open.values():
             self._note(_compare(records, is_whole=is_whole and not self.has_lost_records))
-        found, self._first, self._open = self._first, None, {}
+        found = self._first
+        self._first = None
+        self._open = {}
         return None if found and found.is_unsynced and self._is_local_sgd else found
 
     def unchecked(self) -> list[trace.Unchecked]:
+        """Returns a record if the rule was asked for by name, and has had nothing to compare."""
         what = "replicas, since no optimizer has stepped a parameter that DDP or a mesh replicates"
         return [] if self._has_compared else [trace.Unchecked(what, by_the_rules=None)]
 
@@ -48,11 +59,12 @@ class ReplicaLog:
 
 
 def _order(found: Drift) -> tuple[int, list[int]]:
-    """Whichever group's records have come first, the report is the same."""
+    """Returns the key that picks the drift to report, whichever group's records arrived first."""
     return found.step, [min(map(min, ranks)) for ranks in found.alike.values()][:1]
 
 
 def _compare(records: dict[int, trace.Replicas], *, is_whole: bool) -> Drift | None:
+    """Returns the drift in the ranks' records of one step, or None if there is no drift."""
     ordered = sorted(records.items())
     first = ordered[0][1]
     names = dict.fromkeys(name for _, record in ordered for name in record.digests)
@@ -75,12 +87,16 @@ def _compare(records: dict[int, trace.Replicas], *, is_whole: bool) -> Drift | N
 def _promised_by_hand(
     values: dict[str, dict[str, list[int]]], began: list[dict[str, str]]
 ) -> dict[str, dict[str, list[int]]]:
-    """Keeps the parameters that began equal. If none has stayed so, they are not meant to."""
+    """Returns the values of the parameters that began equal on all ranks.
+
+    If none of them has stayed equal, the program does not mean them to, and the result is empty.
+    """
     kept = {name: some for name, some in values.items() if len({b.get(name) for b in began}) == 1}
     return kept if any(len(some) == 1 for some in kept.values()) else {}
 
 
 def describe(found: Drift) -> tuple[str, str]:
+    """Returns the headline of a drift's report, and the detail that goes below it."""
     name, groups = next(iter(found.alike.items()))
     headline = (
         f"replicas have drifted: after step {found.step}, {name} differs between "

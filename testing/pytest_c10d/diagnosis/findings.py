@@ -1,4 +1,4 @@
-"""What the diagnosis finds, as records. `wording.describe` turns one into a report."""
+"""The records of what the diagnosis finds. `wording.describe` turns a finding into a report."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,17 +12,17 @@ class History(NamedTuple):
 
     last_calls: Sequence[Sequence[TracedCall]] = ()
     forward_lines: Sequence[frozenset[Line]] = ()
-    """The lines at which DDP has broadcast its buffers."""
+    """For each rank, the lines at which DDP has broadcast its buffers."""
 
 
 class Mismatch(NamedTuple):
-    """Calls that disagree: of one collective, of one `new_group`, or a send and its receive."""
+    """Calls that should match and do not: of a collective, of a `new_group`, or of a transfer."""
 
     aspect: str
-    """The field of `TracedCall` on which they disagree."""
+    """The field of `TracedCall` on which the calls disagree."""
     calls: Mapping[int, TracedCall]
     is_between_threads: bool = False
-    """One thread's call has met another's, on a group that some rank uses from both."""
+    """Whether calls of different threads have met, on a group that a rank uses from two threads."""
     history: History = History()
 
 
@@ -31,19 +31,22 @@ class OpenCall(NamedTuple):
 
     rank: int
     call: TracedCall | None
-    """None for a collective issued from C++."""
+    """The call, or None for a collective that was issued from C++."""
     group: GroupKey
     waits_for: tuple[int, ...]
     proven: bool = False
-    """No backend could finish the call. Otherwise one that buffers might still be at it."""
+    """Whether no backend could finish the call.
+
+    If not, a backend that buffers may yet finish it.
+    """
     clash: tuple[str, str] | None = None
-    """Its operation and its peers', where the backend shows different ones in the same place."""
+    """This rank's operation and its peers', if the backend shows different ones at one position."""
     other_tag: TracedCall | None = None
-    """The peer's open transfer that would be this one's other half, but for its tag."""
+    """The peer's open transfer that would be this call's other half, if their tags were equal."""
 
 
 class Deadlock(NamedTuple):
-    """Every rank has finished, or waits in a call that cannot end."""
+    """The finding that every rank has finished, or waits in a call that cannot end."""
 
     stuck: Sequence[OpenCall]
     statuses: Sequence[Status]
@@ -52,7 +55,7 @@ class Deadlock(NamedTuple):
 
 
 class Unmatched(NamedTuple):
-    """Every rank has finished, and these calls are still open."""
+    """The finding that some calls are still open, though every rank has finished."""
 
     calls: Sequence[OpenCall]
     history: History
@@ -65,14 +68,14 @@ class Violations(NamedTuple):
 
 
 class Drift(NamedTuple):
-    """After an optimizer's step, parameters that were promised to be equal are not."""
+    """The finding that parameters which should be equal on several ranks differ after a step."""
 
     step: int
     line: Line
     alike: Mapping[str, Sequence[Sequence[int]]]
-    """For each parameter that differs, the ranks that have each of its values."""
+    """For each parameter that differs, the ranks grouped by the value that they have."""
     idle: Sequence[int] = ()
-    """The ranks that have replicas, and never took the step."""
+    """The ranks that have replicas of the parameters, and never took the optimizer's step."""
     is_after_a_join: bool = False
     is_unsynced: bool = False
 
@@ -86,7 +89,7 @@ class Harm(NamedTuple):
     fix: str
     line: Line
     is_certain: bool = False
-    """No correct program does this, so it fails the run. Otherwise it is a warning."""
+    """Whether no correct program does this. A certain harm fails the run, and any other warns."""
 
 
 Finding = Deadlock | Mismatch | Unmatched | Violations | Drift | Harm

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..protocol.pretence import WANT_OF_A_GPU
 
 _UNIQUE_ID = r"ncclUniqueId|broadcastUniqueNCCLID"
-# By an error's text: its likely cause, and what to try.
+# Each key is a pattern for an error's text. Its value has the likely cause, and what to try.
 _HINTS = {
     _UNIQUE_ID: (
         "the group's rank 0 never published NCCL's unique id: it died, is late, or the store is "
@@ -79,7 +79,10 @@ _HINTS = {
 
 
 def for_text(text: str, first_rank_was: Callable[[], str]) -> list[str]:
-    """Two lines for each known error in `text`."""
+    """Returns a note with the likely cause, and what to try, for each known error in `text`.
+
+    `first_rank_was` returns a sentence on what the group's rank 0 was doing.
+    """
     return [
         f"Likely cause: {cause}.{f' {first_rank_was()}' if pattern == _UNIQUE_ID else ''}\n"
         f"What to try: {remedy}."

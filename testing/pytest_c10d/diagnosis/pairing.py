@@ -15,29 +15,35 @@ class Transfer(NamedTuple):
 
     @property
     def route(self) -> tuple[int | None, int | None]:
-        """The sender and the receiver."""
+        """The ranks of the sender and the receiver."""
         ends = (self.rank, self.call.peer)
         return ends if self.call.op == "send" else ends[::-1]
 
 
 class Pairing:
-    """On each channel, the nth send from one rank to another meets the nth receive.
+    """Pairs sends with receives, as their records arrive.
 
-    The caller says what a channel is: a group and a tag on gloo, a communicator on NCCL.
+    On each channel, the nth send from one rank to another meets the nth receive. The caller says
+    what a channel is: a group and a tag on gloo, or a communicator on NCCL.
     """
 
     def __init__(self) -> None:
         self._open: dict[object, dict[int | None, collections.deque[Transfer]]] = {}
-        """By channel, receiver and operation, and then by sender."""
+        """The unpaired transfers, by channel, receiver and whether they send, and then by sender.
+        """
         self.open_count = 0
 
     def __iter__(self) -> Iterator[Transfer]:
-        """The transfers that have not met their other half."""
+        """Iterates over the transfers that have not met their other half."""
         return (one for senders in self._open.values() for some in senders.values() for one in some)
 
     def add(self, new: Transfer, channel: object) -> tuple[Transfer, Transfer] | None:
-        """Gives the send and the receive, if this completes a pair."""
-        (sender, receiver), is_send = new.route, new.call.op == "send"
+        """Adds a transfer.
+
+        Returns the send and the receive if that completes a pair, or else None.
+        """
+        sender, receiver = new.route
+        is_send = new.call.op == "send"
         facing = self._open.get((channel, receiver, not is_send), {})
         senders = [one for one in (sender, ANY_SOURCE) if one in facing]
         if sender == ANY_SOURCE and facing:

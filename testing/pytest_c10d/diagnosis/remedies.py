@@ -1,4 +1,4 @@
-"""What torch's own calls are for, and what to do when only some ranks make them."""
+"""Names the purposes of torch's own calls, and says what to do when only some ranks make them."""
 
 import ast
 import linecache
@@ -28,7 +28,8 @@ _LONE_FORWARD = (
     "a DDP forward broadcasts the module's buffers, so every rank must run it; on one rank alone, "
     "call model.module"
 )
-# The first that fits wins: a gather or a forward on one rank often meets the others' next step.
+# The first remedy that fits is used. The order matters, since a gather or a forward pass on one
+# rank often meets the other ranks' next training step.
 _REMEDIES: dict[Purpose, str] = {
     "state dict": "every rank must take part in a state dict, even if only one keeps or saves it",
     "async save": "every rank must call async_save",
@@ -45,7 +46,10 @@ _REMEDIES: dict[Purpose, str] = {
 
 
 def for_calls(calls: Mapping[int, TracedCall | None], absent: Iterable[int], past: History) -> str:
-    """A clause to end a headline with. The `absent` ranks made none of the `calls`."""
+    """Returns a clause of advice to end a headline with, or "" if there is no advice.
+
+    The `absent` ranks made none of the `calls`.
+    """
     made = {rank: call for rank, call in calls.items() if call}
     others = {*absent, *calls}
     purposes = set()
@@ -60,13 +64,13 @@ def for_calls(calls: Mapping[int, TracedCall | None], absent: Iterable[int], pas
     if barrier and remedy and _is_for_some_ranks(barrier.line):
         remedy = _STRAY_BARRIER
     elif barrier and remedy == _STEPS:
-        # One that has run out of data comes to the next barrier too.
+        # The barrier may not be at fault: a rank that has run out of data also comes to it early.
         remedy = f"every rank must call the barrier, and {_STEPS}"
     return remedy and f"; {remedy}"
 
 
 def _is_for_some_ranks(line: Line) -> bool:
-    """Tells whether a line is inside an `if` that asks for the rank."""
+    """Tells whether a line is inside an `if` whose condition seems to test the rank."""
     try:
         tree = ast.parse("".join(linecache.getlines(line[0])))
     except (SyntaxError, ValueError):
@@ -79,7 +83,7 @@ def _is_for_some_ranks(line: Line) -> bool:
 
 
 def for_threads(calls: Iterable[TracedCall]) -> str:
-    """For threads that share a group, whose calls each rank interleaves in its own way."""
+    """Returns the advice for threads that share a group, and so mix their calls at random."""
     if any(call.purpose == "async save" for call in calls):
         return 'give async_save a process_group of its own, such as new_group(backend="gloo")'
     return "give each thread a group of its own"

@@ -1,4 +1,4 @@
-"""How reports show calls, lines and the ranks' rows."""
+"""Formats calls, source lines and tables of ranks for reports."""
 
 import linecache
 import os
@@ -15,7 +15,10 @@ _FEWEST_TO_SHARE_A_ROW = 3
 
 
 def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) -> str:
-    """Ranks in the same state share a row."""
+    """Returns a table with a row for each rank.
+
+    Three or more ranks with equal cells share a row.
+    """
     merged: list[tuple[int, tuple[str, ...]]] = []
     for cells, ranks in alike(dict.fromkeys((rank, tuple(cells)) for rank, cells in rows)).items():
         if len(ranks) >= _FEWEST_TO_SHARE_A_ROW:
@@ -27,7 +30,7 @@ def by_rank(headings: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) 
 
 
 def aligned(rows: Sequence[Sequence[str]], most: int | None = None) -> str:
-    """The first row has the headings. At most so many follow it."""
+    """Returns the rows as aligned columns: the headings in the first row, and up to `most` more."""
     shown = rows if most is None else rows[: most + 1]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
@@ -36,6 +39,7 @@ def aligned(rows: Sequence[Sequence[str]], most: int | None = None) -> str:
 
 
 def last_calls(history: History) -> str:
+    """Returns a list of each rank's last calls. Ranks that made the same calls share a list."""
     kinds = alike(enumerate("\n".join(map(_past_call, calls)) for calls in history.last_calls))
     told = [
         f"Last calls of {name_ranks(who)}:\n{text or '  (none)'}" for text, who in kinds.items()
@@ -52,10 +56,12 @@ def _past_call(call: TracedCall) -> str:
 
 
 def describe(call: TracedCall) -> str:
+    """Returns a call's signature, with what torch made the call for if torch made it."""
     return signature(call) + (f" for {NAMES[call.purpose]}" if call.purpose else "")
 
 
 def signature(call: TracedCall) -> str:
+    """Returns a call as a report shows it, such as "all_reduce(float32[4], SUM)"."""
     details = []
     if call.dtype:
         details.append(f"{call.dtype}{list(call.shape)}")
@@ -74,7 +80,7 @@ def signature(call: TracedCall) -> str:
 
 
 def name_group(group: GroupKey, call: TracedCall | None) -> str:
-    """`call` is one on that group, if any is known."""
+    """Returns a group's name for a report. `call` is any call on that group, if one is known."""
     if not group[0]:
         return "the default group"
     kind = "group"
@@ -85,6 +91,7 @@ def name_group(group: GroupKey, call: TracedCall | None) -> str:
 
 
 def place(line: Line) -> str:
+    """Returns "file.py:12", with the library function that made the call if there is one."""
     path, number, function = line
     if not path and function:
         return function
@@ -93,4 +100,5 @@ def place(line: Line) -> str:
 
 
 def source_line(line: Line) -> str:
+    """Returns a line's place, followed by the source code on that line."""
     return f"{place(line)}: {linecache.getline(*line[:2]).strip()}".rstrip(": ")

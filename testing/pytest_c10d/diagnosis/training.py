@@ -1,4 +1,4 @@
-"""The rules of training, but for `replicas`. Each is a pure function over all ranks' facts."""
+"""The rules of training, except `replicas`. Each rule is a pure function of all ranks' facts."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from .findings import Harm
 
 _F = TypeVar("_F", bound=Fact)
 Facts = Sequence[tuple[int, Fact]]
-"""Each with its rank, and for one rank in the order in which they were recorded."""
+"""Facts with their ranks. Each rank's facts are in the order in which it recorded them."""
 
 _SCORE = re.compile(
     r"(?<![a-z])(acc|top-?\d|val|eval|test|score|f1|auc|perplexity|ppl|bleu|m?iou).*\d(\.\d|%)",
@@ -36,13 +36,14 @@ class FactLog:
             self._facts.append((rank, record))
 
     def take(self) -> list[Harm]:
-        """Gives what each rule finds first, and forgets the facts."""
-        facts, self._facts = sorted(self._facts, key=lambda pair: pair[0]), []
+        """Returns the first harm that each rule finds, and forgets the facts."""
+        facts = sorted(self._facts, key=lambda pair: pair[0])
+        self._facts = []
         return [harm for check in self._rules if (harm := next(check(facts), None))]
 
 
 def describe(harm: Harm) -> tuple[str, str]:
-    """Gives a headline, and the detail that goes below it."""
+    """Returns the headline of a harm's report, and the detail that goes below it."""
     detail = [f"At {tables.source_line(harm.line)}", f"It costs you: {harm.cost}."]
     return f"{harm.problem} [{harm.rule}].", "\n".join([*detail, f"Fix: {harm.fix}."])
 
@@ -50,7 +51,7 @@ def describe(harm: Harm) -> tuple[str, str]:
 def _grouped(
     facts: Facts, kind: type[_F], key: Callable[[_F], object]
 ) -> list[dict[int, list[_F]]]:
-    """Gives the facts of a kind that have one key, by rank."""
+    """Groups the facts of one kind by their `key`, and returns each group's facts by rank."""
     groups: dict[object, dict[int, list[_F]]] = {}
     for rank, fact in facts:
         if isinstance(fact, kind):
@@ -59,14 +60,18 @@ def _grouped(
 
 
 def _side_by_side(by_rank: dict[int, list[_F]]) -> list[tuple[_F, ...]]:
-    """Gives the first fact of every rank, then the second, as far as all have come."""
+    """Returns a row of every rank's first fact, a row of their second facts, and so on.
+
+    The rows end when any rank's facts do. There are no rows if only one rank has facts.
+    """
     return list(zip(*by_rank.values(), strict=False)) if len(by_rank) > 1 else []
 
 
 def same_samples(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if ranks train on the same samples, or shuffle their shards differently."""
     for by_rank in _grouped(facts, EarlyStep, lambda step: step.peers):
         rows = [row for row in _side_by_side(by_rank) if row[0].peers and row[0].samples]
-        # A speed test feeds one constant batch.
+        # A benchmark feeds one constant batch at every step, which is no mistake.
         has_data = len({row[0].samples for row in rows}) > 1
         if has_data and all(len({step.samples for step in row}) == 1 for row in rows):
             yield Harm(
@@ -90,6 +95,7 @@ def same_samples(facts: Facts) -> Iterator[Harm]:
 
 
 def same_order(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if a shuffled training loader has the same order in every epoch."""
     for by_rank in _grouped(facts, Pass, lambda one: (one.source, one.is_training)):
         for first, *later in by_rank.values():
             is_shuffled = first.is_training and first.order
@@ -104,9 +110,12 @@ def same_order(facts: Facts) -> Iterator[Harm]:
 
 
 def own_copies(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if a parameter that nothing keeps equal began equal, and has drifted apart."""
     for by_rank in _grouped(facts, EarlyStep, lambda step: step.line):
         first, *later = _side_by_side(by_rank) or [()]
-        for name in first[0].loose if later else ():
+        if not later:
+            continue
+        for name in first[0].loose:
             values = [{step.loose.get(name) for step in row} for row in (first, *later)]
             if len(values[0]) == 1 and len(values[-1] - {None}) > 1:
                 yield Harm(
@@ -119,6 +128,7 @@ def own_copies(facts: Facts) -> Iterator[Harm]:
 
 
 def no_gradient(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if an optimizer has parameters that get no gradient on any rank."""
     stepping = {rank for rank, fact in facts if isinstance(fact, EarlyStep)}
     for by_rank in _grouped(facts, NoGradient, lambda fact: (fact.line, fact.names)):
         # Under FSDP1 a rank may have no piece of a parameter.
@@ -137,6 +147,7 @@ def no_gradient(facts: Facts) -> Iterator[Harm]:
 
 
 def eval_mode(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if training goes on while the model is still in eval mode."""
     for fact in (fact for _, fact in facts if isinstance(fact, EvalMode)):
         yield Harm(
             "eval-mode",
@@ -149,6 +160,7 @@ def eval_mode(facts: Facts) -> Iterator[Harm]:
 
 
 def lost_state(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if ranks save different values under one key of a distributed checkpoint."""
     rows = (row for one in _grouped(facts, Saved, lambda it: it.path) for row in _side_by_side(one))
     differing = [
         (key in row[0].exact, key, row[0].line)
@@ -168,6 +180,7 @@ def lost_state(facts: Facts) -> Iterator[Harm]:
 
 
 def one_file(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if several ranks overwrite the same file."""
     for by_rank in _grouped(facts, Overwrite, lambda fact: fact.path):
         if len(by_rank) > 1:
             fact = next(iter(by_rank.values()))[0]
@@ -181,6 +194,7 @@ def one_file(facts: Facts) -> Iterator[Harm]:
 
 
 def shard_score(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if each rank evaluates its own shard, and the ranks exchange no results."""
     found = []
     for row in _sharded_evaluations(facts):
         scores = [
@@ -190,7 +204,8 @@ def shard_score(facts: Facts) -> Iterator[Harm]:
             _OF_ONE_RANK.search(text) for _, text in scores
         ):
             continue
-        # Only a score that is printed as the whole's, before any exchange, must be wrong.
+        # A score is certainly wrong only if it is printed after the pass and before any exchange,
+        # as if it were the score of the whole dataset.
         total = next((text for is_after, text in scores if is_after), None)
         if total or scores or row[0].is_last:
             found.append((total, row[0]))
@@ -206,9 +221,10 @@ def shard_score(facts: Facts) -> Iterator[Harm]:
 
 
 def padding(facts: Facts) -> Iterator[Harm]:
+    """Yields a harm if the samples that a sampler repeats to even out shards are scored twice."""
     for row in _sharded_evaluations(facts):
         first = row[0]
-        # After a gather, the program may yet cut the repeats off.
+        # Only sums count, since after a gather the program may yet cut the repeats off.
         is_summed = first.exchanges and _SUMS.issuperset(set(first.exchanges) - {"write"})
         totals = map(sum, zip(*(one.summed for one in row), strict=False))
         if (
@@ -228,6 +244,7 @@ def padding(facts: Facts) -> Iterator[Harm]:
 
 
 def _sharded_evaluations(facts: Facts) -> Iterator[tuple[Pass, ...]]:
+    """Yields all ranks' records of each evaluation pass in which a rank sees only its shard."""
     for by_rank in _grouped(facts, Pass, lambda one: (one.line, one.length, one.is_training)):
         yield from (
             row for row in _side_by_side(by_rank) if row[0].shards > 1 and not row[0].is_training

@@ -11,6 +11,7 @@ _MOST_LINES = 10
 
 
 def explain(statuses: Sequence[Status], log: CallLog) -> str:
+    """Returns a text that lists, by rank, the reasons why no deadlock could be proven."""
     reasons = [(rank, why) for rank, status in enumerate(statuses) for why in _of_rank(status)]
     reasons += (
         (rank, f"its {call.title} at {tables.place(call.line)} has a timeout of its own")
@@ -26,7 +27,8 @@ def _of_rank(status: Status) -> Iterator[str]:
     for name, line in status.threads:
         at = f" at {tables.place(line)}" if line[0] else ""
         yield f"its thread {name!r}{at} might yet make the missing call"
-    where, call = tables.place(status.line), status.call
+    where = tables.place(status.line)
+    call = status.call
     if status.blocked_in == "store":
         yield f"it waits in a store at {where}, and any process may set the key"
     elif status.blocked_in == "device":

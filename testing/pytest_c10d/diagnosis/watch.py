@@ -1,3 +1,5 @@
+"""Diagnoses ranks while they run, by reading their traces as the traces grow."""
+
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
@@ -12,22 +14,34 @@ from .rules.replay import Replay
 from .training import FactLog
 
 _MOST_BATCHES = 16
-"""In one look, so that ranks which write faster than this reads still meet their deadline."""
+"""How many batches of each trace one look reads at most.
+
+The limit keeps the deadline in force for ranks that write faster than the watch reads.
+"""
 _FRESH_SAMPLES = 3
-"""If so many of each rank's statuses are equal, there was a moment when all held at once."""
+"""How many more equal samples of each rank's status show that all were true at one moment."""
 _DWELL = 1.0
+"""The seconds for which the ranks must stand still, before a wait that is not proven counts."""
 _IDLE_CPU_SHARE = 0.1
 _TIMEOUT_WORTH_AWAITING = 10.0
 _LAST_SECONDS = 3.0
 _SECONDS_TO_NOTICE_AN_EXIT = 3.0
-"""A backend that has not raised by then waits in a store, or does not see a closed connection."""
+"""How long a backend gets to raise after a peer has exited.
+
+If it has not raised by then, it waits in a store, or does not see the closed connection.
+"""
 
 Hold = Literal["free", "suspected", "hang up", "stop"]
-"""Whether failed ranks hold up the rest, and if so, what would end that."""
+"""Whether failed ranks hold up the busy ranks, and if so, what would end that.
+
+With "free" they do not, and with "suspected" it is too early to tell. With "hang up", the failed
+ranks should break their connections. With "stop", every busy rank only waits for them, and should
+be stopped if breaking the connections does not free it.
+"""
 
 
 class Trace(Protocol):
-    """Where one rank's records and status are read."""
+    """The source of one rank's records and status."""
 
     def read(self) -> Batch: ...
     def status(self) -> Status: ...
@@ -44,19 +58,23 @@ class Watch:
         self._has_told_mismatch = False
         self._first_held: dict[int, Status] = {}
         self.is_following = True
+        """Whether new calls are still matched. They are not once the ranks are out of step."""
         self.is_patient = False
-        """Look for a deadlock only as the deadline nears."""
+        """Whether to look for a deadlock only as the deadline nears."""
         self.log = CallLog(len(traces), has_tags=has_tags)
         self._replay = Replay(rules, len(traces))
         self._replicas = ReplicaLog(rules)
         self._facts = FactLog(rules)
         self.warnings: list[Harm] = []
-        """What the rules of training have found that does not fail the run, until it is told."""
+        """The harms to training that do not fail the run, and that have not been reported yet."""
         self.departed: Mapping[int, Departure] = {}
 
     def look(self, finished: Collection[int], seconds_left: float) -> Finding | None:
-        """Call it often while a phase runs. `finished` are the ranks that have reported it."""
-        # Statuses first, so that the log has every call that they speak of.
+        """Returns the deadlock or mismatch that has now stood long enough, or None.
+
+        Call it often while a phase runs. `finished` are the ranks that have reported the phase.
+        """
+        # The statuses are read first, so that the log has every call that they speak of.
         statuses = self.statuses()
         is_still = self.read() and all(
             status.state != "running"
@@ -66,7 +84,8 @@ class Watch:
         is_due = not self.is_patient or seconds_left < _LAST_SECONDS
         for rank, status in enumerate(statuses):
             self.log.settle_taken(rank, status.taken)
-        if self.is_following and (found := self.log.found_mismatch()) and found.is_between_threads:
+        found = self.log.found_mismatch() if self.is_following else None
+        if found and found.is_between_threads:
             # Ranks with busy threads never stand still, so no deadlock would be proven.
             return self._mismatch()
         if not (self.is_following and is_still and is_due):
@@ -80,7 +99,8 @@ class Watch:
             return None
         self.log.settle()
         if self.log.mismatch and self.log.mismatch.aspect == "making":
-            # Whether such ranks wait, and for whom, depends on who came first to the store.
+            # When ranks disagree on a new group's members, whether they wait, and for whom,
+            # depends on which rank came first to the store.
             return self._mismatch()
         stuck = deadlock.find(self.log, statuses, seconds_left)
         # The backend may notice a dead member at any moment, and raise.
@@ -102,7 +122,10 @@ class Watch:
         return Deadlock(stuck, statuses, self.log.found_mismatch(), self.log.history())
 
     def hold(self, failed: Collection[int], busy: Collection[int], seconds_left: float) -> Hold:
-        """Call it often while some ranks have failed and others are busy."""
+        """Returns how far the failed ranks hold up the busy ranks.
+
+        Call it often while some ranks have failed and others are busy.
+        """
         now = {rank: self._traces[rank].status() for rank in busy}
         if not self.read():
             return "suspected"
@@ -116,10 +139,12 @@ class Watch:
             self._first_held = now
         pairs = [(rank, self._first_held[rank], status) for rank, status in now.items()]
         waited = min(status.clock - first.clock for _, first, status in pairs)
-        # Without the log, a call that is merely slow looks the same.
-        if any(status.sample - first.sample < _FRESH_SAMPLES for _, first, status in pairs) or (
-            waited < _DWELL and not self.is_following
-        ):
+        lacks_samples = any(
+            status.sample - first.sample < _FRESH_SAMPLES for _, first, status in pairs
+        )
+        # Without the log, a call that is merely slow looks like a wait for a failed rank.
+        may_be_slow = waited < _DWELL and not self.is_following
+        if lacks_samples or may_be_slow:
             return "suspected" if at_least == "free" else at_least
         if not all(_is_waiting(first, status, rank in owed) for rank, first, status in pairs):
             self._first_held = now
@@ -128,13 +153,18 @@ class Watch:
         return "hang up" if may_end or waited < _DWELL else "stop"
 
     def stop_following(self) -> None:
-        """After a failure has put the ranks out of step, their further calls prove nothing."""
+        """Stops matching calls. They prove nothing once a failure has put the ranks out of step."""
         self.read()
-        self.is_following, self._first_held = False, {}
+        self.is_following = False
+        self._first_held = {}
 
     def conclude(self, busy: Collection[int]) -> Mismatch | None:
-        """Call it when a phase has ended, or has been given up with ranks still `busy`."""
-        self._first, self._first_held = [], {}
+        """Reads the rest of the traces, and returns any mismatch that has not been reported.
+
+        Call it when a phase has ended, or has been given up with some ranks still `busy`.
+        """
+        self._first = []
+        self._first_held = {}
         while not (self.read() or busy):
             pass
         self.log.settle([rank for rank in busy if self._traces[rank].status().state == "running"])
@@ -143,7 +173,11 @@ class Watch:
     def violations(
         self, ended: Mapping[int, Sequence[Failure]], is_whole: bool
     ) -> Violations | Drift | Harm | None:
-        """Of the ranks that have `ended` a phase. `is_whole` says that all have passed it."""
+        """Returns what the rules have found that fails the phase. Lesser harms go to `warnings`.
+
+        `ended` has the failures of each rank that has ended the phase. `is_whole` says that all
+        ranks have passed it.
+        """
         found = self._replay.take({*ended, *self.departed})
         for rank, failures in ended.items():
             found += self._replay.missing_handles(rank, failures)
@@ -156,9 +190,11 @@ class Watch:
         return Violations(found) if found else certain
 
     def unchecked(self) -> list[Unchecked]:
+        """Returns a record of each thing that the checks could not look at."""
         return [*self.log.unchecked, *self._replay.unchecked(), *self._replicas.unchecked()]
 
     def statuses(self) -> list[Status]:
+        """Returns each rank's status. A rank that has departed counts as finished."""
         statuses = [trace.status() for trace in self._traces]
         for rank, how in self.departed.items():
             groups = self.log.group_states.get(rank, {})
@@ -166,7 +202,7 @@ class Watch:
         return statuses
 
     def read(self) -> bool:
-        """Takes in the new records, from each rank in turn. False if some are still unread."""
+        """Takes in each rank's new records in turn, and tells whether it has read them all."""
         for _ in range(_MOST_BATCHES):
             batches = [trace.read() for trace in self._traces]
             for rank, batch in enumerate(batches):
@@ -186,6 +222,7 @@ class Watch:
         return False
 
     def _mismatch(self) -> Mismatch | None:
+        """Returns the log's mismatch, unless there is none or it has been returned before."""
         found = None if self._has_told_mismatch else self.log.found_mismatch()
         self._has_told_mismatch |= found is not None
         return found
@@ -196,19 +233,29 @@ def _progress(statuses: dict[int, Status]) -> dict[int, object]:
 
 
 def _is_waiting(first: Status, now: Status, is_owed: bool) -> bool:
+    """Tells whether a blocked rank has really waited between two samples, and not worked.
+
+    `is_owed` says that the rank has made a call which a failed rank has not matched.
+    """
     if now.blocked_in == "device":
-        # A wait for a stream spins, which tells it from a sleep.
+        # A wait for a GPU's stream keeps the processor busy, which tells it from a sleep.
         return is_owed and not _is_idle(first, now)
     return now.blocked_in != "torch" or _is_idle(first, now)
 
 
 def _may_end(status: Status, seconds_left: float) -> bool:
-    """Whether a wait may end without the failed ranks, and the rank go on to an error."""
+    """Tells whether a wait may end without the failed ranks, as by its own timeout.
+
+    The rank may then go on to an error of its own.
+    """
     soon = min(seconds_left, _TIMEOUT_WORTH_AWAITING)
     times_out = status.gives_up_in is not None and status.gives_up_in < soon
     return times_out or (status.has_help and not status.peers)
 
 
 def _is_idle(first: Status, now: Status) -> bool:
-    """A rank that is moving data or computing uses its processor."""
+    """Tells whether a rank has hardly used its processor between two samples.
+
+    A rank that is moving data or computing does use it.
+    """
     return now.cpu - first.cpu < _IDLE_CPU_SHARE * (now.clock - first.clock)

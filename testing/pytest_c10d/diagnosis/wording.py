@@ -18,14 +18,14 @@ _MOST_NAMED = 8
 
 
 def describe(found: Finding) -> tuple[str, str]:
-    """A headline, and the detail that goes below it."""
+    """Returns the headline of a finding's report, and the detail that goes below it."""
     if isinstance(found, Violations):
         return rules.describe(found.violations)
     if isinstance(found, Drift):
         return drift.describe(found)
     if isinstance(found, Harm):
         return training.describe(found)
-    # Most ranks wait for the same ones.
+    # The names are cached, since most ranks wait for the same peers.
     names = functools.cache(name_ranks)
     rows: dict[int, Sequence[str]]
     if isinstance(found, Deadlock):
@@ -40,7 +40,8 @@ def describe(found: Finding) -> tuple[str, str]:
         table = by_rank(("call", "at", "waits for"), rows.items())
     elif isinstance(found, Mismatch):
         rows = {rank: (tables.describe(it), place(it.line)) for rank, it in found.calls.items()}
-        headline, table = _disagreement(found), by_rank(("call", "at"), rows.items())
+        headline = _disagreement(found)
+        table = by_rank(("call", "at"), rows.items())
     else:
         first = found.calls[0]
         headline = (
@@ -55,7 +56,9 @@ def describe(found: Finding) -> tuple[str, str]:
 
 
 def oversized(send: Transfer, receive: Transfer) -> str:
-    sent, room = send.call.size, receive.call.size
+    """Returns the warning for a receive whose buffer is larger than the message that it gets."""
+    sent = send.call.size
+    room = receive.call.size
     assert isinstance(sent, int) and isinstance(room, int)
     return (
         f"the receive buffer is larger than its message: {_transfer(send, receive)}. The last "
@@ -73,6 +76,7 @@ def _transfer(send: Transfer, receive: Transfer) -> str:
 
 
 def _cause(found: Deadlock) -> str:
+    """Returns the words for a deadlock's most specific cause, or else for its circle of waits."""
     if found.mismatch:
         return _disagreement(found.mismatch)
     stuck = {one.rank: one for one in found.stuck}
@@ -106,7 +110,8 @@ def _cause(found: Deadlock) -> str:
     path: dict[int, int] = {}
     following = next(iter(stuck))
     while following not in path:
-        path[following], following = len(path), stuck[following].waits_for[0]
+        path[following] = len(path)
+        following = stuck[following].waits_for[0]
     circle = list(path)[path[following] :]
     steps = [f"rank {rank} in {_title(stuck[rank])}" for rank in circle]
     if len(steps) > _MOST_NAMED:
@@ -128,6 +133,7 @@ def _title(one: OpenCall) -> str:
 
 
 def _disagreement(found: Mismatch) -> str:
+    """Returns the headline of a mismatch, which says what differs and on which ranks."""
     first = next(iter(found.calls.values()))
     if found.aspect == "making":
         lists = {r: f"[{list_ranks(c.making[2])}]" for r, c in found.calls.items() if c.making}
@@ -136,7 +142,8 @@ def _disagreement(found: Mismatch) -> str:
             "must make every group, with the same ranks and in the same order"
         )
     assert first.group is not None
-    what, group = _ASPECTS.get(found.aspect, found.aspect), name_group(first.group, first)
+    what = _ASPECTS.get(found.aspect, found.aspect)
+    group = name_group(first.group, first)
     if first.position is None:
         send, receive = (Transfer(*side) for side in found.calls.items())
         return f"mismatch in the {what} of a transfer on {group}: {_transfer(send, receive)}"
@@ -179,14 +186,15 @@ def _disagreement(found: Mismatch) -> str:
 
 
 def _sides(values: dict[int, str], verb: str) -> str:
-    # The fewest first: that is the odd one out.
+    """Returns a clause such as "rank 1 passed 3, but rank 0, rank 2 passed 4"."""
+    # The side with the fewest ranks comes first, since it is the odd one out.
     sides = sorted(alike(sorted(values.items(), reverse=True)).items(), key=lambda it: len(it[1]))
     told = [f"{name_ranks(who)} {verb} {value}" for value, who in sides]
     return ", but ".join(told[:_MOST_NAMED]) + (", and so on" if len(told) > _MOST_NAMED else "")
 
 
 def _meeting(calls: Mapping[int, TracedCall]) -> str:
-    """The user's own call first."""
+    """Returns a clause that says which calls have met, beginning with the user's own call."""
     kinds = alike(
         (rank, (remedies.NAMES[call.purpose] if call.purpose else "", signature(call)))
         for rank, call in calls.items()

@@ -1,1 +1,1 @@
-"""Pure: the messages and records that cross between processes."""
+"""The messages and records that cross between processes. They need neither pytest nor torch."""

@@ -19,35 +19,44 @@ class EarlyStep(NamedTuple):
     samples: str
     """A digest of what the model was given since the last step. It is empty if none was seen."""
     loose: dict[str, str]
-    """Before the step, a digest of each parameter that nothing has promised to keep equal."""
+    """The digests, before the step, of the parameters that nothing has promised to keep equal."""
 
 
 class Pass(NamedTuple):
-    """One whole pass over a sampler, up to the next one or to the return to training."""
+    """One whole pass over a sampler.
+
+    The record also covers what follows, until the next pass or the return to training.
+    """
 
     line: "Line"
     source: int
-    """Numbers this rank's pairs of a dataset and a model."""
+    """A number for the pass's dataset and model, which tells such pairs apart within one rank."""
     is_training: bool
     order: str
-    """Equal for equal orders. It is empty if the sampler does not shuffle."""
+    """A text that is equal for equal orders of samples.
+
+    It is empty if the sampler does not shuffle.
+    """
     shards: int
     length: int
-    """Of the dataset."""
+    """The length of the dataset."""
     padding: int
     """How many samples are repeated to make the shards equal."""
     exchanges: tuple[str, ...] = ()
-    """The operations with which the program has sent anything out since. A file is "write"."""
+    """The operations with which the program has since sent anything out.
+
+    Writing a file is "write".
+    """
     summed: tuple[float, ...] = ()
-    """The elements of the small tensors that it has given to `all_reduce` and `reduce`."""
+    """The elements of the small tensors that the program has given to `all_reduce` and `reduce`."""
     printed: tuple[tuple[bool, str], ...] = ()
-    """The last lines that it has printed, each with whether the pass was over by then."""
+    """The last lines that the program has printed, each with whether the pass was over by then."""
     is_last: bool = False
-    """No training has followed."""
+    """Whether no training has followed the pass."""
 
 
 class NoGradient(NamedTuple):
-    """At the end: an optimizer's parameters that have had no gradient in any of its steps."""
+    """The parameters of an optimizer that, by the end, have had no gradient in any of its steps."""
 
     line: "Line"
     names: tuple[str, ...]
@@ -60,11 +69,11 @@ class EvalMode(NamedTuple):
     line: "Line"
     evaluated_at: "Line"
     module: str
-    """One of its modules that behave otherwise in that mode."""
+    """One of the model's modules that behave differently in eval mode."""
 
 
 class Overwrite(NamedTuple):
-    """The program has opened a file to replace its contents."""
+    """A file that the program has opened in order to replace its contents."""
 
     line: "Line"
     path: str
@@ -76,9 +85,9 @@ class Saved(NamedTuple):
     line: "Line"
     path: str
     values: dict[str, str]
-    """A digest for each key."""
+    """A digest of the value under each key."""
     exact: tuple[str, ...]
-    """The keys of counts, positions and generators' states, as against measurements and names."""
+    """The keys that hold counts, positions or generators' states, and not measurements or names."""
 
 
 Fact = EarlyStep | Pass | NoGradient | EvalMode | Overwrite | Saved

@@ -9,7 +9,7 @@ Action = Literal["welcome", "start", "invoke", "dismiss"]
 
 
 class Position(NamedTuple):
-    """Where a launched process is among the others."""
+    """The place of a process among those that torchrun has launched."""
 
     rank: int
     local_rank: int
@@ -23,11 +23,14 @@ class Hello(NamedTuple):
     position: Position
     host_name: str
     folder: str = ""
-    """Its temp folder."""
+    """The follower's temp folder."""
 
 
 class Request(NamedTuple):
-    """From the leader, which takes the follower for lost unless it is answered in time."""
+    """The leader's call of a follower's method.
+
+    The follower counts as lost unless it answers in time.
+    """
 
     id: int
     action: Action

@@ -1,13 +1,17 @@
 """What the controller tells a rank."""
 
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .rules import Rule
 from .variation import Shake
 
+if TYPE_CHECKING:
+    from ..marks.fingerprints import Fingerprint
+    from ..training.records import Request
+
 Environment = tuple[tuple[str, str | None], ...]
-"""Changes to the variables. None removes one."""
+"""Changes to environment variables, as names and values. The value None removes a variable."""
 Isolation = Literal["process", "group", "none"]
 Exits = Literal["crash", "left to the test"]
 """What it means if a rank's process exits during the test's call."""
@@ -16,10 +20,13 @@ XDIST_VARIABLES = {
     "PYTEST_XDIST_WORKER_COUNT": "workercount",
     "PYTEST_XDIST_TESTRUNUID": "testrunuid",
 }
-"""Those of a worker of xdist, each with the key of its value in the worker's input."""
+"""The environment variables of an xdist worker, each with its key in the worker's input."""
 When = Literal["setup", "call", "teardown"]
 Phase = Literal["start", "join", "setup", "call", "teardown", "leave"]
-"""pytest's three phases, after starting the process and making the group, and before undoing it."""
+"""A phase of a test.
+
+Before pytest's three, a rank starts and joins its group. Afterwards it leaves.
+"""
 
 TestKey = tuple[str, str]
 """A test's file, relative to the root folder, and its node id."""
@@ -29,15 +36,18 @@ class Selection(NamedTuple):
     """The part of the tests that a rank collects."""
 
     files: tuple[str, ...] | None
-    """Relative to the root folder. With None they are those of the controller's run."""
+    """The test files, relative to the root folder. None means those of the controller's run."""
     names: dict[tuple[str, str], set[str]] | None = None
-    """By module or class, the attributes to make tests of, if not all."""
-    case: tuple[str, Any] | None = None
-    """The name of the one parametrized test to make, and its `marks.fingerprints.Fingerprint`."""
+    """For each module or class, the attributes to make tests of. None means all of them."""
+    case: tuple[str, "Fingerprint"] | None = None
+    """The name of a parametrized test, and the fingerprint of the only case of it to make."""
 
 
 class BareSession(NamedTuple):
-    """A pytest run with no conftest, plugins or filters, to make in place of the controller's."""
+    """A pytest run with no conftest, plugins or filters.
+
+    A rank makes this run in place of repeating the controller's.
+    """
 
     args: tuple[str, ...]
     sys_path: tuple[str, ...]
@@ -48,18 +58,18 @@ class Seat(NamedTuple):
     """How one rank's process is started."""
 
     number: int = 0
-    """Picks its seeds."""
+    """The number from which the rank's seeds are derived."""
     kind: Literal["kept", "fresh", "script"] = "kept"
     env: Environment = ()
-    """The rank has these before it loads any of the user's code."""
+    """The environment variables that the rank gets before it loads any of the user's code."""
     early: Environment = ()
-    """A server needs these before it imports torch and the preloaded packages."""
+    """The variables that a fork server needs before it imports torch and the preloaded packages."""
     session: BareSession | None = None
     only: Selection = Selection(None)
 
 
 class Invocation(NamedTuple):
-    """A rank's first message: how to repeat the controller's pytest run."""
+    """A rank's first message, which says how to repeat the controller's pytest run."""
 
     args: tuple[str, ...]
     sys_path: tuple[str, ...]
@@ -68,14 +78,17 @@ class Invocation(NamedTuple):
     options: tuple[tuple[str, Any], ...]
     """Options whose values the controller chose as it started."""
     xdist_input: dict[str, Any] | None
-    """Ranks look like a worker of xdist, so that a hook which is guarded for xdist acts once."""
+    """The input that makes a rank look like a worker of xdist.
+
+    A hook that is guarded for xdist then acts only once.
+    """
     shared_root: Path
-    """Where this host's ranks keep what they share."""
+    """The folder in which this host's ranks keep what they share."""
     seat: Seat = Seat()
     stem: Path = Path()
-    """Of the rank's files."""
+    """The path, without a suffix, of the rank's files."""
     load_seed: int = 0
-    """This rank's own, for what modules draw as they load."""
+    """This rank's own seed for the random numbers that modules draw as they are imported."""
 
     @property
     def xdist_variables(self) -> dict[str, str]:
@@ -88,8 +101,8 @@ class Program(NamedTuple):
 
     argv: tuple[str, ...]
     folder: str
-    recording: Any = None
-    """A `training.records.Request`, if it is to record its training."""
+    recording: "Request | None" = None
+    """What to record of the script's training, or None to record nothing."""
     setup: tuple[tuple[str, ...], bytes] | None = None
     """A `sys.path`, and the backend's pickled `setup` that is to be found on it."""
 
@@ -98,7 +111,7 @@ class Debugging(NamedTuple):
     """What a rank's debugger may do."""
 
     obstacle: str | None
-    """Why the user cannot be reached, if they cannot."""
+    """Why the debugger cannot reach the user, or None if it can."""
     at_start: bool = False
     after_failure: bool = False
 
@@ -110,23 +123,23 @@ class Job(NamedTuple):
     """A `marks.body.Body`, which gives the rank its test, or a script's `Program`."""
     size: int
     seed: int
-    """Of this launch. A rank adds its number."""
+    """The seed of this launch. Each rank adds its own number to it."""
     timeout: float
     trace: bool
     rules: frozenset[Rule]
     debugging: Debugging
     rank: int = 0
     seconds: float = 0
-    """For making the group."""
+    """The time limit for making the group."""
     world_name: str = ""
-    """Names the test's store and its shared folder."""
+    """The name of the test's store and of its shared folder."""
     env: Environment = ()
     device: int | None = None
     store_address: tuple[str, int] | None = None
-    """Of a TCP store to meet in, where a file will not do."""
+    """The address of a TCP store for the ranks to meet in, where a file will not do."""
     hosts: int = 1
     agent_port: int | None = None
-    """The MASTER_PORT that it is given, if it gets torchrun's variables."""
+    """The MASTER_PORT that the rank is given, if it gets torchrun's variables."""
     devices_wanted: int = 0
     """How many devices the test needs, if only the rank can count them."""
     devices_are_required: bool = False
@@ -139,7 +152,7 @@ class RunPhase(NamedTuple):
     phase: When
     seconds: float
     next_test: TestKey | None = None
-    """The test that comes next. Teardown keeps the fixtures that it shares."""
+    """The test that comes next. Teardown keeps the fixtures that the two tests share."""
 
 
 class Leave(NamedTuple):
@@ -151,7 +164,7 @@ class Leave(NamedTuple):
 
 
 class HangUp:
-    """Tells a rank that has failed to break its connections, which frees those who wait for it."""
+    """Tells a failed rank to break its connections, which frees the peers that wait for it."""
 
 
 class Stop:
@@ -183,5 +196,5 @@ class DebuggerInput(NamedTuple):
 
 
 Urgent = HangUp | Stop | Extend
-"""These are heard even while the rank is busy."""
+"""The orders that a rank hears even while it is busy."""
 Order = Job | RunPhase | Leave | Signal | PostMortem | DebuggerInput | Urgent

@@ -1,11 +1,11 @@
-"""What a process with pretend GPUs is told, and the errors that show a real one to be needed."""
+"""What a process with pretend GPUs is told, and the errors which show that it needs a real GPU."""
 
 import re
 from typing import NamedTuple
 
 CANNOT = "pretend GPUs cannot run"
 GPUS_OF_A_WHOLE_MACHINE = 8
-"""For a program that starts its own ranks, whose number the runner cannot know."""
+"""How many GPUs a program gets if it starts its own ranks, whose number the runner cannot know."""
 
 _ERROR = r"(?:Error|Exception): .*?"
 WANT_OF_A_GPU = (
@@ -24,7 +24,7 @@ _BEYOND_PRETENCE = (
 
 
 class Machine(NamedTuple):
-    """A pretend machine."""
+    """A machine with pretend GPUs."""
 
     gpus: int
     refusals: str
@@ -35,6 +35,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Machine":
+        """Returns the machine that `str` has turned into this text."""
         gpus, _, refusals = text.partition(" ")
         return cls(int(gpus or 0), refusals)
 
@@ -45,7 +46,7 @@ def is_for_want_of_a_gpu(failure: str) -> bool:
 
 
 def limit_behind(failure: str) -> str | None:
-    """Gives the error in a failure's text that shows the need of a real GPU, if there is one."""
+    """Returns the error in a failure's text which shows that a real GPU is needed, or None."""
     pattern = rf"\w*{_ERROR}(?:{WANT_OF_A_GPU}|{_BEYOND_PRETENCE}).*"
     found = re.search(pattern, failure, re.MULTILINE)
     return found[0] if found else None

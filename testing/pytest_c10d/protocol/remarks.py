@@ -1,7 +1,7 @@
 """The record that this plugin adds to pytest's report of a phase.
 
-xdist's workers send on nothing but reports, and only their plain values. So all that the summary
-and the report files need travels in one dict on the report.
+xdist's workers pass on only reports, and only the plain values in them. So all that the summary and
+the report files need travels in one dict on the report.
 """
 
 from typing import TYPE_CHECKING, TypedDict, cast
@@ -12,10 +12,16 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "c10d"
 
 Gap = tuple[str, bool | None]
-"""What a check has left out, and a flag: True if only NCCL's rules have left it out, False if the
-diagnosis has too, and None if only the diagnosis has."""
+"""Something that a check has left out, in words, and a flag that says which check.
+
+The flag is True if only NCCL's rules have left it out, False if the diagnosis has too, and None if
+only the diagnosis has.
+"""
 LaunchReach = tuple[str, list[Gap]]
-"""Why NCCL's rules did not apply to one launch, which is empty if they did, and its gaps."""
+"""How far the checks reached in one launch.
+
+It has the reason why NCCL's rules did not apply, which is empty if they did, and the gaps.
+"""
 
 
 class Labels(TypedDict, total=False):
@@ -40,19 +46,19 @@ class Remarks(TypedDict, total=False):
     misuse: str | None
     """The message of a failure that is a mistake in using this plugin."""
     known_failure: str | None
-    """The description of the known failure that covers this one."""
+    """The description of the known failure that covers the phase's failure."""
     unsupported: str | None
     """The capability for lack of which the test was skipped."""
     notes: list[str]
     """Lines for the summary."""
     reach: list[LaunchReach]
     shaken: tuple[int, str]
-    """How many variations ran, and why none could."""
+    """How many variations ran, and the reason if the test could not be shaken."""
     inline_values: list[tuple[str, int, str, str]]
     """The fields of each `InlineValue` that expecttest should write."""
     pretend_gpus: bool
     withheld: str
-    """What pretend GPUs lack, for which the result was turned into a skip."""
+    """What pretend GPUs lack, if the result was turned into a skip for that reason."""
     why_not_adopted: str
 
 
@@ -62,5 +68,5 @@ def remarks_of(report: object) -> Remarks:
 
 
 def remark(report: object, **remarks: "Unpack[Remarks]") -> None:
-    """Adds remarks to a report, in place of earlier ones of the same names."""
+    """Adds remarks to a report, in place of any earlier remarks with the same names."""
     setattr(report, _ATTRIBUTE, remarks_of(report) | remarks)

@@ -20,7 +20,10 @@ _WINDOWS_STATUSES = {
 }
 
 Departure = Literal["died", "froze", "exited", "failed"]
-"""How a rank has left its test without failing it. The last two are exits, with 0 or not."""
+"""How a rank has left its test without failing it.
+
+It "died" or "froze" on purpose, or its process "exited" with 0 or "failed" with another status.
+"""
 
 
 class Failure(NamedTuple):
@@ -28,28 +31,31 @@ class Failure(NamedTuple):
 
     kind: Kind
     message: str
-    """Such as "ValueError: no good"."""
+    """The exception's class and text, such as "ValueError: no good"."""
     path: str = ""
     lineno: int = 0
     traceback: Any = ""
-    """pytest's rendering: text, or a serialized exception chain."""
+    """The traceback as pytest renders it: text, or a serialized exception chain."""
     expected: str | None = None
-    """The reason of the xfail that covers this exception, if one does."""
+    """The reason of the xfail mark that covers this exception, or None if no mark does."""
     subtest: str = ""
     exception: str = ""
-    """The name of its class."""
+    """The name of the exception's class."""
     misuse: str = ""
-    """Our own message about a wrong marker or description, which needs no traceback."""
+    """This plugin's own message about a wrong marker or description, which needs no traceback."""
     source: Literal["test", "communication", "lost peer"] = "test"
-    """Whether it came out of `torch.distributed`, and there from a broken connection."""
+    """Where the exception came from.
+
+    "communication" is from `torch.distributed`, and "lost peer" is from a broken connection there.
+    """
     is_unwinding: bool = False
-    """The rank was still in a `finally`, an `__exit__` or a `tearDown` because of it."""
+    """Whether the exception still had the rank in a `finally`, an `__exit__` or a `tearDown`."""
     whole_in: str | None = None
-    """The file that has all of a traceback which was cut."""
+    """The file that has the whole traceback, if the traceback was cut."""
 
 
 class RecordedWarning(NamedTuple):
-    """A warning, without its class."""
+    """A warning that a rank has recorded, with names in place of its class."""
 
     message: str
     module: str
@@ -60,7 +66,7 @@ class RecordedWarning(NamedTuple):
 
 
 class InlineValue(NamedTuple):
-    """One expecttest assertion, met while accepting."""
+    """One expecttest assertion that a rank has met while expecttest accepts new values."""
 
     path: str
     lineno: int
@@ -75,20 +81,23 @@ class StateChange(NamedTuple):
     """The name of the hook's plugin."""
     place: str
     test: str
-    """The test whose own code or fixtures have changed it. Empty if only hooks have."""
+    """The test whose own code or fixtures have changed the variable.
+
+    It is empty if only hooks have.
+    """
 
 
 class Gathered(NamedTuple):
-    """What one rank has that bears on the session's hooks."""
+    """What one rank reports about the state that the session's last hooks read."""
 
     process: str
-    """The same in all reports of one rank."""
+    """An id that is the same in all reports of one rank."""
     changes: tuple[StateChange, ...]
-    """Since it collected, so each report replaces the last."""
+    """All changes since the rank collected its tests, so each report replaces the one before."""
     snapshots: dict[str, Any] | None = None
-    """syrupy's account of the last test."""
+    """syrupy's record of the last test's snapshots."""
     worker_output: bytes | None = None
-    """Its pickled `config.workeroutput`, once its session has ended."""
+    """The rank's pickled `config.workeroutput`, once its session has ended."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +109,9 @@ class Report:
     failures: tuple[Failure, ...] = ()
     skip: tuple[str, int, str] | None = None
     unsupported: str | None = None
-    """What the backend lacks, if that is why it skipped."""
+    """What the backend lacks, if that is why the rank skipped."""
     xpass: tuple[str, bool] | None = None
-    """The reason and strictness of an xfail that this rank's pass did not meet."""
+    """The reason and strictness of an xfail mark, if the rank has passed despite that mark."""
     properties: tuple[tuple[str, object], ...] = ()
     inline_values: tuple[InlineValue, ...] = ()
     warnings: tuple[RecordedWarning, ...] = ()
@@ -110,28 +119,30 @@ class Report:
     slow_imports: tuple[str, ...] = ()
     returned: bytes | None = None
     own_parameters: tuple[tuple[str, str], ...] = ()
-    """The names and digests of those which differ from the controller's, and could not be sent."""
+    """The names and digests of parameters that differ from the controller's, and could not be sent.
+    """
     notes: tuple[str, ...] = ()
     """What the rank knows that may explain a failure."""
     departure: Departure | None = None
-    """It is about to leave, and this is its last report."""
+    """How the rank is about to leave the test, if it is. This report is then its last."""
     group_intact: bool = False
     group_calls: int | None = None
     """How many calls the backend has counted on the default group."""
     pid: int = field(default_factory=os.getpid, compare=False)
     will_exit: bool = False
-    """Its process now ends as any Python does, and the exit status is part of the result."""
+    """Whether the rank's process now exits normally. Its exit status is then part of the result."""
 
 
 class Exited(NamedTuple):
-    """A rank's process has ended. A negative status is a signal; None is unknown."""
+    """The end of a rank's process. A negative status is a signal, and None is an unknown status."""
 
     status: int | None
     note: str = ""
     output: str = ""
-    """What it wrote, if it ended before it had anything else to tell by."""
+    """What the process wrote, if it ended before its first report."""
 
     def describe(self) -> str:
+        """Returns how the process ended, as words that follow its name: "exited with code 1"."""
         return self._how() + (f". Its output:\n{self.output}" if self.output else "")
 
     def _how(self) -> str:
@@ -148,7 +159,7 @@ class Exited(NamedTuple):
 
 
 class DebuggerOutput(NamedTuple):
-    """What a rank's debugger has written, and what it does next."""
+    """What a rank's debugger has written, and what the debugger does next."""
 
     text: str
     then: Literal["prompt", "step", "continue", "quit"]

@@ -33,6 +33,10 @@ NCCL_RULES: frozenset[Rule] = frozenset(get_args(NcclRule))
 REPLICAS: frozenset[Rule] = frozenset(["replicas"])
 TRAINING_RULES: frozenset[Rule] = frozenset(get_args(TrainingRule))
 ON_FACTS = TRAINING_RULES - REPLICAS
-"""The rules that go by `protocol.facts`."""
+"""The rules that are judged from the records in `protocol.facts`."""
 Model = Literal["lazy", "eager"]
-"""When a group's communicators are made. An eager group has only one, made with the group."""
+"""The way in which NCCL's communicators are made.
+
+A lazy communicator is made by its first call. An eager group has only one communicator, which is
+made with the group.
+"""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Load(NamedTuple):
-    """A server's first message: what to import besides torch and pytest, and from where."""
+    """A fork server's first message: what to import besides torch and pytest, and from where."""
 
     packages: tuple[str, ...]
     sys_path: tuple[str, ...]
@@ -13,20 +13,20 @@ class Load(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The server has imported what it was asked to."""
+    """A fork server's answer, once it has imported what it was asked to."""
 
     hazard: str | None
-    """Why forking it is unsafe, if it is."""
+    """Why forking the server is unsafe, or None if it is safe."""
 
 
 class Kill(NamedTuple):
-    """Asks the server to end a rank. An `Invocation` asks it to fork one."""
+    """Asks the server to end a rank. An `Invocation` asks the server to fork a rank."""
 
     stem: str
 
 
 class Reaped(NamedTuple):
-    """A forked rank has ended."""
+    """A fork server's message that one of its ranks has ended."""
 
     stem: str
     status: int

@@ -1,4 +1,4 @@
-"""How reports name ranks, and shorten long texts."""
+"""Helpers with which reports name ranks, and shorten long texts."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 def alike(values: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:
-    """From ranks and their values to the ranks that have each value."""
+    """Returns the ranks that have each value, given pairs of a rank and its value."""
     ranks: dict[_T, list[int]] = {}
     for rank, value in values:
         ranks.setdefault(value, []).append(rank)
@@ -18,7 +18,10 @@ def alike(values: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Each in full, so that a search for "rank 2" finds it; in ranges once there are many."""
+    """Returns "rank 0, rank 2" for a few ranks, and "ranks 0-11" for many.
+
+    A few ranks are each named in full, so that a search for "rank 2" finds them.
+    """
     ordered = sorted(set(ranks))
     if len(ordered) <= _MOST_NAMED_SINGLY:
         return ", ".join(f"rank {rank}" for rank in ordered)
@@ -26,16 +29,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def count_ranks(count: int) -> str:
+    """Returns a count with its noun, such as "1 rank" or "2 ranks"."""
     return f"{count} rank{'s' * (count != 1)}"
 
 
 def list_ranks(ranks: Iterable[int]) -> str:
+    """Returns the ranks' numbers, as "0, 1, 2" for a few ranks and as ranges for many."""
     ordered = sorted(set(ranks))
     is_short = len(ordered) <= _MOST_NAMED_SINGLY
     return ", ".join(map(str, ordered)) if is_short else in_ranges(ordered)
 
 
 def in_ranges(ranks: Iterable[int]) -> str:
+    """Returns the ranks' numbers as ranges, such as "0-3, 6"."""
     members = set(ranks)
     ordered = sorted(members)
     starts = [rank for rank in ordered if rank - 1 not in members]
@@ -44,7 +50,7 @@ def in_ranges(ranks: Iterable[int]) -> str:
 
 
 def cut(text: str, longest: int = LONGEST_TEXT) -> str:
-    """Keeps the head and the tail of a long text."""
+    """Returns the text, with its middle cut out if it is longer than `longest`."""
     if len(text) <= longest:
         return text
     head = longest // 3
@@ -52,7 +58,10 @@ def cut(text: str, longest: int = LONGEST_TEXT) -> str:
 
 
 def by_reason(tests: Iterable[tuple[str, str]]) -> list[str]:
-    """From tests and their reasons, one line for each reason. The commonest comes first."""
+    """Returns one line for each reason, given pairs of a test and its reason.
+
+    The commonest is first.
+    """
     grouped: dict[str, list[str]] = {}
     for test, why in dict.fromkeys(tests):
         grouped.setdefault(why, []).append(test)

@@ -6,11 +6,19 @@ from .facts import Fact
 from .rules import Model, Rule
 
 GroupKey = tuple[tuple[int, ...], str, int]
-"""A group's ranks (none for the default group), torch's name for it, and how many came before."""
+"""Identifies a group on all of its ranks.
+
+It has the group's ranks (empty for the default group), torch's name for the group, and how many
+such groups came before.
+"""
 Communicator = tuple[GroupKey, frozenset[int | None]]
-"""A group, and the pair of ranks whose unbatched transfers it carries, or none for its main one."""
+"""Identifies one of NCCL's communicators.
+
+It has the group, and the pair of ranks whose unbatched transfers it carries. The pair is empty for
+the group's main communicator.
+"""
 Line = tuple[str, int, str]
-"""The user's file and line, and the library function that made the call, if one did."""
+"""A call's place: the user's file and line, and the library function that made the call, if any."""
 Purpose = Literal[
     "gradients",
     "buckets",
@@ -24,7 +32,7 @@ Purpose = Literal[
     "async save",
     "functional",
 ]
-"""What torch itself made a call for. `diagnosis.remedies` has the words for each."""
+"""What torch itself made a call for. `diagnosis.remedies` has the words for each purpose."""
 
 NOWHERE: Line = ("", 0, "")
 ANY_SOURCE = -1
@@ -34,19 +42,22 @@ POINT_TO_POINT = ("send", "recv")
 
 
 class TracedCall(NamedTuple):
-    """One call. None means unknown, or free to differ between ranks."""
+    """One call of `torch.distributed`.
+
+    A field that is None is unknown, or may differ between ranks.
+    """
 
     op: str
-    """What the backend was asked for."""
+    """The operation that the backend was asked for."""
     group: GroupKey | None = None
-    """None if the call cannot be matched with other ranks' calls."""
+    """The call's group, or None if the call cannot be matched with other ranks' calls."""
     group_size: int = 0
     position: int | None = None
-    """How many collectives came before it on the group."""
+    """For a collective, how many collectives came before it on its group."""
     hidden: int = 0
-    """How many of those collectives came from C++, and so are not in the trace."""
+    """How many of the group's earlier collectives came from C++, and so are not in the trace."""
     name: str = ""
-    """The `torch.distributed` function that the user called, if it was another."""
+    """The `torch.distributed` function that the user called, if that is not `op`."""
     line: Line = NOWHERE
     shape: Any = None
     size: int | tuple[int, ...] | None = None
@@ -56,7 +67,9 @@ class TracedCall(NamedTuple):
     peer: int | None = None
     tag: int | None = None
     exchange: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
-    """For all-to-all: own index in the group, elements sent to each, and expected from each."""
+    """For an all-to-all: the rank's index in the group, how many elements it sends to each member,
+    and how many it expects from each.
+    """
     serial: int = 0
     timeout: float | None = None
     """The timeout given to the call itself, in seconds."""
@@ -64,58 +77,70 @@ class TracedCall(NamedTuple):
     """The exception that the rank was handling as it made the call."""
     purpose: Purpose | None = None
     making: tuple[GroupKey, str, tuple[int, ...]] | None = None
-    """For `new_group`: the default group, and the new one's name and members."""
+    """For `new_group`: the default group, and the new group's name and members."""
     dimension: str = ""
-    """The name of the mesh dimension that its group is, or is being made, for."""
+    """The name of the mesh dimension that the call's group belongs to, or is being made for."""
     thread: str = ""
-    """The Python thread that made it, in words, unless that is the main one."""
+    """The Python thread that made the call, in words. It is empty for the main thread."""
     entry: int | None = None
-    """Set if NCCL's rules apply: its serial, or that of the first call of its batch."""
+    """The call's place in NCCL's queue: its own serial, or that of the first call of its batch.
+
+    It is None if NCCL's rules do not apply to the call.
+    """
     is_batched: bool = False
     strides: tuple[int, ...] = ()
-    """Of the tensor that it hands over or fills, if the rules apply and that is not contiguous."""
+    """The strides of the call's tensor, if NCCL's rules apply and the tensor is not contiguous."""
     module: str | None = None
-    """The name of the module that FSDP has made it for. It is empty for the root."""
+    """The name of the module for which FSDP has made the call. It is empty for the root module."""
 
     @property
     def title(self) -> str:
+        """The name by which a report refers to the call."""
         return self.name or self.op
 
     def communicator(self, rank: int, model: Model = "lazy") -> Communicator:
+        """Returns the communicator that NCCL would use for this call of `rank`."""
         assert self.group is not None
         is_paired = self.op in POINT_TO_POINT and not self.is_batched and model == "lazy"
         return self.group, frozenset((rank, self.peer) if is_paired else ())
 
 
 class Waited(NamedTuple):
-    """The rank has waited for the calls with this `entry`."""
+    """Records that the rank has waited for the calls with this `entry`."""
 
     entry: int
 
 
 class Refusal(NamedTuple):
-    """The call with this serial raised as it was issued."""
+    """Records that the call with this serial raised as it was issued."""
 
     serial: int
 
 
 class GroupState(NamedTuple):
-    """One rank's account of a group."""
+    """What one rank knows about one of its groups."""
 
     members: tuple[int, ...]
     issued: int | None
-    """Collectives so far, from Python or C++. None once an error has put that in doubt."""
+    """How many collectives the rank has issued, from Python or C++.
+
+    It is None once an error has put the count in doubt.
+    """
     hidden: int = 0
+    """How many of those collectives came from C++."""
     timeout: float | None = None
     destroyed: bool = False
     oldest_unfinished: tuple[int, str] | None = None
-    """Its position and the backend's name for it, where the backend records them."""
+    """The position of the oldest unfinished collective and the backend's name for it, if known."""
     gave_up: bool = False
-    """A wait on it may have raised, so its calls need not add up, and it may be unusable."""
+    """Whether a wait on the group may have raised.
+
+    The ranks' calls on it then need not add up, and the group may be unusable.
+    """
 
 
 class GroupStates(NamedTuple):
-    """A rank's account of its groups at the end of a phase."""
+    """The states of a rank's groups at the end of a phase."""
 
     groups: dict[GroupKey, GroupState]
 
@@ -125,28 +150,31 @@ class Unchecked(NamedTuple):
 
     what: str
     by_the_rules: bool | None = False
-    """Only NCCL's rules have left it out. None if it is nothing to them."""
+    """True if only NCCL's rules have left this out, and False if the diagnosis has too.
+
+    It is None if the gap does not concern NCCL's rules.
+    """
 
 
 class Replicas(NamedTuple):
-    """After an optimizer's step: this rank's digests of parameters that `ranks` keep equal."""
+    """One rank's digests, after an optimizer's step, of the parameters that `ranks` keep equal."""
 
     ranks: tuple[int, ...]
     joins: int
-    """How often a `Join` has been entered or left. Inside one, some ranks take fewer steps."""
+    """How often a `Join` has been entered or left. Inside a `Join`, some ranks take fewer steps."""
     turn: int
-    """Counts such records for these ranks, since then."""
+    """Numbers the records for these ranks, since a `Join` was last entered or left."""
     step: int
     line: Line
     digests: dict[str, str]
     began: dict[str, str] | None = None
-    """Set if gradients seem to be reduced by hand: the digests before the first step."""
+    """The digests before the first step, if the program seems to reduce its gradients by hand."""
     is_unsynced: bool = False
-    """The step was taken under DDP's `no_sync`."""
+    """Whether the step was taken under DDP's `no_sync`."""
 
 
 class Averaged(NamedTuple):
-    """After steps under `no_sync`, the program has all-reduced a parameter, as local SGD does."""
+    """Records that a parameter was all-reduced after steps under `no_sync`, as in local SGD."""
 
 
 class Site(NamedTuple):
@@ -166,42 +194,50 @@ class Violation(NamedTuple):
     fix: str
     sites: tuple[Site, ...]
     only_if: str = ""
-    """When it goes wrong, unless it always does."""
+    """The condition under which the program goes wrong. It is empty if it always does."""
     only_on: Model | None = None
-    """The communicators on which it goes wrong, unless it does on both kinds."""
+    """The kind of communicator on which the program goes wrong, or None for both kinds."""
     elsewhere_if: str = ""
-    """When it goes wrong on the other kind of communicator, if it can."""
+    """The condition under which the program goes wrong on the other kind of communicator, if any.
+    """
     from_release: str = ""
-    """The first release of torch on which it goes wrong, unless it does on all."""
+    """The first release of torch on which the program goes wrong. It is empty for all releases."""
 
 
 class Status(NamedTuple):
-    """What a rank is doing, sampled by a thread of its own."""
+    """What a rank is doing, as sampled by a background thread in that rank."""
 
     state: Literal["running", "waiting", "inside_torch", "finished"] = "running"
-    """`inside_torch` is a stop in torch's C++, which may or may not be a wait for a peer."""
+    """Whether the rank moves.
+
+    "inside_torch" means that it stands still in torch's C++, which may or may not be a wait for a
+    peer.
+    """
     progress: object = None
-    """Changes whenever the rank has moved."""
+    """A value that changes whenever the rank has moved."""
     call: TracedCall | None = None
     line: Line = NOWHERE
     gives_up_in: float | None = None
-    """Seconds until the wait's own timeout."""
+    """The seconds until the wait's own timeout ends it."""
     groups: dict[GroupKey, GroupState] | None = None
     lists_all_groups: bool = True
+    """Whether `groups` is complete, so that the rank has not made a group which is missing there.
+    """
     has_finished: bool = False
-    """The test's own thread has ended the phase, whatever its other threads do."""
+    """Whether the test's own thread has ended the phase, whatever the other threads do."""
     threads: tuple[tuple[str, Line], ...] = ()
     """The names and lines of other threads that might yet make a call."""
     blocked_in: Literal["call", "store", "torch", "device"] | None = None
-    """What holds the test's own thread, whatever its other threads do."""
+    """What blocks the test's own thread, whatever the other threads do."""
     peers: tuple[int, ...] = ()
     """The ranks that could end a wait in a call, if they are known."""
     has_help: bool = False
-    """Another thread of the test is not waiting, and so might end this wait."""
+    """Whether another thread of the test is not waiting, and so might end this wait."""
     is_issuing: bool = False
-    """It is still handing `call` to the backend, which may only be slow to connect."""
+    """Whether the rank is still handing `call` to the backend, which may only be slow to connect.
+    """
     is_blocking: bool = True
-    """The call that it is issuing is to return only once it is done."""
+    """Whether the call that is being issued returns only once it is done."""
     taken: int = 0
     """The serial of the last call that the backend has taken."""
     is_frozen: bool = False
@@ -221,5 +257,5 @@ class Batch(NamedTuple):
 
     records: tuple[Record, ...] = ()
     lost: bool = False
-    """Some records were overwritten before they were read."""
+    """Whether some records were overwritten before they were read."""
     has_more: bool = False

@@ -12,15 +12,22 @@ from ..errors import Misuse
 
 
 def dumps(
-    value: object, what: str, done: str, *, on_cpu: bool = False, copied: Collection[Any] = ()
+    value: object,
+    what: str,
+    done: str,
+    *,
+    on_cpu: bool = False,
+    copied: Collection[types.ModuleType | None] = (),
 ) -> bytes:
-    """If it cannot be pickled, the error says that `what` could not be `done`, and why.
+    """Returns a value pickled, with its tensors copied to the CPU if `on_cpu` is set.
 
-    The functions and classes of the modules in `copied` are sent whole, and not by their names.
+    If the value cannot be pickled, `Misuse` is raised, which says that `what` could not be `done`,
+    and why. The functions and classes of the modules in `copied` are sent whole, and not by their
+    names.
     """
     if type(value) in (int, float, str, bool):
         return pickle.dumps(value)
-    # Late, so that a run which sends no value does not pay for it.
+    # The import is late, so that a run which sends no value does not pay for it.
     import cloudpickle
 
     file = io.BytesIO()
@@ -55,6 +62,7 @@ def dumps(
 
 
 def _cpu_copy(part: Any) -> Any:
+    """Returns a tensor's copy on the CPU, or None for a meta tensor and for any other object."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(part, torch.Tensor) or part.is_meta:
         return None

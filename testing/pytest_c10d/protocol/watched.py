@@ -1,16 +1,19 @@
-"""The files by which pytest and the processes that it watches know of each other, as JSON."""
+"""The JSON files through which pytest and the processes that it watches learn of each other."""
 
 from typing import NamedTuple
 
 from .rules import Rule
 
 VARIABLE = "PYTEST_C10D_WATCH"
-"""Names the folder that these files are in."""
+"""The environment variable that names the folder of these files."""
 SETTINGS = "settings"
 ARRIVAL = ".arrival"
 TRACE = ".trace"
 RAISED = ".raised"
-"""Beside a trace: the traceback with which the process, or its pool's last task, has ended."""
+"""The suffix of a file that lies beside a trace, and holds a traceback.
+
+The traceback is that with which the process, or its last task in a pool, has ended.
+"""
 
 
 class Settings(NamedTuple):
@@ -21,11 +24,14 @@ class Settings(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """A process has made a default group. Its trace has the same stem as this file."""
+    """The record that a process has made a default group.
+
+    Its trace has the same stem as this record's file.
+    """
 
     time: float
     token: str
-    """Equal for all that have met in one store."""
+    """A value that is equal for all processes that have met in one store."""
     rank: int
     size: int
     pid: int

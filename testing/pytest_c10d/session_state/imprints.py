@@ -16,22 +16,38 @@ from ..marks.digests import Digests
 
 OURS = ("_pytest", "pytest", "pluggy", "pytest_c10d", "xdist", "__channelexec__")
 _ATOMS = (str, bytes, int, float, complex, type(None), PurePath, Enum)
-# Code, and what lives a life of its own. Only their identity counts.
+# These are code, or objects that change by themselves, so only their identity is compared.
 _NO_DATA = (
-    *(type, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType),
-    *(logging.Logger, threading.Thread, socket.socket),
-    *(io.RawIOBase, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper),
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.CodeType,
+    types.FrameType,
+    logging.Logger,
+    threading.Thread,
+    socket.socket,
+    io.RawIOBase,
+    io.BufferedReader,
+    io.BufferedWriter,
+    io.BufferedRandom,
+    io.TextIOWrapper,
 )
 _WITH_HIDDEN_DATA = ("Tensor", "Parameter", "StringIO", "BytesIO", "count", "Random")
 
 
 class Imprint:
-    """All that a value holds at one moment. Two are equal if nothing has changed between them."""
+    """A record of all that a value holds at one moment.
+
+    Two imprints of a value are equal if nothing in it has changed between them.
+    """
 
     def __init__(self, value: object) -> None:
         self._marks: list[object] = []
         self._seen: dict[int, object] = {}
-        """The objects are kept, so that no other gets their ids."""
+        """The objects that have been visited, by id.
+
+        Keeping them keeps their ids from being reused.
+        """
         due = [value]
         while due:
             due += self._mark(due.pop())
@@ -40,10 +56,10 @@ class Imprint:
         return isinstance(other, Imprint) and self._marks == other._marks
 
     def _mark(self, one: Any) -> list[object]:
-        """Notes one object, and gives those that it holds."""
+        """Records one object, and returns the objects that it holds."""
         kind = type(one)
         if issubclass(kind, _ATOMS):
-            # NaN is equal only to itself, which a tuple's comparison tries first.
+            # Tuples compare their items by identity first, so an unchanged NaN counts as equal.
             self._marks.append((kind, one))
             return []
         is_data = not issubclass(kind, _NO_DATA) and kind.__module__.partition(".")[0] not in OURS
@@ -51,7 +67,8 @@ class Imprint:
             self._marks.append(id(one))
             return []
         self._seen[id(one)] = one
-        # Python makes an object's dict only when it is asked for, and then lists that instead.
+        # Python makes an object's dict only when it is asked for. From then on, gc lists the dict
+        # in place of the attributes, which would look like a change.
         getattr(one, "__dict__", None)
         if kind.__name__ in _WITH_HIDDEN_DATA:
             self._marks.append(Digests().of(one))

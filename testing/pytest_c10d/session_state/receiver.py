@@ -1,4 +1,4 @@
-"""The controller's end: it refuses the hooks that would go by a part, and tells the listeners."""
+"""The controller's side: refuses hooks whose state has changed in a rank, and tells listeners."""
 
 import pickle
 import traceback
@@ -20,7 +20,10 @@ _HOW = (
 
 
 class Receiver:
-    """Is made once pytest's process has collected."""
+    """Gathers what the ranks report about the session's hooks, and acts on it.
+
+    It is made once the controller has collected its tests.
+    """
 
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
@@ -29,14 +32,19 @@ class Receiver:
         self._snapshots: list[dict[str, Any]] = []
         self._before: dict[tuple[str, str], Imprint] | None = None
         self._changed_here: set[tuple[str, str]] = set()
-        """The places that hooks change in this process too, as it stands in for a ranked test."""
+        """The hooks and places that also change in the controller while a ranked test runs.
+
+        Only hooks can have changed them, since the test's own code runs in the ranks.
+        """
 
     def hear(self, gathered: Gathered) -> None:
-        self._snapshots += [gathered.snapshots] if gathered.snapshots else []
+        """Keeps a rank's report, in place of that rank's earlier one. Snapshots add up instead."""
+        if gathered.snapshots:
+            self._snapshots.append(gathered.snapshots)
         self._ranks[gathered.process] = gathered._replace(snapshots=None)
 
     def begin_test(self, *, is_ranked: bool) -> None:
-        """Notes what the last test has changed, if it was ranked."""
+        """Notes what has changed in the controller during the last test, if it was ranked."""
         if is_ranked or self._before is not None:
             now = self._imprints()
             if self._before is not None:
@@ -44,9 +52,10 @@ class Receiver:
             self._before = now if is_ranked else None
 
     def settle(self) -> list[str]:
-        """Acts on all that the ranks have told so far, and gives what has gone wrong."""
+        """Acts on the ranks' reports so far, and returns a message for each problem."""
         self.begin_test(is_ranked=False)
-        ranks, self._ranks = self._ranks, {}
+        ranks = self._ranks
+        self._ranks = {}
         syrupy_api.take_in(self._config, self._snapshots)
         self._snapshots.clear()
         changes = (change for rank in ranks.values() for change in rank.changes)
@@ -56,7 +65,8 @@ class Receiver:
         if not finish_hooks.listeners(self._config):
             return problems
         if hasattr(self._config, "workeroutput"):
-            # xdist's controller has the listeners that count.
+            # This process is a worker of xdist, so the listeners that count are in xdist's own
+            # controller.
             self._config.workeroutput.setdefault("c10d_ranks", []).extend(outputs)
             return problems
         try:
@@ -66,6 +76,7 @@ class Receiver:
         return problems
 
     def _refuse(self, change: StateChange) -> str:
+        """Drops the hook that reads a changed variable, and returns the message that says why."""
         if hook := self._hooks.get(change.hook):
             pytest_api.drop_session_end(self._config, lambda plugin: plugin is hook.plugin)
         return (
@@ -83,7 +94,10 @@ class Receiver:
 
 
 def tell_listeners(config: pytest.Config, outputs: Iterable[bytes | None]) -> None:
-    """Calls `pytest_testnodedown` for each rank. One that was lost has no output, as in xdist."""
+    """Calls `pytest_testnodedown` for each rank.
+
+    A rank that was lost has no output, as in xdist.
+    """
     listeners = finish_hooks.listeners(config)
     others = [one for one in config.pluginmanager.get_plugins() if one not in listeners]
     hook = config.pluginmanager.subset_hook_caller("pytest_testnodedown", others)

@@ -1,4 +1,4 @@
-"""A rank's end: what has changed of the state that the session's hooks read."""
+"""A rank's side: reports changes to the state that the `pytest_sessionfinish` hooks read."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from .imprints import Imprint
 
 
 class Sender:
-    """Is made once the rank has collected, and tells what has changed since."""
+    """Tells which of the hooks' variables have changed since the rank collected its tests."""
 
     _changes: tuple[StateChange, ...] = ()
 
@@ -28,21 +28,29 @@ class Sender:
         self._counts_hooks = False
         self._at_first = self._imprints(None)
         self._touched: dict[tuple[str, str], str] = {}
-        """By hook and place, the last test whose own code or fixtures have changed it."""
+        """For each hook and place, the last test whose own code or fixtures have changed it."""
         self._on_items: set[tuple[str, str]] = set()
         finish_hooks.leave_the_end_to_others(config, self._hooks, hands_over=True)
         if self._hooks:
             pytest_api.around_fixtures(session, self._minding)
 
     def begin(self, item: pytest.Item, *, is_a_test: bool) -> None:
-        """Is called before each item. pytest's process runs the hooks only of a marked test."""
+        """Begins to watch an item. Call it before each item runs.
+
+        Changes that hooks make are reported only once an item `is_a_test`, since the controller
+        runs the hooks only of a marked test.
+        """
         self._item = item
         self._counts_hooks |= is_a_test
         if self._hooks and "runtest" not in vars(item):
             vars(item)["runtest"] = self._minding(item.runtest)
 
     def take(self) -> Gathered | None:
-        """Gives what there is to tell, after a test or before the rank's session ends."""
+        """Returns what the controller must be told, or None if there is nothing.
+
+        Call it after a test, or before the rank's session ends. It also drops, in this rank, the
+        hooks whose state has changed.
+        """
         snapshots = syrupy_api.hand_over(self._config)
         if not (self._hooks or self._has_listeners or snapshots):
             return None
@@ -57,13 +65,18 @@ class Sender:
         return Gathered(self._process, self._changes, snapshots)
 
     def take_last(self) -> Gathered | None:
-        """Gives `config.workeroutput`, once the session has ended."""
+        """Returns the rank's last report, with `config.workeroutput`, once the session has ended.
+
+        Returns None if no plugin listens for that output.
+        """
         if not self._has_listeners:
             return None
         output = {"exitstatus": 0, **getattr(self._config, "workeroutput", {})}
         return Gathered(self._process, self._changes, worker_output=pickle.dumps(output))
 
     def _minding(self, run: Callable[..., object]) -> Callable[..., object]:
+        """Wraps a function, so that the current test is named for any variable that it changes."""
+
         @functools.wraps(run)
         def minded(*args: Any) -> object:
             __tracebackhide__ = True

@@ -1,1 +1,1 @@
-"""The life of a test as a state machine, from the ranks' reports to its verdict. It does no I/O."""
+"""Takes a test from its ranks' reports to its verdict, in a state machine that does no I/O."""

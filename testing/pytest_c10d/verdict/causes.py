@@ -1,4 +1,4 @@
-"""Tells what went wrong in a phase from what only followed from it."""
+"""Separates what went wrong in a phase, the causes, from what only followed from them."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from .results import PhaseResult, Problem, RankResult
 
 
 class Raised(NamedTuple):
-    """The same exception, from the same line, in one rank or several."""
+    """The same exception, raised from the same line in one rank or several."""
 
     failures: tuple[tuple[int, Failure], ...]
 
@@ -45,6 +45,7 @@ _KINDS: dict[type, Kind] = {Ended: "crash", Silent: "hang", Deadlock: "hang", So
 
 
 def kinds_of(cause: Cause) -> tuple[Kind, ...]:
+    """Returns the kinds of failure in a cause: "wrong", "error", "hang" or "crash"."""
     if isinstance(cause, Raised):
         return tuple(failure.kind for _, failure in cause.failures)
     if isinstance(cause, Problem):
@@ -53,7 +54,7 @@ def kinds_of(cause: Cause) -> tuple[Kind, ...]:
 
 
 def disagreement(result: PhaseResult) -> Problem | None:
-    """A parameter that differs between the ranks, or a value that expecttest is to write."""
+    """Returns a problem if the ranks differ in a parameter, or in a value for expecttest."""
     own = [dict(report.own_parameters) for report in result.reports if report.outcome == "passed"]
     for name in sorted({name for digests in own for name in digests}):
         if len({digests.get(name) for digests in own}) > 1:
@@ -65,7 +66,9 @@ def disagreement(result: PhaseResult) -> Problem | None:
             )
     places: dict[str, list[tuple[int, str]]] = {}
     for known in result.ranks:
-        for met in known.report.inline_values if known.report else ():
+        if not known.report:
+            continue
+        for met in known.report.inline_values:
             places.setdefault(f"{met.path}:{met.lineno}", []).append((known.rank, met.actual))
     for place, seen in places.items():
         if len(values := alike(seen)) > 1:
@@ -76,12 +79,17 @@ def disagreement(result: PhaseResult) -> Problem | None:
 
 
 def blame(phase: PhaseResult) -> tuple[list[Cause], list[RankResult]]:
-    """The causes, the first one first, and the ranks that only suffered from them."""
+    """Returns the causes of a phase's failure, and the ranks that only suffered from them.
+
+    The cause that best explains the others comes first. Both lists are empty if nothing went wrong.
+    """
     heard = {result.rank for result in phase.ranks} | phase.absent
     results = [*phase.ranks, *(RankResult(rank) for rank in range(phase.size) if rank not in heard)]
     is_deserted = sum(how in ("died", "froze") for how in phase.departed.values()) == phase.size
     if phase.finding is None and set(map(outcome_of, results)) in ({"passed"}, {"skipped"}, set()):
-        return [_NOBODY_LEFT] if is_deserted and not phase.follows_failure else [], []
+        if is_deserted and not phase.follows_failure:
+            return [_NOBODY_LEFT], []
+        return [], []
     causes = _group([(result, _own_failures(result)) for result in results])
     if skipped := tuple(result for result in results if outcome_of(result) == "skipped"):
         causes.append(SomeSkipped(skipped))
@@ -106,7 +114,7 @@ def blame(phase: PhaseResult) -> tuple[list[Cause], list[RankResult]]:
 
 
 def _own_failures(result: RankResult) -> tuple[Failure, ...]:
-    """Those that another rank's failure cannot have caused."""
+    """Returns those of a rank's failures that another rank's failure cannot have caused."""
     excused = ("lost peer", "communication") if result.after_hang_up else ("lost peer",)
     return tuple(failure for failure in _failures(result) if failure.source not in excused)
 
@@ -119,6 +127,7 @@ def _failures(result: RankResult) -> tuple[Failure, ...]:
 
 
 def outcome_of(result: RankResult) -> str:
+    """Returns how a rank ended the phase: "passed", "skipped", "failed", "ended" or "busy"."""
     if result.exited:
         return "ended"
     if result.stopped or result.report is None or result.report.outcome == "stopped":
@@ -137,7 +146,7 @@ def _ranks_of(cause: Cause) -> tuple[int, ...]:
 
 
 def _group(results: list[tuple[RankResult, tuple[Failure, ...]]]) -> list[Cause]:
-    """Ranks that went wrong alike make one cause."""
+    """Returns one cause for each set of ranks that went wrong in the same way."""
     kinds: dict[object, list[Any]] = {}
     for result, failures in results:
         for failure in failures:

@@ -8,7 +8,7 @@ from .causes import Cause, Raised, blame, kinds_of, outcome_of
 from .results import PhaseResult, Problem, RankResult
 
 FIXED = "[XPASS(strict)]"
-"""How pytest begins the report of a test that passed, and was strictly expected to fail."""
+"""The words with which pytest begins the report of a pass that was strictly expected to fail."""
 _OPT_IN = "xfail expects a hang or a crash only with raises=pytest_c10d.RankHang or RankCrash."
 _KNOWN = "known failure: "
 _WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
@@ -18,24 +18,28 @@ class Expected(NamedTuple):
     """The failures that a test may have. Ranks match an xfail's `raises=` themselves."""
 
     xfail_reason: str | None = None
-    """None without an xfail mark."""
+    """The reason of the test's xfail mark, or None if it has no such mark."""
     any_exception: bool = False
     kinds: frozenset[str] = frozenset()
-    """The hangs and crashes that the mark opts into."""
+    """The kinds of failure, of "hang" and "crash", that the xfail mark opts into."""
     known: Sequence[KnownFailure] = ()
     torch_version: str = ""
 
 
 class Verdict(NamedTuple):
-    """What came of one phase. Keeping or replacing ranks, and every report, go by this alone."""
+    """What came of one phase. It alone decides what is reported, and whether the ranks are kept."""
 
     outcome: Literal["passed", "skipped", "failed", "xfailed", "xpassed"]
     result: PhaseResult
     causes: Sequence[Cause] = ()
-    """The first cause comes first. Any cause, even an expected one, puts ranks out of step."""
+    """What went wrong, with the main cause first.
+
+    Any cause, even an expected one, puts the ranks out of step.
+    """
     consequences: Sequence[RankResult] = ()
+    """The ranks that only suffered from the causes."""
     reason: str = ""
-    """Why it was expected to fail, or why that expectation does not excuse it."""
+    """Why the phase was expected to fail, or why that expectation does not excuse this failure."""
     known: KnownFailure | None = None
     notes: Sequence[str] = ()
 
@@ -45,12 +49,14 @@ class Verdict(NamedTuple):
 
 
 def decide(result: PhaseResult, expected: Expected) -> Verdict:
+    """Returns the verdict on one phase, from what its ranks did and what the test expects."""
     if result.phase in ("start", "join"):
-        # A defect excuses the test, not a backend that cannot even start.
+        # An expected failure excuses the test, but not a backend that cannot even start.
         expected = Expected()
     causes, consequences = blame(result)
     if "failed" in result.departed.values():
-        # torch raises for that exit in the test, which may expect it. The causes only explain it.
+        # torch raises an error in the test for such an exit, and the test may expect that error.
+        # So the causes only explain the exit, and do not fail the phase.
         return Verdict("passed", result, causes, consequences)
     if causes:
         return _weigh(Verdict("failed", result, causes, consequences), expected)
@@ -60,7 +66,7 @@ def decide(result: PhaseResult, expected: Expected) -> Verdict:
 
 
 def refusal(message: str, report: Sequence[str] = ()) -> Verdict:
-    """Gives a failure that is no rank's, and that no xfail mark may excuse.
+    """Returns a failing verdict that blames no rank, and that no xfail mark may excuse.
 
     `report` has the texts to show, if the message is only their summary.
     """
@@ -68,34 +74,36 @@ def refusal(message: str, report: Sequence[str] = ()) -> Verdict:
 
 
 def warned(verdict: Verdict, text: str) -> Verdict:
-    """Adds a warning of the diagnosis that the test's filters have turned into an error."""
+    """Returns the verdict with a warning of the diagnosis, which filters have made an error."""
     if verdict.outcome == "failed":
         return verdict._replace(notes=(*verdict.notes, text))
-    return (
-        verdict if verdict.causes else Verdict("failed", verdict.result, [Problem("wrong", text)])
-    )
+    if verdict.causes:
+        return verdict
+    return Verdict("failed", verdict.result, [Problem("wrong", text)])
 
 
 def worst(verdicts: Iterable[Verdict | None]) -> Verdict:
-    """The one that stands for several phases: of the worst outcome, the first."""
+    """Returns the verdict that stands for several phases: the first with the worst outcome."""
     return min(filter(None, verdicts), key=lambda one: _WORST_FIRST.index(one.outcome))
 
 
 def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
+    """Turns a failure into an xfail if a known failure or an xfail mark excuses all its causes."""
     known = expected.known
     is_ending = verdict.result.phase in ("teardown", "leave")
     if is_ending and any(isinstance(cause, Raised) for cause in verdict.causes):
-        # A backend's defect may show as it ends, but does not answer for the test's fixtures.
+        # A backend's known failure may show as the test ends, but it does not excuse an exception
+        # there, which may come from the test's fixtures.
         known = ()
 
     def is_expected(cause: Cause) -> bool:
         is_known = any(set(kinds_of(cause)) <= entry.kinds for entry in known)
         return is_known or _excuse(cause, expected) is not None
 
-    # What nobody expected is what the reader has to see.
+    # The unexpected causes come first, since they are what the reader has to see.
     verdict = verdict._replace(causes=sorted(verdict.causes, key=is_expected))
     if any(outcome_of(one) == "busy" and one.stopped != "waiting" for one in verdict.consequences):
-        # What that rank would have done is not known.
+        # A rank was stopped in the middle of its own work, and might have failed unexpectedly.
         return verdict
     for entry in known:
         if set(verdict.kinds) <= entry.kinds:
@@ -105,7 +113,8 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
     if None not in reasons:
         return verdict._replace(outcome="xfailed", reason=reasons[0] or "")
     if known:
-        wanted, seen = " or ".join(sorted(known[0].kinds)), " and ".join(verdict.kinds)
+        wanted = " or ".join(sorted(known[0].kinds))
+        seen = " and ".join(verdict.kinds)
         reason = f"The known failure here is of kind {wanted}; this is {seen}."
         return verdict._replace(reason=reason)
     if expected.xfail_reason is not None and {"hang", "crash"} & set(verdict.kinds):
@@ -114,6 +123,7 @@ def _weigh(verdict: Verdict, expected: Expected) -> Verdict:
 
 
 def _weigh_pass(result: PhaseResult, expected: Expected) -> Verdict:
+    """Returns the verdict on a call phase that passed, though it may have been expected to fail."""
     for entry in expected.known:
         if entry.is_strict(expected.torch_version):
             reason = f"fixed, so remove the known failure {entry.test!r}: {entry.reason}"
@@ -129,6 +139,7 @@ def _weigh_pass(result: PhaseResult, expected: Expected) -> Verdict:
 
 
 def _excuse(cause: Cause, expected: Expected) -> str | None:
+    """Returns the reason of the xfail mark that covers a cause, or None if no mark covers it."""
     if set(kinds_of(cause)) <= expected.kinds:
         return expected.xfail_reason
     if isinstance(cause, Raised):

@@ -1,4 +1,4 @@
-"""What goes into the state machine, and what comes out of it."""
+"""The plan and the events that go into the state machine, and the actions that come out of it."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -21,20 +21,24 @@ class Plan(NamedTuple):
     exits: Exits = "crash"
     is_traced: bool = False
     is_diagnosed: bool = False
-    """Deadlocks, mismatches and unmatched calls fail the test."""
+    """Whether deadlocks, mismatches and unmatched calls fail the test."""
     refusal_spoils: Literal["nothing", "reuse", "destroying"] = "nothing"
-    """A call that the backend refuses can leave NCCL's batch open, so later calls never start."""
+    """What becomes unsafe once the backend has refused a call.
+
+    A refused call can leave NCCL's batch open, so that later calls never start. With "reuse" the
+    ranks are then not kept, and with "destroying" they do not destroy their group either.
+    """
     started: frozenset[int] = frozenset()
-    """Ranks that were kept from an earlier test."""
+    """The ranks that were kept from an earlier test."""
     absent: frozenset[int] = frozenset()
-    """Ranks that ended with an earlier test."""
+    """The ranks that ended with an earlier test."""
     leave_timeout: float | None = None
 
 
 class Asked(NamedTuple):
-    """pytest wants this phase run.
+    """The event that pytest wants a phase to be run.
 
-    For kept ranks between tests, "start" only looks whether they are still there, and "leave" has
+    For kept ranks between tests, "start" only checks that they are still there, and "leave" has
     them give up the group that they have kept.
     """
 
@@ -43,65 +47,71 @@ class Asked(NamedTuple):
 
 
 class Tick:
-    """Time has passed, and all that the ranks have sent by now has been fed in."""
+    """The event that time has passed, and that all the ranks' messages so far have been fed in."""
 
 
 class Held(NamedTuple):
-    """How far the failed ranks hold up the busy ones. None if there is no trace to tell."""
+    """The event that says how far the failed ranks hold up the busy ranks."""
 
     hold: Hold | None
+    """The answer of `Watch.hold`, or None if there is no trace to tell by."""
 
 
 class Examined(NamedTuple):
-    """What the traces and files show once a phase has ended."""
+    """The event that brings what the traces and the ranks' files show once a phase has ended."""
 
     mismatch: Mismatch | None = None
     violations: Violations | Drift | Harm | None = None
     unmatched: Unmatched | None = None
     has_refusal: bool = False
+    """Whether the backend has refused a call, by raising as the call was issued."""
     has_spoilt_a_group: bool = False
-    """A wait has raised on a group that still exists."""
+    """Whether a wait has raised on a group that still exists."""
     stacks: Mapping[int, str] = {}
     evidence: Evidence | None = None
 
 
 class Warned(NamedTuple):
-    """The test's filters have turned a warning of the diagnosis into an error."""
+    """The event that the test's filters have turned a warning of the diagnosis into an error."""
 
     text: str
 
 
 class Interrupted(NamedTuple):
-    """The controller cannot go on. After a first Ctrl-C the ranks may still tear down."""
+    """The event that the controller cannot go on with the test."""
 
     gently: bool
+    """Whether the ranks may still tear down, as they may after a first Ctrl-C."""
 
 
 Event = Asked | RankResult | Tick | Finding | Held | Examined | Warned | Interrupted
-"""A `RankResult` is one report or one exit. A `Finding` is made while the phase runs."""
+"""An input of the machine.
+
+A `RankResult` is one report or one exit, and a `Finding` is made while the phase runs.
+"""
 
 
 class Send(NamedTuple):
-    """Send these ranks an order."""
+    """The action of sending an order to some ranks."""
 
     ranks: frozenset[int]
     order: Order
 
 
 class SendJobs(NamedTuple):
-    """Send each rank its job, with so long to make the group."""
+    """The action of sending each rank its job, with `seconds` in which to make the group."""
 
     seconds: float
 
 
 class Kill(NamedTuple):
-    """End these ranks' processes."""
+    """The action of ending some ranks' processes."""
 
     ranks: frozenset[int]
 
 
 class Note(NamedTuple):
-    """Say this of the test in the run's summary."""
+    """The action of adding a line about the test to the run's summary."""
 
     text: str
 

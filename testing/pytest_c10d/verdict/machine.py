@@ -1,8 +1,97 @@
-"""The life of a test, as one pure function. Every verdict on ranks is made by `step`.
+"""The state machine that takes a test through its phases on its ranks, and makes its verdicts.
 
-The phases are start, join, setup, call, teardown and leave. Each goes through the stages of
-`_TRANSITIONS`. After each of pytest's own three phases the machine is idle, until pytest asks for
-the next.
+`step(state, event, now)` is a pure function: it reads no clock, and touches no process or file.
+The controller's `Supervisor` feeds it each event, and carries out the `actions` of the state that
+comes back. So every rule about failures and deadlines can be tested without a process.
+
+Phases
+------
+A test has six phases. All ranks end one phase before any rank begins the next.
+
+    pytest asks for   The ranks run   Which means
+    setup             start           New processes start up and collect their tests.
+                      join            The ranks make the default process group.
+                      setup           pytest's setup. The test's deadline begins here.
+    call              call            The test's body.
+    teardown          teardown        pytest's teardown.
+                      leave           The ranks destroy their groups, and exit unless they are kept.
+
+pytest gets one verdict for each of its three phases: the worst of the phases that it covers. If
+start or join does not pass, no more than leave is run. Leave is left out if the ranks keep their
+group for the next test.
+
+Stages
+------
+Each phase goes through the same stages:
+
+    idle --> running --> examining --> stopping --+--> running   the next phase begins at once
+                             |                    +--> idle      pytest must ask for the next phase
+                             +--------------------+--> over      the test has ended
+                               no rank is busy
+
+    running      The machine waits for each rank's report. The wait also ends if time runs out, if
+                 the diagnosis finds a deadlock or a mismatch, or if the busy ranks only wait for
+                 ranks that have failed.
+    examining    The controller reads the traces and stacks, before any busy rank is disturbed.
+    stopping     The busy ranks have been sent `Stop`, and have `_ANSWER_WAIT` seconds to answer.
+                 A rank that does not answer is killed. In start and leave this stage is skipped,
+                 and the busy ranks are killed at once.
+    abandoning   After a first Ctrl-C, the ranks have `CLEAN_UP_SECONDS` to tear down and exit.
+                 Then the stage is over.
+
+Events
+------
+`_TRANSITIONS` names the function that handles each event in each stage. Any other pair is a bug in
+the caller, and raises KeyError.
+
+    Event                Stages                          Says that
+    Asked                idle                            pytest wants its next phase.
+    RankResult           running, stopping, abandoning   a rank has reported, or has exited.
+    Tick                 running, stopping, abandoning   all that the ranks have sent is fed in.
+    Deadlock, Mismatch   running                         the diagnosis has found one.
+    Held                 running                         failed ranks do or do not hold up the rest.
+    Examined             examining                       the traces and stacks have been read.
+    Warned               idle, over                      a filter has made a warning an error.
+    Interrupted          any                             the controller cannot go on.
+
+A report never ends a phase by itself. The next `Tick` does, so every report and exit that has
+arrived by then counts in the verdict.
+
+Actions
+-------
+`SendJobs` begins the join phase. `Send` gives ranks an order: `RunPhase`, `Leave`, `HangUp` or
+`Stop`. `Kill` ends ranks' processes, and `Note` adds a line to the run's summary.
+
+When a rank fails
+-----------------
+Its peers may be blocked in a collective that it will never make. Once `Held` says so, the failed
+rank is sent `HangUp`. It breaks its connections, so that the peers raise. If they still wait, the
+phase ends and they are stopped. Peers that are doing work of their own get `_GRACE` seconds, or
+the rest of the deadline while every failure so far is one that the test expects.
+
+If a passing call phase leaves a call unmatched, a fixture's teardown may yet match it. So the
+machine runs teardown at once, and only then decides both phases.
+
+Invariants
+----------
+- `step` never changes the state that it is given. The private functions below change its copy.
+- Every stage that waits for ranks has a time limit, in `state.wait.until`.
+- Once a verdict has a cause, even an expected one, the ranks are "out of step": their calls may no
+  longer match. They still tear down, but they do not destroy their groups, and are not kept.
+
+Example
+-------
+Rank 1 fails an assertion, while rank 0 waits for it in a barrier:
+
+    Event                              Next stage   Actions
+    Asked("call")                      running      Send({0, 1}, RunPhase("call"))
+    RankResult(1, the assertion)       running
+    Held("hang up")                    running      Send({1}, HangUp())
+    RankResult(0, a lost peer)         running
+    Tick()                             examining
+    Examined()                         idle         Kill(no ranks), since every rank has answered
+
+`state.verdicts["call"]` now has the assertion as its cause, and the lost peer as a consequence.
 """
 
 from collections.abc import Callable
@@ -20,20 +109,28 @@ from .results import PhaseResult, Problem, RankResult
 from .state import Stage, State, Wait
 
 CLEAN_UP_SECONDS = 5.0
-"""How long teardown may take once a test has been stopped."""
+"""The seconds that teardown may take once a test has been stopped."""
 _LEAST_GROUP_SECONDS = 20.0
-"""Making and destroying the group is not the test's time, so a short deadline does not apply."""
+"""The least time for making or destroying the group, to which each rank adds a second.
+
+That work is not the test's own, so a short deadline does not apply to it.
+"""
 _GRACE = 2.5
-"""Once a test is lost, how long running peers have to fail in ways of their own."""
+"""The seconds that busy ranks get to fail in ways of their own, once the phase is sure to fail."""
 _BLIND_WAIT = 1.0
-"""With no trace, how long after a failure its peers are taken to be waiting for it."""
+"""Without a trace, busy ranks are taken to wait for a failed rank after this many seconds."""
 _ANSWER_WAIT = 2.0
+"""The seconds that a rank has to answer `Stop`, before it is killed."""
 
 
 def step(state: State, event: events.Event, now: float) -> State:
-    """The next state, with the `actions` that lead on from it. `state` is left as it was."""
+    """Returns the state that follows an event, with the `actions` that the caller must carry out.
+
+    The `state` that is passed in is not changed.
+    """
     state = State(**vars(state))
-    state.now, state.actions = now, ()
+    state.now = now
+    state.actions = ()
     if isinstance(event, events.Interrupted):
         _interrupt(state, event)
     else:
@@ -42,12 +139,16 @@ def step(state: State, event: events.Event, now: float) -> State:
 
 
 def reported_in(phase: Phase) -> When:
-    """The phase of pytest's that it counts as a part of."""
-    return "setup" if phase in ("start", "join") else "teardown" if phase == "leave" else phase
+    """Returns the phase of pytest's whose report covers this phase."""
+    if phase in ("start", "join"):
+        return "setup"
+    return "teardown" if phase == "leave" else phase
 
 
 def _ask(state: State, asked: events.Asked) -> None:
-    state.asked, plan = asked, state.plan
+    """Begins the first phase of those that pytest has asked for."""
+    state.asked = asked
+    plan = state.plan
     if asked.phase in ("start", "setup"):
         _begin(state, "start", plan.start_timeout)
         kept = (RankResult(rank, Report("start")) for rank in sorted(plan.started - plan.absent))
@@ -62,6 +163,10 @@ def _ask(state: State, asked: events.Asked) -> None:
 
 
 def _begin(state: State, phase: Phase, seconds: float, limit: float | None = None) -> None:
+    """Enters the running stage of a phase, and waits up to `seconds` for every present rank.
+
+    `limit` is the time limit that a report would name, if that is not `seconds`.
+    """
     if phase in ("teardown", "leave"):
         # Clean-up would wait for a frozen rank.
         state.actions += (Kill(frozenset(state.result.departed)),)
@@ -74,8 +179,10 @@ def _begin(state: State, phase: Phase, seconds: float, limit: float | None = Non
 
 
 def _run(state: State, phase: When) -> None:
+    """Has the ranks run one of pytest's phases, in the time that is left until the deadline."""
     assert state.deadline is not None
-    left, limit = state.deadline - state.now, state.plan.timeout
+    left = state.deadline - state.now
+    limit = state.plan.timeout
     if _is_only_clean_up(state) or (state.is_out_of_step and left < CLEAN_UP_SECONDS):
         left = limit = CLEAN_UP_SECONDS
     _begin(state, phase, left, limit)
@@ -84,6 +191,7 @@ def _run(state: State, phase: When) -> None:
 
 
 def _leave(state: State, *, exit: bool) -> None:
+    """Has the ranks leave their world, and end their processes too if `exit` is set."""
     limit = state.plan.leave_timeout or _group_seconds(state)
     # Destroying a group waits for its unfinished calls, which after a failure never finish.
     is_stuck = state.examined.has_refusal and state.plan.refusal_spoils == "destroying"
@@ -94,20 +202,26 @@ def _leave(state: State, *, exit: bool) -> None:
 
 
 def _hear(state: State, new: RankResult) -> None:
-    """While every failure is an expected one the rest are heard out, since any may yet fail."""
+    """Takes in a rank's report or exit while the phase runs.
+
+    The grace period begins only once the phase is sure to fail. While every failure is an expected
+    one, the other ranks are waited for, since any of them may yet fail unexpectedly.
+    """
     new = new._replace(after_hang_up=bool(new.report and state.hung_up))
     state.result = result = results.add(state.result, new, state.plan.exits)
     if not (new.report and new.report.will_exit):
         state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
     if failed := {known.rank for known in result.ranks if known.has_failed}:
         state.failed |= failed
-        wait, now = state.wait, state.now
+        wait = state.wait
+        now = state.now
         so_far = decide(result._replace(absent=result.absent | wait.ranks), state.plan.expected)
         lost_at = (wait.lost_at or now) if so_far.outcome == "failed" else None
         state.wait = wait._replace(failed_at=wait.failed_at or now, lost_at=lost_at)
 
 
 def _tick(state: State, _: events.Tick) -> None:
+    """Ends the phase if no rank is busy, or if the grace period or the time limit has passed."""
     wait = state.wait
     if not wait.ranks or (wait.lost_at and state.now >= wait.lost_at + _GRACE):
         _end(state)
@@ -117,29 +231,38 @@ def _tick(state: State, _: events.Tick) -> None:
 
 
 def _find(state: State, found: Finding) -> None:
+    """Ends the phase, because the diagnosis has found a deadlock or a mismatch."""
     state.result = state.result._replace(finding=found)
     _end(state)
 
 
 def _free_peers(state: State, held: events.Held) -> None:
-    """Failed ranks break their connections, so that peers which wait for them raise."""
+    """Has the failed ranks break their connections, so that the peers which wait for them raise.
+
+    If they have all done so and the peers still wait, it ends the phase.
+    """
     is_long = state.now - (state.wait.failed_at or state.now) > _BLIND_WAIT
     hold = held.hold or ("hang up" if is_long else "free")
-    # Whoever then fails for the broken connection may in turn hold up others.
-    if (hold in ("hang up", "stop") or state.hung_up) and (fresh := state.failed - state.hung_up):
-        state.hung_up |= fresh
-        state.actions += (Send(fresh & state.present, HangUp()),)
+    still_connected = state.failed - state.hung_up
+    # A rank that fails because of a broken connection may hold up others, so it hangs up too.
+    if still_connected and (hold in ("hang up", "stop") or state.hung_up):
+        state.hung_up |= still_connected
+        state.actions += (Send(still_connected & state.present, HangUp()),)
     elif hold == "stop":
         _end(state, "waiting")
 
 
 def _end(state: State, stopped: Literal["busy", "waiting"] = "busy") -> None:
+    """Moves on to examining, and marks each rank that has not reported as `stopped`."""
     busy = (state.result.of(rank)._replace(stopped=stopped) for rank in sorted(state.wait.ranks))
-    state.result, state.stage = state.result.with_ranks(*busy), "examining"
+    state.result = state.result.with_ranks(*busy)
+    state.stage = "examining"
 
 
 def _examine(state: State, examined: events.Examined) -> None:
-    result, state.examined = state.result, examined
+    """Adds what the traces show to the result. Then it stops the busy ranks, or concludes."""
+    state.examined = examined
+    result = state.result
     is_skipped = {report.outcome for report in result.reports} == {"skipped"}
     violations = None if state.is_out_of_step or is_skipped else examined.violations
     finding = result.finding or examined.mismatch or disagreement(result) or violations
@@ -147,24 +270,28 @@ def _examine(state: State, examined: events.Examined) -> None:
     state.result = result.with_ranks(*stacks)._replace(finding=finding, evidence=examined.evidence)
     if state.wait.ranks and result.phase not in ("start", "leave"):
         state.actions += (Send(state.wait.ranks, Stop()),)
-        state.stage, state.wait = "stopping", Wait(state.wait.ranks, state.now + _ANSWER_WAIT)
+        state.stage = "stopping"
+        state.wait = Wait(state.wait.ranks, state.now + _ANSWER_WAIT)
     else:
         _conclude(state)
 
 
 def _hear_the_stopped(state: State, new: RankResult) -> None:
-    """Its answer tells what it had been failing with."""
-    result, known = state.result, state.result.of(new.rank)
+    """Takes in a rank's answer to `Stop`, which tells whether it was already failing, and how."""
+    result = state.result
+    known = result.of(new.rank)
     departure = new.report.departure if new.report else None
     if new.exited or departure:
         result = result.without(new.rank, departure)
-    stack, after_hang_up = known.stack or new.stack, bool(new.report and state.hung_up)
+    stack = known.stack or new.stack
+    after_hang_up = bool(new.report and state.hung_up)
     new = new._replace(stopped=known.stopped, stack=stack, after_hang_up=after_hang_up)
     state.result = result.with_ranks(new)
     state.wait = state.wait._replace(ranks=state.wait.ranks - {new.rank})
 
 
 def _tick_while_stopping(state: State, _: events.Tick) -> None:
+    """Ends the stopping or abandoning stage, once no rank is awaited or the time is up."""
     if state.wait.ranks and state.now < state.wait.until:
         return
     if state.stage == "stopping":
@@ -174,34 +301,46 @@ def _tick_while_stopping(state: State, _: events.Tick) -> None:
 
 
 def _conclude(state: State) -> None:
-    """No rank is busy with the phase any more. Decide it, and begin the next or go idle."""
-    plan, silent, stopped = state.plan, state.wait.ranks, state.result.stopped
+    """Kills the ranks that have not answered, decides the phase, and goes on or becomes idle."""
+    plan = state.plan
+    silent = state.wait.ranks
+    stopped = state.result.stopped
     state.actions += (Kill(silent),)
     state.result = result = state.result._replace(absent=state.result.absent | silent)
     # A rank that is stopped breaks its connections.
-    state.failed, state.hung_up = state.failed | stopped, state.hung_up | stopped
-    state.stage, unmatched = "idle", state.examined.unmatched
+    state.failed |= stopped
+    state.hung_up |= stopped
+    state.stage = "idle"
+    unmatched = state.examined.unmatched
     # Anything else that has gone wrong would explain an unmatched call.
     is_checked = plan.is_diagnosed and plan.exits != "left to the test" and not state.is_out_of_step
     is_due = result.phase in ("call", "teardown") and not state.unmatched_call
     if unmatched and is_checked and is_due and result.is_clean:
         result = result._replace(finding=unmatched)
         if result.phase == "call":
+            # Teardown may yet match the call, so the verdict on this phase waits for it.
             state.unmatched_call = result
             _run(state, "teardown")
             return
     if result.phase == "teardown" and (call := state.unmatched_call):
-        _record(state, call if unmatched else call._replace(finding=None))
-        _record(state, result._replace(finding=None, follows_failure=True) if unmatched else result)
+        if unmatched:
+            _record(state, call)
+            _record(state, result._replace(finding=None, follows_failure=True))
+        else:
+            _record(state, call._replace(finding=None))
+            _record(state, result)
         return
     if result.phase == "teardown" and result.expired and _is_only_clean_up(state):
         text = f"teardown on {name_ranks(stopped)} was cut short after {result.expired:g} s"
-        state.actions, result = (*state.actions, events.Note(text)), result._replace(expired=None)
+        state.actions += (events.Note(text),)
+        result = result._replace(expired=None)
     _go_on(state, _record(state, result))
 
 
 def _record(state: State, result: PhaseResult) -> Verdict:
-    verdict, when = decide(result, state.plan.expected), reported_in(result.phase)
+    """Decides a phase, and merges its verdict into that of the pytest phase which covers it."""
+    verdict = decide(result, state.plan.expected)
+    when = reported_in(result.phase)
     if any(isinstance(cause, Finding | Problem) for cause in verdict.causes):
         state.failed = frozenset(range(result.size))
     state.verdicts = {**state.verdicts, when: worst([state.verdicts.get(when), verdict])}
@@ -209,7 +348,10 @@ def _record(state: State, result: PhaseResult) -> Verdict:
 
 
 def _go_on(state: State, verdict: Verdict) -> None:
-    result, examined, plan = state.result, state.examined, state.plan
+    """Takes the step that follows a decided phase, if that step needs no request from pytest."""
+    result = state.result
+    examined = state.examined
+    plan = state.plan
     if result.phase == "start" and verdict.outcome == "passed" and state.asked.phase == "setup":
         state.actions += (events.SendJobs(_group_seconds(state)),)
         _begin(state, "join", _group_seconds(state))
@@ -223,9 +365,11 @@ def _go_on(state: State, verdict: Verdict) -> None:
             # With no trace, unequal counts are the only sign of a call that is still open.
             is_uneven = not plan.is_traced and len({one.group_calls for one in result.reports}) > 1
             keep = not (is_uneven or examined.unmatched)
-            # A spoilt group is replaced, as every group is at the next level of isolation.
+            # If a wait has raised on a group, the ranks replace their groups, as they always do
+            # under the isolation "group".
             if keep and not examined.has_spoilt_a_group:
-                state.stage, state.keeps_ranks = "over", True
+                state.stage = "over"
+                state.keeps_ranks = True
                 return
         _leave(state, exit=not keep)
     elif result.phase == "leave":
@@ -234,21 +378,25 @@ def _go_on(state: State, verdict: Verdict) -> None:
 
 
 def _warn(state: State, event: events.Warned) -> None:
+    """Adds a warning that has become an error to the verdict that pytest last asked for."""
     when = reported_in(state.asked.phase)
     state.verdicts = {**state.verdicts, when: warned(state.verdicts[when], event.text)}
 
 
 def _interrupt(state: State, interrupted: events.Interrupted) -> None:
+    """Gives up the test. If it can be gentle it lets the ranks tear down, or else kills them."""
     phase = state.result.phase
     if interrupted.gently and state.stage not in ("abandoning", "over") and phase != "start":
         if phase not in ("teardown", "leave"):
             state.actions += (Send(state.present, Stop()),)
         leave = Leave(CLEAN_UP_SECONDS, exit=True, destroy=False)
         state.actions += (Send(state.present, leave),)
-        state.stage, state.wait = "abandoning", Wait(state.present, state.now + CLEAN_UP_SECONDS)
+        state.stage = "abandoning"
+        state.wait = Wait(state.present, state.now + CLEAN_UP_SECONDS)
     else:
         state.actions += (Kill(frozenset(range(state.plan.size))),)
-        state.stage, state.keeps_ranks = "over", False
+        state.stage = "over"
+        state.keeps_ranks = False
 
 
 def _hear_the_abandoned(state: State, new: RankResult) -> None:
@@ -261,11 +409,12 @@ def _may_keep(state: State) -> bool:
 
 
 def _is_only_clean_up(state: State) -> bool:
-    """The test has failed and was stopped, so a teardown that is slow adds nothing to that."""
+    """Tells whether the test has failed and was stopped, so that a slow teardown is no news."""
     return state.has_failed and any(one.result.stopped for one in state.verdicts.values())
 
 
 def _group_seconds(state: State) -> float:
+    """Returns the time limit for making or destroying the group."""
     least = _LEAST_GROUP_SECONDS + state.plan.size
     return least if state.has_failed else max(state.plan.timeout, least)
 
@@ -285,4 +434,4 @@ _TRANSITIONS: dict[tuple[Stage, type], Callable[[State, Any], None]] = {
     ("abandoning", events.Tick): _tick_while_stopping,
     ("over", events.Warned): _warn,
 }
-"""`Interrupted` may come at any stage."""
+"""The handler of each event in each stage. `step` handles `Interrupted` itself, in any stage."""

@@ -1,4 +1,4 @@
-"""What the traces and well-known error texts add to the report of a failure."""
+"""The notes that the traces and well-known error texts add to the report of a failure."""
 
 import functools
 from typing import get_args
@@ -18,14 +18,18 @@ _DEPARTURES = {
 
 
 def notes_on(verdict: Verdict) -> list[str]:
-    result, evidence, notes = verdict.result, verdict.result.evidence, []
+    """Returns the notes for a verdict's report, such as likely causes and the ranks' last calls."""
+    result = verdict.result
+    evidence = result.evidence
+    notes = []
     for cause in verdict.causes:
         if evidence and isinstance(cause, Raised):
             rank, failure = cause.failures[0]
             text = failure.message
         elif evidence and isinstance(cause, (Ended, Silent)):
             # C++ tells why it aborts, or what it waits for, only on stderr.
-            rank, text = cause.results[0].rank, evidence.stderr
+            rank = cause.results[0].rank
+            text = evidence.stderr
             if isinstance(cause, Silent) and result.phase in get_args(When):
                 notes.append(evidence.why_unproven)
             # A finding's own report has the last calls.
@@ -42,8 +46,9 @@ def notes_on(verdict: Verdict) -> list[str]:
 
 
 def _first_rank(rank: int, result: PhaseResult, evidence: Evidence) -> str:
-    """What rank 0 of the group that `rank` last used was doing."""
-    calls, statuses = evidence.history.last_calls[rank], evidence.statuses
+    """Returns a sentence on what the first member of the group that `rank` last used was doing."""
+    calls = evidence.history.last_calls[rank]
+    statuses = evidence.statuses
     group = calls[-1].group if calls else None
     accounts = [(status.groups or {}).get(group) for status in statuses] if group else []
     known = result.of(next((account.members[0] for account in accounts if account), 0))

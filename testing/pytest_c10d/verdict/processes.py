@@ -1,4 +1,4 @@
-"""Verdicts on processes that send no reports: scripts, and those that are only watched."""
+"""Verdicts on processes that send no reports: scripts, and processes that are only watched."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class End(NamedTuple):
 
     rank: int
     exited: Exited | None
-    """None if it was still running."""
+    """How the rank's process ended, or None if it was still running."""
     failure: Failure | None = None
     stack: str = ""
 
@@ -33,9 +33,10 @@ class End(NamedTuple):
 
 
 def seconds_left_to_the_rest(ends: Sequence[End]) -> float | None:
-    """Says how long the other ranks may run, once these have exited. None sets no limit.
+    """Returns how long the other ranks may run once these have exited, or None for no limit.
 
-    torchrun ends them as soon as one has failed. But a lost peer's own exit tells the cause.
+    torchrun ends the others as soon as one rank has failed. But if the failed ranks have only lost
+    a peer, that peer gets a moment to exit, since its exit tells the cause.
     """
     failed = [end for end in ends if end.has_failed]
     if not failed:
@@ -52,7 +53,10 @@ def of_a_script(
     expired: float | None = None,
     evidence: Evidence | None = None,
 ) -> Verdict:
-    """`left_waiting` has the calls that raised because their peers had finished without them."""
+    """Returns the verdict on one launch of a script.
+
+    `left_waiting` has the calls that raised because their peers had finished without matching them.
+    """
     failed = [end for end in ends if end.has_failed]
     if not finding and all(map(_has_lost_a_peer, failed)):
         finding = left_waiting
@@ -65,25 +69,29 @@ def of_a_script(
 def of_the_watched(
     size: int, finding: Finding, expected: Expected, notes: Sequence[str]
 ) -> Verdict:
-    """Fails a test for a finding, whatever the test has made of its processes' end."""
+    """Returns the verdict on a finding in watched processes.
+
+    The finding counts against the test, however the test has judged the way that its processes
+    ended.
+    """
     ranks = tuple(RankResult(rank, Report("call")) for rank in range(size))
     return decide(PhaseResult("call", size, ranks, finding=finding), expected)._replace(notes=notes)
 
 
 def no_world(size: int) -> NotChecked:
-    """Withholds the pass of a script whose ranks have all ended well, each on its own."""
+    """Returns the error that replaces the pass of a script whose ranks never formed a world."""
     reason = f"the ranks never formed a world of {size}, so nothing distributed ran"
     return NotChecked(reason, HOW_TO_FORM_A_WORLD)
 
 
 def not_shaken(why: str) -> NotChecked:
-    """Withholds the pass of a script that was to be shaken."""
+    """Returns the error that replaces the pass of a script which could not be shaken."""
     advice = "It has passed one plain run. To be shaken, it must be able to start afresh each time."
     return NotChecked(f"it was not shaken, since {why}", advice)
 
 
 def not_pretended(why: str) -> NotChecked:
-    """Withholds the verdict on a script that has needed a real GPU."""
+    """Returns the error that replaces the verdict on a script which has needed a real GPU."""
     advice = (
         "That is a limit of pretend GPUs, and no fault of the script. Turn that part off, if the "
         "script has an option for it, or run it on real GPUs."
@@ -92,6 +100,7 @@ def not_pretended(why: str) -> NotChecked:
 
 
 def notes_on(tracebacks: Mapping[int, str]) -> list[str]:
+    """Returns a note for each distinct traceback, which names the ranks that raised it."""
     raised = alike(sorted(tracebacks.items())).items()
     return [f"{name_ranks(who)} had raised:\n{cut(text, 4000)}" for text, who in raised]
 
@@ -105,7 +114,7 @@ def _result_of(end: End, *, is_late: bool) -> RankResult:
         crashed = None if end.exited == _FOR_AN_EXCEPTION else end.exited
         return RankResult(end.rank, Report("call", "failed", (end.failure,)), crashed, end.stack)
     if end.exited is None:
-        # A launcher ends it, so nothing that it would have done is missed.
+        # A launcher would end this rank too, so nothing that it would have done is missed.
         return RankResult(end.rank, stack=end.stack, stopped="busy" if is_late else "waiting")
     if end.has_failed:
         return RankResult(end.rank, exited=end.exited, stack=end.stack)

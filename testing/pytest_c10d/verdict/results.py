@@ -1,4 +1,4 @@
-"""All that is known of one phase of a test, which is what its verdict is made from."""
+"""The records of what happened in one phase of a test, from which its verdict is made."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,16 +12,19 @@ from ..protocol.trace import Status
 
 
 class RankResult(NamedTuple):
-    """One rank in one phase. With no report and no exit, it was busy."""
+    """What one rank did in one phase. If there is no report and no exit, the rank was busy."""
 
     rank: int
     report: Report | None = None
     exited: Exited | None = None
     stack: str = ""
     stopped: Literal["", "busy", "waiting"] = ""
-    """What it was when the controller gave up on it. It is `waiting` only for a failed rank."""
+    """What the rank was doing when the controller gave up on it, or "" if the controller did not.
+
+    "waiting" means that it only waited for a rank that had failed.
+    """
     after_hang_up: bool = False
-    """Connections had been broken on purpose, which explains any error of communication."""
+    """Whether connections had been broken on purpose, which explains any communication error."""
 
     @property
     def has_failed(self) -> bool:
@@ -29,7 +32,7 @@ class RankResult(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A fault of the ranks together that is not found in their traces."""
+    """A fault of the ranks as a whole, which does not come from their traces."""
 
     kind: Kind
     headline: str
@@ -46,25 +49,26 @@ class Evidence(NamedTuple):
 
 
 class PhaseResult(NamedTuple):
-    """All ranks in one phase."""
+    """What all ranks did in one phase."""
 
     phase: Phase
     size: int
     ranks: tuple[RankResult, ...] = ()
-    """In the order in which they became known."""
+    """The ranks' results, in the order in which they became known."""
     expired: float | None = None
-    """The limit that passed, in seconds, if one did."""
+    """The time limit that has passed, in seconds, or None if no limit has."""
     finding: Finding | Problem | None = None
     absent: frozenset[int] = frozenset()
-    """Ranks from which nothing more will be heard."""
+    """The ranks from which nothing more will be heard."""
     follows_failure: bool = False
-    """An earlier phase has failed, which explains lost peers and waits in this one."""
+    """Whether an earlier phase has failed, which explains lost peers and waits in this phase."""
     departed: Mapping[int, Departure] = {}
+    """For each rank that has left the test without failing it, how the rank left."""
     evidence: Evidence | None = None
 
     @property
     def reports(self) -> list[Report]:
-        """In rank order."""
+        """The reports that have arrived, in rank order."""
         ordered = sorted(self.ranks, key=lambda known: known.rank)
         return [known.report for known in ordered if known.report]
 
@@ -74,27 +78,32 @@ class PhaseResult(NamedTuple):
 
     @property
     def is_clean(self) -> bool:
-        """Every rank that stayed has reported a pass by itself, and nothing speaks against it."""
+        """Tells whether nothing was found, and every rank that stayed has passed by itself."""
         gone = set(self.departed).difference(known.rank for known in self.ranks)
         passed = [r for r in self.ranks if r.report and r.report.outcome == "passed"]
         count = sum(not (known.exited or known.stopped) for known in passed)
         return not self.finding and count + len(gone) == self.size
 
     def of(self, rank: int) -> RankResult:
+        """Returns a rank's result, which is blank if nothing has been heard from the rank."""
         return next((known for known in self.ranks if known.rank == rank), RankResult(rank))
 
     def with_ranks(self, *changed: RankResult) -> "PhaseResult":
+        """Returns a copy with these ranks' results added, or put in place of their earlier ones."""
         by_rank = {known.rank: known for known in (*self.ranks, *changed)}
         return self._replace(ranks=tuple(by_rank.values()))
 
     def without(self, rank: int, how: Departure | None = None) -> "PhaseResult":
+        """Returns a copy in which the rank is absent, and has also departed if `how` is given."""
         departed = {**self.departed, rank: how} if how else self.departed
         return self._replace(absent=self.absent | {rank}, departed=departed)
 
 
 def add(result: PhaseResult, new: RankResult, exits: Exits) -> PhaseResult:
-    """Takes in one report or one exit. A rank that has reported may still exit."""
-    rank, report, exited = new[:3]
+    """Returns the result with one more report or exit. A rank that has reported may still exit."""
+    rank = new.rank
+    report = new.report
+    exited = new.exited
     known = result.of(rank)
     if report and report.departure:
         result = result.without(rank, report.departure)

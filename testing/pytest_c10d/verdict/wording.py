@@ -1,4 +1,4 @@
-"""The words of a failure report."""
+"""Turns a verdict into the words of a failure report."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,17 +22,19 @@ _DOING = {
 
 
 def explain(verdict: Verdict) -> tuple[str, list[Any]]:
-    """The first cause, for the short summary, and the texts and tracebacks to show."""
+    """Returns the main cause's line for the short summary, and the texts and tracebacks to show."""
     told = [_tell(cause, verdict.result) for cause in verdict.causes]
     parts = [part for _, several in told for part in several]
     if verdict.consequences:
         parts.append(_consequences(verdict.consequences))
     reason = verdict.reason if verdict.outcome == "failed" else ""
     parts += [*notes_on(verdict), *verdict.notes, reason]
-    return told[0][0] if told else verdict.reason, list(filter(None, parts))
+    headline = told[0][0] if told else verdict.reason
+    return headline, list(filter(None, parts))
 
 
 def _tell(cause: Cause, phase: PhaseResult) -> tuple[str, list[Any]]:
+    """Returns the headline of one cause, and the texts and tracebacks that show it in full."""
     doing = _DOING[phase.phase]
     if isinstance(cause, Raised):
         return _raised(cause, doing)
@@ -78,7 +80,8 @@ def _raised(cause: Raised, doing: str) -> tuple[str, list[Any]]:
     parts = [f"{heading}:", shown.traceback or shown.message]
     if shown.whole_in:
         parts.append(f"That was cut; the whole is in {shown.whole_in}")
-    if others := alike((n, it.message) for n, it in cause.failures if it.message != shown.message):
+    others = alike((n, it.message) for n, it in cause.failures if it.message != shown.message)
+    if others:
         lines = (
             f"  {name_ranks(ranks)}: {text}".replace("\n", "\n    ")
             for text, ranks in others.items()

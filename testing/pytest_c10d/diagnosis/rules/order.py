@@ -1,4 +1,4 @@
-"""The rules that take all ranks' calls to check."""
+"""The rules of NCCL that can only be checked with all ranks' calls at hand."""
 
 import collections
 import itertools
@@ -13,7 +13,7 @@ from . import queues
 from .queues import Entry, Half, Overlap
 
 Found = tuple[Model | None, Violation]
-"""A violation, and the model on which it was found, if it takes one."""
+"""A violation, with the model on which it was found, or None if it does not depend on a model."""
 
 _ONLY_IF = {
     Overlap.BUFFERED: "",
@@ -36,21 +36,28 @@ _CIRCLES: dict[Rule, tuple[str, str]] = {
 def replay(
     traces: Sequence[queues.Trace], rules: Collection[Rule], made: Container[Communicator] = ()
 ) -> Iterator[Found]:
-    """`traces` are by rank. `made` are the communicators that exist before they begin."""
+    """Yields the violations in the ranks' traces, on lazy and then on eager communicators.
+
+    `traces` are by rank. `made` are the communicators that exist before the traces begin.
+    """
     for model in get_args(Model):
         entries = queues.entries_of(traces, model, made)
         found = list(_of_pairs(entries))
         if model == "lazy":
             found += _of_first_batches(entries, len(traces))
-            layouts = _of_memory_orders(entries) if "layout" in rules else ()
-            yield from ((None, violation) for violation in itertools.islice(layouts, 1))
+            if "layout" in rules:
+                layouts = _of_memory_orders(entries)
+                yield from ((None, violation) for violation in itertools.islice(layouts, 1))
         if queues.stall(entries, Overlap.NONE):
             found += _of_circles(entries, rules)
         yield from ((model, violation) for violation in found if violation.rule in rules)
 
 
 def most_certain(found: Sequence[Found]) -> list[Violation]:
-    """Of each model only the first violation, which may have caused the rest."""
+    """Returns the violations to report, beginning with the one that is surest to go wrong.
+
+    Only the first violation on each model is kept, since it may have caused the rest.
+    """
     firsts = dict(reversed(found))
     told: dict[Rule, Violation] = {}
     for model in sorted(filter(None, firsts), key=lambda it: (_doubt(firsts[it]), it != "lazy")):
@@ -60,17 +67,28 @@ def most_certain(found: Sequence[Found]) -> list[Violation]:
         if twin is None or _doubt(twin) > _doubt(violation):
             violation = violation._replace(only_on=model, elsewhere_if=twin.only_if if twin else "")
         told.setdefault(violation.rule, violation)
-    return [*told.values(), *([firsts[None]] if None in firsts else [])]
+    violations = list(told.values())
+    if None in firsts:
+        violations.append(firsts[None])
+    return violations
 
 
 def _doubt(violation: Violation) -> int:
-    return 0 if not violation.only_if else 2 if violation.only_if == _ONLY_IF[Overlap.NONE] else 1
+    """Returns 0 for a violation that always goes wrong, and more for one that needs worse luck."""
+    if not violation.only_if:
+        return 0
+    return 2 if violation.only_if == _ONLY_IF[Overlap.NONE] else 1
 
 
 def _of_memory_orders(entries: Sequence[Entry]) -> Iterator[Violation]:
-    """NCCL moves a dense tensor's raw memory, so every rank's must be in the same order."""
+    """Yields a violation for each call whose tensors lie in memory differently on its ranks.
+
+    NCCL moves a dense tensor's raw memory, so every rank's tensor must be in the same order.
+    """
     has_strides = any(call.strides for entry in entries for call in entry.calls)
-    for halves in queues.meetings(entries) if has_strides else ():
+    if not has_strides:
+        return
+    for halves in queues.meetings(entries):
         orders = [call.strides for _, call in halves]
         if len(set(orders)) > 1:
             yield Violation(
@@ -86,6 +104,7 @@ def _of_memory_orders(entries: Sequence[Entry]) -> Iterator[Violation]:
 
 
 def _of_pairs(entries: Sequence[Entry]) -> Iterator[Violation]:
+    """Yields the first violation of each rule that is about a send and its receive."""
     on_nccl = {id(send[1]): receive for send, receive in queues.pairs(entries, by_tag=False)}
     told: set[Rule] = set()
     by_tag = queues.pairs(entries, by_tag=True)
@@ -97,6 +116,10 @@ def _of_pairs(entries: Sequence[Entry]) -> Iterator[Violation]:
 
 
 def _of_pair(send: Half, receive: Half, instead: Half | None) -> Violation | None:
+    """Returns what is wrong with a send and the receive that its tag means it for, or None.
+
+    `instead` is the receive with which NCCL would pair the send.
+    """
     both = (_site(*send), _site(*receive))
     if send[0].communicator != receive[0].communicator:
         batched, plain = both if send[0].is_batch else both[::-1]
@@ -128,6 +151,7 @@ def _of_pair(send: Half, receive: Half, instead: Half | None) -> Violation | Non
 
 
 def _of_first_batches(entries: Sequence[Entry], size: int) -> Iterator[Violation]:
+    """Yields a violation for each communicator that begins with a batch on only some members."""
     for (group, _), firsts in queues.first_entries(entries).items():
         batches = [entry for entry in firsts if entry.is_batch]
         absent = set(group[0] or range(size)).difference(entry.rank for entry in batches)
@@ -146,7 +170,9 @@ def _of_first_batches(entries: Sequence[Entry], size: int) -> Iterator[Violation
 
 
 def _of_circles(entries: Sequence[Entry], rules: Collection[Rule]) -> Iterator[Violation]:
-    # A circle within one group's transfers is crosswise. Lazy batches queue apart from the rest.
+    """Yields a violation for each circle of waits, beginning with those that always hang."""
+    # A circle within one group's transfers breaks the rule "crosswise". On lazy communicators,
+    # batches have another queue than plain transfers, so they form a part of their own.
     parts: dict[object, list[Entry]] = collections.defaultdict(list)
     for entry in entries:
         is_eager_batch = entry.is_batch and entry.model == "eager"

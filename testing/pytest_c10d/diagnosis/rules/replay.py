@@ -1,3 +1,5 @@
+"""Gathers the ranks' records as they arrive, and checks them against NCCL's rules."""
+
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -13,22 +15,27 @@ _TOO_FEW_HANDLES = re.compile(r"IndexError: (list index|pop from)|ValueError: no
 
 
 class Replay:
-    """Holds traces to the rules. A long one is replayed in stretches, so memory stays bounded."""
+    """Checks traces against NCCL's rules.
+
+    A long trace is replayed in stretches, which are then dropped, so memory stays bounded.
+    """
 
     def __init__(self, rules: Collection[Rule], size: int) -> None:
         self._rules = rules = NCCL_RULES.intersection(rules)
         self._held: list[list[TracedCall | Waited]] = [[] for _ in range(size if rules else 0)]
         self._room = _STRETCH
         self.has_news = False
+        """Whether calls or waits have been added since the last `run`."""
         self._seen_by_ranks: list[Violation] = []
         self._listed: set[GroupKey] = set()
         self._doubtful: set[GroupKey | None] = {None}
-        """The groups of which some call has not been seen, or cannot be paired."""
+        """The groups on which some call has not been seen, or cannot be paired."""
         self._made: set[Communicator] = set()
         self._found: dict[object, order.Found] = {}
-        """In the dropped stretches, the first violation of each kind."""
+        """The first violation of each kind in the stretches that have been dropped."""
 
     def add(self, rank: int, record: trace.Record) -> None:
+        """Takes in a rank's next record, and drops a stretch once enough records are held."""
         if not self._rules:
             return
         if isinstance(record, Violation):
@@ -47,18 +54,27 @@ class Replay:
             ):
                 self._doubtful.add(record.group)
             self._held[rank].append(record)
-            self.has_news, self._room = True, self._room - 1
+            self.has_news = True
+            self._room -= 1
             if not self._room:
                 self._drop_a_stretch()
 
     def take(self, ranks: Collection[int]) -> list[Violation]:
-        """The violations that these ranks have seen by themselves since the last time."""
-        seen, self._seen_by_ranks = self._seen_by_ranks, []
+        """Returns the violations that these ranks have found by themselves since the last `take`.
+
+        Those of the other ranks are dropped.
+        """
+        seen = self._seen_by_ranks
+        self._seen_by_ranks = []
         own = (violation for violation in seen if violation.sites[0].rank in ranks)
         return sorted(own, key=lambda violation: violation.sites[0].rank)
 
     def run(self) -> list[Violation]:
-        """Call it once every call is matched. The order would be blamed for one that is not."""
+        """Replays the calls on NCCL's queues, and returns the violations.
+
+        Call it only once every call is matched. Otherwise the order of the calls would be blamed
+        for an unmatched call.
+        """
         self.has_news = False
         followed = self._listed - self._doubtful
         traces = self._without(lambda call: call.group not in followed)
@@ -66,11 +82,12 @@ class Replay:
         return order.most_certain([*earlier, *order.replay(traces, self._rules, self._made)])
 
     def unchecked(self) -> list[trace.Unchecked]:
+        """Returns a record of what the rules have had to leave out, if there is anything."""
         what = "the order on a group that has an error, a call from C++, or a receive from any rank"
         return [trace.Unchecked(what, by_the_rules=True)] if self._doubtful - {None} else []
 
     def missing_handles(self, rank: int, failures: Sequence[Failure]) -> Iterator[Violation]:
-        """For a rank that has failed: whether it expected a handle for each part of a batch."""
+        """Yields a violation if a rank has failed by expecting a handle per part of a batch."""
         held = self._held[rank] if "batch-handle" in self._rules and failures else []
         call = next((one for one in reversed(held) if isinstance(one, TracedCall)), None)
         for failure in failures:
@@ -90,6 +107,7 @@ class Replay:
         ]
 
     def _drop_a_stretch(self) -> None:
+        """Replays and drops the entries that later calls cannot affect. It keeps any violations."""
         traces = self._without(lambda call: call.group in self._doubtful)
         entries = queues.entries_of(traces, "lazy", self._made)
         unfinished = queues.unfinished(entries)

@@ -13,8 +13,9 @@ _MODELS = (
 
 
 def describe(violations: Collection[Violation]) -> tuple[str, str]:
+    """Returns the headline and the detail of a report on the first violation, which names more."""
     alike: dict[object, list[Violation]] = {}
-    # What holds of every release comes first.
+    # The violations that go wrong on every release of torch come first.
     for violation in sorted(violations, key=lambda violation: violation.from_release):
         alike.setdefault((violation.rule, violation.sites[0].line), []).append(violation)
     first, *rest = alike.values()
@@ -24,9 +25,10 @@ def describe(violations: Collection[Violation]) -> tuple[str, str]:
         for violation in first
         for it in violation.sites
     ]
-    detail = [
-        tables.by_rank(("call", "at", ""), rows),
-        *([_MODELS] if first[0].only_on else []),
+    detail = [tables.by_rank(("call", "at", ""), rows)]
+    if first[0].only_on:
+        detail.append(_MODELS)
+    detail += [
         f"Fix: {first[0].fix}.\n"
         f'To allow it: ranks(rules="nccl -{rule}"), or --c10d-rules=nccl,-{rule}',
         *(
