@@ -4,6 +4,7 @@ python scripts/run.py check [BACKEND] [args]   the conformance suite, on gloo by
 python scripts/run.py test [pytest args]       this project's tests, as CI runs them
 python scripts/run.py exhaustive [pytest args] the slow tests that those leave out
 python scripts/run.py lint                     ruff, mypy and the import contracts
+python scripts/run.py docs                     the manual, as a site in build/site
 python scripts/run.py benchmark [args]         the comparison with torch's harnesses
 """
 
@@ -51,6 +52,7 @@ def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
             ["-m", "mypy"],
             ["-c", LINT_IMPORTS],
         ],
+        "docs": [["scripts/reference.py"], ["-m", "mkdocs", "build", *args]],
         "benchmark": [["benchmarks/run.py", *args]],
     }.get(task)
 

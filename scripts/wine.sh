@@ -26,8 +26,8 @@ if [ ! -e "$home/installed" ]; then
   rm -rf "$home/mamba" "$home/python/lib" "$home/python/bin"
   # pip resolves dependencies as for Linux, so torch's are listed by hand.
   install --no-deps --constraint "$root/constraints.txt" torch
-  install cloudpickle colorama expecttest filelock freezegun fsspec hypothesis jinja2 networkx \
-    numpy psutil pytest pytest-cov pytest-randomly pytest-rerunfailures pytest-timeout \
+  install cloudpickle colorama expecttest filelock freezegun fsspec hypothesis jinja2 msgspec \
+    networkx numpy platformdirs psutil pytest pytest-cov pytest-randomly pytest-rerunfailures pytest-timeout \
     pytest-xdist rich setuptools sympy syrupy tqdm typing_extensions
   touch "$home/installed"
 fi

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .run_ranks.fixture import RunRanks
     from .run_ranks.launching import ScriptOutput
     from .training.recording import Recording
+    from .training.records import RecordedCall
 
 # The modules are searched in order. Those that import torch come last, so that looking up any
 # other name does not load torch.
@@ -58,6 +59,7 @@ __all__ = [
     "RankFailure",
     "RankHang",
     "RankKeywords",
+    "RecordedCall",
     "Recording",
     "RunRanks",
     "ScriptOutput",

@@ -1,6 +1,9 @@
 """The manual's examples run, its links lead somewhere, and its lists are whole."""
 
 import re
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,9 +11,9 @@ import pytest
 from pytest_c10d import GLOO, common
 
 ROOT = Path(__file__).parents[2]
+# MkDocs checks the links of the pages in docs/.
 PAGES = [
     *sorted(ROOT.glob("*.md")),
-    *sorted(ROOT.glob("docs/*.md")),
     *ROOT.glob("examples/*/README.md"),
 ]
 
@@ -24,9 +27,7 @@ def blocks(page, language):
 
 
 def test_the_examples_run(project):
-    deadlocked, plain = blocks("README.md", "python")
-    shown = {"sum_twice": blocks("README.md", "text")[0]}
-    project.write("test_sum.py", deadlocked)
+    shown = {}
     project.write("test_scale.py", blocks("docs/comparing.md", "python")[0])
     for name, page in (
         ("mean", "nccl-rules"),
@@ -38,7 +39,7 @@ def test_the_examples_run(project):
         shown[name] = blocks(f"docs/{page}.md", "text")[0]
     project.write("train.py", "print('loss')")
     rest = [*blocks("docs/writing-tests.md", "python"), *blocks("docs/training.md", "python")]
-    for number, code in enumerate([plain, *rest]):
+    for number, code in enumerate(rest):
         project.write(f"test_{number}.py", code)
     run = project.run("-k", "not gpu")
     told = re.sub(r"(?m)^E +", "", run.results.pop("test_scale").text)
@@ -46,7 +47,7 @@ def test_the_examples_run(project):
     for name, text in shown.items():
         told = run.results.pop(f"test_{name}[gloo-2]").text
         assert told.startswith(text.partition("Reproduce with")[0].rstrip())
-    assert list(run.outcomes().values()) == ["passed"] * 9, run.output
+    assert list(run.outcomes().values()) == ["passed"] * 8, run.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
@@ -57,6 +58,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "RunRanks.compare" in (tmp_path / "api.html").read_text("utf-8")
+
+
+def test_the_reference_is_that_of_the_source():
+    render = runpy.run_path(str(ROOT / "scripts" / "reference.py"))["render"]
+    assert read("docs/api.md") == render(), "run: python scripts/run.py docs"
 
 
 def test_every_option_is_listed(pytestconfig):

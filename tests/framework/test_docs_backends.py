@@ -1,10 +1,8 @@
 """The code of docs/backends.md runs, and its tables are complete."""
 
-import dataclasses
 import re
 from pathlib import Path
 
-from pytest_c10d import Backend, KnownFailure
 from pytest_c10d.backends import capabilities
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "backends.md").read_text("utf-8")
@@ -69,12 +67,6 @@ def test_the_guides_code_runs(project):
         assert reason in run[test].reason + run[test].text
     assert "3 passed, 1 skipped, 1 xfailed" in run.output
     assert {"started-0", "started-1", "stopped"} <= {path.name for path in project.folder.iterdir()}
-
-
-def test_every_field_has_a_row():
-    rows = set(re.findall(r"^\| `(\w+)` \|", GUIDE, re.MULTILINE))
-    fields = {field.name for cls in (Backend, KnownFailure) for field in dataclasses.fields(cls)}
-    assert fields - rows == set()
 
 
 def test_every_capability_is_listed():

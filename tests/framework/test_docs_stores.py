@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pytest_c10d.common.store import features
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "stores.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+GUIDE = (DOCS / "stores.md").read_text(encoding="utf-8")
 
 
 def test_example_passes(project):
@@ -20,4 +21,5 @@ def test_example_passes(project):
 
 
 def test_every_feature_is_explained():
-    assert [name for name in features.NAMES if f"`{name}`" not in GUIDE] == []
+    explained = (DOCS / "api.md").read_text("utf-8").partition("AbstractStoreTest.unsupported")[2]
+    assert [name for name in features.NAMES if f"`{name}`" not in explained] == []

@@ -126,7 +126,9 @@ class RankedClass:
     """The base of unittest classes whose tests run on ranks, with the attributes they may set."""
 
     world_size: int = 2
+    """The number of ranks, which is 2 by default."""
     backend: Backend | str | None = None
+    """The backend of the default group. With None, the default, the test makes its own group."""
 
 
 DRIVEN_BY_A_PLUGIN = pytest.StashKey[bool]()

@@ -25,6 +25,8 @@ _OWNERS: dict[str | tuple[str, ...], Owner] = {
     _TORCH + os.path.join("distributed", "c10d_logger.py"): "plumbing",
     (_TORCH + "_ops.py", _TORCH + "overrides.py", _OURS + "pretend"): "plumbing",
     _OURS + os.path.join("early", "writes.py"): "plumbing",
+    # A comparison puts these between the program and its samplers or operators.
+    tuple(_OURS + os.path.join("training", name) for name in ("fairness", "steady")): "plumbing",
     (*_TRACER, _OURS + os.path.join("rank", "group", "world.py")): "plumbing",
     _TORCH: "torch",
     (_OURS + "common", _OURS + "cli"): "user",

@@ -304,7 +304,7 @@ class Tracer:
 
         `ranks` are the members' ranks in the default group, and are empty for a default group.
         """
-        seconds: Any = timeout and timeout.total_seconds()
+        seconds = None if timeout is None else timeout.total_seconds()
         making = None
         if not ranks:
             group = self._world = self._begin_world(str(name), size, rank, seconds, store)

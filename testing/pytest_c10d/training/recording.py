@@ -45,12 +45,12 @@ class Recording:
         self._folders = folders
         # `tell` adds a line to pytest's summary.
         self._tell = tell
-        self.calls = calls
+        self.calls: list[RecordedCall] = calls
         """The run's distributed calls, as a list of `RecordedCall`.
 
         Rank 0's calls come first, in the order in which it made them, then rank 1's, and so on.
         """
-        self.results = results
+        self.results: list[Any] = results
         """What `run_ranks` or `run_ranks.script` would have returned, in rank order.
 
         A function that `steps` has stopped gives `None`. A sum of recordings has the results of its
