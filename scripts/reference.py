@@ -37,7 +37,7 @@ WIDTH = 88
 
 def render() -> str:
     """Returns the text of the whole page."""
-    package = griffe.load("pytest_c10d", search_paths=[ROOT / "testing"])
+    package: Any = griffe.load("pytest_c10d", search_paths=[ROOT / "testing"])
     parts = [INTRODUCTION]
     for module in (package, package["common"]):
         parts.append(f"## `{module.path}`")

@@ -25,6 +25,7 @@ from pytest_c10d.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(Path(__file__).with_name("releases").glob("*.json"))
+BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 KEYWORDS = {
     "backend": "gloo",
     "timeout": 60,
@@ -76,7 +77,18 @@ def public_api():
                 api[path] = arguments(value)
             if isinstance(value, type):
                 api |= {f"{path}.{member}": described for member, described in members(value)}
-    return api
+    return api | api_of_run_ranks()
+
+
+def api_of_run_ranks():
+    """The fixture's methods, which were public before their class was."""
+    try:
+        from pytest_c10d.run_ranks.fixture import RunRanks
+    except ImportError:
+        # The first release has no such fixture.
+        return {}
+    methods = {"": arguments(RunRanks.__call__), **dict(members(RunRanks))}
+    return {f"fixture:run_ranks.{name}".rstrip("."): given for name, given in methods.items()}
 
 
 def members(cls):
@@ -123,8 +135,9 @@ def command_flags(*command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([*command, "--help"])
     listed = text.getvalue().partition("Other arguments")[0]
-    flags = re.findall(r"(?:^  |, )(--?[a-z]+)", listed, re.MULTILINE)
-    return [" ".join([*command, flag]) for flag in flags]
+    flags = re.findall(r"(?:^  |, )(--?[a-z][a-z0-9-]*)", listed, re.MULTILINE)
+    # Those go on to pytest, and are among its options.
+    return [" ".join([*command, flag]) for flag in flags if not flag.startswith("--c10d-")]
 
 
 def names(folder, run_pytest):
@@ -148,11 +161,11 @@ def names(folder, run_pytest):
         "ini": re.findall(r"^  (c10d_\w+) \(", usage, re.MULTILINE),
         "markers": set(re.findall(mark, markers, re.M)) - set(re.findall(mark, foreign, re.M)),
         "keywords": re.findall(r"(\w+)=", re.search(r"mark\.ranks\((.*?)\)", markers)[1]),
-        "fixtures": re.findall(r"^(\w+) -- .*pytest_c10d", fixtures, re.MULTILINE),
+        "fixtures": re.findall(r"^(\w+) (?:\[.*\] )?-- .*pytest_c10d", fixtures, re.MULTILINE),
         "commands": [
             flag
-            for command in ([], ["check"], ["discover"], ["doctor"], ["fuzz"])
-            for flag in command_flags(*command)
+            for command in ("", "check", "discover", "doctor", "fuzz", "report", "run")
+            for flag in command_flags(*command.split())
         ],
         "report": [
             f"version={report['version']}",
@@ -191,7 +204,7 @@ def test_public_names_and_their_arguments(release):
     assert sorted(set(release["api"]) - set(today)) == []
     for name, old in release["api"].items():
         new = today[name] or []
-        by_position = [argument for argument in old or () if argument[0] != "KEYWORD_ONLY"]
+        by_position = [argument for argument in old or () if argument[0] in BY_POSITION]
         assert new[: len(by_position)] == by_position, name
         assert [argument for argument in old or () if argument not in new] == [], name
         added = [argument for argument in new if argument not in (old or new)]

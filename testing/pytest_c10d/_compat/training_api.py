@@ -181,6 +181,15 @@ def is_only_making_state(frame: FrameType | None) -> bool:
     return frame is not None
 
 
+def is_only_inferring_shapes(frame: FrameType | None) -> bool:
+    """Tells whether a pipeline stage is calling its module only to learn the output's shape."""
+    while frame is not None:
+        if frame.f_code.co_name == "_forward_metadata_inference":
+            return True
+        frame = frame.f_back
+    return False
+
+
 def dtypes_in_graph(outputs: Iterable[Any]) -> set[torch.dtype]:
     """Returns the dtypes of all gradients that a backward pass from these tensors will compute."""
     pending = [getattr(one, "grad_fn", None) or getattr(one, "node", None) for one in outputs]

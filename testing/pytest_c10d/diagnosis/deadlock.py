@@ -255,6 +255,9 @@ class _Search:
             return None
         others = (one for one in group.members if one != rank)
         peers = tuple(others) if peer == ANY_SOURCE else (peer,)
+        if not peers:
+            # In a group of one there is nobody to name, so the deadline has to tell.
+            return None
         facing = (peer, call.group, "send" if call.op == "recv" else "recv")
         other = self._by_route.get((*facing, rank)) or self._by_route.get((*facing, ANY_SOURCE))
         proven = (

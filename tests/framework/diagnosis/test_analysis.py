@@ -10,7 +10,7 @@ import pytest
 from pytest_c10d.diagnosis import deadlock, wording
 from pytest_c10d.diagnosis.call_log import CallLog
 from pytest_c10d.diagnosis.findings import Deadlock
-from pytest_c10d.protocol.trace import GroupState, Refusal, Status, TracedCall
+from pytest_c10d.protocol.trace import ANY_SOURCE, GroupState, Refusal, Status, TracedCall
 
 SEEDS = range(200)
 
@@ -262,6 +262,15 @@ def test_a_wait_that_times_out_before_the_deadline_is_no_deadlock():
     ]
     assert not deadlock.find(CallLog(2), statuses, seconds_left=6)
     assert deadlock.find(CallLog(2), statuses, seconds_left=4)
+
+
+def test_a_receive_from_anybody_in_a_group_of_one_names_no_deadlock():
+    log, group = CallLog(1), key_of((0,))
+    call = TracedCall("recv", group, 1, None, serial=1, peer=ANY_SOURCE)
+    log.add(0, call)
+    log.settle()
+    statuses = [Status("waiting", call=call, groups={group: GroupState((0,), 0)})]
+    assert not deadlock.find(log, statuses, seconds_left=60)
 
 
 def test_a_refused_call_is_not_compared():

@@ -35,6 +35,8 @@ class Inputs:
         """Notes the batch in the arguments, when the program itself calls a module to train it."""
         if not (torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())):
             return
+        if training_api.is_only_inferring_shapes(sys._getframe()):
+            return
         if self._generators is None and model.training:
             self._generators = _state_of_the_generators()
         with training_api.unobserved():

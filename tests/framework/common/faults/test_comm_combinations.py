@@ -199,6 +199,7 @@ def test_it_shrinks_to_at_most_three_calls(run_ranks, fault):
 class TestHandWrittenTestsMissThemAll(AbstractCommTest):
     # These make their calls from a seed or a covering array.
     test_generated_program = test_repeated_with_one_change = None
+    test_generated_programs_leave_nothing_behind = None
     test_pairs = test_pairs_with_uneven_pieces = test_pairs_with_coalescing = None
     test_pairs_with_layout = test_pairs_of_layout_and_world_size = None
     backend = describe("all_faults", type("AllFaults", tuple(FAULTS), {}))
