@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import pytest
 
 from ..errors import Misuse
-from ..protocol import values
 from . import marker
 from .identity import path_of
 
@@ -64,6 +63,8 @@ class Fingerprinter:
 
 def wanted_for(item: pytest.Function) -> Wanted | None:
     """Returns what a rank needs to find the controller's test, or None if it has no fingerprint."""
+    from ..protocol import values
+
     if (fingerprint := _of(item)) is None:
         return None
     pickled = {}

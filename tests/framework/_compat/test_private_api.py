@@ -21,7 +21,8 @@ PACKAGE = str(Path(pytest_c10d.__file__).parent)
 def test_the_public_names():
     assert pytest_c10d.__all__ == [
         *("GLOO", "NCCL", "Backend", "KnownFailure", "MultiProcessTestCase"),
-        *("RankCrash", "RankFailure", "RankHang", "Recording", "World", "is_rank"),
+        *("RankCrash", "RankFailure", "RankHang", "RankKeywords", "RecordedCall", "Recording"),
+        *("RunRanks", "ScriptOutput", "World", "is_rank"),
         *("requires_backend", "requires_gloo", "requires_nccl", "requires_nccl_version"),
         *("shared_fixture", "skip_if_lt_x_gpu", "skip_if_rocm", "skip_if_win32"),
     ]

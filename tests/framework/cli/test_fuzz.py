@@ -26,12 +26,11 @@ FAULTY = """
     ("fault", "told"),
     [
         ("value = torch.zeros_like(value)", "first wrong index"),
-        ("os.abort()", "was killed by SIGABRT"),
-        ("threading.Event().wait()", "timed out"),
+        pytest.param("os.abort()", "was killed by SIGABRT", marks=pytest.mark.exhaustive),
+        pytest.param("threading.Event().wait()", "timed out", marks=pytest.mark.exhaustive),
     ],
     ids=["wrong", "crash", "hang"],
 )
-@pytest.mark.exhaustive
 def test_a_fault_is_shrunk_and_written_as_a_test(project, fault, told):
     project.write("mine.py", FAULTY.format(fault=fault))
     project.write("test_fuzz_mine_faulty_1.py", "# An earlier find")

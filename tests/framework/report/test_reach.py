@@ -6,6 +6,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from pytest_c10d.diagnosis.call_log import CallLog
+from pytest_c10d.protocol.remarks import remark
 from pytest_c10d.protocol.trace import TracedCall
 from pytest_c10d.report.reach import Reach
 
@@ -61,9 +62,9 @@ def test_the_first_calls_of_a_rank_far_ahead_are_compared():
 def test_the_summary_says_what_was_past_the_limit():
     log, reach = log_of_a_rank_far_ahead(FAR - 5), Reach(wants_rules=False)
     gaps = [("off", [(one.what, one.by_the_rules) for one in log.unchecked])]
-    reach.add(
-        pytest.TestReport("test_it", ("", 0, ""), {}, "passed", None, "call", c10d_reach=gaps)
-    )
+    report = pytest.TestReport("test_it", ("", 0, ""), {}, "passed", None, "call")
+    remark(report, reach=gaps)
+    reach.add(report)
     assert log.found_mismatch() is None
     what = "the collectives that a rank made while it was 20,000 ahead of a peer"
     assert reach.lines() == [f"not compared: test_it: {what}"]
