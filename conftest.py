@@ -16,6 +16,11 @@ ORDERED = ("point_to_point", "objects")
 SAMPLED = tuple(f"tests/gloo/test_{name}.py" for name in ("comm", "ddp", "device_mesh"))
 # Each further rank costs each of xdist's workers a fork server.
 MOST_RANKS = 4
+# These start first, so that no worker is left alone with one of them at the end.
+SLOWEST = (
+    *("test_installation.py", "test_host_device.py", "test_shake.py", "test_aftermath.py"),
+    *("test_comm.py", "test_ddp.py", "test_torch_stores.py", "test_verdicts.py"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,6 +32,7 @@ def pytest_collection_modifyitems(items):
         seen.add(function)
         if _is_exhaustive(item, is_first):
             item.add_marker("exhaustive")
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 def _is_exhaustive(item, is_first_case):

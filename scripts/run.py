@@ -34,8 +34,9 @@ def in_parallel(args: list[str]) -> list[str]:
     if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min((cores or 1) + 1, MOST_WORKERS)
     # Workers get whole files, since the tests of one file share a run of a scenario.
-    return ["-n", str(min((cores or 1) + 1, MOST_WORKERS)), "--dist", "loadfile"]
+    return ["-n", str(workers), "--dist", "loadfile", "--no-loadscope-reorder"]
 
 
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:

@@ -12,8 +12,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "host_device"
 DEVICE_TESTS = (
     "test_side_stream or device_id or no_device_selected or emptying or (_split and not 8) or "
-    "bfloat16_hooks or test_collectives_on_seven_ranks or "
-    "(test_collective and hostlink-2-)"
+    "bfloat16_hooks or (test_collective and hostlink-2-)"
 )
 
 pytestmark = pytest.mark.skipif(
@@ -42,7 +41,7 @@ def test_the_device_tests_pass_with_only_a_name_a_hook_and_a_device(tmp_path):
     target = ("hostlink", "--setup", "host_device:register", "--device", "host")
     assert passed_in(tmp_path, *target, "-k", DEVICE_TESTS) >= {
         *("test_side_stream", "test_init_with_device_id", "test_barrier_with_device_ids"),
-        *("test_nested_split", "test_collective", "test_collectives_on_seven_ranks"),
+        *("test_nested_split", "test_collective"),
     }
 
 
@@ -50,6 +49,7 @@ def test_the_device_tests_pass_with_only_a_name_a_hook_and_a_device(tmp_path):
 def test_the_whole_suite_passes(tmp_path):
     assert passed_in(tmp_path, "host_device:HOST", "-n2") >= {
         *("test_interpreter_exits_cleanly", "test_functional_compiled", "test_pairs"),
+        "test_collectives_on_seven_ranks",
     }
 
 

@@ -151,14 +151,19 @@ def test_a_known_error_gets_two_lines(error, advice):
 
 @pytest.fixture(scope="module")
 def named(new_project):
-    project = new_project().add("innocents", "slow_innocents", "meshes_and_threads")
-    return project.run("-k", "not compiled")
+    return new_project().add("meshes_and_threads").run()
+
+
+def test_no_false_alarm_for_a_slow_rank_or_a_late_thread(project):
+    run = project.add("innocents").run("-k", "test_slow_rank or test_work_queued")
+    run.assert_all_passed(2)
 
 
 @pytest.mark.exhaustive
-def test_no_false_alarms_though_ranks_are_slow_or_have_threads(named):
-    assert named.outcomes_in("test_innocents.py") == {"passed"}, named.output
-    assert named.outcomes_in("test_slow_innocents.py") - {"skipped"} == {"passed"}, named.output
+def test_no_false_alarms_though_ranks_are_slow_or_have_threads(project):
+    run = project.add("innocents", "slow_innocents").run("-k", "not compiled")
+    assert run.outcomes_in("test_innocents.py") == {"passed"}, run.output
+    assert run.outcomes_in("test_slow_innocents.py") - {"skipped"} == {"passed"}, run.output
 
 
 @pytest.mark.exhaustive

@@ -136,7 +136,7 @@ class Scheduler:
         return any(self.todo.values()) or any(self.queues.values())
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(900, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [120, pytest.param(900, marks=pytest.mark.exhaustive)])
 def test_the_model_stalls_exactly_when_the_scheduler_hangs(count):
     seen = collections.Counter()
     for seed in range(count):
