@@ -44,6 +44,9 @@ def _is_exhaustive(item, is_first_case):
         return not known_failures.covering(item, GLOO)
     if item.nodeid.startswith(SAMPLED) and not is_first_case:
         return zlib.crc32(item.name.encode()) % 8 > 0 and not known_failures.covering(item, GLOO)
+    if fault := getattr(item.cls, "only_test", None):
+        # CI takes a third of the seeded faults.
+        return zlib.crc32(fault.encode()) % 3 > 0
     if item.path.name == "test_under_nccl_rules.py":
         return item.function.__module__.rpartition(".")[2] not in ORDERED
     is_spawned = hasattr(item, "callspec") and item.callspec.params.get("start") == "spawn"

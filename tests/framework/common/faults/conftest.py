@@ -5,7 +5,7 @@
 
 The name is the test's id without the backend. That test must fail on the class in the way that
 `kind=` says ("wrong" by default), which shows as xfailed, and pass on the unbroken backend.
-The second half is exhaustive.
+The second half is exhaustive, and the root conftest.py gives CI a third of the faults.
 
 For a fault that is not in a process group, mark a subclass of the base that has it built in.
 """

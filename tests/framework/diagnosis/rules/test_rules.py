@@ -46,12 +46,23 @@ FINDINGS = {
     "gradient_hook": ("in-flight", SOMETIMES, "call wait()"),
     "then_dies": ("in-flight", SOMETIMES, "sum reads"),
 }
+ONE_FOR_EACH_RULE = (
+    *("misread_layout", "bitwise", "int16", "no_source", "larger_buffer", "second_handle"),
+    *("receive_first", "tags", "cold_groups", "batch_on_one_side", "first_batch", "never_waited"),
+)
+THE_REST = [name for name in FINDINGS if name not in ONE_FOR_EACH_RULE]
 
 
 @pytest.fixture(scope="module")
 def run(new_project):
     project = new_project().add("nccl_bugs", "nccl_healthy")
-    return project.run("--c10d-rules= NCCL", "-k", "not compiled")
+    chosen = " or ".join(f"test_{name}[" for name in ONE_FOR_EACH_RULE)
+    return project.run("--c10d-rules= NCCL", "-k", f"{chosen} or (healthy and not compiled)")
+
+
+@pytest.fixture(scope="module")
+def whole(new_project):
+    return new_project().add("nccl_bugs").run("--c10d-rules=nccl")
 
 
 def report(run, name):
@@ -60,19 +71,25 @@ def report(run, name):
     return found.text.partition("\nReproduce with")[0]
 
 
-@pytest.mark.parametrize("name", FINDINGS)
-def test_a_bug_is_named(run, name):
+def check_bug_and_twin(run, name):
     rule, when, words = FINDINGS[name]
     text = report(run, name)
     assert re.search(rf"on NCCL this is {when}.*\[{rule}\]", text), text
     assert words in text
     assert "nccl_bugs.py:" in text
+    [twin] = [it for test, it in run.results.items() if re.match(rf"test_{name}\[.*twin", test)]
+    assert (twin.outcome, twin.text) == ("passed", "")
 
 
-def test_every_twin_passes(run):
-    twins = {test: it.text for test, it in run.results.items() if "twin" in test}
-    assert twins == dict.fromkeys(twins, "")
-    assert len(twins) == len(FINDINGS)
+@pytest.mark.parametrize("name", ONE_FOR_EACH_RULE)
+def test_a_rule_names_its_bug_and_not_the_twin(run, name):
+    check_bug_and_twin(run, name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", THE_REST)
+def test_a_further_bug_is_named_and_not_its_twin(whole, name):
+    check_bug_and_twin(whole, name)
 
 
 def test_the_wording(run):
