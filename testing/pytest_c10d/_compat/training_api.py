@@ -220,6 +220,14 @@ def uses_tf32(parameter: torch.Tensor, name: str) -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides the block's reads of tensors from autograd and modes, as they are not the program's."""
-    with torch.no_grad(), torch._C.DisableTorchFunction(), modes._disable_current_modes():
+    """Hides the block's reads of tensors from autograd, modes and `torch.func`'s transforms.
+
+    Those reads are not the program's.
+    """
+    with (
+        torch.no_grad(),
+        torch._C.DisableTorchFunction(),
+        modes._disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+    ):
         yield

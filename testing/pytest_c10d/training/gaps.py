@@ -13,6 +13,7 @@ In double precision, comparing adds no rounding of its own.
 """
 _AGREEING = 0.01
 _FEWEST_FOR_A_FACTOR = 8
+_FEWEST_FOR_A_MEDIAN = 3
 
 
 class Spread(NamedTuple):
@@ -38,6 +39,8 @@ class Gap(NamedTuple):
     """How many of the reference's elements are not zero."""
     is_in_one_row: bool = False
     """Whether the difference lies mostly in one row, so that the other rows agree far better."""
+    error_of_the_median_row: float | None = None
+    """The median of the rows' relative differences. It is None unless there are several rows."""
     spreads: tuple[Spread, Spread] = (Spread(), Spread())
     """How far apart the replicas are within the run, and within the reference."""
 
@@ -63,6 +66,7 @@ def between(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     worst_row = (0.0, 0.0)
     nonzero = 0
+    row_errors = []
     for own, other in _in_parts(ours, theirs):
         difference = own - other
         products = ((difference, difference), (other, other), (own, own), (difference, other))
@@ -70,6 +74,8 @@ def between(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
         sums += by_row.sum(1)
         nonzero += int(other.count_nonzero())
         worst_row = max(worst_row, tuple(by_row[:2, by_row[0].argmax()].tolist()))
+        if theirs.dim() > 1:
+            row_errors.append((by_row[0] / by_row[1])[by_row[1] > 0].sqrt().float())
     squared_distance, squared_norm, squared_own_norm, along = sums.tolist()
     of_the_rest = ratio(squared_distance - worst_row[0], squared_norm - worst_row[1])
     has_other_rows = squared_norm - worst_row[1] > squared_norm / 10
@@ -81,7 +87,15 @@ def between(ours: torch.Tensor, theirs: torch.Tensor) -> Gap:
         ours.numel(),
         nonzero,
         has_other_rows and of_the_rest < ratio(squared_distance, squared_norm) / 4,
+        _median(row_errors),
     )
+
+
+def _median(parts: list[torch.Tensor]) -> float | None:
+    """Returns the median of all the parts' elements, or None if there are too few."""
+    if sum(map(len, parts)) < _FEWEST_FOR_A_MEDIAN:
+        return None
+    return float(torch.cat(parts).median())
 
 
 def agreeing(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,8 @@ on the model, so the noise is measured in each step. It has three sources:
 `Noise.judge` finds a step's gradients wrong in these cases, which it tries in order:
 
 - One factor explains all the gradients, and is further from 1 than `smooth`.
-- No large gradient is within `smooth`. Flips would have left some gradient alone.
+- No large gradient is within `smooth`. Flips would have left some gradient alone, or with a kink
+  after the last layer, most rows of that layer's gradient.
 - Some gradient is beyond what flips explain, or is a clean multiple of the reference's. Noise
   points in no particular direction, so a multiple is wrong however small the gradient is. In a
   small gradient the factor must stay for three steps, to rule out chance.
@@ -102,7 +103,8 @@ class Noise:
         factor = self._common_factor(gradients, gradients)
         if factor is not None and abs(factor - 1) > self.smooth and beyond_smooth:
             return Unexplained("factor", beyond_smooth, self.smooth, factor)
-        if large and set(large) <= set(beyond_smooth):
+        is_all = large and set(large) <= set(beyond_smooth)
+        if is_all and not self._may_be_flips_of_outputs(gradients[name] for name in large):
             has_own = all(self._common_factor(gradients, [name]) for name in beyond_smooth)
             return Unexplained(
                 "own factors" if has_own else "all gradients", beyond_smooth, self.smooth
@@ -152,6 +154,16 @@ class Noise:
         self.smooth = self.rounding + max(10 * self.drift, 3 * self._quietest)
         usual = min(statistics.median(errors or [0.0]), epsilon)
         self.rough = self.smooth + max(5 * math.sqrt(usual), 10 * math.sqrt(self.drift))
+
+    def _may_be_flips_of_outputs(self, gradients: Iterable[Gap]) -> bool:
+        """Tells whether most rows of the last layer's gradient agree.
+
+        A kink after that layer, such as a final ReLU or an L1 loss, moves every gradient. But in
+        the last layer it moves only the rows of the outputs that have flipped.
+        """
+        medians = [gap.error_of_the_median_row for gap in gradients]
+        of_matrices = [median for median in medians if median is not None]
+        return bool(of_matrices) and of_matrices[-1] <= self.smooth
 
     def _with_one_flip(self, errors_in_one_row: Iterable[float]) -> float:
         """Returns the bound for any gradient, allowing for a large flip that shows in one row."""

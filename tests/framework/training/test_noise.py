@@ -149,6 +149,16 @@ def test_kinks_do_not_excuse_an_error_in_every_gradient():
     assert judged(Noise(None), BFLOAT16, shift("first", "last")).kind == "all gradients"
 
 
+@pytest.mark.parametrize(("rows", "kind"), [(3, None), (12, "all gradients")])
+def test_flips_after_the_last_layer_move_every_gradient_but_few_of_its_rows(rows, kind):
+    def flip(ours):
+        ours["first"].add_(0.08)
+        ours["last"][:rows].add_(0.2)
+
+    found = judged(Noise(None), BFLOAT16, flip)
+    assert (found and found.kind) == kind
+
+
 @pytest.mark.parametrize("factor", FACTORS)
 def test_a_small_gradient_is_listed_until_its_factor_has_stayed(factor):
     noise = Noise(None)

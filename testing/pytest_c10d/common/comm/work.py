@@ -39,6 +39,20 @@ class WorkTests:
         exchange.wait()
         exchange.check()
 
+    @each(["recv"])
+    def test_irecv_returns_before_the_send(self, world: World, operation: str) -> None:
+        """`irecv` does not wait for its message, once the two ranks are connected."""
+        party = Party(world)
+        exchange = _warmed_up(party, operation)
+        party.share()
+        has_returned = party.rank == 0 or peers.hear(world, "returned", seconds=peers.PATIENCE)
+        exchange.start()
+        if party.rank == 0:
+            peers.tell(world, "returned")
+        exchange.wait()
+        exchange.check()
+        assert has_returned, "rank 0's irecv did not return until rank 1 had sent"
+
     @each([*RETURNING_WORK, *TRANSFERS])
     def test_is_completed_after_wait(self, world: World, operation: str) -> None:
         """`is_completed()` is true once `wait()` has returned and the device has caught up."""

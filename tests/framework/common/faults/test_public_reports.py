@@ -84,7 +84,7 @@ class TransfersIgnoreTheGroupsTimeout(ReferenceGroup):
 
 
 @exhaustive
-@caught_by("test_isend_irecv_all_pairs[4]", kind="hang")
+@caught_by("test_irecv_returns_before_the_send[2-recv]")
 class TagIsTakenForAsyncOp(ReferenceGroup):
     """https://github.com/meta-pytorch/torchcomms/pull/2275"""
 
