@@ -23,10 +23,12 @@ LARGE_DOWNLOAD = """\
 On Linux, pip's usual torch is the CUDA build, a download of several GB. To avoid it, press Ctrl-C,
 set PIP_EXTRA_INDEX_URL to the CPU index on pytorch.org's "Get Started" page, and run this again."""
 MOST_WORKERS = 16
+# In the exhaustive set, each worker keeps ranks and servers that take up to 8 GB.
+MOST_EXHAUSTIVE_WORKERS = 2
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main()"
 
 
-def in_parallel(args: list[str]) -> list[str]:
+def in_parallel(args: list[str], most_workers: int) -> list[str]:
     """Returns xdist's options, or none if `args` has an option that needs a single process.
 
     There is one worker more than there are cores, since many tests wait. A later -n wins.
@@ -34,7 +36,7 @@ def in_parallel(args: list[str]) -> list[str]:
     if {"-s", "--capture=no", "--pdb", "--trace", "no:xdist", "-pno:xdist"}.intersection(args):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min((cores or 1) + 1, MOST_WORKERS)
+    workers = min((cores or 1) + 1, most_workers)
     # Workers get whole files, since the tests of one file share a run of a scenario.
     return ["-n", str(workers), "--dist", "loadfile", "--no-loadscope-reorder"]
 
@@ -42,7 +44,8 @@ def in_parallel(args: list[str]) -> list[str]:
 def commands_for(task: str, args: list[str]) -> list[list[str]] | None:
     """Returns the arguments of each Python command of a task, or None for an unknown task."""
     named_backend = bool(args) and not args[0].startswith("-")
-    pytest = ["-m", "pytest", *in_parallel(args), "--c10d-require", "gloo"]
+    most_workers = MOST_EXHAUSTIVE_WORKERS if task == "exhaustive" else MOST_WORKERS
+    pytest = ["-m", "pytest", *in_parallel(args, most_workers), "--c10d-require", "gloo"]
     return {
         "check": [["-m", "pytest_c10d", "check", *([] if named_backend else ["gloo"]), *args]],
         "test": [[*pytest, "-m", "not exhaustive", *args]],
