@@ -1,9 +1,10 @@
 """Tests for leaks, and `check_flat`, which measures what a repeated action leaves behind."""
 
+import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 import pytest
@@ -19,6 +20,8 @@ from .kit.party import Party
 
 _WARM_UP = 3
 _MIB = 2**20
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 # This timeout leaves room for a backend that is slow to make a group.
 _many_groups = pytest.mark.ranks(timeout=120)
 
@@ -104,11 +107,12 @@ def check_flat(world: World, what: str, cycles: int, cycle: Callable[[int], obje
     measured. `what` names the runs in the failure's message.
     """
     __tracebackhide__ = True
-    for seed in range(_WARM_UP):
-        cycle(seed)
-    before = _usage(world)
-    for seed in range(_WARM_UP, _WARM_UP + cycles):
-        cycle(seed)
+    with _keeping_no_spare_memory():
+        for seed in range(_WARM_UP):
+            cycle(seed)
+        before = _usage(world)
+        for seed in range(_WARM_UP, _WARM_UP + cycles):
+            cycle(seed)
     allowed = {"descriptors": 8, "threads": 8, "MiB of memory": 64, "MiB of device memory": 8}
 
     def excess() -> dict[str, int]:
@@ -132,10 +136,29 @@ def _return_freed_memory() -> None:
 
     glibc keeps freed blocks resident when other blocks lie above them, which looks like a leak.
     """
-    if sys.platform == "linux":
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-        if trim:
-            trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+@contextlib.contextmanager
+def _keeping_no_spare_memory() -> Iterator[None]:
+    """Has glibc give large blocks back as soon as they are freed, until the block ends.
+
+    It would otherwise keep up to 64 MiB for each thread, which `malloc_trim` does not return.
+    """
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, _MIB // 8)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, _MIB // 8)
+    try:
+        yield
+    finally:
+        # The old thresholds cannot be read. These are the ones that glibc would grow to by itself.
+        _call_glibc("mallopt", _M_MMAP_THRESHOLD, 32 * _MIB)
+        _call_glibc("mallopt", _M_TRIM_THRESHOLD, 64 * _MIB)
+
+
+def _call_glibc(name: str, *args: int) -> None:
+    """Calls a function of glibc, and does nothing where the C library has no such function."""
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*args)
 
 
 def _usage(world: World) -> dict[str, int]:
