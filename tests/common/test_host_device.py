@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_c10d.backends import machine
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "host_device"
 DEVICE_TESTS = (
     "test_side_stream or device_id or no_device_selected or emptying or (_split and not 8) or "
@@ -41,7 +43,8 @@ def test_the_device_tests_pass_with_only_a_name_a_hook_and_a_device(tmp_path):
     target = ("hostlink", "--setup", "host_device:register", "--device", "host")
     assert passed_in(tmp_path, *target, "-k", DEVICE_TESTS) >= {
         *("test_side_stream", "test_init_with_device_id", "test_barrier_with_device_ids"),
-        *("test_nested_split", "test_collective"),
+        "test_collective",
+        *(["test_nested_split"] if machine.release() > (2, 10) else []),
     }
 
 

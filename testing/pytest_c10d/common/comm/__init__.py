@@ -91,4 +91,12 @@ class AbstractCommTest(
             torch=("2.10", "2.13"),
             fixed_in="2.16",
         ),
+        KnownFailure(
+            "AbstractCommTest::test_work_exception",
+            "torch cannot convert the result of Work.exception to Python, and raises TypeError",
+            kind="error",
+            fixed_in="2.13",
+            # A handle that is written in Python may answer by itself.
+            strict=False,
+        ),
     )

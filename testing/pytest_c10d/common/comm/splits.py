@@ -103,6 +103,8 @@ def splittable(world: World) -> Party:
     is_on_an_accelerator = world.device.type != "cpu" and torch.accelerator.is_available()
     if not (is_on_an_accelerator or machine.splits_on_a_cpu()):
         everyone.end_unsupported("split_group, which this torch offers only on an accelerator")
+    if machine.release() <= (2, 10) and world.device.type != "cuda":
+        everyone.end_unsupported("split_group, which this torch offers only on CUDA")
     init_with_device_id(world, world.device if is_on_an_accelerator else None)
     return everyone
 
