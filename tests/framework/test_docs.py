@@ -46,6 +46,8 @@ def test_the_examples_run(project):
     assert blocks("docs/comparing.md", "text")[0] in told
     for name, text in shown.items():
         told = run.results.pop(f"test_{name}[gloo-2]").text
+        # On some releases gloo hangs in a call of unequal sizes.
+        told = told.removeprefix("deadlock: ") if text.startswith("mismatch") else told
         assert told.startswith(text.partition("Reproduce with")[0].rstrip())
     assert list(run.outcomes().values()) == ["passed"] * 8, run.output
 

@@ -9,6 +9,7 @@ from .import_hooks import when_imported
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any, Literal
 
     Kind = Literal["read", "replace", "change", "log", "make", "remove", "move"]
@@ -86,8 +87,19 @@ def _kind_of_opening(path: object, flags: int) -> "Kind":
     return "replace" if flags & os.O_TRUNC else "change"
 
 
+def _is_a_probe_of_tempfiles() -> bool:
+    """Tells whether `tempfile` is trying out a folder, with a file that it removes at once.
+
+    It holds a lock meanwhile, for which the sandbox's imports would wait for ever.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_get_default_tempdir":
+        frame = frame.f_back
+    return frame is not None
+
+
 def _tell(folder: str, kind: "Kind", path: str) -> None:
-    if "__pycache__" in path:
+    if "__pycache__" in path or _is_a_probe_of_tempfiles():
         return
     _busy.add(_thread.get_ident())
     try:

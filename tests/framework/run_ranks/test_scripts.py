@@ -158,6 +158,7 @@ def test_it_reads_the_commands_stdin(script):
 )
 def test_ranks_that_it_starts_itself_are_diagnosed(run_ranks, script, method):
     [output] = run_ranks.script(1, script(STARTS_ITS_OWN_RANKS), "right", method)
-    assert output.stdout == "started\n"
+    # In torch 2.10, gloo prints a line as it connects.
+    assert output.stdout.partition("[Gloo]")[0] == "started\n"
     with pytest.raises(RankHang, match=r"(?s)deadlock: a circle.*train\.py:8"):
         run_ranks.script(1, script(STARTS_ITS_OWN_RANKS), "stuck", method)

@@ -11,6 +11,8 @@ pytestmark = [
     requires_gloo,
     skip_if_win32("each run costs new ranks, which are slow to start there"),
     pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view"),
+    # torch 2.10 warns about its own use of TypedStorage.
+    pytest.mark.filterwarnings("ignore:TypedStorage is deprecated"),
 ]
 exhaustive = pytest.mark.exhaustive
 
