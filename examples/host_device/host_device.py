@@ -38,6 +38,11 @@ class HostGroup(ReferenceGroup):
         super()._close(patience)
         self._store = None
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """The devices that have a backend, among which torch 2.16 looks for the one to split."""
+        return [torch.device("host")]
+
     def get_group_store(self) -> Any:
         return self._store
 

@@ -54,10 +54,13 @@ def accept(address):
 def look_after(pid, client):
     from pytest_c10d.launch.keeper import kill_tree
 
-    if client in select.select([client, os.pidfd_open(pid)], [], [])[0]:
-        kill_tree(pid)
-    else:
-        client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    # Not every build of Python has os.pidfd_open.
+    while not select.select([client], [], [], 0.02)[0]:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            client.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
+            os._exit(0)
+    kill_tree(pid)
     os._exit(0)
 
 
