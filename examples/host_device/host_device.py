@@ -19,6 +19,8 @@ from pytest_c10d import KnownFailure
 
 SOURCE = Path(__file__).with_name("device.cpp")
 DEVICES = 4
+# From 2.16, torch splits only a group that has an inner backend, which one in Python has not.
+NO_SPLIT = ["split"] if torch.__version__ >= "2.16" else []
 
 
 class HostGroup(ReferenceGroup):
@@ -37,11 +39,6 @@ class HostGroup(ReferenceGroup):
     def _close(self, patience: float) -> None:
         super()._close(patience)
         self._store = None
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        """The devices that have a backend, among which torch 2.16 looks for the one to split."""
-        return [torch.device("host")]
 
     def get_group_store(self) -> Any:
         return self._store
@@ -115,7 +112,7 @@ HOST = dataclasses.replace(
     name="hostlink",
     device="host",
     setup=register,
-    unsupported=[*REFERENCE.unsupported, "sparse"],
+    unsupported=[*REFERENCE.unsupported, "sparse", *NO_SPLIT],
     known_failures=[
         KnownFailure(
             "test_ddp_sync_batch_norm_empty_batches",

@@ -12,9 +12,11 @@ import pytest
 from pytest_c10d.backends import machine
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "host_device"
+# torch 2.10 splits only on CUDA, and 2.16 splits no group that is written in Python.
+SPLITS = (2, 10) < machine.release() < (2, 16)
 DEVICE_TESTS = (
-    "test_side_stream or device_id or no_device_selected or emptying or (_split and not 8) or "
-    "bfloat16_hooks or (test_collective and hostlink-2-)"
+    "test_side_stream or device_id or no_device_selected or emptying or bfloat16_hooks or "
+    "(test_collective and hostlink-2-)" + (" or (_split and not 8)" if SPLITS else "")
 )
 
 pytestmark = pytest.mark.skipif(
@@ -44,7 +46,7 @@ def test_the_device_tests_pass_with_only_a_name_a_hook_and_a_device(tmp_path):
     assert passed_in(tmp_path, *target, "-k", DEVICE_TESTS) >= {
         *("test_side_stream", "test_init_with_device_id", "test_barrier_with_device_ids"),
         "test_collective",
-        *(["test_nested_split"] if machine.release() > (2, 10) else []),
+        *(["test_nested_split"] if SPLITS else []),
     }
 
 
