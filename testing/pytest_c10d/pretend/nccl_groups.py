@@ -72,7 +72,7 @@ def install() -> None:
         patches.replace(module, "split_group", with_arguments(_split_as_gloo))
         if hasattr(module, "shrink_group"):
             patches.replace(module, "shrink_group", refusing("shrink_group"))
-    patches.replace(c10d, "_get_split_source", lambda _: lambda group: None)
+    patches.replace(c10d, "_get_split_source", lambda _: lambda *args: None)
     for module in (dist, c10d):
         module.is_nccl_available = callers.answering(lambda: True, False)  # type: ignore[attr-defined]
         if not hasattr(module, "ProcessGroupNCCL"):

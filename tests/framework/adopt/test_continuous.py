@@ -24,7 +24,8 @@ def test_outcomes(run):
         *("passed", "skipped", "passed", "failed", "passed", "xfailed", "failed", "passed")
     ], run.output
     # From 2.16 torch's decorator skips its test before any rank is asked for.
-    assert f"c10d: adopted {7 if machine.release() >= (2, 16) else 8} of 8 tests" in run.output
+    adopted = 7 if machine.release() >= (2, 16) else 8
+    assert f"c10d: adopted {adopted} of {adopted} tests" in run.output
     assert "[reduce-op]" in run["test_g_breaks_a_rule"].text
 
 

@@ -5,7 +5,11 @@ import sys
 import pytest
 
 pexpect = pytest.importorskip("pexpect")
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal"),
+    # pexpect forks only to start a program, but an xdist worker has threads.
+    pytest.mark.filterwarnings("ignore:.*use of forkpty"),
+]
 
 # Earlier releases of pdb stop at the line after it.
 STOPS_AT_THE_CALL = sys.version_info >= (3, 13)
