@@ -72,6 +72,13 @@ def admit(group: Any, what: str, given: Sequence[Tensor]) -> bool:
     if len(sure) > 1:
         devices = " and ".join(sorted(str(place.device) for place in sure))
         raise errors.as_on_gpus(f"the tensors of {what} must be on one GPU, and are on {devices}")
+    bound = group.bound_device_id
+    if bound is not None and any(place.index != bound.index for place in sure):
+        raise errors.as_on_gpus(
+            "Attempt to perform collective on tensor not on device passed to init_process_group: "
+            f"the group is bound to cuda:{bound.index}, and {what} got a tensor on another GPU",
+            dist.DistBackendError,
+        )
     for place in sure or set(map(places.of, given[:1])):
         if place.index is not None:
             groups[group].use(place.index)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_c10d.backends import machine
 from pytest_c10d.protocol import pretence
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -89,6 +90,12 @@ def test_race(world):
 @on_nccl
 def test_one_gpu():
     dist.all_reduce(torch.ones(1, device="cuda:0"))
+
+@pytest.mark.ranks(2, backend="nccl", init=False)
+def test_bound(world):
+    place = {"rank": world.rank, "world_size": 2, "store": world.store}
+    dist.init_process_group("nccl", device_id=world.device, **place)
+    dist.all_reduce(torch.ones(1, device="cuda:0"))
 """
 
 
@@ -100,13 +107,15 @@ def test_gates_open_and_nothing_claims_more_than_it_did(project):
         test["id"].partition("::")[2].partition("[")[0]: f"{test['outcome']}: {test}"
         for test in project.read("report.json")["tests"]
     }
+    unbound = "tensor not on device passed to init_process_group"
     wanted = {
         "test_plain": ("passed", "'pretend_gpus': True"),
         "test_graph": ("skipped", "cannot run torch.cuda.CUDAGraph (at test_gated.py:12)"),
         "test_kernel": ("skipped", "needs a real GPU: ModuleNotFoundError"),
         "test_sum": ("passed", "'pretend_gpus': True"),
         "test_race": ("failed", "still in flight"),
-        "test_one_gpu": ("failed", "Duplicate GPU detected"),
+        "test_one_gpu": ("failed", "Duplicate GPU" if machine.release() < (2, 15) else unbound),
+        "test_bound": ("failed", unbound),
     }
     for name, (outcome, words) in wanted.items():
         assert told[name].startswith(outcome) and words in told[name], told[name]
