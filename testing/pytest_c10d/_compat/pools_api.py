@@ -7,6 +7,7 @@ import gc
 import multiprocessing.queues
 import multiprocessing.util
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
@@ -55,6 +56,21 @@ def at_the_end_of_a_child(action: Callable[[], None]) -> None:
     `atexit` would not do, because a forked child runs no exit handlers.
     """
     multiprocessing.util.Finalize(None, action, exitpriority=100)
+
+
+def when_a_child_raises(action: Callable[[], None]) -> None:
+    """Runs `action` while this child of `multiprocessing` handles the exception that ends it.
+
+    From Python 3.12.4, that exception is gone by the time that `at_the_end_of_a_child` acts.
+    """
+    print_exc = traceback.print_exc
+
+    def telling(*args: Any, **kwargs: Any) -> None:
+        if _place(sys._getframe(1)) == ("multiprocessing.process", "_bootstrap"):
+            action()
+        print_exc(*args, **kwargs)
+
+    traceback.print_exc = telling
 
 
 def open_tasks() -> int | None:

@@ -72,6 +72,7 @@ class _Process:
         if not self._watches_tasks:
             self._watches_tasks = True
             pools_api.watch_tasks(self._begin_task, self._end_task)
+            pools_api.when_a_child_raises(self._note_an_uncaught_error)
         self.attachment = self._own or attach(folder, rules=self._settings.rules)
         self.attachment.at_exit.callback(self._note_an_uncaught_error)
         pid = self._settings.pytest_pid
