@@ -176,18 +176,19 @@ def is_only_making_state(frame: FrameType | None) -> bool:
 
     `get_state_dict` and `set_state_dict` take such a step, with a learning rate of 0.
     """
-    while frame and frame.f_code.co_name != "_init_optim_state":
-        frame = frame.f_back
-    return frame is not None
+    return _is_inside("_init_optim_state", frame)
 
 
 def is_only_inferring_shapes(frame: FrameType | None) -> bool:
     """Tells whether a pipeline stage is calling its module only to learn the output's shape."""
-    while frame is not None:
-        if frame.f_code.co_name == "_forward_metadata_inference":
-            return True
+    return _is_inside("_forward_metadata_inference", frame)
+
+
+def _is_inside(function: str, frame: FrameType | None) -> bool:
+    """Tells whether the frame, or one of its callers, runs a function with this name."""
+    while frame and frame.f_code.co_name != function:
         frame = frame.f_back
-    return False
+    return frame is not None
 
 
 def dtypes_in_graph(outputs: Iterable[Any]) -> set[torch.dtype]:

@@ -82,19 +82,19 @@ def _install_mixed_precision() -> None:
             given["dtype"] = given["dtype"] or outer or torch.float16
             given["enabled"] = given["enabled"] and given["dtype"] != torch.float32
 
-    def scaler_on_the_cpu(given: dict[str, Any]) -> None:
-        # In torch 2.16 the default is None, which stands for the accelerator.
-        if given["device"] is None or gpus.is_named_by(given["device"]):
-            given["device"] = "cpu"
-
     def on_the_cpu(name: str) -> Change:
-        return lambda given: gpus.is_named_by(given[name]) and given.update({name: "cpu"})
+        def change(given: dict[str, Any]) -> None:
+            # In torch 2.16, GradScaler's default is None, which stands for the accelerator.
+            if given[name] is None or gpus.is_named_by(given[name]):
+                given[name] = "cpu"
+
+        return change
 
     def asking_of_the_cpu(ask: Function) -> Function:
         return lambda device_type="cuda": ask("cpu" if device_type == "cuda" else device_type)
 
     replace(torch.autocast, "__init__", with_arguments(autocast_on_the_cpu))
-    replace(torch.amp.GradScaler, "__init__", with_arguments(scaler_on_the_cpu))
+    replace(torch.amp.GradScaler, "__init__", with_arguments(on_the_cpu("device")))
     replace(torch.amp.autocast_mode, "_cast", with_arguments(on_the_cpu("device_type")))
     replace(torch, "is_autocast_enabled", asking_of_the_cpu)
     replace(torch, "get_autocast_dtype", asking_of_the_cpu)

@@ -108,13 +108,14 @@ def test_gates_open_and_nothing_claims_more_than_it_did(project):
         for test in project.read("report.json")["tests"]
     }
     unbound = "tensor not on device passed to init_process_group"
+    on_one_gpu = "Duplicate GPU detected" if machine.release() < (2, 15) else unbound
     wanted = {
         "test_plain": ("passed", "'pretend_gpus': True"),
         "test_graph": ("skipped", "cannot run torch.cuda.CUDAGraph (at test_gated.py:12)"),
         "test_kernel": ("skipped", "needs a real GPU: ModuleNotFoundError"),
         "test_sum": ("passed", "'pretend_gpus': True"),
         "test_race": ("failed", "still in flight"),
-        "test_one_gpu": ("failed", "Duplicate GPU" if machine.release() < (2, 15) else unbound),
+        "test_one_gpu": ("failed", on_one_gpu),
         "test_bound": ("failed", unbound),
     }
     for name, (outcome, words) in wanted.items():

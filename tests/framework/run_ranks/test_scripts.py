@@ -159,6 +159,7 @@ def test_it_reads_the_commands_stdin(script):
 def test_ranks_that_it_starts_itself_are_diagnosed(run_ranks, script, method):
     [output] = run_ranks.script(1, script(STARTS_ITS_OWN_RANKS), "right", method)
     # In torch 2.10, gloo prints a line as it connects.
-    assert output.stdout.partition("[Gloo]")[0] == "started\n"
+    own = [line for line in output.stdout.splitlines() if "[Gloo]" not in line]
+    assert own == ["started"]
     with pytest.raises(RankHang, match=r"(?s)deadlock: a circle.*train\.py:8"):
         run_ranks.script(1, script(STARTS_ITS_OWN_RANKS), "stuck", method)

@@ -124,11 +124,14 @@ def test_a_right_program_passes(run_ranks, twists, of_the_reference):
 )
 def test_fsdp1_is_compared_under_the_models_own_names(run_ranks, one, twists):
     told = failure_of(run_ranks.record(2, train, *twists.split("+"), "doubled"), one)
-    # With one flat parameter, rank 1's shard holds a part of every parameter.
-    headline = "all gradients differ" if twists == "flat" else "only these parameters' gradients"
-    assert told.startswith(f"step 3: {headline}")
+    if twists == "flat":
+        # With one flat parameter, rank 1's shard holds a part of every parameter.
+        assert told.startswith("step 3: all gradients differ")
+    else:
+        assert told.startswith("step 3: only these parameters' gradients differ: 2.")
+        assert "2.bias" in told.partition("\n")[0]
+        assert "0.weight" not in told
     assert "\n2.bias " in told and "flat_param" not in told
-    assert twists == "flat" or "0.weight" not in told
 
 
 @pytest.mark.parametrize(
