@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -63,7 +64,8 @@ def test_discover_finds_the_interfaces_and_keeps_the_device(tmp_path):
     target = ("hostlink", "--setup", "host_device:register", "--device", "host")
     text = c10d_test(tmp_path, "discover", *target, "-k", "test_interface")
     assert 'device="host"' in text
-    assert text.partition("unsupported=[")[2].partition("]")[0].split() == ['"shrink",']
+    unsupported = re.findall(r'"(\w+)"', text.partition("unsupported=[")[2].partition("]")[0])
+    assert unsupported == (["shrink"] if SPLITS else ["shrink", "split"])
 
 
 @pytest.mark.exhaustive

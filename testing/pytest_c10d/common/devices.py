@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from .. import World
+from ..backends import machine
 from ..marks.gates import unsupported
 
 
@@ -43,3 +44,22 @@ def init_with_device_id(world: World, device_id: torch.device | int | None) -> N
         pg_options=backend.options() if backend.options else None,
         device_id=device_id,
     )
+
+
+def obstacle_to_splitting(world: World) -> str | None:
+    """Returns why this torch cannot split a group on the world's device, or None if it can."""
+    if not (_is_on_an_accelerator(world) or machine.splits_on_a_cpu()):
+        return "split_group, which this torch offers only on an accelerator"
+    if machine.release() <= (2, 10) and world.device.type != "cuda":
+        return "split_group, which this torch offers only on CUDA"
+    return None
+
+
+def init_for_splitting(world: World) -> None:
+    """Makes a default group that `split_group` accepts. On an accelerator it is a bound one."""
+    __tracebackhide__ = True
+    init_with_device_id(world, world.device if _is_on_an_accelerator(world) else None)
+
+
+def _is_on_an_accelerator(world: World) -> bool:
+    return world.device.type != "cpu" and torch.accelerator.is_available()

@@ -34,7 +34,7 @@ class Failure(NamedTuple):
     """The exception's class and text, such as "ValueError: no good"."""
     path: str = ""
     lineno: int = 0
-    traceback: Any = ""
+    traceback: str | dict[str, Any] = ""
     """The traceback as pytest renders it: text, or a serialized exception chain."""
     expected: str | None = None
     """The reason of the xfail mark that covers this exception, or None if no mark does."""

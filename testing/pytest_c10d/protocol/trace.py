@@ -1,6 +1,6 @@
 """The records of a trace. They are tuples of plain values, so that they marshal fast."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from .facts import Fact
 from .rules import Model, Rule
@@ -59,7 +59,8 @@ class TracedCall(NamedTuple):
     name: str = ""
     """The `torch.distributed` function that the user called, if that is not `op`."""
     line: Line = NOWHERE
-    shape: Any = None
+    shape: tuple[int, ...] = ()
+    """The shape of the tensor. It is known only if `dtype` is."""
     size: int | tuple[int, ...] | None = None
     dtype: str | None = None
     reduce_op: str | None = None

@@ -40,7 +40,10 @@ def real(new_project):
     scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)]
 )
 def ours(new_project, request):
-    return launch_all(new_project(), "--c10d-adopt", f"--c10d-start={request.param}")
+    # A warm server has imported modules that the real launch lacks, and those can change what
+    # Python's exit frees. On Python 3.10, torch.distributed.checkpoint does.
+    project = new_project().with_cold_servers()
+    return launch_all(project, "--c10d-adopt", f"--c10d-start={request.param}")
 
 
 @pytest.mark.parametrize("program", DRAWN, ids=lambda program: program.name)

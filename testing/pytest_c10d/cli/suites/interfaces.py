@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 
 from pytest_c10d import World
-from pytest_c10d.backends import machine
 from pytest_c10d.common import peers
 from pytest_c10d.common.blocking import BackgroundCall
-from pytest_c10d.common.devices import init_with_device_id, select_device
+from pytest_c10d.common.devices import init_with_device_id, obstacle_to_splitting, select_device
 
 
 def _started(world: World) -> Any:
@@ -81,8 +80,9 @@ def _bound(world: World) -> None:
 
 
 def _split(world: World) -> None:
-    is_plain = world.device.type == "cpu" and machine.splits_on_a_cpu()
-    if is_plain:
+    if obstacle := obstacle_to_splitting(world):
+        raise NotImplementedError(obstacle)
+    if world.device.type == "cpu":
         _started(world)
     else:
         _bound(world)

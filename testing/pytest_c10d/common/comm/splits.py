@@ -4,12 +4,11 @@ from datetime import timedelta
 from typing import Any
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from ... import World
 from ...backends import machine
-from ..devices import init_with_device_id
+from ..devices import init_for_splitting, init_with_device_id, obstacle_to_splitting
 from .kit.marks import needing
 from .kit.party import Party
 
@@ -100,12 +99,9 @@ def splittable(world: World) -> Party:
     """
     __tracebackhide__ = True
     everyone = Party(world)
-    is_on_an_accelerator = world.device.type != "cpu" and torch.accelerator.is_available()
-    if not (is_on_an_accelerator or machine.splits_on_a_cpu()):
-        everyone.end_unsupported("split_group, which this torch offers only on an accelerator")
-    if machine.release() <= (2, 10) and world.device.type != "cuda":
-        everyone.end_unsupported("split_group, which this torch offers only on CUDA")
-    init_with_device_id(world, world.device if is_on_an_accelerator else None)
+    if obstacle := obstacle_to_splitting(world):
+        everyone.end_unsupported(obstacle)
+    init_for_splitting(world)
     return everyone
 
 
