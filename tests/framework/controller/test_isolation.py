@@ -8,12 +8,12 @@ import pytest
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked only on Linux")
 
 DIARY = """
-    import json, os, pytest, torch, torch.distributed as dist
+    import filelock, json, os, pytest, torch, torch.distributed as dist
 
     groups = []
 
     def note(*entry):
-        with open("{name}.diary", "a") as file:
+        with filelock.FileLock("lock"), open("{name}.diary", "a") as file:
             file.write(json.dumps(entry) + "\\n")
 
     @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 NOTES_ITS_PROCESS = """
-    import pytest_c10d
+    import filelock, pytest_c10d
 
     def pytest_configure(config):
-        with open("processes", "a") as file:
+        with filelock.FileLock("lock"), open("processes", "a") as file:
             print("worker" if pytest_c10d.is_rank(config) else "controller", file=file)
 """
 

@@ -1,11 +1,11 @@
 import pytest
 
 SUITE = """
-    import os, socket, threading, pytest
+    import filelock, os, socket, threading, pytest
     from pytest_c10d import is_rank, shared_fixture
 
     def log(config, what):
-        with open(config.rootpath / "events", "a") as file:
+        with filelock.FileLock("lock"), open(config.rootpath / "events", "a") as file:
             file.write(f"{'rank' if is_rank(config) else 'pytest'}: {what}\\n")
 
     @pytest.fixture(scope="session")

@@ -36,10 +36,10 @@ INTERRUPTED = """
         [lambda: time.sleep(600), dist.barrier, lambda: world.store.get("never")][world.rank]()
 """
 HOOKS = """
-    import os, pytest, pytest_c10d
+    import filelock, os, pytest, pytest_c10d
 
     def note(config, what):
-        with open("diary", "a") as file:
+        with filelock.FileLock("lock"), open("diary", "a") as file:
             print(os.getpid(), pytest_c10d.is_rank(config), what, file=file)
 
     def pytest_configure(config):
