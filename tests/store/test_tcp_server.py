@@ -32,10 +32,16 @@ def use_libuv(request):
     return request.param == "libuv"
 
 
-def test_server_adopts_a_socket(use_libuv):
-    server = serve(use_libuv=use_libuv)
+def listening():
     sockets = psutil.Process().net_connections("tcp")
-    assert [tuple(s.laddr) for s in sockets if s.status == "LISTEN"] == [(HOST, server.port)]
+    return {tuple(one.laddr) for one in sockets if one.status == "LISTEN"}
+
+
+def test_server_adopts_a_socket(use_libuv):
+    # A kept rank may still have an earlier test's server.
+    before = listening()
+    server = serve(use_libuv=use_libuv)
+    assert listening() - before == {(HOST, server.port)}
     assert (server.host, server.libuvBackend) == (HOST, use_libuv)
 
 

@@ -107,15 +107,12 @@ def end_quickly(status: int, *, is_sound: bool) -> NoReturn:
 
 
 def _finalize_what_is_left() -> None:
-    """Calls `__del__` on the objects that are still alive, and flushes the open files.
-
-    It goes from the newest object to the oldest, since a newer one may write to an older one.
-    """
+    """Calls `__del__` on the objects that are still alive, and flushes the open files."""
     files = []
-    for one in reversed(gc.get_objects()):
+    for one in holders_first([one for one in gc.get_objects() if hasattr(type(one), "__del__")]):
         if issubclass(type(one), io.IOBase):
             files.append(one)
-        elif hasattr(type(one), "__del__") and not issubclass(type(one), _STILL_IN_USE):
+        elif not issubclass(type(one), _STILL_IN_USE):
             python_api.finalize(one)
     # Files such as gzip's write their last bytes to another file, and only as they close.
     wrappers = [file for file in files if type(file).__module__ != "_io"]
@@ -123,6 +120,36 @@ def _finalize_what_is_left() -> None:
         for file in some:
             with contextlib.suppress(Exception):
                 getattr(file, action)()
+
+
+def holders_first(objects: list[object]) -> list[object]:
+    """Orders objects so that each comes before those that it holds, as Python would free them.
+
+    A holder may still write to what it holds as it ends, as a gzip file does to the file below it.
+    """
+    unvisited = {id(one) for one in objects}
+    held_first = []
+    # A depth-first walk, which meets each object once before its parts and once after them.
+    stack = [(one, False) for one in reversed(objects)]
+    while stack:
+        one, is_after_its_parts = stack.pop()
+        if is_after_its_parts:
+            held_first.append(one)
+        elif id(one) in unvisited:
+            unvisited.remove(id(one))
+            stack.append((one, True))
+            stack += [(part, False) for part in _parts_of(one)]
+    return held_first[::-1]
+
+
+def _parts_of(one: object) -> list[object]:
+    """Returns an object's attributes, and the items of those that are plain containers."""
+    parts = level = gc.get_referents(one)
+    # The first container may be the object's `__dict__`.
+    for _ in range(2):
+        level = gc.get_referents(*(part for part in level if type(part) in (dict, list, tuple)))
+        parts = parts + level
+    return parts
 
 
 def _empty_the_users_modules() -> None:

@@ -1,5 +1,6 @@
 """Ranks differ where those of a real launch do, and start and end as those do."""
 
+import bz2
 import gzip
 import importlib
 import sys
@@ -90,6 +91,8 @@ def test_a_ranked_test_loses_nothing_that_plain_pytest_keeps(ranked):
     project = ranked[0]
     assert [project.read(name).strip() for name in ("logged", "plain", "finalized")] == ["kept"] * 3
     assert gzip.decompress((project.folder / "packed").read_bytes()) == b"kept"
+    packed_twice = (project.folder / "packed twice").read_bytes()
+    assert gzip.decompress(bz2.decompress(packed_twice)) == b"kept"
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.exhaustive)])

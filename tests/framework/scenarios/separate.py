@@ -1,6 +1,8 @@
 """What ranks share and what they do not. Each name says how the test must come out."""
 
 import atexit
+import bz2
+import gc
 import gzip
 import json
 import logging.handlers
@@ -116,6 +118,11 @@ def test_passes_and_leaves_its_writing_to_the_end():
     LEFT_OPEN.extend([open("plain", "w"), gzip.open("packed", "wt")])  # noqa: SIM115
     for file in LEFT_OPEN:
         file.write("kept")
+    inner = bz2.BZ2File("packed twice", "w")
+    # The collector now lists the two files in different generations.
+    gc.collect()
+    LEFT_OPEN.append(gzip.GzipFile(fileobj=inner, mode="w"))
+    LEFT_OPEN[-1].write(b"kept")
     weakref.finalize(sys, Path("finalized").write_text, "kept")
 
 

@@ -1,6 +1,7 @@
 """Scripts and adopted processes, which start and end as Python does. Run it with --c10d-adopt."""
 
 import contextlib
+import ctypes
 import gzip
 import os
 import sys
@@ -125,6 +126,11 @@ def compute_in_a_daemon(_):
     has_begun.wait()
 
 
+def abort_in_a_destructor(_):
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.abort, None, None)
+
+
 @pytest.fixture(params=["script", "spawn"])
 def start(request, launch, tmp_path):
     def as_a_script(function, *args):
@@ -140,7 +146,8 @@ def test_passes_without_what_python_loses(start, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the abort is glibc's")
 def test_fails_for_an_abort_at_exit(start):
-    start(compute_in_a_daemon)
+    # Newer Pythons let a daemon hang at their exit, so that nothing aborts.
+    start(compute_in_a_daemon if sys.version_info < (3, 13) else abort_in_a_destructor)
 
 
 def note_draws(_, queue):
