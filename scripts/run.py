@@ -23,7 +23,7 @@ LARGE_DOWNLOAD = """\
 On Linux, pip's usual torch is the CUDA build, a download of several GB. To avoid it, press Ctrl-C,
 set PIP_EXTRA_INDEX_URL to the CPU index on pytorch.org's "Get Started" page, and run this again."""
 MOST_WORKERS = 16
-# In the exhaustive set, each worker keeps ranks and servers that take up to 8 GB.
+# In the exhaustive set, each worker keeps ranks and servers that take up to 9 GB.
 MOST_EXHAUSTIVE_WORKERS = 2
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main()"
 
